@@ -218,3 +218,107 @@ func put(tx Tx, key string, stored []byte) error {
 	}
 	return tx.Set(key, stored)
 }
+
+// NeedsMigration reports whether a plugin of this format must migrate what is
+// stored. No other process of the plugin may run while it does.
+func (s *State) NeedsMigration(format uint32) (bool, error) {
+	h, err := readHeader(s.KV)
+	if err == nil && h.Used > 0 && h.Format > format {
+		err = fault.New(fault.Conflict,
+			"The stored data of %s has format %d, but this version knows only up to %d. "+
+				"Install a newer one, or remove the plugin with --purge.", s.Name, h.Format, format)
+	}
+	return h.Format != format, err
+}
+
+// StoredFormat returns the format of a plugin's data, and whether it has any.
+func StoredFormat(kv KV) (format uint32, hasData bool, err error) {
+	h, err := readHeader(kv)
+	return h.Format, h.Used > 0 || h.UsedBefore != nil && *h.UsedBefore > 0, err
+}
+
+// migrate runs start, which is given the stored format, as one transaction
+// however many batches it takes: each batch first saves what it replaces.
+func (s *State) migrate(format uint32, commit Updater, start func(stored uint32) error) error {
+	// The undoing of an earlier one may have failed, for instance on a full disk.
+	if err := s.recoverMigration(); err != nil {
+		return err
+	}
+	needed, err := s.NeedsMigration(format)
+	if err != nil {
+		return err
+	}
+	if !needed {
+		if err := start(format); err != nil {
+			return err
+		}
+		return commit(func(Tx) error { return nil })
+	}
+	var stored uint32
+	err = s.updateHeader(s.KV.Update, func(_ Tx, h *header) error {
+		stored = h.Format
+		h.UsedBefore = new(h.Used)
+		if h.Used == 0 {
+			stored = format // there is nothing to migrate
+		}
+		return nil
+	})
+	if err == nil {
+		err = start(stored)
+	}
+	if err == nil {
+		err = s.updateHeader(commit, func(_ Tx, h *header) error {
+			h.Format = format
+			h.UsedBefore = nil
+			return nil
+		})
+	}
+	if err != nil {
+		return errors.Join(err, s.recoverMigration())
+	}
+	_ = s.recoverMigration() // the migration is committed, and the next start deletes the copies that are left
+	return nil
+}
+
+func (s *State) updateHeader(update Updater, change func(Tx, *header) error) error {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	return changeHeader(update, change)
+}
+
+// saveUndo keeps what a key held before the migration, behind a byte that lets it be empty.
+func saveUndo(tx Tx, key string, old []byte) error {
+	if saved, err := tx.Get(undoPrefix + key); err != nil || saved != nil {
+		return err
+	}
+	return tx.Set(undoPrefix+key, append([]byte{0}, old...))
+}
+
+// recoverMigration undoes a migration that did not finish, and tidies up after one that
+// did. It can be cut short and repeated.
+func (s *State) recoverMigration() error {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	h, err := readHeader(s.KV)
+	if err != nil {
+		return err
+	}
+	if h.UsedBefore == nil {
+		return deleteEach(s.KV, undoPrefix, doNothing)
+	}
+	err = deleteEach(s.KV, undoPrefix, func(tx Tx, key string) error {
+		saved, err := tx.Get(key)
+		if err != nil {
+			return err
+		}
+		return put(tx, dataPrefix+strings.TrimPrefix(key, undoPrefix), saved[1:])
+	})
+	if err != nil {
+		return err
+	}
+	return changeHeader(s.KV.Update, func(_ Tx, h *header) error {
+		h.Used = *h.UsedBefore
+		h.UsedBefore = nil
+		return nil
+	})
+}

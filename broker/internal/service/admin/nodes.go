@@ -2,12 +2,23 @@ package admin
 
 import (
 	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"net/http"
+	"net/url"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
+	"unicode"
+	"unicode/utf8"
 
+	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 // Nodes lists the paired nodes. The caller must not change them except through the session.
@@ -99,4 +110,203 @@ func (s *Session) CreatePairing(trust bool) (pairing Pairing, err error) {
 		pairing.Command += " --ca-pin " + pairing.CAPin
 	}
 	return pairing, nil
+}
+
+const (
+	runtimeRoot = "/internal/runtime"
+	maxSegment  = 255
+	// maxRuntimeBody is the most that an AgentDock takes.
+	maxRuntimeBody = 64 << 10
+)
+
+// MaxTasks is the most tasks that a node lists at once.
+const MaxTasks = 200
+
+// Runtime manages what only a node knows: its tasks, Skills and MCP servers. Answers are the node's own JSON.
+type Runtime struct {
+	session *Session
+	node    string
+}
+
+// Runtime returns the runtime of a node, by id or name.
+func (s *Session) Runtime(node string) Runtime { return Runtime{s, node} }
+
+// Tasks lists an AgentDock's tasks. Either filter may be empty.
+func (r Runtime) Tasks(ctx context.Context, status, limit string) (mcp.Raw, error) {
+	if !slices.Contains([]string{"", "active", "blocked", "completed"}, status) {
+		return nil, fault.New(fault.InvalidArgument, "The status must be active, blocked or completed.")
+	}
+	if count, err := strconv.Atoi(limit); limit != "" && (err != nil || count < 1 || count > MaxTasks) {
+		return nil, fault.New(fault.InvalidArgument, "The limit must be a number from 1 to %d.", MaxTasks)
+	}
+	return r.get(ctx, url.Values{"status": {status}, "limit": {limit}}, "tasks")
+}
+
+// Task describes a task.
+func (r Runtime) Task(ctx context.Context, id string) (mcp.Raw, error) {
+	return r.get(ctx, nil, "tasks", id)
+}
+
+// DeleteTask deletes a task.
+func (r Runtime) DeleteTask(ctx context.Context, id string) (mcp.Raw, error) {
+	request := call.RuntimeRequest{Method: http.MethodDelete, Change: "node.task.delete", Subject: id}
+	return r.send(ctx, request, nil, "tasks", id)
+}
+
+// Skills lists an AgentDock's Skills.
+func (r Runtime) Skills(ctx context.Context) (mcp.Raw, error) { return r.get(ctx, nil, "skills") }
+
+// Skill describes a Skill. ref, if not empty, picks one of several that share a name.
+func (r Runtime) Skill(ctx context.Context, name, ref string) (mcp.Raw, error) {
+	return r.get(ctx, url.Values{"skill_ref": {ref}}, "skills", name)
+}
+
+// SkillFiles lists a Skill's files.
+func (r Runtime) SkillFiles(ctx context.Context, name, ref string) (mcp.Raw, error) {
+	return r.get(ctx, url.Values{"skill_ref": {ref}}, "skills", name, "files")
+}
+
+// SkillFile reads one of a Skill's files.
+func (r Runtime) SkillFile(ctx context.Context, name, ref, path string) (mcp.Raw, error) {
+	segments := append([]string{"skills", name, "files"}, strings.Split(path, "/")...)
+	return r.get(ctx, url.Values{"skill_ref": {ref}}, segments...)
+}
+
+// Servers lists the node's MCP servers.
+func (r Runtime) Servers(ctx context.Context) (mcp.Raw, error) { return r.get(ctx, nil, "mcp") }
+
+// Server returns a server's state and definition.
+func (r Runtime) Server(ctx context.Context, name string) (mcp.Raw, error) {
+	return r.get(ctx, nil, "mcp", name)
+}
+
+// AddServer leaves it to the node to validate the definition, which only it can run.
+func (r Runtime) AddServer(ctx context.Context, server mcpconfig.Dynamic) (mcp.Raw, error) {
+	server.Transport = cmp.Or(server.Transport, mcpconfig.TransportOf(server.URL))
+	server.Enabled = cmp.Or(server.Enabled, new(true))
+	return r.manageServer(ctx, "add", server.Name, mcp.AsObject(mcp.Encode(server)))
+}
+
+// ControlServer takes the action "enable", "disable", "refresh" or "remove".
+func (r Runtime) ControlServer(ctx context.Context, name, action string) (mcp.Raw, error) {
+	return r.manageServer(ctx, action, name, nil)
+}
+
+// AuthorizeServer begins a server's OAuth sign-in on an AgentDock. callbackID may be empty.
+func (r Runtime) AuthorizeServer(ctx context.Context, name, callbackID string) (mcp.Raw, error) {
+	var fields mcp.Object
+	if callbackID != "" {
+		fields.Set("callback_id", mcp.Quote(callbackID))
+	}
+	return r.manageServer(ctx, "authorize", name, fields)
+}
+
+const listVariables = "env_list"
+
+// Variables lists the names of a server's variables.
+func (r Runtime) Variables(ctx context.Context, server string) (mcp.Raw, error) {
+	return r.manageServer(ctx, listVariables, server, nil)
+}
+
+// SetVariable sets one of a server's variables. No error quotes the value.
+func (r Runtime) SetVariable(ctx context.Context, server, key, value string) (mcp.Raw, error) {
+	answer, err := r.changeVariable(ctx, "env_set", server, key, mcp.Object{{Name: "value", Value: mcp.Quote(value)}})
+	return answer, redactValue(err, value)
+}
+
+// redactValue ends a node's error where it starts to quote the value, whose rest it may have escaped or cut.
+func redactValue(err error, value string) error {
+	const minPrefix = 6 // fewer bytes occur in any sentence
+	refusal, coded := errors.AsType[*fault.Error](err)
+	value = strings.TrimSpace(value)
+	if !coded || len(value) < minPrefix {
+		return err
+	}
+	if before, _, quoted := strings.Cut(refusal.Message, value[:minPrefix]); quoted {
+		return fault.New(refusal.Code, "%s... (the rest would show the value)", before)
+	}
+	return err
+}
+
+// UnsetVariable removes one of a server's variables.
+func (r Runtime) UnsetVariable(ctx context.Context, server, key string) (mcp.Raw, error) {
+	return r.changeVariable(ctx, "env_unset", server, key, nil)
+}
+
+func (r Runtime) changeVariable(ctx context.Context, action, server, key string, fields mcp.Object) (mcp.Raw, error) {
+	if err := mcpconfig.CheckVariable(key); err != nil {
+		return nil, fault.New(fault.InvalidArgument, "Nothing was sent: %v.", err)
+	}
+	fields.Set("key", mcp.Quote(key))
+	return r.manageServer(ctx, action, server, fields)
+}
+
+// manageServer audits only names: a URL or a command may hold a key.
+func (r Runtime) manageServer(ctx context.Context, action, name string, fields mcp.Object) (mcp.Raw, error) {
+	if err := CheckSegment(name); err != nil {
+		return nil, err
+	}
+	fields.Set("action", mcp.Quote(action))
+	fields.Set("name", mcp.Quote(name))
+	request := call.RuntimeRequest{Method: http.MethodPost, Body: fields.JSON()}
+	if action != listVariables {
+		request.Change = "node.mcp." + action
+		request.Subject = strings.TrimSpace(name + " " + fields.Text("key"))
+	}
+	return r.send(ctx, request, nil, "mcp")
+}
+
+func (r Runtime) get(ctx context.Context, query url.Values, segments ...string) (mcp.Raw, error) {
+	return r.send(ctx, call.RuntimeRequest{Method: http.MethodGet}, query, segments...)
+}
+
+// send passes a request to the route that path spells, and does not wait for a node that is offline.
+func (r Runtime) send(
+	ctx context.Context, request call.RuntimeRequest, query url.Values, path ...string,
+) (mcp.Raw, error) {
+	request.Target = runtimeRoot
+	for _, segment := range path {
+		if err := CheckSegment(segment); err != nil {
+			return nil, err
+		}
+		request.Target += "/" + url.PathEscape(segment)
+	}
+	maps.DeleteFunc(query, func(_ string, values []string) bool { return values[0] == "" })
+	if len(query) > 0 {
+		request.Target += "?" + query.Encode()
+	}
+	node, err := r.session.parts.Fleet.Find(r.node)
+	if err != nil {
+		return nil, err
+	}
+	switch refusal := node.Refusal(); {
+	case refusal != nil && refusal.Code == fault.NodeDisabled:
+		return nil, refusal
+	case !node.Link.Status().Online:
+		return nil, fault.New(fault.NodeOffline,
+			"The node %q is offline, and only it knows its tasks, Skills and MCP servers. "+
+				"Nothing was sent; try again when it is back.", node.Record().Name)
+	case len(request.Body) > maxRuntimeBody:
+		return nil, fault.New(fault.RequestTooLarge,
+			"A request to a node's runtime has at most %d KiB. Nothing was sent.", maxRuntimeBody>>10)
+	}
+	request.Node = node.ID
+	return r.session.parts.Calls.CallRuntime(ctx, r.session.actor, request)
+}
+
+// CheckSegment refuses a name that could lead to another of a node's routes. Escaping
+// is not enough: an AgentDock gets the path decoded, and may decode it once more.
+func CheckSegment(name string) error {
+	decoded, _ := url.PathUnescape(name) // what does not decode is taken as it is
+	if traverses(name) || decoded != "" && traverses(decoded) || len(name) > maxSegment || !utf8.ValidString(name) ||
+		strings.ContainsFunc(name, unicode.IsControl) {
+		return fault.New(fault.InvalidArgument,
+			"A name or id has 1 to %d bytes, is not only dots, and holds no slash, backslash or control character.",
+			maxSegment)
+	}
+	return nil
+}
+
+func traverses(segment string) bool {
+	return strings.ContainsAny(segment, `/\`) || strings.Trim(segment, ". ") == ""
 }

@@ -2,17 +2,24 @@ package pluginhost
 
 import (
 	"context"
+	"net/http"
 	"strings"
+	"sync"
+	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/bounds"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/internal/mcp"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 // publish makes plugins the installed ones, and hands their tools and routes to
@@ -131,4 +138,173 @@ func claimsOf(d *hostcore.Declaration) (claims []string) {
 		claims = append(claims, "the route "+prefix)
 	}
 	return claims
+}
+
+// Authenticator returns the owner, if a request is theirs.
+type Authenticator = func(*http.Request) (*authn.Principal, error)
+
+// Routes serves the route prefixes that plugins own, and leaves all others to next.
+// owner authenticates the owner's requests. frame, unless it is nil, takes those for pages, and calls ServePage.
+func (h *Host) Routes(
+	owner Authenticator, frame func(http.ResponseWriter, *http.Request, Page), next http.Handler,
+) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		var p *plugin
+		if byPrefix := *h.byPrefix.Load(); len(byPrefix) > 0 {
+			p = byPrefix[hostcore.RoutePrefix(r.URL.Path)]
+		}
+		if p == nil {
+			next.ServeHTTP(w, r)
+		} else if page := p.version.Load().PageOf(r); page != nil && frame != nil {
+			frame(w, r, Page{page, p.name})
+		} else if err := p.serveHTTP(w, r, owner); err != nil {
+			web.Error(w, r, err)
+		}
+	})
+}
+
+func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner Authenticator) error {
+	// A request is authorized by the version that will serve it, so the process is acquired first.
+	process, unavailable := p.acquire(r.Context(), requestWork)
+	declaration := p.version.Load().Declaration
+	release := func() {}
+	if unavailable == nil {
+		declaration = process.instance.Declaration
+		release = sync.OnceFunc(func() { process.release(requestWork) })
+		defer release()
+	}
+	route, notFound := declaration.RouteOf(r)
+	if route == nil {
+		if p.host.nodePrincipal(web.Bearer(r)) != nil {
+			return errNoCallback
+		}
+		notFound.ServeHTTP(w, r)
+		return nil
+	}
+	caller, err := p.authenticate(r, route, owner)
+	switch {
+	case err != nil:
+		return err
+	case route.Endpoint != "":
+		release() // each of its calls finds a process for itself
+		p.host.opts.ServeMCP(w, r, caller, route.Endpoint)
+		return nil
+	case unavailable != nil:
+		return unavailable
+	}
+	if err := p.requests.begin(p.name, caller.ID); err != nil {
+		return err
+	}
+	defer p.requests.end(caller.ID)
+
+	ctx, unbind := caller.Bind(r.Context())
+	defer unbind()
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(process.requests, func() { cancel(errRequestCancelled) })()
+	r = r.WithContext(ctx)
+	// The plugin, which shares the broker's memory, may keep the body whole.
+	var reservation memory.Reservation
+	defer reservation.Release()
+	if err := p.host.opts.Requests.Admit(w, r, caller.ID, &reservation, cancel); err != nil {
+		return err
+	}
+	if err := p.audit(r, route, caller); err != nil {
+		return err
+	}
+	r.Body = http.MaxBytesReader(w, r.Body, p.host.opts.Requests.Bytes)
+	return process.instance.Relay(w, r, callerOf(caller), func(part []byte) error { return web.Flush(w, r, part) })
+}
+
+// audit records a node's request, and durably any change that the owner asks for, so that no plugin can forget to.
+func (p *plugin) audit(r *http.Request, route *hostcore.Route, caller *authn.Principal) error {
+	record := audit.Record{
+		Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Action: "route." + p.name, Subject: route.Pattern,
+		Outcome: audit.Received,
+	}
+	switch {
+	case caller.Kind == protocol.Node:
+		p.host.opts.Audit.Add(record)
+	case caller.Kind == authn.Owner && r.Method != http.MethodGet && r.Method != http.MethodHead:
+		return p.host.opts.Audit.Commit(record, nil)
+	}
+	return nil
+}
+
+// A node follows no redirect and reads only JSON, so a ServeMux's own answers would tell it nothing.
+var errNoCallback = fault.New(fault.NotFound,
+	`No route has this method and path. No part of a path may be empty, "." or "..".`)
+
+var errRequestCancelled = fault.New(fault.PluginUnavailable,
+	"The plugin was stopped or replaced during the request, which may have taken effect.")
+
+func (p *plugin) authenticate(r *http.Request, route *hostcore.Route, owner Authenticator) (*authn.Principal, error) {
+	secret := web.Bearer(r)
+	caller, valid, err := p.state.AuthenticateRoute(route, secret, func(audience string) (hostcore.Caller, bool) {
+		switch audience {
+		case protocol.Owner:
+			if principal, err := owner(r); err == nil {
+				return callerOf(principal), true
+			}
+		case protocol.Node:
+			if principal := p.host.nodePrincipal(secret); principal != nil {
+				return callerOf(principal), true
+			}
+		}
+		return hostcore.Caller{}, false
+	})
+	if err != nil {
+		return nil, err
+	}
+	if caller.Principal != nil {
+		return principalOf(caller), nil
+	}
+	principal := authn.NewPrincipal(valid, authn.Kind(caller.Kind), caller.ID, caller.Name, authz.Scope{})
+	principal.Issuer, principal.CredentialKind = caller.Issuer, caller.CredentialKind
+	return principal, nil
+}
+
+// nodePrincipal returns the node that may call back with this device token, or nil.
+func (h *Host) nodePrincipal(secret string) *authn.Principal {
+	node, err := h.opts.Fleet.Authenticate(secret)
+	if err != nil {
+		return nil
+	}
+	record, valid := node.Grant()
+	if !record.Enabled || !record.CallsBack() {
+		return nil
+	}
+	scope := authz.Scope{Permissions: record.Permissions}
+	return authn.NewPrincipal(valid, protocol.Node, record.ID, record.Name, scope)
+}
+
+// Page is a plugin's page of the console.
+type Page struct {
+	*pb.Page
+	Plugin string
+}
+
+// Pages lists those of all plugins, running or not.
+func (h *Host) Pages() (pages []Page) {
+	for _, p := range h.sorted() {
+		for _, page := range p.version.Load().GetPages() {
+			pages = append(pages, Page{page, p.name})
+		}
+	}
+	return pages
+}
+
+// ServePage passes the request for a page to its plugin. It does not wait for one that is not running.
+func (h *Host) ServePage(w http.ResponseWriter, r *http.Request, page Page, owner *authn.Principal) error {
+	p, err := h.find(page.Plugin)
+	if err != nil {
+		return err
+	}
+	p.mu.Lock()
+	ready := p.ready()
+	p.mu.Unlock()
+	if !ready {
+		return p.unavailable()
+	}
+	return p.serveHTTP(w, r, func(*http.Request) (*authn.Principal, error) { return owner, nil })
 }

@@ -6,8 +6,12 @@ package api
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
+	"io"
 	"net/http"
+	"net/url"
+	"reflect"
 	"slices"
 	"strings"
 
@@ -22,6 +26,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/transport/openapi"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 // API holds what the routes reach.
@@ -141,3 +146,101 @@ func (r *request) decode(into any) error {
 func (r *request) query(name string) string { return r.URL.Query().Get(name) }
 
 func (r *request) runtime() admin.Runtime { return r.admin.Runtime(r.PathValue("node")) }
+
+// Route declares one route, which takes a Body and gives an Answer. Each is JSON, unless it is None or an io.Reader.
+type Route[Body, Answer any] struct {
+	// Pattern is the method and the path, as http.ServeMux takes them.
+	Pattern string
+	// ID is what a generated client calls the route.
+	ID, Summary string
+	// Params describes the query, and those parts of the path that need it.
+	Params []Param
+	// Required names the members that the body must have.
+	Required []string
+	// Status is that of a success; the default is 200.
+	Status int
+	// Auth defaults to the owner's credentials.
+	Auth openapi.Auth
+	// Shape is a value whose type describes an Answer that passes through undecoded.
+	Shape any
+
+	// serve is nil for a route that another package or a plugin serves.
+	serve func(*request, Body) (Answer, error)
+	// decode replaces request.decode.
+	decode func(*request, *Body) error
+	// query is set by WithQuery.
+	query url.Values
+}
+
+// None is the Body or the Answer of a route that has none.
+type None struct{}
+
+// Param describes a parameter.
+type Param = openapi.Param
+
+// AnyRoute is a Route, whatever its types.
+type AnyRoute interface{ endpoint(tag string) endpoint }
+
+// Routes groups routes by their OpenAPI tag.
+type Routes = map[string][]AnyRoute
+
+// endpoint is a Route without its type parameters.
+type endpoint struct {
+	openapi.Operation
+	serve func(*request) (answer any, err error) // or nil
+}
+
+func endpoints(groups Routes) (all []endpoint) {
+	for tag, routes := range groups {
+		for _, route := range routes {
+			all = append(all, route.endpoint(tag))
+		}
+	}
+	return all
+}
+
+func (route Route[Body, Answer]) endpoint(tag string) endpoint {
+	e := endpoint{Operation: openapi.Operation{
+		Pattern: route.Pattern, ID: route.ID, Summary: route.Summary, Tag: tag, Params: route.Params,
+		Required: route.Required, Status: cmp.Or(route.Status, http.StatusOK), Auth: route.Auth,
+		Body: describedType[Body](), Answer: cmp.Or(reflect.TypeOf(route.Shape), describedType[Answer]()),
+	}}
+	if route.serve != nil {
+		e.serve = func(r *request) (any, error) {
+			var body Body
+			if err := route.read(r, &body); err != nil {
+				return nil, err
+			}
+			return route.serve(r, body)
+		}
+	}
+	return e
+}
+
+type anyObject = map[string]json.RawMessage
+
+// describedType is nil for None. Undecoded JSON is described as an object.
+func describedType[T any]() reflect.Type {
+	switch any(new(T)).(type) {
+	case *None:
+		return nil
+	case *mcp.Raw:
+		return reflect.TypeFor[anyObject]()
+	}
+	return reflect.TypeFor[T]()
+}
+
+func (route Route[Body, Answer]) read(r *request, body *Body) (err error) {
+	if stream, ok := any(body).(*io.Reader); ok {
+		*stream = r.Body
+		return nil
+	}
+	r.body, err = r.api.Limits.Read(r.w, r.Request, r.actor.ID, &r.bodyMemory)
+	if _, ignored := any(body).(*None); ignored || err != nil {
+		return err
+	}
+	if route.decode != nil {
+		return route.decode(r, body)
+	}
+	return r.decode(body)
+}

@@ -1,13 +1,24 @@
 package api
 
 import (
+	"bytes"
 	"cmp"
+	"encoding/json"
+	"errors"
+	"io"
+	"net/http"
 	"strconv"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
+	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/transport/openapi"
 	"github.com/nexusd/nexusd/internal/diag"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
@@ -72,3 +83,115 @@ func listAudit(r *request, _ None) (page audit.Page, err error) {
 	}
 	return r.admin.AuditAfter(cursor, q)
 }
+
+// PluginList answers ListPlugins.
+type PluginList struct {
+	Plugins []pluginhost.Info `json:"plugins"`
+}
+
+// RemovedPlugin answers RemovePlugin.
+type RemovedPlugin struct {
+	Name   string `json:"name"`
+	Purged bool   `json:"purged"`
+}
+
+// The routes that manage plugins.
+var (
+	ListPlugins = Route[None, PluginList]{
+		Pattern: "GET /v1/plugins", ID: "listPlugins", Summary: "List the plugins",
+		serve: func(r *request, _ None) (PluginList, error) { return PluginList{r.admin.Plugins()}, nil },
+	}
+	InstallPlugin = Route[io.Reader, pluginhost.Info]{
+		Pattern: "POST /v1/plugins", ID: "installPlugin",
+		Summary: "Install or upgrade a plugin; the body is its program", Status: http.StatusCreated, Auth: openapi.Host,
+		serve: func(r *request, program io.Reader) (pluginhost.Info, error) {
+			return r.admin.InstallPlugin(r.Context(), program)
+		},
+	}
+	GetPlugin = Route[None, pluginhost.Info]{
+		Pattern: "GET /v1/plugins/{plugin}", ID: "getPlugin", Summary: "Show a plugin",
+		serve: func(r *request, _ None) (pluginhost.Info, error) { return r.admin.Plugin(r.PathValue("plugin")) },
+	}
+	RemovePlugin = Route[None, RemovedPlugin]{
+		Pattern: "DELETE /v1/plugins/{plugin}", ID: "removePlugin", Summary: "Uninstall a plugin",
+		Params: []Param{{Name: "purge", Type: "boolean", Description: "Delete its data too."}},
+		serve: func(r *request, _ None) (RemovedPlugin, error) {
+			removed := RemovedPlugin{Name: r.PathValue("plugin"), Purged: r.query("purge") == "true"}
+			return removed, r.admin.RemovePlugin(r.Context(), removed.Name, removed.Purged)
+		},
+	}
+	ControlPlugin = Route[None, pluginhost.Info]{
+		Pattern: "POST /v1/plugins/{plugin}/{action}", ID: "controlPlugin",
+		Summary: "Restart, enable or disable a plugin",
+		Params:  []Param{{Name: "action", Enum: []string{"restart", "enable", "disable"}}},
+		serve: func(r *request, _ None) (pluginhost.Info, error) {
+			return r.admin.ControlPlugin(r.Context(), r.PathValue("plugin"), r.PathValue("action"))
+		},
+	}
+	GetSettings = Route[None, hostcore.Settings]{
+		Pattern: "GET /v1/plugins/{plugin}/settings", ID: "getSettings",
+		Summary: "Show a plugin's settings, without its secrets",
+		serve:   func(r *request, _ None) (hostcore.Settings, error) { return r.admin.Settings(r.PathValue("plugin")) },
+	}
+	ChangeSettings = Route[anyObject, hostcore.Settings]{
+		Pattern: "PATCH /v1/plugins/{plugin}/settings", ID: "changeSettings",
+		Summary: "Change settings; null resets one",
+		Params: []Param{{
+			Name: "confirmed", Type: "boolean",
+			Description: "Go on although the plugin warns, as when data would be deleted.",
+		}},
+		serve: func(r *request, changes anyObject) (hostcore.Settings, error) {
+			plugin := r.PathValue("plugin")
+			if err := r.admin.ChangeSettings(r.Context(), plugin, changes, r.query("confirmed") == "true"); err != nil {
+				return hostcore.Settings{}, err
+			}
+			return r.admin.Settings(plugin)
+		},
+	}
+)
+
+// The routes that list and call tools. They use the call pipeline, as an MCP client does.
+var (
+	ListTools = Route[None, map[string]mcp.Raw]{
+		Pattern: "GET /v1/tools", ID: "listTools", Summary: "List the tools, as MCP defines them", Shape: toolList{},
+		serve: func(r *request, _ None) (map[string]mcp.Raw, error) {
+			list := r.api.Calls.Tools.For(r.actor).List(toolset.Endpoint{}).Tools
+			err := r.api.Calls.ReserveResult(r.Context(), r.actor, &r.answerMemory, int64(len(list)))
+			return map[string]mcp.Raw{"tools": list}, err
+		},
+	}
+	CallTool = Route[mcp.Raw, mcp.Raw]{
+		Pattern: "POST /v1/tools/{tool}/call", ID: "callTool",
+		Summary: "Call a tool as the owner; the body is its arguments", Shape: toolResult{},
+		decode: func(r *request, arguments *mcp.Raw) error {
+			*arguments = bytes.TrimSpace(r.body) // the pipeline validates them
+			return nil
+		},
+		serve: func(r *request, arguments mcp.Raw) (mcp.Raw, error) {
+			result, err := r.api.Calls.Call(r.Context(), r.actor, call.Request{
+				Tool: r.PathValue("tool"), Arguments: arguments, Caller: fleet.Caller{Memory: &r.answerMemory},
+			})
+			if refused, ok := errors.AsType[*mcp.Error](err); ok {
+				return mcp.ErrorResult(refused.Error()), nil
+			}
+			return result.JSON(), err
+		},
+	}
+)
+
+// The members of MCP's own forms that every answer has or may have.
+type (
+	tool struct {
+		Name        string    `json:"name"`
+		Description string    `json:"description,omitempty"`
+		InputSchema anyObject `json:"inputSchema"`
+	}
+	toolList struct {
+		Tools []tool `json:"tools"`
+	}
+	toolResult struct {
+		Content           []anyObject     `json:"content,omitempty"`
+		StructuredContent json.RawMessage `json:"structuredContent,omitempty"`
+		IsError           bool            `json:"isError,omitempty"`
+	}
+)

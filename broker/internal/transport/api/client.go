@@ -10,8 +10,11 @@ import (
 	"io/fs"
 	"net"
 	"net/http"
+	"net/url"
+	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/transport/edge"
+	"github.com/nexusd/nexusd/broker/internal/transport/openapi"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/sysdir"
@@ -86,4 +89,51 @@ func (c Client) howToFindOne() string {
 		return "for the system service's, add --data-dir " + service.Dir
 	}
 	return "for the system service's, repeat this command with sudo"
+}
+
+// WithQuery returns the route with a query, for Call, Send or Open.
+func (route Route[Body, Answer]) WithQuery(query url.Values) Route[Body, Answer] {
+	route.query = query
+	return route
+}
+
+// Call requests the route with no body. args are the values of the pattern's wildcards, in order.
+func (route Route[Body, Answer]) Call(ctx context.Context, client *Client, args ...string) (Answer, error) {
+	return decodeAnswer[Answer](route.open(ctx, client, nil, args))
+}
+
+// Send is Call with a body.
+func (route Route[Body, Answer]) Send(ctx context.Context, client *Client, body Body, args ...string) (Answer, error) {
+	return decodeAnswer[Answer](route.Open(ctx, client, body, args...))
+}
+
+// Open is Send for an answer that the caller reads, and closes, itself.
+func (route Route[Body, Answer]) Open(
+	ctx context.Context, client *Client, body Body, args ...string,
+) (io.ReadCloser, error) {
+	return route.open(ctx, client, body, args)
+}
+
+func (route Route[Body, Answer]) open(ctx context.Context, c *Client, body any, args []string) (io.ReadCloser, error) {
+	method, target, _ := strings.Cut(route.Pattern, " ")
+	wildcards := openapi.Wildcard.FindAllString(target, -1)
+	if len(wildcards) != len(args) {
+		return nil, fmt.Errorf("%s takes %d arguments, not %d", route.Pattern, len(wildcards), len(args))
+	}
+	for i, wildcard := range wildcards {
+		target = strings.Replace(target, wildcard, url.PathEscape(args[i]), 1)
+	}
+	if len(route.query) > 0 {
+		target += "?" + route.query.Encode()
+	}
+	return c.Open(ctx, method, target, body)
+}
+
+func decodeAnswer[Answer any](content io.ReadCloser, err error) (answer Answer, _ error) {
+	if err != nil {
+		return answer, err
+	}
+	defer content.Close()
+	err = json.NewDecoder(content).Decode(&answer)
+	return answer, err
 }

@@ -2,14 +2,21 @@ package console
 
 import (
 	"cmp"
+	"crypto/sha256"
 	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
+	"github.com/nexusd/nexusd/broker/internal/transport/oauth"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/sdk/protocol"
@@ -139,4 +146,163 @@ func editCredential(r *request) error {
 		_, err = r.admin.EditToken(grant.ID, change)
 	}
 	return r.finish(err, accessPath, "It is saved, and applies already.")
+}
+
+// snippet sets one client up.
+type snippet struct{ Client, Where, Text string }
+
+// snippets have the client sign in through OAuth, unless there is a token.
+func snippets(endpoint, token string) []snippet {
+	bearer := "Bearer " + token
+	inFile := func(list, addressKey string, server map[string]any) string {
+		server[addressKey] = endpoint
+		if token != "" {
+			server["headers"] = map[string]string{"Authorization": bearer}
+		}
+		return serversFile(list, server)
+	}
+	claudeCode := fmt.Sprintf("claude mcp add --transport http nexusd '%s'", endpoint)
+	codex := fmt.Sprintf("[mcp_servers.nexusd]\nurl = %q", endpoint)
+	hosted := snippet{
+		"ChatGPT and Claude", "Add a custom connector with this URL. They need a public certificate on port 443.",
+		endpoint,
+	}
+	if token != "" {
+		claudeCode += fmt.Sprintf(" --header 'Authorization: %s'", bearer)
+		codex += fmt.Sprintf("\nhttp_headers = { Authorization = %q }", bearer)
+		bridge := map[string]any{
+			"command": "npx", "args": []string{"-y", "mcp-remote", endpoint, "--header", "Authorization: " + bearer},
+		}
+		hosted = snippet{"Claude Desktop", "Add this to claude_desktop_config.json.", serversFile("mcpServers", bridge)}
+	}
+	return []snippet{
+		{"Claude Code", "Run this in a terminal.", claudeCode},
+		hosted,
+		{"Codex", "Add this to ~/.codex/config.toml.", codex},
+		{"Cursor", "Add this to ~/.cursor/mcp.json.", inFile("mcpServers", "url", map[string]any{})},
+		{"Gemini CLI", "Add this to ~/.gemini/settings.json.", inFile("mcpServers", "httpUrl", map[string]any{})},
+		{"VS Code", "Add this to your user's mcp.json.", inFile("servers", "url", map[string]any{"type": "http"})},
+	}
+}
+
+func serversFile(list string, server map[string]any) string {
+	// It holds only strings, so it cannot fail.
+	text, _ := json.MarshalIndent(map[string]any{list: map[string]any{"nexusd": server}}, "", "  ")
+	return string(text)
+}
+
+const (
+	// choiceTTL is how long a browser keeps what was chosen for one request.
+	choiceTTL = time.Hour
+	// maxChoice leaves room for the name in a cookie of 4 KiB.
+	maxChoice = 3800
+)
+
+var (
+	errNewSignIn = fault.New(fault.Forbidden,
+		"You have signed in again since this page was opened, so nothing was sent. Check the choice, and decide again.")
+	errLongChoice = fault.New(fault.InvalidArgument, "Your earlier choice was too long to keep. Choose again.")
+)
+
+// choiceName names the cookie of one request. The choice is not carried in the URL, where a client could preset it.
+func (r *request) choiceName() string {
+	sum := sha256.Sum256([]byte(r.URL.Query().Encode()))
+	return fmt.Sprintf("consent_%x", sum[:8])
+}
+
+// keepChoice lets the page show the choice again after a sign-in, a reload or the Back button.
+func keepChoice(r *request) {
+	fields := url.Values{}
+	for _, name := range []string{"level", "reach", "node", "more_nodes", "permission", "tools", "life"} {
+		fields[name] = r.PostForm[name]
+	}
+	kept := fields.Encode()
+	if len(kept) > maxChoice {
+		kept = "lost=true" // which reads as the narrowest choice
+	}
+	r.console.Owner.SetPreference(r.w, r.choiceName(), kept, choiceTTL)
+}
+
+// withAuthRequest serves a client's request, unless the client is to be told that it is malformed.
+func withAuthRequest(r *request, serve func(*oauth.Request) error) error {
+	authRequest, err := r.console.OAuth.Read(r.Context(), r.URL.Query())
+	switch {
+	case err != nil:
+		return err
+	case authRequest.Refusal != "":
+		return r.redirect(authRequest.Refusal)
+	}
+	return serve(authRequest)
+}
+
+func showConsent(r *request) error {
+	form := scopeFormOf(authz.ScopeSpec{})
+	kept, _ := url.ParseQuery(r.console.Owner.Preference(r.Request, r.choiceName())) // what is damaged reads as narrow
+	if len(kept) > 0 {
+		form = readScopeForm(kept)
+	}
+	if kept.Has("lost") {
+		r.withProblem(errLongChoice)
+	}
+	return withAuthRequest(r, func(authRequest *oauth.Request) error { return askForConsent(r, authRequest, form) })
+}
+
+func askForConsent(r *request, authRequest *oauth.Request, form scopeForm) error {
+	data := r.scopeChoices(form)
+	if authRequest.NodeID != "" {
+		data["Node"] = r.selectorName(authRequest.NodeID)
+	}
+	data["Request"] = authRequest
+	return r.show("consent.html", data)
+}
+
+// consent checks the sign-in itself, so that it can keep the choice of a form whose sign-in has ended.
+func consent(r *request) error {
+	keepChoice(r)
+	form := readScopeForm(r.PostForm)
+	err := r.authenticate(r.Request)
+	if errors.Is(err, owner.ErrSignedOut) {
+		return r.sendToSignIn()
+	}
+	if err != nil {
+		return askAfterNewSignIn(r, form)
+	}
+	return withAuthRequest(r, func(authRequest *oauth.Request) error {
+		if r.PostFormValue("decision") != "allow" {
+			return r.redirect(authRequest.Deny())
+		}
+		callback, err := allowGrant(r, authRequest, form)
+		if err != nil {
+			return askForConsent(r.withProblem(err), authRequest, form)
+		}
+		return r.redirect(callback)
+	})
+}
+
+// askAfterNewSignIn answers a form from this origin that has the CSRF token of another sign-in.
+func askAfterNewSignIn(r *request, form scopeForm) error {
+	asGet := r.Clone(r.Context())
+	asGet.Method = http.MethodGet
+	if err := r.authenticate(asGet); err != nil {
+		return err
+	}
+	return withAuthRequest(r, func(authRequest *oauth.Request) error {
+		return askForConsent(r.withProblem(errNewSignIn), authRequest, form)
+	})
+}
+
+func allowGrant(r *request, authRequest *oauth.Request, form scopeForm) (callback string, err error) {
+	if authRequest.NodeID != "" { // a grant for one server reaches no other node, and no plugin
+		form.Nodes = []string{authRequest.NodeID}
+		form.MoreNodes = ""
+		form.Permissions = nil
+	}
+	spec, err := form.spec()
+	if err != nil {
+		return "", err
+	}
+	if spec, err = r.admin.GrantScope(spec); err != nil {
+		return "", err
+	}
+	return authRequest.Allow(r.SignIn.Principal, spec, form.expires())
 }

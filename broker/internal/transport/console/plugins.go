@@ -1,12 +1,26 @@
 package console
 
 import (
+	"bytes"
+	"context"
 	"crypto/sha256"
+	"encoding/json"
 	"fmt"
+	"html/template"
+	"io"
+	"maps"
+	"mime"
+	"net/http"
+	"net/url"
 	"strings"
+	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 func showPlugins(r *request) error { return r.show("plugins.html", r.admin.Plugins()) }
@@ -122,4 +136,120 @@ func (r *request) saveSettings(plugin string) error {
 	}
 	err = r.admin.ChangeSettings(r.Context(), plugin, changes, r.Checked("confirmed", r.digestOf(fields)))
 	return r.reload(err, "The settings are saved, and in effect.")
+}
+
+const (
+	maxFragment = 32 << 20
+	// settingsMark is where a page wants the form of its plugin's settings.
+	settingsMark = "<nexus-settings></nexus-settings>"
+)
+
+// ServePluginPage shows a plugin's answer in the console's frame.
+func (c *Console) ServePluginPage(w http.ResponseWriter, httpRequest *http.Request, page pluginhost.Page) {
+	c.handle(signedIn(func(r *request) error {
+		if r.PostFormValue("do") != settingsAction {
+			return showPluginPage(r, page)
+		}
+		if err := r.saveSettings(page.Plugin); err != nil {
+			return showPluginPage(r.withProblem(err), page)
+		}
+		return nil
+	}))(w, httpRequest)
+}
+
+func showPluginPage(r *request, page pluginhost.Page) error {
+	ctx := r.Context()
+	// A form may be slow, and a region may long-poll.
+	if r.Method != http.MethodPost && !r.isFragment() && r.Query("wait") == "" {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, r.console.Timeout)
+		defer cancel()
+	}
+	got, err := r.fetchPluginPage(ctx, page)
+	// The plugin may see the deadline first, and answer with its own error.
+	failed := err != nil || got.status >= http.StatusBadRequest
+	if deadline, limited := ctx.Deadline(); failed && limited && time.Until(deadline) < r.console.Timeout/100 {
+		return r.showAs(http.StatusGatewayTimeout, "slow.html",
+			map[string]any{"Plugin": page.Plugin, "Timeout": r.console.Timeout})
+	}
+	if fault.Is(err, fault.PluginUnavailable) && r.Method != http.MethodPost {
+		info, _ := r.admin.Plugin(page.Plugin) // one that is gone has nothing to say
+		return r.showAs(http.StatusServiceUnavailable, "stopped.html", info)
+	}
+	if err != nil {
+		return err
+	}
+	kind, _, _ := mime.ParseMediaType(got.header.Get("Content-Type"))
+	var failure fault.Body
+	switch {
+	case got.status/100 == 3:
+		notice, _ := url.QueryUnescape(got.header.Get(protocol.NoticeHeader)) // a damaged one is left out
+		return r.finish(nil, got.header.Get("Location"), catalog.Clip(notice, 1000))
+	case kind == "text/html":
+	case json.Unmarshal(got.body.Bytes(), &failure) == nil && failure.Error != nil:
+		return failure.Error
+	case got.status == http.StatusNotFound:
+		return errNoPage
+	default:
+		return fault.New(fault.InvalidResult, "The answer is no page of HTML, and has the status %d.", got.status)
+	}
+	before, after, wantsSettings := strings.Cut(got.body.String(), settingsMark)
+	//nolint:gosec // a plugin is a trusted program
+	data := map[string]any{"Before": template.HTML(before), "After": template.HTML(after)}
+	if wantsSettings {
+		if data["Settings"], err = r.settingsForm(page.Plugin); err != nil {
+			return err
+		}
+	}
+	return r.showAs(got.status, "pluginpage.html", data)
+}
+
+func (r *request) fetchPluginPage(ctx context.Context, page pluginhost.Page) (got *recorder, err error) {
+	form := maps.Clone(r.PostForm)
+	form.Del(owner.CSRFField)
+	out := r.Clone(ctx)
+	if r.problem != nil { // the console has refused the settings, which are not the plugin's form
+		out.Method = http.MethodGet
+		clear(form)
+	}
+	body := form.Encode()
+	out.Body = io.NopCloser(strings.NewReader(body))
+	out.ContentLength = int64(len(body))
+	out.ProtoMajor = 0 // the answer does not go to the browser's connection
+	got = &recorder{header: http.Header{}, status: http.StatusOK}
+	defer func() {
+		// This is how a relay says that the answer broke off.
+		cause := recover()
+		switch {
+		case cause == nil:
+		case cause != http.ErrAbortHandler: //nolint:errorlint // it is never wrapped
+			panic(cause)
+		case got.overflowed:
+			err = fault.New(fault.ResultTooLarge,
+				"The page of the plugin %s is over %d MiB.", page.Plugin, maxFragment>>20)
+		default:
+			err = fault.New(fault.PluginUnavailable, "The plugin %s stopped in the middle of its page.", page.Plugin)
+		}
+	}()
+	return got, r.admin.ServePage(got, out, page)
+}
+
+// recorder keeps a plugin's answer, up to maxFragment.
+type recorder struct {
+	header     http.Header
+	status     int
+	body       bytes.Buffer
+	overflowed bool
+}
+
+func (rec *recorder) Header() http.Header    { return rec.header }
+func (rec *recorder) WriteHeader(status int) { rec.status = status }
+func (rec *recorder) Flush()                 {}
+
+func (rec *recorder) Write(p []byte) (int, error) {
+	rec.overflowed = rec.body.Len()+len(p) > maxFragment
+	if rec.overflowed {
+		return 0, io.ErrShortWrite
+	}
+	return rec.body.Write(p)
 }

@@ -13,6 +13,7 @@ import (
 	"net/url"
 	"path"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 
@@ -22,6 +23,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/transport/oauth"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/sdk/page"
@@ -163,4 +165,106 @@ func serveStatic(w http.ResponseWriter, r *http.Request) {
 	}
 	static, _ := fs.Sub(files, "static") // the name is sound
 	http.StripPrefix(staticPath+r.PathValue("version"), http.FileServerFS(static)).ServeHTTP(w, r)
+}
+
+// settingsPrefix starts the title of a page that is listed under the settings.
+const settingsPrefix = "Settings: "
+
+// tab is one page.
+type tab struct {
+	Title, Path string
+	Current     bool
+}
+
+// entry is a link of the menu, to the first of its tabs.
+type entry struct {
+	Title string
+	Tabs  []*tab
+}
+
+type group struct {
+	Title   string
+	Entries []*entry
+}
+
+// menu links every page. Here and Tab are nil on one that it does not list.
+type menu struct {
+	Groups  []*group
+	Here    *entry
+	Tab     *tab
+	Waiting int
+}
+
+// single is an entry with one page.
+func single(title, path string) *entry { return &entry{title, []*tab{{Title: title, Path: path}}} }
+
+func (c *Console) menu(path string) *menu {
+	shared := &group{Title: "Shared"}
+	settings := &group{"Settings", []*entry{
+		single("Account & Sessions", accountPath), single("MCP Access", accessPath),
+		{"System & Nodes", []*tab{
+			{Title: "Nodes", Path: nodesPath}, {Title: "Pair device", Path: pairPath},
+			{Title: "Plugins", Path: pluginsPath},
+		}},
+	}}
+	m := &menu{Groups: []*group{
+		{"", []*entry{single("Overview", homePath), single("Tools", toolsPath), single("Activity", activityPath)}},
+		shared,
+		{"On a node", []*entry{
+			single("Tasks", tasksPath), single("Skills", skillsPath), single("MCP servers", serversPath),
+		}},
+		settings,
+	}}
+	pages := c.Admin.Pages()
+	slices.SortStableFunc(pages, func(a, b pluginhost.Page) int { return cmp.Compare(a.GetTitle(), b.GetTitle()) })
+	for _, sections := range []bool{false, true} { // a page comes before its sections
+		for _, page := range pages {
+			if sections != (page.GetSectionOf() != "") {
+				continue
+			}
+			parent := shared
+			title, isSetting := strings.CutPrefix(cmp.Or(page.GetSectionOf(), page.GetTitle()), settingsPrefix)
+			if isSetting {
+				parent = settings
+			}
+			e := m.entry(title, parent)
+			tabTitle := strings.TrimPrefix(page.GetTitle(), settingsPrefix)
+			e.Tabs = append(e.Tabs, &tab{Title: tabTitle, Path: page.GetPath()})
+		}
+	}
+	for _, g := range []*group{shared, settings} {
+		slices.SortStableFunc(g.Entries, func(a, b *entry) int {
+			return cmp.Compare(strings.ToLower(a.Title), strings.ToLower(b.Title))
+		})
+	}
+	m.locate(path)
+	return m
+}
+
+// entry finds the one with this title, or adds it to a group.
+func (m *menu) entry(title string, otherwise *group) *entry {
+	for _, g := range m.Groups {
+		if at := slices.IndexFunc(g.Entries, func(e *entry) bool { return e.Title == title }); at >= 0 {
+			return g.Entries[at]
+		}
+	}
+	added := &entry{Title: title}
+	otherwise.Entries = append(otherwise.Entries, added)
+	return added
+}
+
+// locate marks the page that path lies nearest below.
+func (m *menu) locate(path string) {
+	for _, g := range m.Groups {
+		for _, e := range g.Entries {
+			for _, t := range e.Tabs {
+				if strings.HasPrefix(path+"/", t.Path+"/") && (m.Tab == nil || len(t.Path) > len(m.Tab.Path)) {
+					m.Here, m.Tab = e, t
+				}
+			}
+		}
+	}
+	if m.Tab != nil {
+		m.Tab.Current = true
+	}
 }
