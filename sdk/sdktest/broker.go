@@ -142,46 +142,50 @@ func (b fakeBroker) Audit(_ hostcore.Caller, action, subject string, change func
 // memory is a hostcore.KV that lasts as long as its test.
 type memory struct {
 	mu     sync.RWMutex
-	values transaction
+	values map[string][]byte
 	uses   atomic.Int64
 }
 
-// transaction is the values as one View or Update sees them.
-type transaction map[string][]byte
+// transaction writes in place, and keeps the earlier values so that a failure can restore them. nil is no value.
+type transaction struct{ values, undo map[string][]byte }
 
 func (m *memory) View(read func(hostcore.Tx) error) error {
 	m.uses.Add(1)
 	m.mu.RLock()
 	defer m.mu.RUnlock()
-	return read(m.values)
+	return read(transaction{values: m.values})
 }
 
 func (m *memory) Update(change func(hostcore.Tx) error) error {
 	m.uses.Add(1)
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	tx := maps.Clone(m.values) // so that a failure leaves nothing behind
-	if err := change(tx); err != nil {
-		return err
+	tx := transaction{m.values, map[string][]byte{}}
+	err := change(tx)
+	if err != nil {
+		maps.Copy(m.values, tx.undo)
+		maps.DeleteFunc(m.values, func(_ string, value []byte) bool { return value == nil })
 	}
-	m.values = tx
-	return nil
+	return err
 }
 
-func (tx transaction) Get(key string) ([]byte, error) { return slices.Clone(tx[key]), nil }
+func (tx transaction) Get(key string) ([]byte, error) { return slices.Clone(tx.values[key]), nil }
 
 func (tx transaction) Set(key string, value []byte) error {
-	tx[key] = value
+	if _, saved := tx.undo[key]; !saved {
+		tx.undo[key] = tx.values[key]
+	}
+	tx.values[key] = value
 	return nil
 }
 
 func (tx transaction) Delete(key string) error {
-	delete(tx, key)
-	return nil
+	defer delete(tx.values, key)
+	return tx.Set(key, nil)
 }
 
 func (tx transaction) Scan(prefix, after string, reverse bool, visit func(string) (bool, error)) error {
-	keys := slices.DeleteFunc(slices.Collect(maps.Keys(tx)), func(key string) bool {
+	keys := slices.DeleteFunc(slices.Collect(maps.Keys(tx.values)), func(key string) bool {
 		passed := after != "" && (key == after || key < after != reverse)
 		return passed || !strings.HasPrefix(key, prefix)
 	})

@@ -130,8 +130,6 @@ type Answer struct {
 const (
 	// QueryTimeout is how long the vector plugin waits for a query's embedding.
 	QueryTimeout = 1500 * time.Millisecond
-	// QueryPatience is QueryTimeout's former name, which released sources use.
-	QueryPatience = QueryTimeout
 	// A vector plugin that is frozen or restarting delays one search in each pause, and by searchTimeout.
 	searchTimeout = QueryTimeout + 500*time.Millisecond
 	pause         = 5 * time.Second
