@@ -13,6 +13,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/fair"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 const (
@@ -22,9 +23,58 @@ const (
 	// maxUnwritten is the fair limit on records that wait after a failed write. It leaves half of the queue to callers.
 	maxUnwritten = maxQueued / 4
 	retryDelay   = 10 * time.Second
+
+	// runningAfter spares quick calls a second record.
+	runningAfter = time.Second
 )
 
 var errClosed = errors.New("the audit log is closed")
+
+// Outcomes other than a fault's code.
+const (
+	OK = "ok"
+	// ToolError is a call that the tool itself answered with a failure.
+	ToolError = "tool_error"
+	// InputRequired is a call that ended with a question to its client.
+	InputRequired = "input_required"
+	// Running is a call, a download or a change on a node that has not ended yet. Another record follows when it does.
+	Running = "running"
+	// Received is a request to a plugin's route, which is recorded before the plugin gets it.
+	Received = "received"
+)
+
+// Record is one entry of the log.
+type Record struct {
+	Time   time.Time `json:"time"`
+	Who    string    `json:"who"`
+	WhoID  string    `json:"who_id,omitzero"`
+	Action string    `json:"action"`
+	Tool   string    `json:"tool,omitzero"`
+	Node   string    `json:"node,omitzero"`
+	NodeID string    `json:"node_id,omitzero"`
+	// Subject is what a management change was made to, if that is not a node, or the server whose endpoint was used.
+	Subject string `json:"subject,omitzero"`
+	// Via is the plugin or fleet tool that made a call on the caller's behalf.
+	Via          string  `json:"via,omitzero"`
+	Outcome      string  `json:"outcome"`
+	DurationMS   float64 `json:"duration_ms,omitzero"`
+	RequestBytes int64   `json:"request_bytes,omitzero"`
+	ResultBytes  int64   `json:"result_bytes,omitzero"`
+}
+
+// Failed reports whether the outcome is a failure.
+func (r *Record) Failed() bool {
+	return r.Outcome != OK && r.Outcome != InputRequired && r.Outcome != Running && r.Outcome != Received
+}
+
+// Finish fills in the duration since r.Time, and the outcome that err stands for.
+func (r *Record) Finish(err error) {
+	r.DurationMS = float64(time.Since(r.Time).Microseconds()) / 1000
+	r.Outcome = OK
+	if err != nil {
+		r.Outcome = string(fault.CodeOf(err))
+	}
+}
 
 // Log is the audit log. Management records have a retention of their own, and credentials share another.
 type Log struct {
@@ -235,9 +285,6 @@ func (l *Log) Close() {
 	l.closed = true
 	l.timer.Stop()
 }
-
-// runningAfter spares quick calls a second record.
-const runningAfter = time.Second
 
 // running is the work that has begun and has no record yet. It has one timer, since a timer for each call would
 // slow calls down.

@@ -12,6 +12,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/go-json-experiment/json/jsontext"
+
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/fair"
 )
@@ -96,6 +98,37 @@ func encodeBatch(at int64, entries []entry) map[chunk][]byte {
 		chunks[chunk{at, int64(len(lines)), holder}] = lines
 	}
 	return chunks
+}
+
+// appendLine writes the record as a line of JSON. It runs for every call, where
+// reflection shows in the call rate.
+func (r *Record) appendLine(out []byte, position int) []byte {
+	text := func(name, value string) {
+		if value != "" {
+			out, _ = jsontext.AppendQuote(append(out, name...), value) // bad UTF-8 becomes U+FFFD
+		}
+	}
+	number := func(name string, value int64, exponent string) {
+		if value != 0 {
+			out = append(strconv.AppendInt(append(out, name...), value, 10), exponent...)
+		}
+	}
+	out = r.Time.UTC().Truncate(time.Millisecond).AppendFormat(append(out, `{"time":"`...), time.RFC3339Nano)
+	out = append(out, '"')
+	text(`,"who":`, r.Who)
+	text(`,"who_id":`, r.WhoID)
+	text(`,"action":`, r.Action)
+	text(`,"tool":`, r.Tool)
+	text(`,"node":`, r.Node)
+	text(`,"node_id":`, r.NodeID)
+	text(`,"subject":`, r.Subject)
+	text(`,"via":`, r.Via)
+	text(`,"outcome":`, r.Outcome)
+	number(`,"duration_ms":`, int64(r.DurationMS*1000+0.5), "e-3")
+	number(`,"request_bytes":`, r.RequestBytes, "")
+	number(`,"result_bytes":`, r.ResultBytes, "")
+	number(`,"n":`, int64(position), "")
+	return append(out, "}\n"...)
 }
 
 // line is a stored record.
