@@ -272,9 +272,8 @@ func (r *Registry) Tokens() []Token {
 			tokens = append(tokens, c.Token)
 		}
 	}
-	slices.SortFunc(tokens, func(a, b Token) int {
-		return cmp.Compare(strings.ToLower(a.Name), strings.ToLower(b.Name))
-	})
+	byName := func(a, b Token) int { return cmp.Compare(strings.ToLower(a.Name), strings.ToLower(b.Name)) }
+	slices.SortFunc(tokens, byName)
 	return tokens
 }
 

@@ -68,8 +68,8 @@ func parseDefinition(raw mcp.Raw) (*Definition, error) {
 	if len(raw) > maxDefinitionSize || bounds.DeeperThan(raw, maxDefinitionDepth) {
 		return nil, fmt.Errorf("its definition is over %d KiB or %d levels", maxDefinitionSize>>10, maxDefinitionDepth)
 	}
-	members, err := mcp.ParseObject(bytes.Clone(raw))
-	if err != nil {
+	members := mcp.AsObject(bytes.Clone(raw))
+	if members == nil {
 		return nil, errors.New("its definition is not an object")
 	}
 	d := &Definition{Original: members.Text("name")}
@@ -84,7 +84,10 @@ func parseDefinition(raw mcp.Raw) (*Definition, error) {
 	if err != nil {
 		return nil, fmt.Errorf("its inputSchema %w", err)
 	}
-	d.ownInput = asObjectSchema(input)
+	own := slices.Clone(input) // clients demand these two members
+	own.Set("type", mcp.Raw(`"object"`))
+	own.Set("properties", own.Object("properties").JSON())
+	d.ownInput = repair(own.JSON())
 	d.Headers = mcp.ParamHeaders(input)
 	input, d.Aliases = prepareInput(input)
 	members.Set("inputSchema", input.JSON())
@@ -268,14 +271,6 @@ func withObjectSchemas(properties mcp.Object) mcp.Object {
 		}
 	}
 	return properties
-}
-
-// asObjectSchema gives a schema's root the two members that clients demand, and repairs the rest.
-func asObjectSchema(schema mcp.Object) mcp.Raw {
-	schema = slices.Clone(schema)
-	schema.Set("type", mcp.Raw(`"object"`))
-	schema.Set("properties", schema.Object("properties").JSON())
-	return repair(schema.JSON())
 }
 
 // safeOutput returns an output schema from which clients can build a validator, which some

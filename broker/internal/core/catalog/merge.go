@@ -53,9 +53,8 @@ func (l *Lister) Tools(limit int) (tools []mcp.Object, omitted int) {
 			}
 		}
 	}
-	names := slices.SortedFunc(maps.Keys(rank), func(a, b string) int {
-		return cmp.Or(rank[a]-rank[b], cmp.Compare(a, b))
-	})
+	byRank := func(a, b string) int { return cmp.Or(rank[a]-rank[b], cmp.Compare(a, b)) }
+	names := slices.SortedFunc(maps.Keys(rank), byRank)
 	for _, name := range slices.Sorted(slices.Values(names[:min(max(limit, 0), len(names))])) {
 		tools = append(tools, merge(name, l.variants[name]))
 	}
@@ -69,9 +68,8 @@ func ListViews(method string, views []wire.View) mcp.Raw {
 	}
 	resources := []map[string]string{}
 	for _, view := range views {
-		resources = append(resources, map[string]string{
-			"uri": view.URI, "name": strings.TrimPrefix(view.URI, "ui://"), "mimeType": view.MIMEType,
-		})
+		name := strings.TrimPrefix(view.URI, "ui://")
+		resources = append(resources, map[string]string{"uri": view.URI, "name": name, "mimeType": view.MIMEType})
 	}
 	return mcp.Encode(map[string]any{"resources": resources})
 }

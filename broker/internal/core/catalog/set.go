@@ -112,10 +112,10 @@ func (b *Builder) reserved(name string) bool {
 
 func (b *Builder) definition(raw mcp.Raw) (*Definition, error) {
 	key := sha256.Sum256(raw)
-	if known, ok := b.definitions.Load(key); ok {
-		if definition := known.(weak.Pointer[Definition]).Value(); definition != nil {
-			return definition, nil
-		}
+	cached, _ := b.definitions.Load(key)
+	known, _ := cached.(weak.Pointer[Definition])
+	if definition := known.Value(); definition != nil {
+		return definition, nil
 	}
 	definition, err := parseDefinition(raw)
 	if err == nil {

@@ -27,6 +27,11 @@ const (
 	maxHashing    = 2
 	maxWaiting    = 16
 	memoryPerHash = 384 << 20
+
+	stepSeconds = 30
+	// wrongCode is the outcome of a sign-in that had the right password.
+	wrongCode        = "WRONG_CODE"
+	codesBeforePause = 5
 )
 
 // passwordHash is Argon2id, with its costs, so that they can rise later.
@@ -73,13 +78,6 @@ func (a *Account) checkPassword(ctx context.Context, password string, hash passw
 	sum, err := a.passwordSum(ctx, password, hash, known)
 	return err == nil && subtle.ConstantTimeCompare(sum, hash.Sum) == 1, err
 }
-
-const (
-	stepSeconds = 30
-	// wrongCode is the outcome of a sign-in that had the right password.
-	wrongCode        = "WRONG_CODE"
-	codesBeforePause = 5
-)
 
 // codeGuard doubles a pause with each wrong code past the first few, from wherever it comes.
 // A code has only six digits, and whoever gets this far has the password.

@@ -29,6 +29,12 @@ const (
 	maxCapability = 256
 	// maxCached is the fair limit on the sessions that are kept in memory.
 	maxCached = 2048
+
+	deletedKeyPrefix = "deleted/"
+	// maxDeleted is the fair limit on deleted sessions that are listed one by one.
+	maxDeleted = 4096
+	// maxExempt bounds the sessions that a cutoff leaves open.
+	maxExempt = 256
 )
 
 var keptCapabilities = []string{"elicitation", "sampling", "roots", "extensions"}
@@ -160,9 +166,8 @@ func (t *Table) forget(credential, id string) {
 
 // lastUsedFirst needs mu.
 func (t *Table) lastUsedFirst(credential string) []*Session {
-	return slices.SortedFunc(maps.Values(t.cached[credential]), func(a, b *Session) int {
-		return cmp.Compare(b.used.Load(), a.used.Load())
-	})
+	byUse := func(a, b *Session) int { return cmp.Compare(b.used.Load(), a.used.Load()) }
+	return slices.SortedFunc(maps.Values(t.cached[credential]), byUse)
 }
 
 func (t *Table) inUse(credential string) (tags []string) {
@@ -182,14 +187,6 @@ func (t *Table) Delete(ended *Session) error {
 	t.forget(ended.Caller.ID, ended.ID)
 	return err
 }
-
-const (
-	deletedKeyPrefix = "deleted/"
-	// maxDeleted is the fair limit on deleted sessions that are listed one by one.
-	maxDeleted = 4096
-	// maxExempt bounds the sessions that a cutoff leaves open.
-	maxExempt = 256
-)
 
 // cutoff stands in for a credential's oldest deleted sessions. It ends all that began before it, unless they
 // are exempt because they were in use. So no session comes back, and a forgotten one's client has to initialize again.

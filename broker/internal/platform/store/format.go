@@ -42,9 +42,8 @@ func (r formatRecord) save(ctx context.Context, s Store) error {
 
 func (r formatRecord) checkVersion(subject string) error {
 	if r.Version > Format() {
-		return fmt.Errorf(
-			"%s has data format %d, but this nexusd knows only up to %d; run the newer nexusd that wrote it, "+
-				"or restore a backup from before the upgrade", subject, r.Version, Format())
+		return fmt.Errorf("%s has data format %d, but this nexusd knows only up to %d; run the newer nexusd that "+
+			"wrote it, or restore a backup from before the upgrade", subject, r.Version, Format())
 	}
 	return nil
 }

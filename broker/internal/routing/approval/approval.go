@@ -153,9 +153,13 @@ func (q *Queue) Decide(by *authn.Principal, id string, allow bool) (Call, error)
 		record.Action = "approval.allow"
 	}
 	err := q.Audit.Commit(record, nil)
+	const unrecorded = "The owner's decision could not be written to the audit log, so the call did not run."
+	coded, isCoded := errors.AsType[*fault.Error](err)
 	switch {
+	case isCoded:
+		call.decision <- fault.New(coded.Code, "%s %s", unrecorded, coded.Message)
 	case err != nil:
-		call.decision <- unrecorded(err)
+		call.decision <- fmt.Errorf("%w: %w", fault.New(fault.Internal, unrecorded), err)
 	case allow:
 		call.decision <- nil
 	default:
@@ -163,14 +167,6 @@ func (q *Queue) Decide(by *authn.Principal, id string, allow bool) (Call, error)
 			"The owner denied this call, so it did not run. Do not repeat it unless they ask you to.")
 	}
 	return call, err
-}
-
-func unrecorded(cause error) error {
-	const what = "The owner's decision could not be written to the audit log, so the call did not run."
-	if coded, ok := errors.AsType[*fault.Error](cause); ok {
-		return fault.New(coded.Code, "%s %s", what, coded.Message)
-	}
-	return fmt.Errorf("%w: %w", fault.New(fault.Internal, what), cause)
 }
 
 // Legible returns the same JSON on one line, with every character escaped that could hide or reorder the others.

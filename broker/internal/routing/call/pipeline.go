@@ -51,7 +51,8 @@ type state struct {
 	tools  toolset.Set
 	record audit.Record
 
-	// Set by resolve, but for shared args, which limit sets. node and tool are nil unless the target is on a node.
+	// Set by resolve, except that shared args are set by limit, and a runtime request's node by authorize.
+	// node and tool are nil unless the target is on a node.
 	args   mcp.Object
 	target target
 	node   *fleet.Node
@@ -64,7 +65,7 @@ type state struct {
 // Call runs a request and returns its result. An *mcp.Error goes to the client as it is; for any other error,
 // fault.Public says what the client may learn.
 func (p *Pipeline) Call(ctx context.Context, caller *authn.Principal, request Request) (mcp.Object, error) {
-	c := &state{Request: request, ctx: ctx, caller: caller, tools: p.Tools.For(caller)}
+	c := &state{Request: request, ctx: ctx, caller: caller, tools: p.Tools.For(caller), unbind: func() {}}
 	c.record = audit.Record{
 		Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Via: c.Via, Action: cmp.Or(c.Method, "call"),
 		Tool: catalog.Clip(c.Tool, 128), Subject: c.Endpoint.Server, RequestBytes: int64(len(c.Arguments)),
@@ -117,8 +118,8 @@ func (p *Pipeline) authorize(c *state) error {
 	return context.Cause(c.ctx)
 }
 
-// limit waits for the memory that the call's copy of its arguments needs. A handler has reserved that with the
-// request's body, but the calls of one fleet_call share a body.
+// limit waits for the memory that the call's copy of its arguments needs, and then parses them. A handler has reserved
+// that memory with the request's body, but the calls of one fleet_call share a body.
 func (p *Pipeline) limit(c *state) (err error) {
 	if !c.SharesArguments {
 		return nil
@@ -176,9 +177,7 @@ func (p *Pipeline) finish(c *state, err error) (mcp.Object, error) {
 		})
 	}
 	c.argsMemory.Release()
-	if c.unbind != nil {
-		c.unbind()
-	}
+	c.unbind()
 
 	c.record.Finish(err)
 	_, refused := errors.AsType[*mcp.Error](err)

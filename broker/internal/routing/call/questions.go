@@ -29,6 +29,10 @@ const (
 	// idlePause follows a round that asks nothing, and only wants to be called again.
 	idlePause  = 50 * time.Millisecond
 	retryPause = time.Second
+
+	abandonTimeout = 2 * time.Second
+	// Past its share of maxOpenQuestions, a revoked credential's question is left to expire.
+	maxOpenQuestions = 4096
 )
 
 var errTooManyRounds = fault.New(fault.InvalidResult,
@@ -151,12 +155,6 @@ func (p *Pipeline) openState(q questioner, request wire.Call, sealed mcp.Raw) (m
 	}
 	return opened[8:], nil
 }
-
-const (
-	abandonTimeout = 2 * time.Second
-	// Past its share of maxOpenQuestions, a revoked credential's question is left to expire.
-	maxOpenQuestions = 4096
-)
 
 // abandon spares a server the wait for an answer that will not come. It gives up one question, or with a nil state
 // all that the server has asked this caller.

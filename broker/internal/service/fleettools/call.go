@@ -23,6 +23,11 @@ const (
 	// defaultWait is under the minute after which many clients give up.
 	defaultWait = 45 * time.Second
 	maxWait     = time.Hour
+
+	everyNode    = "*"
+	maxSelectors = 10_000
+	// maxSelector is how much of a selector a row repeats. It holds any node's name.
+	maxSelector = 4 * authn.MaxName
 )
 
 type waitInput struct {
@@ -136,13 +141,6 @@ func report(j *job.Job, hasHandle bool) (result mcp.Raw, done bool) {
 	}
 	return mcp.StructuredResult(mcp.Encode(output)), done
 }
-
-const (
-	everyNode    = "*"
-	maxSelectors = 10_000
-	// maxSelector is how much of a selector a row repeats. It holds any node's name.
-	maxSelector = 4 * authn.MaxName
-)
 
 // selectors are node ids, names, tag:NAME or "*". One string stands for a list of one, as models write it.
 type selectors []string

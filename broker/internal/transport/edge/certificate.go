@@ -157,15 +157,14 @@ func createCA(certPath, keyPath string) error {
 	if err := cmp.Or(err, os.MkdirAll(filepath.Dir(keyPath), 0o700)); err != nil {
 		return err
 	}
-	keyPEM := pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})
-	if err := atomicfile.WriteFile(keyPath, keyPEM, 0o600); err != nil {
+	if err := atomicfile.WriteFile(keyPath, encodePEM("PRIVATE KEY", key), 0o600); err != nil {
 		return err
 	}
-	return atomicfile.WriteFile(certPath, encodeCertificate(ca.Leaf), 0o644)
+	return atomicfile.WriteFile(certPath, encodePEM("CERTIFICATE", ca.Leaf.Raw), 0o644)
 }
 
-func encodeCertificate(certificate *x509.Certificate) []byte {
-	return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate.Raw})
+func encodePEM(kind string, der []byte) []byte {
+	return pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der})
 }
 
 // issue signs template for a new key. With no issuer, that key signs.

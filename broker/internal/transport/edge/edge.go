@@ -137,7 +137,7 @@ func (e *Edge) prepareTLS(dataDir string, log zerolog.Logger) (err error) {
 			return err
 		}
 		e.TLS.GetCertificate = own.certificate
-		e.OwnCA = string(encodeCertificate(own.ca.Leaf))
+		e.OwnCA = string(encodePEM("CERTIFICATE", own.ca.Leaf.Raw))
 		e.CAPin = wire.Pin(own.ca.Leaf)
 	default:
 		files := &certFiles{certPath: s.TLSCert, keyPath: s.TLSKey, log: log, problem: &e.renewal}

@@ -45,8 +45,7 @@ func (f notificationFilter) has(method string) bool {
 func (s *Server) listen(ctx context.Context, x *exchange, out *reply) (mcp.Object, *mcp.Error) {
 	var wanted notificationFilter
 	asked := x.params.Get("notifications")
-	if mcp.WiderThan(asked, mcp.MaxMembers, mcp.MaxMembers) || json.Unmarshal(asked, &wanted) != nil ||
-		!out.canStream {
+	if !out.canStream || mcp.WiderThan(asked, mcp.MaxMembers, mcp.MaxMembers) || json.Unmarshal(asked, &wanted) != nil {
 		return nil, mcp.Errorf(mcp.CodeInvalidParams,
 			`%s needs an object in "notifications", and a client that accepts text/event-stream.`, mcp.Listen)
 	}

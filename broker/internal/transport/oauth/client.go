@@ -25,6 +25,11 @@ import (
 const (
 	maxRedirects = 16
 	maxURI       = 2000
+
+	clientKeyPrefix = "client/"
+	// Anyone may register, so those that the owner never consented to are bounded.
+	maxUngranted = 1000
+	ungrantedTTL = 7 * 24 * time.Hour
 )
 
 var (
@@ -93,13 +98,6 @@ func (libraryClient) DevMode() bool                { return false }
 
 // ApplicationType lets a loopback redirect have any port.
 func (libraryClient) ApplicationType() op.ApplicationType { return op.ApplicationTypeNative }
-
-const (
-	clientKeyPrefix = "client/"
-	// Anyone may register, so those that the owner never consented to are bounded.
-	maxUngranted = 1000
-	ungrantedTTL = 7 * 24 * time.Hour
-)
 
 // clients are those that registered.
 type clients struct {

@@ -36,6 +36,10 @@ const (
 
 	maxBody     = 32 << 10
 	bodyTimeout = 15 * time.Second
+
+	resourceMetadata = "/.well-known/oauth-protected-resource"
+	serverMetadata   = "/.well-known/oauth-authorization-server"
+	fleetPath        = "/mcp"
 )
 
 // Options configure a Server.
@@ -112,12 +116,6 @@ func (s *Server) Register(mux *web.Mux) {
 	open(http.MethodPost, revokePath, library.ServeHTTP)
 	open(http.MethodPost, registerPath, s.register)
 }
-
-const (
-	resourceMetadata = "/.well-known/oauth-protected-resource"
-	serverMetadata   = "/.well-known/oauth-authorization-server"
-	fleetPath        = "/mcp"
-)
 
 // endpointOf reads an escaped path. It returns no node for /mcp, which the root also stands for.
 func endpointOf(path string) (node, server string, ok bool) {

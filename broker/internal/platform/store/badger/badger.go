@@ -36,6 +36,9 @@ const (
 	// A value of largeValue bytes goes to a value log, which holds valueLogEntries at most.
 	largeValue      = 1 << 10
 	valueLogEntries = 4096
+
+	// maxBacklog is how many commits a watcher may fall behind.
+	maxBacklog = 256
 )
 
 // database implements store.Store.
@@ -236,9 +239,6 @@ func (l logAdapter) Errorf(format string, args ...any)   { l.write(zerolog.Error
 func (l logAdapter) Warningf(format string, args ...any) { l.write(zerolog.WarnLevel, format, args) }
 func (logAdapter) Infof(string, ...any)                  {}
 func (logAdapter) Debugf(string, ...any)                 {}
-
-// maxBacklog is how many commits a watcher may fall behind.
-const maxBacklog = 256
 
 // feed tells watchers of commits.
 type feed struct {

@@ -24,6 +24,9 @@ const (
 	// Keys under scratchPrefix exist only within a collection.
 	scratchPrefix = "~"
 	flushKey      = scratchPrefix + "flush"
+
+	// deleteBatchSize keys fit in one transaction.
+	deleteBatchSize = 500
 )
 
 // maintain logs the disk's state and reclaims the space of replaced values, which Badger never does by itself.
@@ -168,9 +171,6 @@ func (s *database) compact() error {
 	}
 	return s.db.Flatten(1)
 }
-
-// deleteBatchSize keys fit in one transaction.
-const deleteBatchSize = 500
 
 // preservingDeletes keeps a rewrite of value logs from undoing deletes. Badger also copies a deleted value that no
 // merge has removed yet, and puts the copy above the key's tombstone. A merge that reaches the tombstone first drops

@@ -35,9 +35,8 @@ func CheckEmpty(dataDir string) error {
 // contents leaves out what a new volume has, and the lock.
 func contents(dataDir string) ([]fs.DirEntry, error) {
 	entries, err := os.ReadDir(dataDir)
-	return slices.DeleteFunc(entries, func(e fs.DirEntry) bool {
-		return e.Name() == "lost+found" || e.Name() == LockFile
-	}), err
+	ignored := func(e fs.DirEntry) bool { return e.Name() == "lost+found" || e.Name() == LockFile }
+	return slices.DeleteFunc(entries, ignored), err
 }
 
 // Load makes a data directory of an empty one. fill gives it the records of a Dump, and writes its plain
