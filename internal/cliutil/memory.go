@@ -14,11 +14,11 @@ const (
 	garbageTime = 4 * time.Second
 )
 
-// TuneGC sizes the room for garbage by how fast it is made, until stop is called.
+// TuneGC sizes the headroom for garbage by how fast it is made, until stop is called.
 // Go's fixed rule, as much again as is live, has a busy program with a small heap
 // collect dozens of times a second, and doubles the memory of a large idle fleet.
-// Up to busyRoom bytes are allowed however little is live. A GOGC variable wins.
-func TuneGC(busyRoom uint64) (stop func()) {
+// Up to busyHeadroom bytes are allowed however little is live. A GOGC variable wins.
+func TuneGC(busyHeadroom uint64) (stop func()) {
 	if os.Getenv("GOGC") != "" {
 		return func() {}
 	}
@@ -26,7 +26,7 @@ func TuneGC(busyRoom uint64) (stop func()) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		tune(ctx, busyRoom)
+		tune(ctx, busyHeadroom)
 	}()
 	return func() {
 		cancel()
@@ -41,7 +41,7 @@ func LimitHeap(size int64) {
 	}
 }
 
-func tune(ctx context.Context, busyRoom uint64) {
+func tune(ctx context.Context, busyHeadroom uint64) {
 	samples := []metrics.Sample{
 		{Name: "/gc/heap/live:bytes"}, {Name: "/gc/scan/stack:bytes"}, {Name: "/gc/heap/allocs:bytes"},
 	}
@@ -55,7 +55,7 @@ func tune(ctx context.Context, busyRoom uint64) {
 		}
 		metrics.Read(samples)
 		live, total := samples[0].Value.Uint64()+samples[1].Value.Uint64(), samples[2].Value.Uint64()
-		percent := gcPercent(live, (total-allocated)*uint64(garbageTime/tuneEvery), busyRoom)
+		percent := gcPercent(live, (total-allocated)*uint64(garbageTime/tuneEvery), busyHeadroom)
 		// Setting it stops the world, so small changes are not worth it.
 		allocated = total
 		if 4*percent < 3*current || 3*percent > 4*current {
@@ -65,9 +65,9 @@ func tune(ctx context.Context, busyRoom uint64) {
 	}
 }
 
-func gcPercent(live, wanted, busyRoom uint64) int {
+func gcPercent(live, wanted, busyHeadroom uint64) int {
 	const smallHeap = 4 << 20 // the runtime treats a smaller heap as this large
 	live = max(live, smallHeap)
-	room := min(max(wanted, live/20, smallHeap), max(live, busyRoom))
-	return int(100 * room / live)
+	headroom := min(max(wanted, live/20, smallHeap), max(live, busyHeadroom))
+	return int(100 * headroom / live)
 }

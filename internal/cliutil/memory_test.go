@@ -5,7 +5,7 @@ import (
 	"testing"
 )
 
-func TestTheRoomForGarbageFollowsTheLoad(t *testing.T) {
+func TestTheHeadroomForGarbageFollowsTheLoad(t *testing.T) {
 	const mib = 1 << 20
 	for name, c := range map[string]struct {
 		live, wanted uint64

@@ -99,7 +99,7 @@ func archiveOf(folders *Folders, path string) (entries []string, hidden int, err
 	}
 	archive := tar.NewReader(unpacked)
 	for header, end := archive.Next(); end == nil; header, end = archive.Next() {
-		content, _ := io.ReadAll(archive) // the caller judges it
+		content, _ := io.ReadAll(archive) // the caller checks it
 		entries = append(entries, header.Name+string(content))
 	}
 	return entries, hidden, err

@@ -27,7 +27,7 @@ ask() { # A call that is tried again while the broker is away.
       401*) fail "The owner has ended this key. Stop listening, and remove your note on it." ;;
       *) fail "$body" ;;
     esac
-    [ "$tries" != "$patience" ] || fail "$body"
+    [ "$tries" != "$max_tries" ] || fail "$body"
     sleep $((tries < 10 ? tries : 10)); tries=$((tries + 1)); call "$@"
   done
 }
@@ -38,12 +38,12 @@ tool() { # NAME ARGUMENTS
   case $body in *'"isError":true'* | *'"error":{"code"'*) fail "$body" ;; esac
   printf '%s\n' "$body"
 }
-patience=5
+max_tries=5
 case $1:$# in
 listen:[12]) # Only the cursor that you pass confirms messages, so none is lost to a kill.
   case $2 in '') ;; *[!0-9]* | ????????????????*) fail "That is no cursor." ;; *) put cursor "$2" ;; esac
   find "$base".*.tmp -mtime +0 -exec rm -f {} + 2>/dev/null # what kills have left
-  put pid $$; patience=endless
+  put pid $$; max_tries=endless
   ask "/api/agents/presence?cursor=$(get cursor)" -X POST
   cursor=$(member cursor) presence=$(member presence_id)
   put cursor "$cursor"; put presence_id "$presence"
