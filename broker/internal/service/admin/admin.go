@@ -147,19 +147,9 @@ func (s *Session) InstallPlugin(ctx context.Context, program io.Reader) (pluginh
 }
 
 // ControlPlugin restarts, enables or disables a plugin.
-func (s *Session) ControlPlugin(ctx context.Context, name, action string) (info pluginhost.Info, err error) {
-	switch action {
-	case "restart":
-		err = s.parts.Plugins.Restart(ctx, s.actor, name)
-	case "enable":
-		err = s.parts.Plugins.Enable(ctx, s.actor, name)
-	case "disable":
-		err = s.parts.Plugins.Disable(ctx, s.actor, name)
-	default:
-		err = fault.New(fault.NotFound, "A plugin can be told to restart, enable or disable.")
-	}
-	if err != nil {
-		return info, err
+func (s *Session) ControlPlugin(ctx context.Context, name, action string) (pluginhost.Info, error) {
+	if err := s.parts.Plugins.Control(ctx, s.actor, name, action); err != nil {
+		return pluginhost.Info{}, err
 	}
 	return s.Plugin(name)
 }

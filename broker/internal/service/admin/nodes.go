@@ -39,25 +39,16 @@ func (s *Session) ChangeNode(idOrName string, change fleet.Change) (fleet.Info, 
 		change.Allow = append(change.Allow, offered...)
 	}
 	return s.withNode(idOrName, func(node *fleet.Node) error {
-		if err := checkPermissions(change.Allow, offered, nil); err != nil {
-			return err
-		}
 		// What a removed plugin offered can still be taken back.
-		if err := checkPermissions(change.Disallow, offered, node.Record().Permissions); err != nil {
-			return err
+		held := func(name string) bool { return slices.Contains(node.Record().Permissions, name) }
+		for _, name := range slices.Concat(change.Allow, slices.DeleteFunc(slices.Clone(change.Disallow), held)) {
+			if !slices.Contains(offered, name) {
+				return fault.New(fault.InvalidArgument, "No plugin offers nodes the permission %.100q. They offer: %s.",
+					name, cmp.Or(strings.Join(offered, ", "), "none"))
+			}
 		}
 		return node.Apply(s.actor, change)
 	})
-}
-
-func checkPermissions(names, offered, held []string) error {
-	for _, name := range names {
-		if !slices.Contains(offered, name) && !slices.Contains(held, name) {
-			return fault.New(fault.InvalidArgument, "No plugin offers nodes the permission %.100q. They offer: %s.",
-				name, cmp.Or(strings.Join(offered, ", "), "none"))
-		}
-	}
-	return nil
 }
 
 // RemoveNode closes a node's link and forgets it.

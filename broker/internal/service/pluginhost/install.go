@@ -139,7 +139,7 @@ func (p *plugin) swap(ctx context.Context, next *process, v *version, entry audi
 	p.activate(v)
 	if old != nil {
 		p.draining = append(p.draining, old)
-		old.drain()
+		p.host.processes.Go(old.drain)
 	}
 	p.log.Info().Int("pid", next.child.pid()).Str("version", v.GetVersion()).Msg("plugin is running")
 	return nil

@@ -73,39 +73,30 @@ func (h *Host) manageOne(ctx context.Context, name string, do func(context.Conte
 	})
 }
 
-// Restart swaps in a new process of the same program.
-func (h *Host) Restart(ctx context.Context, by *authn.Principal, name string) error {
-	return h.manageOne(ctx, name, func(ctx context.Context, _ *plugin, v *version) error {
-		if !v.enabled {
+// Control takes one of three actions. "restart" swaps in a new process of the same program. "enable" starts a disabled
+// plugin, which stays disabled if that fails. "disable" stops it at once, with its open calls; it keeps names and data.
+func (h *Host) Control(ctx context.Context, by *authn.Principal, name, action string) error {
+	if action != "restart" && action != "enable" && action != "disable" {
+		return fault.New(fault.NotFound, "A plugin can be told to restart, enable or disable.")
+	}
+	return h.manageOne(ctx, name, func(ctx context.Context, p *plugin, v *version) error {
+		entry := by.AuditRecord("plugin."+action, name)
+		switch {
+		case action == "disable":
+			disabled := &version{v.Declaration, v.program, false}
+			if err := p.save(disabled, entry, nil); err != nil {
+				return err
+			}
+			p.activate(disabled)
+			p.stopProcesses()
+			return nil
+		case action == "restart" && !v.enabled:
 			return fault.New(fault.Conflict, `The plugin %s is disabled. "nexusd plugin enable" starts it.`, name)
-		}
-		_, err := h.deploy(ctx, v.program, name, by.AuditRecord("plugin.restart", name))
-		return err
-	})
-}
-
-// Enable starts a disabled plugin. If that fails it stays disabled.
-func (h *Host) Enable(ctx context.Context, by *authn.Principal, name string) error {
-	return h.manageOne(ctx, name, func(ctx context.Context, _ *plugin, v *version) error {
-		entry := by.AuditRecord("plugin.enable", name)
-		if v.enabled {
+		case action == "enable" && v.enabled:
 			return h.opts.Audit.Commit(entry, nil)
 		}
 		_, err := h.deploy(ctx, v.program, name, entry)
 		return err
-	})
-}
-
-// Disable stops a plugin at once, with its open calls. It keeps its names and data.
-func (h *Host) Disable(ctx context.Context, by *authn.Principal, name string) error {
-	return h.manageOne(ctx, name, func(_ context.Context, p *plugin, v *version) error {
-		disabled := &version{v.Declaration, v.program, false}
-		if err := p.save(disabled, by.AuditRecord("plugin.disable", name), nil); err != nil {
-			return err
-		}
-		p.activate(disabled)
-		p.stopProcesses()
-		return nil
 	})
 }
 

@@ -245,9 +245,7 @@ func (pr *process) finishRequests() {
 
 // drain lets a process that takes no more calls finish those that it has.
 func (pr *process) drain() {
-	pr.host.processes.Go(func() {
-		pr.finishRequests()
-		pr.awaitIdle(pr.ctx, callWork)
-		pr.stopAndWait()
-	})
+	pr.finishRequests()
+	pr.awaitIdle(pr.ctx, callWork)
+	pr.stopAndWait()
 }

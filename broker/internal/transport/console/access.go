@@ -154,6 +154,9 @@ type snippet struct{ Client, Where, Text string }
 // snippets have the client sign in through OAuth, unless there is a token.
 func snippets(endpoint, token string) []snippet {
 	bearer := "Bearer " + token
+	serversFile := func(list string, server map[string]any) string {
+		return indented(mcp.Encode(map[string]any{list: map[string]any{"nexusd": server}}))
+	}
 	inFile := func(list, addressKey string, server map[string]any) string {
 		server[addressKey] = endpoint
 		if token != "" {
@@ -183,12 +186,6 @@ func snippets(endpoint, token string) []snippet {
 		{"Gemini CLI", "Add this to ~/.gemini/settings.json.", inFile("mcpServers", "httpUrl", map[string]any{})},
 		{"VS Code", "Add this to your user's mcp.json.", inFile("servers", "url", map[string]any{"type": "http"})},
 	}
-}
-
-func serversFile(list string, server map[string]any) string {
-	// It holds only strings, so it cannot fail.
-	text, _ := json.MarshalIndent(map[string]any{list: map[string]any{"nexusd": server}}, "", "  ")
-	return string(text)
 }
 
 const (

@@ -102,10 +102,8 @@ func setVariable(ctx context.Context, n nodeRequest) error {
 	line := page.Text(n.Request, "value")
 	lines := page.Text(n.Request, "lines")
 	value := strings.TrimSuffix(line+lines, "\n")
-	if err := mcpconfig.CheckVariable(key); err != nil { // a bad name is reported before a missing value
-		return fault.New(fault.InvalidArgument, "Nothing was sent: %v.", err)
-	}
-	if strings.TrimSpace(value) == "" || line != "" && lines != "" {
+	unclear := strings.TrimSpace(value) == "" || line != "" && lines != ""
+	if unclear && mcpconfig.CheckVariable(key) == nil { // a bad name, which SetVariable refuses, is reported first
 		return fault.New(fault.InvalidArgument, "Nothing was sent: type the value into one of the two fields.")
 	}
 	if err := n.admit(&value); err != nil {
