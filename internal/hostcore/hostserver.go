@@ -246,8 +246,7 @@ func (s *State) addCredential(hash string, c *credential) {
 	s.credentials[hash] = c
 }
 
-// Authenticate returns the holder of one of the plugin's credentials, and a
-// context that ends when it is revoked.
+// Authenticate returns the holder of one of the plugin's credentials, and a context that ends when it is revoked.
 func (s *State) Authenticate(kind, secret string) (Caller, context.Context, error) {
 	hash := hashOf(secret)
 	s.mu.RLock()

@@ -56,9 +56,8 @@ func without(headers []*pb.Header, names []string) []*pb.Header {
 
 type httpStream = grpc.BidiStreamingClient[pb.HttpRequest, pb.HttpResponse]
 
-// Relay passes a request to the plugin, and each part of its answer to send,
-// which must write and flush. An error comes only while the request can still be
-// answered; a later failure aborts the response.
+// Relay passes a request to the plugin, and each part of its answer to send, which must write and flush. An error comes
+// only while the request can still be answered; a later failure aborts the response.
 func (in *Instance) Relay(w http.ResponseWriter, r *http.Request, caller Caller, send func([]byte) error) error {
 	ctx, fail := context.WithCancelCause(r.Context())
 	defer fail(nil)

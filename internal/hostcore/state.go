@@ -1,6 +1,5 @@
-// Package hostcore is the host's side of the plugin contract, without the
-// processes: what a plugin may do, and for whom. The broker and sdktest both
-// build on it, so that they cannot disagree.
+// Package hostcore is the host's side of the plugin contract, without the processes: what a plugin may do, and for
+// whom. The broker and sdktest both build on it, so that they cannot disagree.
 package hostcore
 
 import (
@@ -82,8 +81,7 @@ type StateOptions struct {
 	OwnCA string
 }
 
-// State is what a plugin keeps across its processes and versions: its storage,
-// settings and credentials.
+// State is what a plugin keeps across its processes and versions: its storage, settings and credentials.
 type State struct {
 	StateOptions
 	sealer seal.Sealer
@@ -118,8 +116,7 @@ func setJSON(tx Tx, key string, value any) error {
 	return tx.Set(key, data)
 }
 
-// deleteEach calls each for every key with prefix and deletes the key, in transactions
-// of a size that any store takes.
+// deleteEach calls each for every key with prefix and deletes the key, in transactions of a size that any store takes.
 func deleteEach(kv KV, prefix string, each func(tx Tx, key string) error) error {
 	const keysAtOnce = 64
 	for after := ""; ; {

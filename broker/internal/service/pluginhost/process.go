@@ -121,8 +121,7 @@ func (h *Host) launch(ctx context.Context, prog program, log zerolog.Logger) (*p
 	return pr, declaration, nil
 }
 
-// fail ends the process, and returns the most telling cause. A lost connection
-// says less than the exit that follows it.
+// fail ends the process, and returns the most telling cause. A lost connection says less than the exit that follows it.
 func (pr *process) fail(err error) error {
 	if fault.Is(err, fault.OutcomeUnknown) {
 		clock.Sleep(pr.ctx, exitTimeout)
