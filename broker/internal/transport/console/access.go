@@ -62,7 +62,7 @@ func revoke(r *request) (err error) {
 }
 
 func showTokenForm(r *request) error {
-	return r.show("tokenform.html", r.scopeChoices(r.scopeForm(scopeFormOf(authz.ScopeSpec{}))))
+	return r.show("tokenform.html", r.scopeChoices(scopeFormOf(authz.ScopeSpec{})))
 }
 
 func createToken(r *request) error {
@@ -109,7 +109,7 @@ func showCredential(r *request) error {
 	}
 	stored := scopeFormOf(grant.ScopeSpec)
 	stored.Life = keepExpiry
-	data := r.scopeChoices(r.scopeForm(stored))
+	data := r.scopeChoices(stored)
 	data["Expiries"] = append([]choice{{keepExpiry, "As it is now"}}, expiryChoices...)
 	data["Credential"] = r.describeCredential(grant)
 	data["Was"] = r.Submitted("was", string(mcp.Encode(stored)))

@@ -171,10 +171,7 @@ func serveStatic(w http.ResponseWriter, r *http.Request) {
 const settingsPrefix = "Settings: "
 
 // tab is one page.
-type tab struct {
-	Title, Path string
-	Current     bool
-}
+type tab struct{ Title, Path string }
 
 // entry is a link of the menu, to the first of its tabs.
 type entry struct {
@@ -202,10 +199,7 @@ func (c *Console) menu(path string) *menu {
 	shared := &group{Title: "Shared"}
 	settings := &group{"Settings", []*entry{
 		single("Account & Sessions", accountPath), single("MCP Access", accessPath),
-		{"System & Nodes", []*tab{
-			{Title: "Nodes", Path: nodesPath}, {Title: "Pair device", Path: pairPath},
-			{Title: "Plugins", Path: pluginsPath},
-		}},
+		{"System & Nodes", []*tab{{"Nodes", nodesPath}, {"Pair device", pairPath}, {"Plugins", pluginsPath}}},
 	}}
 	m := &menu{Groups: []*group{
 		{"", []*entry{single("Overview", homePath), single("Tools", toolsPath), single("Activity", activityPath)}},
@@ -228,8 +222,7 @@ func (c *Console) menu(path string) *menu {
 				parent = settings
 			}
 			e := m.entry(title, parent)
-			tabTitle := strings.TrimPrefix(page.GetTitle(), settingsPrefix)
-			e.Tabs = append(e.Tabs, &tab{Title: tabTitle, Path: page.GetPath()})
+			e.Tabs = append(e.Tabs, &tab{strings.TrimPrefix(page.GetTitle(), settingsPrefix), page.GetPath()})
 		}
 	}
 	for _, g := range []*group{shared, settings} {
@@ -263,8 +256,5 @@ func (m *menu) locate(path string) {
 				}
 			}
 		}
-	}
-	if m.Tab != nil {
-		m.Tab.Current = true
 	}
 }

@@ -67,14 +67,6 @@ func scopeFormOf(spec authz.ScopeSpec) scopeForm {
 	return form
 }
 
-// scopeForm returns the form that was sent, or else initial.
-func (r *request) scopeForm(initial scopeForm) scopeForm {
-	if len(r.PostForm) > 0 {
-		return readScopeForm(r.PostForm)
-	}
-	return initial
-}
-
 // Has reports whether a node, a tag or a permission is chosen.
 func (f scopeForm) Has(value string) bool {
 	return slices.Contains(f.Nodes, value) || slices.Contains(f.Permissions, value)
@@ -102,6 +94,9 @@ func (f scopeForm) expires() time.Time {
 
 // scopeChoices is the data of the part "scope". Whatever the form has chosen is among the choices.
 func (r *request) scopeChoices(form scopeForm) map[string]any {
+	if len(r.PostForm) > 0 { // a refused form is shown as it was sent
+		form = readScopeForm(r.PostForm)
+	}
 	nodes, more := r.nodeChoices()
 	for _, selector := range form.Nodes {
 		if !slices.ContainsFunc(nodes, func(node choice) bool { return node.Value == selector }) {
