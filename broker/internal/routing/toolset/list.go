@@ -1,7 +1,6 @@
 package toolset
 
 import (
-	"cmp"
 	"fmt"
 	"hash/maphash"
 	"maps"
@@ -78,10 +77,13 @@ func (l *List) merge(s Set) {
 		l.addApps(s, node)
 		for tool := range s.Tools(node) {
 			lister.Add(*tool)
-			providers := cmp.Or(l.providers[tool.Name], &Providers{})
-			providers.Add(node)
-			l.providers[tool.Name] = providers
-			l.providers[tool.Full] = cmp.Or(l.providers[tool.Full], providers)
+			if l.providers[tool.Name] == nil {
+				l.providers[tool.Name] = &Providers{}
+			}
+			l.providers[tool.Name].Add(node)
+			if l.providers[tool.Full] == nil {
+				l.providers[tool.Full] = l.providers[tool.Name]
+			}
 		}
 	}
 	ofPlugins := s.PluginDefinitions("")

@@ -89,3 +89,26 @@ func TestTheListIsCachedUntilSomethingChanges(t *testing.T) {
 		}
 	}
 }
+
+// Each change in a fleet has every caller's list merged again.
+func TestMergingAllocatesNothingForAToolThatItHasSeen(t *testing.T) {
+	const moreNodes = 10
+	var names []string
+	for i := range 50 {
+		names = append(names, fmt.Sprint("tool", i))
+	}
+	b := inmemory.New(t)
+	addAndMerge := func(prefix string, count int) (allocations float64) {
+		for i := range count {
+			b.AddNode(fmt.Sprint(prefix, i), names...)
+		}
+		return testing.AllocsPerRun(5, func() {
+			caller := authn.NewPrincipal(t.Context(), authn.MCPToken, "id", "token", authz.FullScope())
+			b.Tools.For(caller).List(toolset.Endpoint{})
+		})
+	}
+	before := addAndMerge("first", 20) // as many as a list of providers names
+	if added := addAndMerge("more", moreNodes) - before; added > float64(moreNodes*len(names)/2) {
+		t.Errorf("%d more nodes cost %v allocations", moreNodes, added)
+	}
+}
