@@ -47,7 +47,7 @@ func NewBroker(t *testing.T, changes ...func(*broker.Config)) *Broker {
 	t.Helper()
 	b := &Broker{Client: Client{T: t}, Config: broker.DefaultConfig(), Log: check.NewTranscript(t, "broker")}
 	b.Config.DataDir = t.TempDir()
-	b.Config.Listen = "127.0.0.1:0"
+	b.Config.Listen = fmt.Sprint("127.0.0.1:", FreePort()) // so that no other test takes it during a Restart
 	b.Config.SelfSigned = true
 	b.Config.AuthToken = APIToken
 	b.Config.Log = zerolog.New(b.Log)

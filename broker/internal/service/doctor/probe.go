@@ -30,6 +30,8 @@ import (
 const (
 	mcpProbePath  = "/mcp/probe/"
 	linkProbePath = wire.LinkPath + "/probe/"
+	// LinkProbePattern is the route of the WebSocket that the doctor opens to its own broker.
+	LinkProbePattern = "GET " + linkProbePath + "{probe}"
 
 	eventStream = "text/event-stream"
 	probeEvent  = ": probe\n\n"
@@ -63,7 +65,7 @@ func newProbe(ctx context.Context, network Network) *probe {
 // Register adds the routes that a run's secret opens, while that run lasts.
 func (d *Doctor) Register(mux *web.Mux) {
 	mux.Handle("POST "+mcpProbePath+"{probe}", d.withProbe((*probe).serveRequest))
-	mux.Handle("GET "+linkProbePath+"{probe}", d.withProbe((*probe).serveWebSocket))
+	mux.Handle(LinkProbePattern, d.withProbe((*probe).serveWebSocket))
 }
 
 func (d *Doctor) withProbe(serve func(*probe, http.ResponseWriter, *http.Request)) http.HandlerFunc {

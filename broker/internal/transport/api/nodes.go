@@ -11,6 +11,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/throttle"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
+	"github.com/nexusd/nexusd/broker/internal/service/doctor"
 	"github.com/nexusd/nexusd/broker/internal/transport/openapi"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -83,7 +84,7 @@ var (
 		Status: http.StatusSwitchingProtocols, Auth: openapi.Device,
 	}
 	ProbeLink = Route[None, None]{
-		Pattern: "GET " + wire.LinkPath + "/probe/{probe}", ID: "probeLink",
+		Pattern: doctor.LinkProbePattern, ID: "probeLink",
 		Summary: "The WebSocket that the doctor opens to its own broker",
 		Status:  http.StatusSwitchingProtocols, Auth: openapi.InRequest,
 	}
