@@ -33,8 +33,7 @@ import (
 
 // Config says what a node serves. With no Tools, Servers or Shares it exposes nothing.
 type Config struct {
-	// StateDir holds the identity that Pair wrote, published files, and what the
-	// broker has changed about servers.
+	// StateDir holds the identity that Pair wrote, published files, and what the broker has changed about servers.
 	StateDir string
 	Tools    []Tool
 	Servers  []mcpconfig.Server
@@ -53,8 +52,7 @@ type Config struct {
 	Version string
 	// Log defaults to none.
 	Log zerolog.Logger
-	// ServerStderr, if set, receives all that attached processes write to stderr.
-	// It must be safe for concurrent use.
+	// ServerStderr, if set, receives all that attached processes write to stderr. It must be safe for concurrent use.
 	ServerStderr io.Writer
 }
 
@@ -66,8 +64,7 @@ type agent struct {
 	servers *registry.Registry
 }
 
-// Run serves the node until ctx ends, through any number of lost links. It
-// returns an error only if it cannot start.
+// Run serves the node until ctx ends, through any number of lost links. It returns an error only if it cannot start.
 func Run(ctx context.Context, config Config) error {
 	a, err := newAgent(config)
 	if err != nil {

@@ -29,9 +29,8 @@ type Tool struct {
 	Handler  Handler
 }
 
-// Handler runs a tool and returns an MCP tool result, such as Text and
-// Structured make. The text of an error reaches the caller as a failed result.
-// Handlers run concurrently, and must return soon after ctx ends.
+// Handler runs a tool and returns an MCP tool result, such as Text and Structured make. The text of an error reaches
+// the caller as a failed result. Handlers run concurrently, and must return soon after ctx ends.
 type Handler func(ctx context.Context, call *Call) (json.RawMessage, error)
 
 // Text returns a result that holds text.

@@ -87,8 +87,7 @@ func Progress(ctx context.Context, done, total float64, message string) {
 	}
 }
 
-// Log returns a logger that writes to the broker's log. Keep secrets and tool
-// arguments out of it.
+// Log returns a logger that writes to the broker's log. Keep secrets and tool arguments out of it.
 func Log(ctx context.Context) *slog.Logger { return callOf(ctx).server.log }
 
 // CacheDir is a folder of the plugin's own, for what it can build again. It is
@@ -102,8 +101,7 @@ func PublicURL(ctx context.Context) string { return callOf(ctx).server.started.L
 // self-signed broker at its PublicURL. For any other broker it is empty.
 func OwnCA(ctx context.Context) string { return callOf(ctx).server.started.Load().GetOwnCaPem() }
 
-// Audit records that the caller did something, and returns when that is on disk.
-// Neither text may hold a secret.
+// Audit records that the caller did something, and returns when that is on disk. Neither text may hold a secret.
 func Audit(ctx context.Context, action, subject string) error {
 	host, handle := hostOf(ctx)
 	_, err := host.Audit(ctx,
@@ -147,9 +145,8 @@ func roundTrip(ctx context.Context, in, out any, send func(pb.HostClient, uint64
 	return json.Unmarshal(answer.GetValueJson(), out)
 }
 
-// CallTool calls a tool of /mcp as the caller, who must be allowed to, and which
-// the plugin must name in its Uses. A node's tool needs node_id in its arguments.
-// An error means that there is no result; a result can still have IsError.
+// CallTool calls a tool of /mcp as the caller, who must be allowed to, and which the plugin must name in its Uses. A
+// node's tool needs node_id in its arguments. An error means that there is no result; a result can still have IsError.
 func CallTool(ctx context.Context, name string, arguments any) (result Result, err error) {
 	err = roundTrip(ctx, arguments, &result, func(host pb.HostClient, handle uint64, in []byte) (*pb.Json, error) {
 		return host.CallTool(ctx, &pb.HostToolCall{Handle: handle, Tool: name, ArgumentsJson: in})
@@ -172,8 +169,7 @@ func Invoke(ctx context.Context, plugin, method string, input, output any) error
 	})
 }
 
-// Credential is one that the plugin issued. It opens that plugin's routes and
-// endpoints, and nothing else.
+// Credential is one that the plugin issued. It opens that plugin's routes and endpoints, and nothing else.
 type Credential struct {
 	ID, Kind, Name string
 	// Secret is set only by IssueCredential. The broker keeps a hash.
@@ -199,8 +195,7 @@ func CheckCredential(ctx context.Context, kind, secret string) (Credential, erro
 	return credentialOf(found), protocol.Decode(ctx, err)
 }
 
-// RevokeCredential ends a credential and its open requests. The caller must be
-// the owner, or the plugin itself.
+// RevokeCredential ends a credential and its open requests. The caller must be the owner, or the plugin itself.
 func RevokeCredential(ctx context.Context, kind, id string) error {
 	host, handle := hostOf(ctx)
 	_, err := host.RevokeCredential(ctx, &pb.CredentialRequest{Handle: handle, Kind: kind, Id: id})

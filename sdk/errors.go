@@ -26,8 +26,7 @@ const (
 	Failed = fault.Failed
 )
 
-// Errorf returns an error with a code. A handler's error, with a code or
-// without, is shown to its caller.
+// Errorf returns an error with a code. A handler's error, with a code or without, is shown to its caller.
 func Errorf(code, format string, args ...any) error {
 	return fault.New(fault.Code(code), format, args...)
 }

@@ -33,9 +33,8 @@ type Plugin struct {
 
 	// Uses is all that the plugin may reach beyond its own storage.
 	Uses Uses
-	// Migrations[n] turns stored data of format n into format n+1; only append to
-	// it. They run with nothing else of the plugin running, and if one fails, or
-	// Start does, all their writes are undone. Empty storage needs none.
+	// Migrations[n] turns stored data of format n into format n+1; only append to it. They run with nothing else of the
+	// plugin running, and if one fails, or Start does, all their writes are undone. Empty storage needs none.
 	Migrations []func(context.Context) error
 	// Start gets the plugin ready. Its context ends when it returns.
 	Start func(context.Context) error
@@ -63,8 +62,7 @@ type Uses struct {
 	NodeRequests bool
 }
 
-// New returns a plugin that offers nothing yet. Its name has up to 32 small
-// letters, digits and hyphens.
+// New returns a plugin that offers nothing yet. Its name has up to 32 small letters, digits and hyphens.
 func New(name string) *Plugin {
 	return &Plugin{
 		manifest: &pb.Manifest{Name: name}, routes: http.NewServeMux(), configure: func([]byte) error { return nil },
@@ -176,9 +174,8 @@ func panicIf(err error, what string) {
 // Settings holds a plugin's current settings. The owner changes them with
 // "nexusd plugin config", and they apply without a restart.
 type Settings[T any] struct {
-	// Apply, if set, sees the settings before they count, at the start too. Its
-	// error refuses them and is shown to the owner. It must accept the defaults,
-	// since settings can be changed only once the plugin is installed.
+	// Apply, if set, sees the settings before they count, at the start too. Its error refuses them and is shown to the
+	// owner. It must accept the defaults, since settings can be changed only once the plugin is installed.
 	Apply func(T) error
 
 	current atomic.Pointer[T]
@@ -201,9 +198,8 @@ func (s *Settings[T]) WarnWith(warn func(ctx context.Context, current, next T) (
 	})
 }
 
-// AddSettings gives the plugin settings. T is a struct, described as a tool's
-// input is. A field tagged secret:"true", and any setting that holds one, can be
-// written but is never shown.
+// AddSettings gives the plugin settings. T is a struct, described as a tool's input is. A field tagged secret:"true",
+// and any setting that holds one, can be written but is never shown.
 func AddSettings[T any](p *Plugin, defaults T) *Settings[T] {
 	schema, err := schemaOf[T](forInput)
 	panicIf(err, "the settings")

@@ -31,8 +31,7 @@ type server struct {
 	started atomic.Pointer[pb.StartRequest]
 }
 
-// Service returns the plugin as a gRPC service. It is for hosts such as sdktest;
-// a plugin calls Serve.
+// Service returns the plugin as a gRPC service. It is for hosts such as sdktest; a plugin calls Serve.
 func (p *Plugin) Service(host grpc.ClientConnInterface, log *slog.Logger) pb.PluginServer {
 	return &server{plugin: p, host: pb.NewHostClient(host), log: log}
 }

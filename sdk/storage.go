@@ -148,8 +148,7 @@ func PutJSON(key string, value any) Op {
 	return Op{kind: pb.Operation_KIND_PUT, key: key, value: encoded, err: err}
 }
 
-// PutSealed stores a secret, which is encrypted on disk; its key is not. Get and
-// Scan return it as it was given.
+// PutSealed stores a secret, which is encrypted on disk; its key is not. Get and Scan return it as it was given.
 func PutSealed(key string, value []byte) Op {
 	return Op{kind: pb.Operation_KIND_PUT_SEALED, key: key, value: value}
 }

@@ -34,9 +34,8 @@ type Tool struct {
 	Meta map[string]any
 	// Choices lists the values that a string argument may have, by its name.
 	Choices map[string][]string
-	// Lenient takes arguments as models tend to write them: null or a blank choice
-	// for one that is left out, and a choice in any letter case. Unknown ones are
-	// ignored, which the result then says.
+	// Lenient takes arguments as models tend to write them: null or a blank choice for one that is left out, and a
+	// choice in any letter case. Unknown ones are ignored, which the result then says.
 	Lenient bool
 	// AtOnce is how many calls run side by side, while others wait. Set it if a small
 	// call can take much memory. Zero means any number. Of two or more, one caller gets all but one.
@@ -86,9 +85,8 @@ type perCall interface{ OnlyReads() bool }
 
 // AddTool adds a tool whose schemas come from its handler's types.
 //
-// In is a struct. A field is required unless its json tag has omitempty or
-// omitzero, and its jsonschema tag describes it. Arguments that do not fit never
-// reach the handler. Out is a struct or map, a string, or a Result.
+// In is a struct. A field is required unless its json tag has omitempty or omitzero, and its jsonschema tag describes
+// it. Arguments that do not fit never reach the handler. Out is a struct or map, a string, or a Result.
 func AddTool[In, Out any](p *Plugin, t Tool, handler func(context.Context, In) (Out, error)) {
 	input := inputOf[In](t)
 	declared := &pb.Tool{Name: t.Name, Permission: t.Permission, Endpoint: t.Endpoint}

@@ -45,8 +45,7 @@ type Server struct {
 
 	// Uses names the variables of the environment that the entry was filled in from.
 	Uses []string
-	// Problem says why the entry cannot be used. Such a server is reported as
-	// failed, and the others run.
+	// Problem says why the entry cannot be used. Such a server is reported as failed, and the others run.
 	Problem error
 }
 
@@ -145,8 +144,7 @@ func load(path string) ([]Server, error) {
 	return servers, nil
 }
 
-// syntaxError keeps hujson's line and column, but not the value that it quotes,
-// which may be a key.
+// syntaxError keeps hujson's line and column, but not the value that it quotes, which may be a key.
 func syntaxError(err error) error {
 	text := strings.TrimPrefix(err.Error(), "hujson: ")
 	if position, _, quotes := strings.Cut(text, "invalid literal"); quotes {

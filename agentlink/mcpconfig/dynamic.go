@@ -18,8 +18,7 @@ const (
 
 const maxTimeoutMS = 300_000
 
-// Dynamic is a server as the runtime API describes it. It names variables, and
-// holds none of their values.
+// Dynamic is a server as the runtime API describes it. It names variables, and holds none of their values.
 type Dynamic struct {
 	Name        string   `json:"name"`
 	Description string   `json:"description,omitempty"`

@@ -14,10 +14,9 @@ const (
 	garbageTime = 4 * time.Second
 )
 
-// TuneGC sizes the headroom for garbage by how fast it is made, until stop is called.
-// Go's fixed rule, as much again as is live, has a busy program with a small heap
-// collect dozens of times a second, and doubles the memory of a large idle fleet.
-// Up to busyHeadroom bytes are allowed however little is live. A GOGC variable wins.
+// TuneGC sizes the headroom for garbage by how fast it is made, until stop is called. Go's fixed rule, as much again as
+// is live, has a busy program with a small heap collect dozens of times a second, and doubles the memory of a large
+// idle fleet. Up to busyHeadroom bytes are allowed however little is live. A GOGC variable wins.
 func TuneGC(busyHeadroom uint64) (stop func()) {
 	if os.Getenv("GOGC") != "" {
 		return func() {}

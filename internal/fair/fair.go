@@ -10,8 +10,7 @@ import (
 	"slices"
 )
 
-// Usage counts what each holder has of one limit. The zero Usage is empty.
-// It is not safe for concurrent use.
+// Usage counts what each holder has of one limit. The zero Usage is empty. It is not safe for concurrent use.
 type Usage struct {
 	total int64
 	held  map[string]int64

@@ -158,8 +158,7 @@ func ParseArrayUpTo(data []byte, limit int) ([]Raw, error) {
 	return elements, nil
 }
 
-// Get returns a member's value, or nil. Of repeated names the last counts, as
-// it does in JavaScript, Python and Go.
+// Get returns a member's value, or nil. Of repeated names the last counts, as it does in JavaScript, Python and Go.
 func (o Object) Get(name string) Raw {
 	for i := len(o) - 1; i >= 0; i-- {
 		if o[i].Name == name {

@@ -138,8 +138,7 @@ func withText(text string, rest ...Member) Raw {
 // TextResult returns a tool result that holds text.
 func TextResult(text string) Raw { return withText(text) }
 
-// StructuredResult returns a tool result that holds an object, and the same as
-// text for clients that read only that.
+// StructuredResult returns a tool result that holds an object, and the same as text for clients that read only that.
 func StructuredResult(object Raw) Raw {
 	return withText(string(object), Member{"structuredContent", object})
 }

@@ -130,8 +130,7 @@ func (c *Conn) RespondsWithin(timeout time.Duration) bool {
 // RoundTrip is the time that the last ping took, or zero.
 func (c *Conn) RoundTrip() time.Duration { return time.Duration(c.rtt.Load()) }
 
-// Receive returns the next frame. Any error has closed the link; the peer's
-// Goodbye comes as its *fault.Error.
+// Receive returns the next frame. Any error has closed the link; the peer's Goodbye comes as its *fault.Error.
 func (c *Conn) Receive() (Frame, error) {
 	for c.ctx.Err() == nil {
 		frame, err := c.in.receive()

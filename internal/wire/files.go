@@ -101,8 +101,7 @@ func NewFileClient(conn *Conn, stream io.ReadWriter) *FileClient {
 	}
 }
 
-// Read fills buffer, which holds at most MaxChunk bytes. It never touches the
-// buffer after it has returned.
+// Read fills buffer, which holds at most MaxChunk bytes. It never touches the buffer after it has returned.
 func (c *FileClient) Read(ctx context.Context, read FileRead, buffer []byte) error {
 	request := &fileRequest{buffer, make(chan error, 1)}
 	c.mu.Lock()

@@ -1,9 +1,8 @@
 // Package wire is the link between a node and its broker: typed frames over a
 // yamux or QUIC session. It serves both ends, and has no stable Go API.
 //
-// The node dials and opens the calls stream. The broker opens the files stream
-// when it first needs it. A lane is a further connection whose Hello says so; it
-// carries only heartbeats and a files stream.
+// The node dials and opens the calls stream. The broker opens the files stream when it first needs it. A lane is a
+// further connection whose Hello says so; it carries only heartbeats and a files stream.
 //
 //	node → broker                      broker → node
 //	Auth (QUIC only)
@@ -92,8 +91,7 @@ func (f Frame) size() int64 { return int64(headerSize + len(f.Payload)) }
 const (
 	headerSize = 1 + 8 + 4
 	pieceSize  = 32 << 10
-	// maxTransfers bounds the frames that are in pieces at once, and with that
-	// the receiver's memory.
+	// maxTransfers bounds the frames that are in pieces at once, and with that the receiver's memory.
 	maxTransfers = 4
 )
 

@@ -74,8 +74,7 @@ type Hello struct {
 	Features []Feature `json:"features,omitempty"`
 	// Boot names the node's process. With another, the calls of the last are gone.
 	Boot string `json:"boot"`
-	// Generation counts that process's links. The node has stopped reading all
-	// earlier ones, so Held is exact.
+	// Generation counts that process's links. The node has stopped reading all earlier ones, so Held is exact.
 	Generation uint64 `json:"generation"`
 	// Held lists the calls of Epoch that the node received and has not been told to forget.
 	Held     []uint64 `json:"held,omitempty"`

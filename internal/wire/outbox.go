@@ -31,9 +31,8 @@ func putBuffer(buffer *[]byte) {
 	}
 }
 
-// outbox queues frames for a stream without ever blocking the sender. Frames
-// queued close together leave in one write, from a goroutine that exists only
-// while there is something to write.
+// outbox queues frames for a stream without ever blocking the sender. Frames queued close together leave in one write,
+// from a goroutine that exists only while there is something to write.
 type outbox struct {
 	stream io.Writer
 	fail   func(error)

@@ -25,8 +25,7 @@ func QUICConfig(timing Timing) *quic.Config {
 	}
 }
 
-// DialQUIC opens a Session to the broker at address. The caller authenticates
-// with an Auth frame.
+// DialQUIC opens a Session to the broker at address. The caller authenticates with an Auth frame.
 func DialQUIC(ctx context.Context, address string, tlsConfig *tls.Config) (Session, error) {
 	tlsConfig = tlsConfig.Clone()
 	tlsConfig.NextProtos = []string{ALPN}

@@ -40,8 +40,7 @@ func DialWebSocket(ctx context.Context, transport http.RoundTripper, endpoint, t
 // NoRedirects keeps a client from taking its credential to another address.
 func NoRedirects(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }
 
-// AcceptWebSocket turns an authenticated request into a Session. If it fails,
-// the request has been answered.
+// AcceptWebSocket turns an authenticated request into a Session. If it fails, the request has been answered.
 func AcceptWebSocket(w http.ResponseWriter, r *http.Request) (Session, error) {
 	upgrade := &upgradeWriter{ResponseWriter: w}
 	ws, err := websocket.Accept(upgrade, r, nil)
@@ -166,9 +165,8 @@ func (c *carrier) Read(p []byte) (n int, err error) {
 	return n, err
 }
 
-// yieldToReader yields between large frames. yamux holds a stream's lock while it
-// reads one; with frames back to back the stream's reader would starve, and
-// megabytes would pile up in yamux's buffer.
+// yieldToReader yields between large frames. yamux holds a stream's lock while it reads one; with frames back to back
+// the stream's reader would starve, and megabytes would pile up in yamux's buffer.
 func (c *carrier) yieldToReader() {
 	if c.sinceYield >= 2*pieceSize {
 		c.sinceYield = 0
@@ -176,8 +174,7 @@ func (c *carrier) yieldToReader() {
 	}
 }
 
-// Write sends a yamux frame in one write, though yamux hands over its header
-// and its body separately.
+// Write sends a yamux frame in one write, though yamux hands over its header and its body separately.
 func (c *carrier) Write(p []byte) (int, error) {
 	c.socket.hold()
 	if err := c.ws.Write(context.Background(), websocket.MessageBinary, p); err != nil {
@@ -254,8 +251,7 @@ func RecordsOf(conn net.Conn) *RecordConn {
 
 func (c *RecordConn) Write(p []byte) (int, error) { return c.out.Write(p) }
 
-// WriteThrough writes p to w, which must be c's only writer and end in c. On a nil
-// c it is a plain write.
+// WriteThrough writes p to w, which must be c's only writer and end in c. On a nil c it is a plain write.
 func (c *RecordConn) WriteThrough(w io.Writer, p []byte) (int, error) {
 	const recordSize = 16 << 10
 	if c == nil || len(p) <= recordSize {

@@ -85,8 +85,7 @@ func parseRecipients(publicKeys []string) (recipients []age.Recipient, err error
 	return recipients, nil
 }
 
-// writeExport streams an age-encrypted tar, one note at a time. After an error the
-// file has no end, so age refuses it.
+// writeExport streams an age-encrypted tar, one note at a time. After an error the file has no end, so age refuses it.
 func (v *vault) writeExport(ctx context.Context, w io.Writer, notes []*note, recipients []age.Recipient) error {
 	encrypted, err := age.Encrypt(w, recipients...)
 	if err != nil {

@@ -14,8 +14,7 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-// index is the decrypted metadata of all notes as of one head. It lives in memory
-// only, and never changes.
+// index is the decrypted metadata of all notes as of one head. It lives in memory only, and never changes.
 type index struct {
 	headVersion uint64
 	// external are the keys in identity_file. stored is the plugin's own, if it has one.

@@ -56,8 +56,7 @@ const (
 	Plugin     = "plugin"
 )
 
-// GoPlugin is the contract in go-plugin's terms. Only a plugin sets Service; the
-// host gets the connection.
+// GoPlugin is the contract in go-plugin's terms. Only a plugin sets Service; the host gets the connection.
 type GoPlugin struct {
 	plugin.NetRPCUnsupportedPlugin
 	Service pb.PluginServer

@@ -1,6 +1,5 @@
-// Package vectors is the contract between the vector plugin and its sources, the
-// plugins whose texts it embeds. The vector plugin asks each source for its
-// changes, so a source's writes never wait for it.
+// Package vectors is the contract between the vector plugin and its sources, the plugins whose texts it embeds. The
+// vector plugin asks each source for its changes, so a source's writes never wait for it.
 package vectors
 
 import (
@@ -110,8 +109,7 @@ type Query struct {
 	Limit         int    `json:"limit"`
 }
 
-// Hit is an item, by its section that is nearest to the query. The item may have
-// changed or gone since.
+// Hit is an item, by its section that is nearest to the query. The item may have changed or gone since.
 type Hit struct {
 	ID     string  `json:"id"`
 	Cosine float64 `json:"cosine"`

@@ -29,9 +29,8 @@ func batchLine(script string, args []string) (string, error) {
 	return line, nil
 }
 
-// batchWord quotes for two readers: cmd.exe, to which all is text between quotes,
-// and the C runtime of the program that gets the batch file's %*. A quote is
-// doubled, because cmd.exe would take \" for the end.
+// batchWord quotes for two readers: cmd.exe, to which all is text between quotes, and the C runtime of the program that
+// gets the batch file's %*. A quote is doubled, because cmd.exe would take \" for the end.
 func batchWord(arg string) string {
 	const plain = `abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_./:@+\`
 	if arg != "" && strings.Trim(arg, plain) == "" {

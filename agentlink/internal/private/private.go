@@ -1,5 +1,4 @@
-// Package private keeps files from other users: by their mode, or on Windows by
-// their access list.
+// Package private keeps files from other users: by their mode, or on Windows by their access list.
 package private
 
 import (
@@ -33,8 +32,7 @@ func CreateTemp(dir, pattern string) (atomicfile.File, error) {
 	return file, err
 }
 
-// ReadFile reads a secret, and closes it to others again if it is a copy that
-// lost its permissions on the way.
+// ReadFile reads a secret, and closes it to others again if it is a copy that lost its permissions on the way.
 func ReadFile(path string) ([]byte, error) {
 	data, err := os.ReadFile(path)
 	if err != nil {

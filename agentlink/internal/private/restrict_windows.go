@@ -8,9 +8,8 @@ import (
 	"golang.org/x/sys/windows"
 )
 
-// restrict replaces an inherited access list with one for this user, and for the
-// system and its administrators, who are what root is elsewhere. A list that
-// inherits nothing was set on purpose, and stays.
+// restrict replaces an inherited access list with one for this user, and for the system and its administrators, who are
+// what root is elsewhere. A list that inherits nothing was set on purpose, and stays.
 func restrict(path string) error {
 	current, err := windows.GetNamedSecurityInfo(path, windows.SE_FILE_OBJECT, windows.DACL_SECURITY_INFORMATION)
 	if err != nil {

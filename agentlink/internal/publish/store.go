@@ -113,8 +113,7 @@ func (s *Store) Run(ctx context.Context) {
 	}
 }
 
-// sweep returns the time until the next expiry. That is capped, because timers
-// stand still while a laptop sleeps.
+// sweep returns the time until the next expiry. That is capped, because timers stand still while a laptop sleeps.
 func (s *Store) sweep() time.Duration {
 	next := time.Minute
 	expired := map[string]*snapshot{}

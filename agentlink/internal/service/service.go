@@ -84,9 +84,8 @@ func checkInstalled(path string, system bool) error {
 
 const settingsFile = "service.json"
 
-// Settings are what the service keeps of the shell that installed it. Variables
-// may be keys, and every user can read a service's definition, so these are in
-// the state directory.
+// Settings are what the service keeps of the shell that installed it. Variables may be keys, and every user can read a
+// service's definition, so these are in the state directory.
 type Settings struct {
 	Dir string            `json:"dir"`
 	Env map[string]string `json:"env"`

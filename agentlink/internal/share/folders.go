@@ -82,8 +82,7 @@ var (
 	errSpecial = errors.New("it is neither a regular file nor a folder")
 )
 
-// privateSet recognises private files by identity, which neither letter case nor
-// a link can disguise.
+// privateSet recognises private files by identity, which neither letter case nor a link can disguise.
 type privateSet []fs.FileInfo
 
 // privateFiles looks afresh each time, because saving a file replaces it.

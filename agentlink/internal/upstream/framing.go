@@ -21,8 +21,7 @@ func (s *session) lineLimit() int {
 	return int(max(s.opts.MaxResult(), wire.MaxManifest)) + wire.Slack
 }
 
-// readLine returns the next line in a slice of its own. Of one longer than
-// limit() it returns only both ends, and cut.
+// readLine returns the next line in a slice of its own. Of one longer than limit() it returns only both ends, and cut.
 func readLine(r *bufio.Reader, limit func() int) (line []byte, cut bool, err error) {
 	for {
 		part, err := r.ReadSlice('\n')
@@ -59,8 +58,7 @@ func responseID(line []byte) string {
 	return ""
 }
 
-// drainTimeout is how long a server has to end its response after the answer, so that
-// the connection can be used again.
+// drainTimeout is how long a server has to end its response after the answer, so that the connection can be used again.
 const drainTimeout = 20 * time.Millisecond
 
 // eventStream reads MCP messages from server-sent events.

@@ -209,8 +209,7 @@ func (t *httpTransport) refusal(resp *http.Response) error {
 	return err
 }
 
-// awaitAnswer reads a request's event stream, and resumes it where a legacy
-// server closes it early and says how.
+// awaitAnswer reads a request's event stream, and resumes it where a legacy server closes it early and says how.
 func (t *httpTransport) awaitAnswer(ctx context.Context, body io.ReadCloser, id mcp.Raw) error {
 	stream := eventStream{session: t.session, awaited: id, retry: time.Second}
 	for {

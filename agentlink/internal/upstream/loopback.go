@@ -18,9 +18,8 @@ import (
 // maxHead bounds a response's header, together with any 1xx responses before it.
 const maxHead = 1 << 20
 
-// loopbackTransport is HTTP/1.1 to a server on this machine. It writes and reads
-// on the caller's goroutine, where net/http's transport passes each request
-// through two more; that was half of the node's cost for a call.
+// loopbackTransport is HTTP/1.1 to a server on this machine. It writes and reads on the caller's goroutine, where
+// net/http's transport passes each request through two more; that was half of the node's cost for a call.
 type loopbackTransport struct {
 	address string
 
@@ -64,8 +63,7 @@ func (t *loopbackTransport) RoundTrip(req *http.Request) (*http.Response, error)
 	return resp, nil
 }
 
-// write sends a request whose body, if any, has a known length. Flush reports
-// every failure of the buffer.
+// write sends a request whose body, if any, has a known length. Flush reports every failure of the buffer.
 func (c *loopbackConn) write(req *http.Request) error {
 	head := append(c.out.AvailableBuffer(), req.Method...)
 	head = append(append(append(head, ' '), req.URL.RequestURI()...), " HTTP/1.1\r\nHost: "...)
@@ -141,8 +139,7 @@ func (t *loopbackTransport) closeIdle(age time.Duration) {
 	}
 }
 
-// loopbackBody gives its connection back at its end, and closes it if left unread.
-// Close may be called during a Read.
+// loopbackBody gives its connection back at its end, and closes it if left unread. Close may be called during a Read.
 type loopbackBody struct {
 	transport *loopbackTransport
 	conn      *loopbackConn

@@ -10,8 +10,7 @@ import (
 
 const canPeek = true
 
-// stillOpen reports, without waiting, that the server has neither closed an idle
-// connection nor written to it.
+// stillOpen reports, without waiting, that the server has neither closed an idle connection nor written to it.
 func stillOpen(conn *net.TCPConn) (open bool) {
 	raw, err := conn.SyscallConn()
 	return err == nil && raw.Control(func(fd uintptr) {

@@ -25,8 +25,7 @@ const noticeTimeout = 2 * time.Second
 // cancelReason also tells our cancels from the server's, where a server prints its input.
 const cancelReason = "The request was cancelled at agentlink."
 
-// transport carries messages to a server, and hands those that come back to
-// its session's receive.
+// transport carries messages to a server, and hands those that come back to its session's receive.
 type transport interface {
 	// send delivers a message for a credential, which is empty for our own. Only HTTP uses header.
 	send(ctx context.Context, credential string, message mcp.Message, header http.Header) error

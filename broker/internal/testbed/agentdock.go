@@ -333,9 +333,8 @@ func Gated(g *mock.Gate, answer func(context.Context, string) any) func(context.
 }
 
 // Callback makes a request such as "GET /v1/recall" as a node. It checks the status, that the answer is a JSON object,
-// and that it contains parts.
-// Callback makes a request such as "GET /v1/recall" as a node. It checks the status, that the answer is a JSON object,
-// and that it contains parts.
+// and that it contains parts. Callback makes a request such as "GET /v1/recall" as a node. It checks the status, that
+// the answer is a JSON object, and that it contains parts.
 func (d *Daemon) Callback(ad Client, request, body string, status int, parts ...string) string {
 	d.T.Helper()
 	method, target, _ := strings.Cut(request, " ")

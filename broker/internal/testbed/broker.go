@@ -172,9 +172,8 @@ func (b *Broker) AwaitOnline(node string, online bool) {
 }
 
 // AuditRecords lists the records that match a query. It leaves out those of running calls, which only a slow machine
-// adds.
-// AuditRecords lists the records that match a query. It leaves out those of running calls, which only a slow machine
-// adds.
+// adds. AuditRecords lists the records that match a query. It leaves out those of running calls, which only a slow
+// machine adds.
 func (b *Broker) AuditRecords(query string) []audit.Record {
 	var list audit.Page
 	b.Manage(http.MethodGet, "/v1/audit?"+query, nil, &list)

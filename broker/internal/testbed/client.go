@@ -44,9 +44,8 @@ type Response struct {
 }
 
 // Open sends a request to a path or a whole URL, and leaves the body to the caller. The headers are names and values in
-// turn.
-// Open sends a request to a path or a whole URL, and leaves the body to the caller. The headers are names and values in
-// turn.
+// turn. Open sends a request to a path or a whole URL, and leaves the body to the caller. The headers are names and
+// values in turn.
 func (c Client) Open(ctx context.Context, method, target, body string, headers ...string) (*http.Response, error) {
 	if strings.HasPrefix(target, "/") {
 		target = c.URL + target

@@ -19,8 +19,7 @@ const (
 	PKCEVerifier = "a-verifier-of-the-length-that-pkce-asks-for-at-least"
 )
 
-// OAuthClient is a client of the broker's OAuth server.
-// OAuthClient is a client of the broker's OAuth server.
+// OAuthClient is a client of the broker's OAuth server. OAuthClient is a client of the broker's OAuth server.
 type OAuthClient struct {
 	Client `json:"-"`
 	ID     string `json:"client_id"`
@@ -59,9 +58,8 @@ func (r Response) RedirectQuery() url.Values {
 }
 
 // Consent allows an authorization request, and returns the code. It grants everything, unless the form fields in
-// choices say otherwise.
-// Consent allows an authorization request, and returns the code. It grants everything, unless the form fields in
-// choices say otherwise.
+// choices say otherwise. Consent allows an authorization request, and returns the code. It grants everything, unless
+// the form fields in choices say otherwise.
 func (web *WebClient) Consent(request string, choices ...string) string {
 	web.T.Helper()
 	resp := web.Submit(request, append(choices, "decision", "allow", "level", "full", "reach", "all")...)

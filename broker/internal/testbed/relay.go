@@ -11,8 +11,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
-// Relay is the network between a node and its broker: TCP and UDP on one port,
-// which a test can break.
+// Relay is the network between a node and its broker: TCP and UDP on one port, which a test can break.
 type Relay struct {
 	URL    string
 	target string

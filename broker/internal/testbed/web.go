@@ -30,8 +30,7 @@ func (c Client) NewWebClient() *WebClient {
 	return &WebClient{Client: c}
 }
 
-// Form builds form values from names and values in turn.
-// Form builds form values from names and values in turn.
+// Form builds form values from names and values in turn. Form builds form values from names and values in turn.
 func Form(fields ...string) url.Values {
 	values := url.Values{}
 	for i := 0; i < len(fields); i += 2 {

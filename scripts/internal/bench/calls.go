@@ -62,8 +62,7 @@ type side struct {
 	request func(*load.Caller) error
 }
 
-// interleave gives two sides short turns, so that noise falls on both, and returns
-// their medians in microseconds.
+// interleave gives two sides short turns, so that noise falls on both, and returns their medians in microseconds.
 func (t *trial) interleave(a, b side) (medianA, medianB float64, err error) {
 	var timings [2]load.Timings
 	for i := range 2 * alternations {

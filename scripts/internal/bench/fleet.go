@@ -85,11 +85,10 @@ func (t *trial) startFleet(ctx context.Context, nodes int) (*stack.Nexusd, error
 	return broker, broker.Grow(ctx, nodes)
 }
 
-// compareMemory divides the difference of the two brokers' resident memory by
-// the difference of their nodes. It reads /proc once the large one has changed
-// by less than 2% in a heartbeat, or after a minute. No collection is forced, so
-// the figure includes garbage and what pairing left behind, as an owner would
-// see it. The kernel's socket buffers are not in it.
+// compareMemory divides the difference of the two brokers' resident memory by the difference of their nodes. It reads
+// /proc once the large one has changed by less than 2% in a heartbeat, or after a minute. No collection is forced, so
+// the figure includes garbage and what pairing left behind, as an owner would see it. The kernel's socket buffers are
+// not in it.
 func (t *trial) compareMemory(ctx context.Context, small, large *stack.Nexusd) error {
 	many, err := large.Memory()
 	for step, settled := 0, false; err == nil && !settled && step < settleSteps; step++ {

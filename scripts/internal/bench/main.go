@@ -1,7 +1,6 @@
 //go:build linux
 
-// Bench measures Nexusd beside its peers. Run it through scripts/bench, which
-// puts nexusd and agentlink next to it.
+// Bench measures Nexusd beside its peers. Run it through scripts/bench, which puts nexusd and agentlink next to it.
 package main
 
 import (

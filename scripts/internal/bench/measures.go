@@ -34,8 +34,7 @@ type measure struct {
 	goals map[string]goal
 }
 
-// goal bounds a figure of the default transport: its ratio to the peer's, or,
-// with no peer, the figure itself.
+// goal bounds a figure of the default transport: its ratio to the peer's, or, with no peer, the figure itself.
 type goal struct {
 	Must   float64 `json:"must"`
 	Aim    float64 `json:"aim,omitempty"`

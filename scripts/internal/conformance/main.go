@@ -146,8 +146,7 @@ type stack struct {
 
 func (s *stack) command(ctx context.Context, program string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, script.Path(program), args...)
-	cmd.Env = append(os.Environ(), "NEXUS_DATA_DIR="+script.Path("broker"),
-		"AGENTLINK_STATE_DIR="+script.Path("node"))
+	cmd.Env = append(os.Environ(), "NEXUS_DATA_DIR="+script.Path("broker"), "AGENTLINK_STATE_DIR="+script.Path("node"))
 	return cmd
 }
 

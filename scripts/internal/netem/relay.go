@@ -17,8 +17,7 @@ const (
 	slots = 1 << 15
 	// batch keeps one busy direction from starving the other.
 	batch = 64
-	// batchDelay lets packets gather on a busy link, since a wake-up for each would cost
-	// more than relaying it.
+	// batchDelay lets packets gather on a busy link, since a wake-up for each would cost more than relaying it.
 	batchDelay = 150 * time.Microsecond
 
 	// The relay inherits the TUN devices as these descriptors.
@@ -45,8 +44,7 @@ type direction struct {
 	ring     []packet
 	// head and tail count the packets delivered and accepted.
 	head, tail int
-	// idleAt is when the rate limit will have passed all that is queued. It is a
-	// token bucket one packet deep.
+	// idleAt is when the rate limit will have passed all that is queued. It is a token bucket one packet deep.
 	idleAt time.Time
 }
 

@@ -100,8 +100,7 @@ func encodeBatch(at int64, entries []entry) map[chunk][]byte {
 	return chunks
 }
 
-// appendLine writes the record as a line of JSON. It runs for every call, where
-// reflection shows in the call rate.
+// appendLine writes the record as a line of JSON. It runs for every call, where reflection shows in the call rate.
 func (r *Record) appendLine(out []byte, position int) []byte {
 	text := func(name, value string) {
 		if value != "" {

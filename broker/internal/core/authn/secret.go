@@ -25,8 +25,7 @@ func HashOf(secret string) Hash {
 // Matches compares in constant time.
 func (h Hash) Matches(secret string) bool { return hmac.Equal([]byte(h), []byte(HashOf(secret))) }
 
-// NewSecret returns 192 random bits behind a prefix that tells people and secret
-// scanners what they are.
+// NewSecret returns 192 random bits behind a prefix that tells people and secret scanners what they are.
 func NewSecret(prefix string) (secret string, hash Hash) {
 	secret = randomHex(prefix, 24)
 	return secret, HashOf(secret)

@@ -25,8 +25,7 @@ const (
 
 var toolName = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,128}$`)
 
-// Definition is a tool as one server describes it, ready to be listed. Nodes
-// that send the same bytes share one.
+// Definition is a tool as one server describes it, ready to be listed. Nodes that send the same bytes share one.
 type Definition struct {
 	// Original is the name by which its server knows it.
 	Original string

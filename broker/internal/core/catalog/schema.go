@@ -18,8 +18,7 @@ var (
 	}
 )
 
-// walkSchema lets edit change schema and each schema within it. It leaves data,
-// such as defaults and examples, alone.
+// walkSchema lets edit change schema and each schema within it. It leaves data, such as defaults and examples, alone.
 func walkSchema(raw mcp.Raw, edit func(*mcp.Object)) mcp.Raw {
 	if list, err := mcp.ParseArray(raw); err == nil {
 		return mcp.Array(mapValues(list, func(sub mcp.Raw) mcp.Raw { return walkSchema(sub, edit) }))
@@ -251,8 +250,7 @@ func (f *flattener) flatten(raw mcp.Raw) mcp.Object {
 	return joined
 }
 
-// intersect joins schemas that all apply. Where two have the same keyword the first
-// counts, which can only accept more.
+// intersect joins schemas that all apply. Where two have the same keyword the first counts, which can only accept more.
 func intersect(schemas []mcp.Object) mcp.Object {
 	return combine(schemas, func(keyword string, values []mcp.Raw) mcp.Raw {
 		switch keyword {

@@ -105,8 +105,7 @@ func (f *Fleet) bumpRevision() {
 	f.Changed.Broadcast()
 }
 
-// Revision rises with each change to a node's record or tools, but not as nodes
-// come and go.
+// Revision rises with each change to a node's record or tools, but not as nodes come and go.
 func (f *Fleet) Revision() uint64 { return f.revision.Load() }
 
 // Len counts the nodes.
@@ -214,8 +213,7 @@ func (f *Fleet) NewPairingCode(by *authn.Principal, permissions []string) (code 
 	})
 }
 
-// Pair spends a code on a new node and returns its device token. A request that
-// fails leaves the code unspent.
+// Pair spends a code on a new node and returns its device token. A request that fails leaves the code unspent.
 func (f *Fleet) Pair(request wire.PairRequest) (*Node, string, error) {
 	code := strings.TrimSpace(request.Code)
 	stored, err := newStoredNode(code, request)

@@ -1,5 +1,4 @@
-// Package fleet holds the nodes: their pairing, names and tools, and the way to
-// reach each one.
+// Package fleet holds the nodes: their pairing, names and tools, and the way to reach each one.
 package fleet
 
 import (
@@ -20,20 +19,17 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// Link is the way to one node. It outlasts any one connection, and hides which
-// protocol the node speaks.
+// Link is the way to one node. It outlasts any one connection, and hides which protocol the node speaks.
 type Link interface {
 	// Call runs a tool, or another request, at most once. An error is a *fault.Error, an *mcp.Error or ctx's cause.
 	Call(ctx context.Context, call wire.Call, caller Caller) (mcp.Raw, error)
-	// ReadFile fills buffer, of at most wire.MaxChunk bytes, from a published file.
-	// An empty buffer asks only whether the file is there. A download that is
-	// underWay waits for a lost link as long as a running call does.
+	// ReadFile fills buffer, of at most wire.MaxChunk bytes, from a published file. An empty buffer asks only whether
+	// the file is there. A download that is underWay waits for a lost link as long as a running call does.
 	ReadFile(ctx context.Context, read wire.FileRead, buffer []byte, underWay bool) error
 	// Request sends a request to the node's runtime API, at most once.
 	Request(ctx context.Context, credential, method, target string, body mcp.Raw) (mcp.Raw, error)
 	Status() Status
-	// Drop ends the node's connections, also those that are still starting, and
-	// fails its calls.
+	// Drop ends the node's connections, also those that are still starting, and fails its calls.
 	Drop(reason *fault.Error)
 }
 
@@ -91,8 +87,7 @@ type storedNode struct {
 	Record
 	DeviceID  string     `json:"device_id"`
 	TokenHash authn.Hash `json:"token_hash"`
-	// Expected is set from a node's link until its goodbye, so that a restarted
-	// broker knows for whom to wait.
+	// Expected is set from a node's link until its goodbye, so that a restarted broker knows for whom to wait.
 	Expected bool `json:"expected"`
 	removed  bool
 }

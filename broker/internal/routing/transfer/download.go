@@ -205,8 +205,7 @@ func planResponse(r *http.Request, t ticket) *response {
 
 var errClientLeft = fault.New(fault.Cancelled, "The client left, or stopped reading.")
 
-// download is one response with a file. It keeps several chunk reads in flight, and writes
-// them to the client in order.
+// download is one response with a file. It keeps several chunk reads in flight, and writes them to the client in order.
 type download struct {
 	service  *Service
 	ticket   ticket

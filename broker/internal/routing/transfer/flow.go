@@ -20,9 +20,8 @@ const (
 	baseRTTMaxAge = 10 * time.Second
 )
 
-// pacer decides how many bytes the downloads from one node keep in flight. More
-// than the path holds would only wait in a queue, with the node's calls behind
-// it. So the window is the measured rate times the unloaded round trip, plus the
+// pacer decides how many bytes the downloads from one node keep in flight. More than the path holds would only wait in
+// a queue, with the node's calls behind it. So the window is the measured rate times the unloaded round trip, plus the
 // delay that a call may suffer.
 type pacer struct {
 	downloads fair.Usage // guarded by Service.mu

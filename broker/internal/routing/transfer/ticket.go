@@ -1,5 +1,4 @@
-// Package transfer signs links to the files that nodes publish, and streams
-// those files through without storing them.
+// Package transfer signs links to the files that nodes publish, and streams those files through without storing them.
 package transfer
 
 import (

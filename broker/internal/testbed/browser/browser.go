@@ -128,8 +128,7 @@ func Control(within, label string) string {
 		within, label)
 }
 
-// Click clicks a control that leads to no other page.
-// Click clicks a control that leads to no other page.
+// Click clicks a control that leads to no other page. Click clicks a control that leads to no other page.
 func (tab Tab) Click(label string) {
 	tab.T.Helper()
 	Run(tab, chromedp.Click(Control("//main", label)))
@@ -160,8 +159,7 @@ func (tab Tab) Confirm(label string, words ...string) {
 	tab.Navigate(Control("//dialog", label))
 }
 
-// Menu is Press for an entry of the menu.
-// Menu is Press for an entry of the menu.
+// Menu is Press for an entry of the menu. Menu is Press for an entry of the menu.
 func (tab Tab) Menu(label string) {
 	tab.T.Helper()
 	Run(tab, chromedp.Click(Control("//header", "Menu")))

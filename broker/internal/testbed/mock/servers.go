@@ -23,9 +23,8 @@ import (
 const RoleVariable = "E2E_SERVER"
 
 // StdioServer describes a server that is this test binary in one of the roles of Serve. env is names and values in
-// turn.
-// StdioServer describes a server that is this test binary in one of the roles of Serve. env is names and values in
-// turn.
+// turn. StdioServer describes a server that is this test binary in one of the roles of Serve. env is names and values
+// in turn.
 func StdioServer(name, role string, env ...string) mcpconfig.Server {
 	server := mcpconfig.Server{Name: name, Command: must.Get(os.Executable()), Env: map[string]string{
 		RoleVariable: role, "GORACE": "atexit_sleep_ms=0",

@@ -13,9 +13,8 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// Guard checks where a request came from and which host it is for. Behind it,
-// RemoteAddr and Host are the client's even when a trusted proxy passed them on.
-// Pages of any site may call the paths that anyOrigin names.
+// Guard checks where a request came from and which host it is for. Behind it, RemoteAddr and Host are the client's even
+// when a trusted proxy passed them on. Pages of any site may call the paths that anyOrigin names.
 func (e *Edge) Guard(anyOrigin func(path string) bool, next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if err := e.settings.check(r, anyOrigin); err != nil {
@@ -62,8 +61,7 @@ func (s *settings) trusts(address netip.Addr) bool {
 	return slices.ContainsFunc(s.proxies, func(network netip.Prefix) bool { return network.Contains(address) })
 }
 
-// applyForwardedHeaders reads from the right, where our own proxies wrote; a client can
-// put anything on the left.
+// applyForwardedHeaders reads from the right, where our own proxies wrote; a client can put anything on the left.
 func (s *settings) applyForwardedHeaders(r *http.Request) {
 	if hosts := splitHeader(r.Header["X-Forwarded-Host"]); len(hosts) > 0 {
 		r.Host = hosts[len(hosts)-1]

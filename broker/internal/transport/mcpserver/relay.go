@@ -151,9 +151,8 @@ func (x *exchange) forwarded() mcp.Raw {
 
 var separators = strings.NewReplacer("_", "", "-", "")
 
-// withoutMembers removes members however they are spelt. Many decoders ignore letter
-// case, and some separators: to them "Name" would choose another tool than the
-// one that was authorized.
+// withoutMembers removes members however they are spelt. Many decoders ignore letter case, and some separators: to them
+// "Name" would choose another tool than the one that was authorized.
 func withoutMembers(object mcp.Object, names ...string) mcp.Object {
 	return slices.DeleteFunc(object, func(m mcp.Member) bool {
 		bare := separators.Replace(m.Name)

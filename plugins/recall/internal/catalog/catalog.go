@@ -1,6 +1,5 @@
-// Package catalog is what Recall knows of its documents in memory: their paths, a
-// few facts of each, and the search index. It is a cache, which follows the
-// library's changes before each use.
+// Package catalog is what Recall knows of its documents in memory: their paths, a few facts of each, and the search
+// index. It is a cache, which follows the library's changes before each use.
 package catalog
 
 import (

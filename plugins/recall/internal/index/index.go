@@ -218,9 +218,8 @@ func Load[T any](r io.Reader, format string) (*Index[T], error) {
 	return ix, nil
 }
 
-// postings lists the documents that have one term, in the order of their numbers.
-// Each is three varints (the step from the last number, the weighted count and the
-// length of what follows), and then the steps between its positions.
+// postings lists the documents that have one term, in the order of their numbers. Each is three varints (the step from
+// the last number, the weighted count and the length of what follows), and then the steps between its positions.
 type postings struct {
 	Data []byte
 	Last uint32

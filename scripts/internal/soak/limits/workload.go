@@ -157,8 +157,7 @@ func (t *trial) writeNote(i, size int) client.Result {
 
 func (t *trial) signInWrongly(i int) client.Result {
 	form := url.Values{"user": {"admin"}, "password": {"not the password"}}
-	return t.post(i, "/console/sign-in", form.Encode(), "Content-Type",
-		"application/x-www-form-urlencoded")
+	return t.post(i, "/console/sign-in", form.Encode(), "Content-Type", "application/x-www-form-urlencoded")
 }
 
 const (

@@ -47,8 +47,7 @@ func (h *Hub) NewLink(node *fleet.Node) fleet.Link {
 	return p
 }
 
-// hints has the fleet return at about 500 nodes a second, and probe UDP a
-// thousand times a second at most.
+// hints has the fleet return at about 500 nodes a second, and probe UDP a thousand times a second at most.
 func (h *Hub) hints() wire.FleetHints {
 	const step = 100 * time.Millisecond // so that it seldom changes
 	return wire.FleetHints{

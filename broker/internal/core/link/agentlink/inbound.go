@@ -98,9 +98,8 @@ func (c *connection) admitOutcome(id uint64, size int64) bool {
 	return false
 }
 
-// inboundPool limits the outcomes that are on their way from this node, so that a slow
-// node holds at most half of what a credential may have, and half of the whole pool.
-// The caller holds p.mu.
+// inboundPool limits the outcomes that are on their way from this node, so that a slow node holds at most half of what
+// a credential may have, and half of the whole pool. The caller holds p.mu.
 func (p *peer) inboundPool() *memory.Pool {
 	if p.inbound == nil {
 		p.inbound = memory.NewPool(p.hub.Results.Limit() / 2)

@@ -130,9 +130,8 @@ func removeEmptyLogs(dir string) error {
 	return err
 }
 
-// badgerOptions trades throughput that a broker does not need for memory. A
-// transaction holds 15% of a memtable, counting only values below the threshold:
-// enough for a plugin's largest batch twice over, as a migration needs.
+// badgerOptions trades throughput that a broker does not need for memory. A transaction holds 15% of a memtable,
+// counting only values below the threshold: enough for a plugin's largest batch twice over, as a migration needs.
 func badgerOptions(dir string, log zerolog.Logger) badgerdb.Options {
 	return badgerdb.DefaultOptions(dir).
 		WithSyncWrites(true).
