@@ -32,7 +32,10 @@ func TestALineWaitsOnlyForTheOneThatIsBeingWritten(t *testing.T) {
 		s, p := newBareSession(t)
 		serverEnd, ourEnd := io.Pipe()
 		p.stdin = ourEnd
-		defer serverEnd.Close() // or the writer may block on the cancellations that the test's end causes
+		// The process ends with the test, or the writer could block on the cancellations that this causes.
+		p.exited = make(chan struct{})
+		defer close(p.exited)
+		defer serverEnd.Close()
 		go p.write()
 		call := func(ctx context.Context, credential string, size int) {
 			request := wire.Call{Tool: credential, Arguments: mcp.Quote(strings.Repeat("x", size))}
