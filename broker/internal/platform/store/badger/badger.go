@@ -141,6 +141,9 @@ func badgerOptions(dir string, log zerolog.Logger) badgerdb.Options {
 		WithVerifyValueChecksum(true).
 		WithNumCompactors(2).WithNumGoroutines(1).
 		WithMetricsEnabled(false).
+		// lockDir guards the directory. Badger frees its own lock by closing the file, so a child process that is
+		// being started at that moment would keep the lock until its exec.
+		WithBypassLockGuard(true).
 		WithLogger(logAdapter{log})
 }
 

@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gofrs/flock"
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
@@ -287,4 +288,14 @@ func TestALoadThatFailsOrIsCutShortLeavesNothingThatOpens(t *testing.T) {
 	}
 	check(t, CheckEmpty(dir))
 	refuses(t, crashed, "did not finish")
+}
+
+// Between fork and exec, a child process holds whatever its parent had locked and then merely closed.
+func TestALockOnTheDatabaseFolderIsIgnored(t *testing.T) {
+	dir := t.TempDir()
+	check(t, open(t, dir).Close())
+	inherited := flock.New(filepath.Join(dir, DatabaseFolder), flock.SetFlag(os.O_RDONLY))
+	check(t, inherited.Lock())
+	defer inherited.Close()
+	check(t, open(t, dir).Close())
 }

@@ -37,7 +37,8 @@ func check(tb testing.TB, errs ...error) {
 // Transactions returns what each transaction of a closed store wrote, with no value for a delete.
 // The store must be too young to have been compacted.
 func Transactions(dataDir string) (map[uint64]map[string][]byte, error) {
-	db, err := badgerdb.Open(badgerdb.DefaultOptions(filepath.Join(dataDir, badger.DatabaseFolder)).WithLogger(nil))
+	options := badgerdb.DefaultOptions(filepath.Join(dataDir, badger.DatabaseFolder))
+	db, err := badgerdb.Open(options.WithLogger(nil).WithBypassLockGuard(true))
 	if err != nil {
 		return nil, err
 	}
