@@ -118,7 +118,6 @@ func (b *Broker) NewAgentDock(name string) *AgentDock {
 }
 
 // AgentDockResult is a tool's result with data as both text and structured content, as the real AgentDock sends it.
-// AgentDockResult is a tool's result with data as both text and structured content, as the real AgentDock sends it.
 func AgentDockResult(data any) any {
 	text := must.Get(json.MarshalIndent(data, "", "  "))
 	return map[string]any{
@@ -346,7 +345,6 @@ func (d *Daemon) Callback(ad Client, request, body string, status int, parts ...
 	return resp.Body
 }
 
-// ServeRuntime answers runtime requests from a table by method and literal path, and returns the requests.
 // ServeRuntime answers runtime requests from a table by method and literal path, and returns the requests.
 func (ad *AgentDock) ServeRuntime(answers map[string]string) <-chan string {
 	asked := make(chan string, 99)

@@ -32,7 +32,6 @@ import (
 const APIToken = "the-api-token-of-the-tests"
 
 // Broker is a broker in this process, with a self-signed certificate and no bundled plugins.
-// Broker is a broker in this process, with a self-signed certificate and no bundled plugins.
 type Broker struct {
 	Client // with a token for everything
 
@@ -97,7 +96,6 @@ func RunUntilStopped(t *testing.T, run func(context.Context) error) (stop func()
 	})
 }
 
-// OverEachTransport runs a test in parallel, on one broker whose nodes use TCP and one whose nodes use QUIC.
 // OverEachTransport runs a test in parallel, on one broker whose nodes use TCP and one whose nodes use QUIC.
 func OverEachTransport(t *testing.T, test func(*testing.T, *Broker), changes ...func(*broker.Config)) {
 	t.Parallel()
@@ -203,7 +201,6 @@ func (b *Broker) Grants() []authn.Grant {
 	return list.Grants
 }
 
-// FastHeartbeat is a change for NewBroker: it notices a lost link quickly, and waits an hour for the node's return.
 // FastHeartbeat is a change for NewBroker: it notices a lost link quickly, and waits an hour for the node's return.
 func FastHeartbeat(c *broker.Config) {
 	c.Timing.Heartbeat = 200 * time.Millisecond

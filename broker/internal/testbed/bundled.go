@@ -11,12 +11,10 @@ import (
 type AgentInvitation struct{ ID, Name, Key, Prompt string }
 
 // InviteAgent runs "nexusd agent" with "create NAME" or "rekey NAME".
-// InviteAgent runs "nexusd agent" with "create NAME" or "rekey NAME".
 func (d *Daemon) InviteAgent(arguments string) AgentInvitation {
 	return must.Decode[AgentInvitation](d.Sh("nexusd agent --json " + arguments))
 }
 
-// AgentSender returns a function that sends a message as an agent, and returns the answer.
 // AgentSender returns a function that sends a message as an agent, and returns the answer.
 func (d *Daemon) AgentSender(made AgentInvitation) func(thread, text string) string {
 	return func(thread, text string) string {

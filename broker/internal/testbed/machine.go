@@ -16,7 +16,6 @@ import (
 )
 
 // Machine runs the real commands as one user on one host would.
-// Machine runs the real commands as one user on one host would.
 type Machine struct {
 	T                 *testing.T
 	DataDir, StateDir string

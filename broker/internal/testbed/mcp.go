@@ -113,7 +113,6 @@ func (c Client) ToolDefinitions() map[string]json.RawMessage {
 }
 
 // ToolNames is AllToolNames without the fleet tools, which every list on /mcp has.
-// ToolNames is AllToolNames without the fleet tools, which every list on /mcp has.
 func (c Client) ToolNames() string {
 	return strings.Replace(c.AllToolNames(), " fleet_call fleet_result fleet_tools", "", 1)
 }

@@ -52,7 +52,6 @@ func (app OAuthClient) AuthorizeURL(changes ...string) string {
 }
 
 // RedirectQuery returns the query of the URL that a response redirects to.
-// RedirectQuery returns the query of the URL that a response redirects to.
 func (r Response) RedirectQuery() url.Values {
 	return must.Get(url.Parse(r.Header.Get("Location"))).Query()
 }

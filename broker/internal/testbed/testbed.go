@@ -77,7 +77,6 @@ func run(m *testing.M) int {
 }
 
 // Async runs work in a goroutine, and returns a channel for its result.
-// Async runs work in a goroutine, and returns a channel for its result.
 func Async[T any](work func() T) <-chan T {
 	done := make(chan T, 1)
 	go func() { done <- work() }()

@@ -15,7 +15,6 @@ import (
 const OwnerPassword = "planted-password"
 
 // WebClient uses the console without a browser: it keeps cookies, and submits forms.
-// WebClient uses the console without a browser: it keeps cookies, and submits forms.
 type WebClient struct {
 	Client
 	CSRF string

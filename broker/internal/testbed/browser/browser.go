@@ -144,13 +144,11 @@ func (tab Tab) Navigate(control string) {
 }
 
 // Press clicks a button or link, and waits for the next page.
-// Press clicks a button or link, and waits for the next page.
 func (tab Tab) Press(label string) {
 	tab.T.Helper()
 	tab.Navigate(Control("//main", label))
 }
 
-// Confirm is Press for a button that first asks a question with these words.
 // Confirm is Press for a button that first asks a question with these words.
 func (tab Tab) Confirm(label string, words ...string) {
 	tab.T.Helper()

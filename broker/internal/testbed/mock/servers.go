@@ -170,7 +170,6 @@ func LegacyServer(name string, tools ...string) mcpconfig.Server {
 }
 
 // ServerCommand is a command line that runs NewSDKServer on stdio.
-// ServerCommand is a command line that runs NewSDKServer on stdio.
 func ServerCommand() string {
 	return fmt.Sprintf("env %s=sdk GORACE=atexit_sleep_ms=0 %q", RoleVariable, must.Get(os.Executable()))
 }

@@ -28,7 +28,6 @@ func Renamed(tool agentlink.Tool, name string, readOnly bool) agentlink.Tool {
 }
 
 // Gate holds calls until it is released. Its channels get a value for each call that starts, finishes or is cancelled.
-// Gate holds calls until it is released. Its channels get a value for each call that starts, finishes or is cancelled.
 type Gate struct {
 	Started, Finished, Cancelled chan struct{}
 	Open                         chan struct{}
