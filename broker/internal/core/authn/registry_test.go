@@ -19,17 +19,11 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
 var ttls = TokenTTLs{Access: 5 * time.Second, Grace: 2 * time.Second}
-
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
 
 // failingStore refuses every write while err is set.
 type failingStore struct {
@@ -62,9 +56,9 @@ func withRegistry(t *testing.T, test func(*testing.T, *fixture)) {
 	}()
 	db.Store = outsideBubble{db.Store, calls, results}
 	synctest.Test(t, func(t *testing.T) {
-		log := must(audit.Open(db, audit.Retention{Age: 1000 * time.Hour, ManagementBytes: 1 << 30}, zerolog.Nop()))
+		log := must.Get(audit.Open(db, audit.Retention{Age: 1000 * time.Hour, ManagementBytes: 1 << 30}, zerolog.Nop()))
 		defer log.Close()
-		test(t, &fixture{must(Open(db, log, "api secret")), db})
+		test(t, &fixture{must.Get(Open(db, log, "api secret")), db})
 	})
 }
 
@@ -84,15 +78,15 @@ func (s outsideBubble) Update(ctx context.Context, change func(store.Tx) error) 
 	return <-s.results
 }
 
-func (f *fixture) restart() { f.Registry = must(Open(f.db, f.audit, "api secret")) }
+func (f *fixture) restart() { f.Registry = must.Get(Open(f.db, f.audit, "api secret")) }
 
 func (f *fixture) token(name string, expires time.Time) (id, secret string) {
 	token, secret, err := f.Create(f.Local(), name, authz.ScopeSpec{}, expires)
-	return must(token.ID, err), secret
+	return must.Get(token.ID, err), secret
 }
 
 func (f *fixture) grant(resource string) Issued {
-	return must(f.CreateGrant(Grant{Token: Token{Name: "app"}, ClientID: "client", Resource: resource}, ttls))
+	return must.Get(f.CreateGrant(Grant{Token: Token{Name: "app"}, ClientID: "client", Resource: resource}, ttls))
 }
 
 func (f *fixture) refresh(token string) (Issued, error) {
@@ -123,7 +117,7 @@ func TestASecretOpensOnlyItsOwnRoutes(t *testing.T) {
 				t.Errorf("%q opens MCP and the API: %v", secret, got)
 			}
 		}
-		if _, err := must(Open(f.db, f.audit, "")).AuthenticateAPI(""); err == nil {
+		if _, err := must.Get(Open(f.db, f.audit, "")).AuthenticateAPI(""); err == nil {
 			t.Error("without an API token, the empty one opens the API")
 		}
 	})
@@ -142,7 +136,7 @@ func TestTokensAndGrantsAreNotMistakenForEachOther(t *testing.T) {
 				t.Errorf("%d: got %v", i, err)
 			}
 		}
-		must(0, errors.Join(f.RevokeByToken("", secret), f.RevokeMisused(id, "")))
+		must.Do(errors.Join(f.RevokeByToken("", secret), f.RevokeMisused(id, "")))
 		if !f.accepts(secret) || len(f.Tokens()) != 1 || len(f.Grants()) != 1 {
 			t.Errorf("left are %v and %v", f.Tokens(), f.Grants())
 		}
@@ -162,8 +156,8 @@ func TestEachKindIsStoredWithItsOwnFieldsAndNoSecret(t *testing.T) {
 			"grant/" + grant.ID: "access approve client_id created_at family generation id last_used name " +
 				"read_only redirect_uri resource",
 		} {
-			fields := must(store.ReadJSON[map[string]any](context.Background(), f.db, key))
-			text := string(must(json.Marshal(fields)))
+			fields := must.Get(store.ReadJSON[map[string]any](context.Background(), f.db, key))
+			text := string(must.Get(json.Marshal(fields)))
 			got := strings.Join(slices.Sorted(maps.Keys(fields)), " ")
 			if got != want || strings.Contains(text, secret[:4]) || strings.Contains(text, "nx") {
 				t.Errorf("%s holds %s", key, text)
@@ -218,9 +212,9 @@ func TestMemoryAndDiskAgreeWithWhatWasAcknowledged(t *testing.T) {
 func TestRevokingCancelsOpenWork(t *testing.T) {
 	withRegistry(t, func(t *testing.T, f *fixture) {
 		id, secret := f.token("t", time.Time{})
-		ctx, release := must(f.AuthenticateMCP(secret)).Bind(t.Context())
+		ctx, release := must.Get(f.AuthenticateMCP(secret)).Bind(t.Context())
 		defer release()
-		must(f.Revoke(f.Local(), id))
+		must.Get(f.Revoke(f.Local(), id))
 		<-ctx.Done()
 		if !errors.Is(context.Cause(ctx), errRevoked) {
 			t.Errorf("got %v", context.Cause(ctx))
@@ -240,7 +234,7 @@ func TestCredentialsExpire(t *testing.T) {
 		if f.accepts(token) || f.accepts(grant.AccessToken) {
 			t.Error("one has not expired")
 		}
-		renewed := must(f.refresh(grant.RefreshToken))
+		renewed := must.Get(f.refresh(grant.RefreshToken))
 		time.Sleep(grantIdleTimeout + time.Second)
 		if _, err := f.refresh(renewed.RefreshToken); !errors.Is(err, ErrNoGrant) || len(f.Grants()) > 0 {
 			t.Errorf("an idle grant: %v", err)
@@ -258,9 +252,9 @@ func TestAReplacedRefreshTokenWorksForItsGraceAndThenEndsTheGrant(t *testing.T) 
 		if _, err := f.Refresh("other", first.RefreshToken, ttls, nil); !errors.Is(err, ErrNoGrant) {
 			t.Errorf("another client: %v", err)
 		}
-		second := must(f.refresh(first.RefreshToken))
+		second := must.Get(f.refresh(first.RefreshToken))
 		f.restart()
-		again := must(f.refresh(first.RefreshToken))
+		again := must.Get(f.refresh(first.RefreshToken))
 		if second.RefreshToken == first.RefreshToken || again.RefreshToken != second.RefreshToken {
 			t.Error("processes that share a refresh token must all get its successor")
 		}
@@ -275,7 +269,7 @@ func TestAGrantKeepsOnlyItsNewestAccessTokens(t *testing.T) {
 	withRegistry(t, func(t *testing.T, f *fixture) {
 		issued := []Issued{f.grant("/mcp")}
 		for i := range maxGrantTokens {
-			issued = append(issued, must(f.refresh(issued[i].RefreshToken)))
+			issued = append(issued, must.Get(f.refresh(issued[i].RefreshToken)))
 		}
 		if f.accepts(issued[0].AccessToken) || !f.accepts(issued[1].AccessToken) || len(f.byHash) != maxGrantTokens+1 {
 			t.Errorf("%d hashes are indexed", len(f.byHash))

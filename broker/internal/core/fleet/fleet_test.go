@@ -12,6 +12,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/testbed/fleettest"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -142,10 +143,10 @@ func TestAChangeAppliesWhollyOrNotAtAll(t *testing.T) {
 		t.Error("the revision rose")
 	}
 	f.Reopen()
-	if tags := fleettest.Must(f.Find("n")).Record().Tags; !slices.Equal(tags, []string{"gpu", "home"}) {
+	if tags := must.Get(f.Find("n")).Record().Tags; !slices.Equal(tags, []string{"gpu", "home"}) {
 		t.Errorf("the tags are %v", tags)
 	}
-	if got := fleettest.Must(f.Selectors([]string{"N", "TAG:GPU"})); !slices.Equal(got, []string{node.ID, "tag:gpu"}) {
+	if got := must.Get(f.Selectors([]string{"N", "TAG:GPU"})); !slices.Equal(got, []string{node.ID, "tag:gpu"}) {
 		t.Errorf("the selectors are %v", got)
 	}
 }
@@ -158,7 +159,7 @@ func TestDisablingAndRemovingDropTheLink(t *testing.T) {
 	if found, _ := f.Authenticate(token); found != node || node.Refusal() != nil {
 		t.Fatalf("the token finds %v, which is refused with %v", found, node.Refusal())
 	}
-	fleettest.Must(0, node.Remove(f.Owner))
+	must.Do(node.Remove(f.Owner))
 	drops := node.Link.(*fakeLink).drops
 	if !slices.Equal(drops, []fault.Code{fault.NodeDisabled, fault.Unauthorized}) {
 		t.Errorf("the link was dropped with %v", drops)
@@ -168,8 +169,8 @@ func TestDisablingAndRemovingDropTheLink(t *testing.T) {
 	expectCode(t, "a change", node.Apply(f.Owner, fleet.Change{Enabled: new(true)}), fault.UnknownNode)
 
 	// Its link may still be ending, and must not write the node back.
-	fleettest.Must(0, node.SetExpected(true))
-	fleettest.Must(0, node.Announce(wire.Manifest{Version: "1"}))
+	must.Do(node.SetExpected(true))
+	must.Do(node.Announce(wire.Manifest{Version: "1"}))
 	f.Reopen()
 	if f.Len() != 0 {
 		t.Error("the node is back after a restart")
@@ -203,10 +204,10 @@ func TestAServerKeepsItsToolsUntilItListsOthers(t *testing.T) {
 	f.Add("n", wire.NodeKind)
 	announce := func(status string, tools []mcp.Raw) (names []string, revised bool) {
 		f.Reopen()
-		node := fleettest.Must(f.Find("n"))
+		node := must.Get(f.Find("n"))
 		revision := f.Revision()
 		server := wire.Server{Name: "app", Status: status, Tools: tools}
-		fleettest.Must(0, node.Announce(wire.Manifest{Servers: []wire.Server{server}}))
+		must.Do(node.Announce(wire.Manifest{Servers: []wire.Server{server}}))
 		return node.Info().Tools, f.Revision() != revision
 	}
 	echo := []mcp.Raw{mcp.Raw(`{"name":"echo","inputSchema":{"type":"object"}}`)}

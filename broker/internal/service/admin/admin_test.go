@@ -11,12 +11,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/rs/zerolog"
-
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
-	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
@@ -24,19 +21,14 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/testbed/fleettest"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
-
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
 
 func errorOf[T any](_ T, err error) error { return err }
 
@@ -79,8 +71,6 @@ func (s *failingStore) Update(ctx context.Context, change func(store.Tx) error) 
 	})
 }
 
-const apiToken = "the-api-token-of-a-broker-under-test"
-
 // fixture is a session of the local owner, on a broker with the node "laptop" and a plugin that is not running.
 type fixture struct {
 	*Session
@@ -92,14 +82,8 @@ type fixture struct {
 
 func newFixture(t *testing.T) fixture {
 	f := fixture{db: &failingStore{Store: storetest.New(t)}, link: &fakeLink{}}
-	retention := audit.Retention{Age: time.Hour, Bytes: 1 << 20, ManagementBytes: 1 << 20}
-	log := must(audit.Open(f.db, retention, zerolog.Nop()))
-	t.Cleanup(log.Close)
-	credentials := must(authn.Open(f.db, log, apiToken))
-	nodes := must(fleet.Open(fleet.Options{
-		Store: f.db, Audit: log, Catalog: &catalog.Builder{}, PairingTTL: time.Hour,
-		NewLink: func(*fleet.Node) fleet.Link { return f.link },
-	}))
+	opened := fleettest.Open(t, f.db, func(*fleet.Node) fleet.Link { return f.link })
+	nodes, credentials, log := opened.Fleet, opened.Credentials, opened.Options.Audit
 	calls := call.New(call.Options{
 		Fleet: nodes, Tools: toolset.New(toolset.Options{Fleet: nodes}), Audit: log, MaxResult: 1 << 10, MaxDepth: 8,
 	})
@@ -107,7 +91,7 @@ func newFixture(t *testing.T) fixture {
 	plugin := &pb.Manifest{Name: "p", Permissions: []*pb.Permission{
 		{Name: "sync", Holders: []string{protocol.Node}}, {Name: "usual", Standard: true},
 	}}
-	plugins := must(pluginhost.Open(pluginhost.Options{
+	plugins := must.Get(pluginhost.Open(pluginhost.Options{
 		DataDir: t.TempDir(), Store: f.db, Credentials: credentials, Fleet: nodes, Calls: calls, Audit: log,
 		Bundled: []pluginhost.Bundled{{Manifest: plugin}},
 	}))
@@ -116,8 +100,8 @@ func newFixture(t *testing.T) fixture {
 		Fleet: nodes, Credentials: credentials, Calls: calls, Plugins: plugins, Audit: log,
 		PublicURL: "https://[::1]", CAPin: "PIN",
 	}
-	f.Session = must(f.service.As(credentials.Local()))
-	code := must(f.CreatePairing(false)).Code
+	f.Session = must.Get(f.service.As(credentials.Local()))
+	code := must.Get(f.CreatePairing(false)).Code
 	var err error
 	f.laptop, _, err = nodes.Pair(wire.PairRequest{Code: code, DeviceID: "device-of-laptop", Name: "laptop"})
 	if err != nil {
@@ -128,7 +112,7 @@ func newFixture(t *testing.T) fixture {
 
 // audited lists the records of an action, each as "WHO ACTION".
 func (f fixture) audited(action string) (lines []string) {
-	for _, record := range must(f.RecentAudit(audit.Query{Action: action, Limit: 100})).Records {
+	for _, record := range must.Get(f.RecentAudit(audit.Query{Action: action, Limit: 100})).Records {
 		lines = append(lines, record.Who+" "+record.Action)
 	}
 	return lines
@@ -136,8 +120,8 @@ func (f fixture) audited(action string) (lines []string) {
 
 func TestOnlyTheOwnerGetsASession(t *testing.T) {
 	f := newFixture(t)
-	secret := must(f.CreateToken(TokenRequest{Name: "all"})).Secret
-	others := []*authn.Principal{must(f.parts.Credentials.AuthenticateMCP(secret))}
+	secret := must.Get(f.CreateToken(TokenRequest{Name: "all"})).Secret
+	others := []*authn.Principal{must.Get(f.parts.Credentials.AuthenticateMCP(secret))}
 	for _, kind := range []authn.Kind{protocol.Plugin, protocol.Node, protocol.Public, ""} {
 		others = append(others, authn.NewPrincipal(t.Context(), kind, "id", "name", authz.FullScope()))
 	}
@@ -148,7 +132,7 @@ func TestOnlyTheOwnerGetsASession(t *testing.T) {
 
 func TestOnlyTheHostInstallsAndResets(t *testing.T) {
 	f := newFixture(t)
-	remote := must(f.service.As(must(f.parts.Credentials.AuthenticateAPI(apiToken))))
+	remote := must.Get(f.service.As(must.Get(f.parts.Credentials.AuthenticateAPI(fleettest.APIToken))))
 	wantCode(t, "install", errorOf(remote.InstallPlugin(t.Context(), strings.NewReader("x"))), fault.Forbidden)
 	wantCode(t, "reset", errorOf(remote.ResetOwner(t.Context(), owner.Reset{})), fault.Forbidden)
 	if err := cmp.Or(f.Authorize(InstallPlugin), f.Authorize(ResetOwner)); err != nil {
@@ -158,9 +142,9 @@ func TestOnlyTheHostInstallsAndResets(t *testing.T) {
 
 func TestAChangeIsAuditedUnderItsActor(t *testing.T) {
 	f := newFixture(t)
-	must(f.CreateToken(TokenRequest{Name: "a"}))
-	remote := must(f.service.As(must(f.parts.Credentials.AuthenticateAPI(apiToken))))
-	must(remote.RevokeToken("a"))
+	must.Get(f.CreateToken(TokenRequest{Name: "a"}))
+	remote := must.Get(f.service.As(must.Get(f.parts.Credentials.AuthenticateAPI(fleettest.APIToken))))
+	must.Get(remote.RevokeToken("a"))
 	want := []string{"owner (local) token.create", "owner (API) token.revoke"}
 	if got := f.audited("token"); !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
@@ -169,7 +153,7 @@ func TestAChangeIsAuditedUnderItsActor(t *testing.T) {
 
 func TestAFailedCommitLeavesNeitherChangeNorRecord(t *testing.T) {
 	f := newFixture(t)
-	must(f.CreateToken(TokenRequest{Name: "a"}))
+	must.Get(f.CreateToken(TokenRequest{Name: "a"}))
 	snapshot := func() string { return string(mcp.Encode([]any{f.Tokens(), f.Nodes()[0].Info(), f.audited("")})) }
 	before := snapshot()
 	f.db.fail.Store(true)
@@ -192,20 +176,20 @@ func TestAFailedCommitLeavesNeitherChangeNorRecord(t *testing.T) {
 
 func TestOnlyATokenGetsDefaultPermissions(t *testing.T) {
 	f := newFixture(t)
-	if got := must(f.CreateToken(TokenRequest{Name: "a"})).Permissions; !slices.Equal(got, []string{"p.usual"}) {
+	if got := must.Get(f.CreateToken(TokenRequest{Name: "a"})).Permissions; !slices.Equal(got, []string{"p.usual"}) {
 		t.Errorf("a token has %q", got)
 	}
-	if got := must(f.CreateToken(TokenRequest{Name: "b", Without: []string{"p.usual"}})).Permissions; len(got) > 0 {
+	if got := must.Get(f.CreateToken(TokenRequest{Name: "b", Without: []string{"p.usual"}})).Permissions; len(got) > 0 {
 		t.Errorf("a token without them has %q", got)
 	}
-	if got := must(f.GrantScope(authz.ScopeSpec{})).Permissions; len(got) > 0 {
+	if got := must.Get(f.GrantScope(authz.ScopeSpec{})).Permissions; len(got) > 0 {
 		t.Errorf("a grant has %q", got)
 	}
 }
 
 func TestAnUnclearScopeIsRefused(t *testing.T) {
 	f := newFixture(t)
-	must(f.CreateToken(TokenRequest{Name: "a"}))
+	must.Get(f.CreateToken(TokenRequest{Name: "a"}))
 	for _, scope := range []authz.ScopeSpec{
 		{Nodes: []string{}}, {Tools: []string{}}, {Permissions: []string{"p.sync"}},
 	} {
@@ -223,8 +207,8 @@ func TestAnUnclearScopeIsRefused(t *testing.T) {
 func TestAnEditKeepsWhatItLeavesOut(t *testing.T) {
 	f := newFixture(t)
 	scope := authz.ScopeSpec{Nodes: []string{"laptop"}, Tools: []string{"read_*"}, Approve: true}
-	created := must(f.CreateToken(TokenRequest{Name: "a", ScopeSpec: scope, ExpiresAt: time.Now().Add(time.Hour)}))
-	edited := must(f.EditToken("a", ScopeChange{AllTools: true}))
+	created := must.Get(f.CreateToken(TokenRequest{Name: "a", ScopeSpec: scope, ExpiresAt: time.Now().Add(time.Hour)}))
+	edited := must.Get(f.EditToken("a", ScopeChange{AllTools: true}))
 	if len(edited.Tools) > 0 || !slices.Equal(edited.Nodes, []string{f.laptop.ID}) || !edited.Approve ||
 		!edited.ExpiresAt.Equal(created.ExpiresAt) {
 		t.Errorf("got %+v", edited)
@@ -236,14 +220,14 @@ func TestANodeGetsOnlyPermissionsOfferedToNodes(t *testing.T) {
 	for _, change := range []fleet.Change{{Allow: []string{"p.usual"}}, {Disallow: []string{"gone.sync"}}} {
 		wantCode(t, string(mcp.Encode(change)), errorOf(f.ChangeNode("laptop", change)), fault.InvalidArgument)
 	}
-	got := must(f.ChangeNode("laptop", fleet.Change{AllowAll: true})).Permissions
+	got := must.Get(f.ChangeNode("laptop", fleet.Change{AllowAll: true})).Permissions
 	if !slices.Equal(got, []string{"p.sync"}) {
 		t.Errorf("got %q", got)
 	}
 }
 
 func TestPairingCommands(t *testing.T) {
-	pairing := must(newFixture(t).CreatePairing(true))
+	pairing := must.Get(newFixture(t).CreatePairing(true))
 	arguments := " pair --endpoint 'https://[::1]' --code " + pairing.Code
 	if pairing.Command != "agentlink"+arguments+" --ca-pin PIN" ||
 		pairing.AgentDockCommand != "agentdock nexus"+arguments ||
@@ -255,9 +239,9 @@ func TestPairingCommands(t *testing.T) {
 func TestRuntimeRequests(t *testing.T) {
 	f := newFixture(t)
 	runtime := f.Runtime("laptop")
-	must(runtime.Tasks(t.Context(), "", "5"))
-	must(runtime.SkillFile(t.Context(), "a b", "", "docs/x.md"))
-	must(runtime.SetVariable(t.Context(), "wiki", "KEY", "hunter22"))
+	must.Get(runtime.Tasks(t.Context(), "", "5"))
+	must.Get(runtime.SkillFile(t.Context(), "a b", "", "docs/x.md"))
+	must.Get(runtime.SetVariable(t.Context(), "wiki", "KEY", "hunter22"))
 	want := []string{
 		"GET /internal/runtime/tasks?limit=5",
 		"GET /internal/runtime/skills/a%20b/files/docs/x.md",
@@ -266,7 +250,7 @@ func TestRuntimeRequests(t *testing.T) {
 	if !slices.Equal(f.link.requests, want) {
 		t.Errorf("got %q", f.link.requests)
 	}
-	log := string(mcp.Encode(must(f.RecentAudit(audit.Query{Limit: 100}))))
+	log := string(mcp.Encode(must.Get(f.RecentAudit(audit.Query{Limit: 100}))))
 	if !strings.Contains(log, "wiki KEY") || strings.Contains(log, "hunter22") {
 		t.Errorf("the audit log has %s", log)
 	}
@@ -285,7 +269,7 @@ func TestRuntimeRefusalsSendNothing(t *testing.T) {
 	wantCode(t, "a long value", errorOf(runtime.SetVariable(t.Context(), "wiki", "KEY", long)), fault.RequestTooLarge)
 	f.link.offline = true
 	wantCode(t, "offline", errorOf(runtime.Servers(t.Context())), fault.NodeOffline)
-	must(f.ChangeNode("laptop", fleet.Change{Enabled: new(false)}))
+	must.Get(f.ChangeNode("laptop", fleet.Change{Enabled: new(false)}))
 	wantCode(t, "disabled", errorOf(runtime.Servers(t.Context())), fault.NodeDisabled)
 	if len(f.link.requests) > 0 {
 		t.Errorf("the node got %q", f.link.requests)

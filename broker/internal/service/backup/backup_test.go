@@ -23,15 +23,11 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/atomicfile"
 )
 
 const passphrase = "a passphrase"
-
-func must[T any](v T, err error) T {
-	succeed(err)
-	return v
-}
 
 func succeed(errs ...error) {
 	if err := errors.Join(errs...); err != nil {
@@ -40,7 +36,7 @@ func succeed(errs ...error) {
 }
 
 func openSource(t *testing.T, dir string) Source {
-	db := must(badger.Open(dir, zerolog.Nop()))
+	db := must.Get(badger.Open(dir, zerolog.Nop()))
 	t.Cleanup(func() { succeed(db.Close()) })
 	return Source{db, dir, "test"}
 }
@@ -54,7 +50,7 @@ func newSource(t *testing.T, records, largest int) Source {
 			if i > 0 {
 				value = value[:rand.New(seed).IntN(1<<(i%13))]
 			}
-			must(seed.Read(value))
+			must.Get(seed.Read(value))
 			succeed(tx.Set(fmt.Sprintf("é/\n\x00%d", i), value))
 		}
 		return nil
@@ -78,7 +74,7 @@ func (s Source) records() map[string]string {
 
 func encrypted(archive Archiver) []byte {
 	var file bytes.Buffer
-	must(encrypt(&file, passphrase, 1, archive))
+	must.Get(encrypt(&file, passphrase, 1, archive))
 	return file.Bytes()
 }
 
@@ -97,7 +93,7 @@ func TestARestoreHasEveryRecordAndEveryFileThatCannotBeMadeAgain(t *testing.T) {
 	data := encrypted(func(w io.Writer) error {
 		return s.Write(w, func() { succeed(os.Remove(filepath.Join(s.DataDir, "plugins/0123"))) })
 	})
-	file := must(Verify(t.Context(), bytes.NewReader(data), passphrase))
+	file := must.Get(Verify(t.Context(), bytes.NewReader(data), passphrase))
 	succeed(file.Restore(t.Context(), dir))
 	restored := openSource(t, dir)
 	if !maps.Equal(restored.records(), s.records()) || file.Records != 1_201 || file.Files != len(kept)+1 {
@@ -105,7 +101,7 @@ func TestARestoreHasEveryRecordAndEveryFileThatCannotBeMadeAgain(t *testing.T) {
 	}
 	for name, mode := range kept {
 		path := filepath.Join(dir, name)
-		if string(must(os.ReadFile(path))) != name || must(os.Stat(path)).Mode() != mode {
+		if string(must.Get(os.ReadFile(path))) != name || must.Get(os.Stat(path)).Mode() != mode {
 			t.Errorf("%s has changed", name)
 		}
 	}
@@ -122,8 +118,8 @@ func TestARestoreHasEveryRecordAndEveryFileThatCannotBeMadeAgain(t *testing.T) {
 func TestNoDamageGoesUnnoticed(t *testing.T) {
 	t.Parallel()
 	data, random := encrypted(newSource(t, 20, 70<<10).Archive), rand.New(rand.NewPCG(1, 2))
-	must(Verify(t.Context(), bytes.NewReader(data), passphrase))
-	header := len(must(age.ExtractHeader(bytes.NewReader(data))))
+	must.Get(Verify(t.Context(), bytes.NewReader(data), passphrase))
+	header := len(must.Get(age.ExtractHeader(bytes.NewReader(data))))
 	// where age's parts meet
 	places := []int{0, header - 1, header, header + 16, header + 16 + 64<<10 + 16, len(data) - 1}
 	for range 5 {
@@ -148,12 +144,12 @@ func rewritten(s Source, change func(*tar.Header, string) string) io.Reader {
 	var original, changed bytes.Buffer
 	succeed(s.Archive(&original))
 	packed := gzip.NewWriter(&changed)
-	from, to := tar.NewReader(must(gzip.NewReader(&original))), tar.NewWriter(packed)
+	from, to := tar.NewReader(must.Get(gzip.NewReader(&original))), tar.NewWriter(packed)
 	for header, err := from.Next(); err == nil; header, err = from.Next() {
-		content := change(header, string(must(io.ReadAll(from))))
+		content := change(header, string(must.Get(io.ReadAll(from))))
 		header.Size = int64(len(content))
 		succeed(to.WriteHeader(header))
-		must(io.WriteString(to, content))
+		must.Get(io.WriteString(to, content))
 	}
 	succeed(to.Close(), packed.Close())
 	return &changed

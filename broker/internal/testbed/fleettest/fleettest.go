@@ -16,17 +16,22 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // Fleet is a fleet and its owner.
 type Fleet struct {
 	*fleet.Fleet
-	Options fleet.Options
-	Owner   *authn.Principal
+	Options     fleet.Options
+	Credentials *authn.Registry
+	Owner       *authn.Principal
 
 	store *hookedStore
 }
+
+// APIToken is the token of the Fleet's management API.
+const APIToken = "the-api-token-of-a-broker-under-test"
 
 // hookedStore calls a function once, before its next write.
 type hookedStore struct {
@@ -44,24 +49,21 @@ func (s *hookedStore) Update(ctx context.Context, work func(store.Tx) error) err
 // BeforeNextWrite has hook called before the fleet's next write that has no audit record.
 func (f *Fleet) BeforeNextWrite(hook func()) { f.store.hook.Store(&hook) }
 
-// Must panics if err is not nil.
-func Must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
-
 // New returns an empty fleet, whose store is closed with the test.
 func New(t testing.TB, newLink func(*fleet.Node) fleet.Link) *Fleet {
-	db := storetest.New(t)
+	return Open(t, storetest.New(t), newLink)
+}
+
+// Open is New over a given store.
+func Open(t testing.TB, db store.Store, newLink func(*fleet.Node) fleet.Link) *Fleet {
 	retention := audit.Retention{Age: time.Hour, Bytes: 1 << 30, ManagementBytes: 1 << 30}
-	log := Must(audit.Open(db, retention, zerolog.Nop()))
+	log := must.Get(audit.Open(db, retention, zerolog.Nop()))
 	t.Cleanup(log.Close)
+	credentials := must.Get(authn.Open(db, log, APIToken))
 	hooked := &hookedStore{Store: db}
 	f := &Fleet{
-		store: hooked,
-		Owner: Must(authn.Open(db, log, "")).Local(),
+		store:       hooked,
+		Credentials: credentials, Owner: credentials.Local(),
 		Options: fleet.Options{
 			Store: hooked, Audit: log, NewLink: newLink, PairingTTL: time.Hour,
 			Catalog: &catalog.Builder{MaxTools: 100},
@@ -72,16 +74,16 @@ func New(t testing.TB, newLink func(*fleet.Node) fleet.Link) *Fleet {
 }
 
 // Reopen loads the nodes from the store again, as a restart does.
-func (f *Fleet) Reopen() { f.Fleet = Must(fleet.Open(f.Options)) }
+func (f *Fleet) Reopen() { f.Fleet = must.Get(fleet.Open(f.Options)) }
 
 // NewCode returns a pairing code.
 func (f *Fleet) NewCode(permissions ...string) string {
 	code, _, err := f.NewPairingCode(f.Owner, permissions)
-	return Must(code, err)
+	return must.Get(code, err)
 }
 
 // Add pairs a node of a kind, and returns it with its device token. AgentDock's kind is empty.
 func (f *Fleet) Add(name, kind string) (node *fleet.Node, token string) {
 	node, token, err := f.Pair(wire.PairRequest{Code: f.NewCode(), Name: name, DeviceID: rand.Text(), Kind: kind})
-	return Must(node, err), token
+	return must.Get(node, err), token
 }

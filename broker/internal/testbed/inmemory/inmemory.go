@@ -10,20 +10,18 @@ import (
 	"testing"
 	"time"
 
-	"github.com/rs/zerolog"
-
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
-	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
-	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/broker/internal/service/fleettools"
+	"github.com/nexusd/nexusd/broker/internal/testbed/fleettest"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -34,31 +32,21 @@ type Broker struct {
 	*call.Pipeline
 	Credentials *authn.Registry
 
-	t testing.TB
+	fleet *fleettest.Fleet
 }
 
 // New returns a Broker that is closed with the test.
 func New(t testing.TB) *Broker {
-	b := &Broker{t: t}
-	db, err := badger.Open(t.TempDir(), zerolog.Nop())
-	b.check(err)
-	t.Cleanup(func() { b.check(db.Close()) })
-	log, err := audit.Open(db, audit.Retention{Age: time.Hour, Bytes: 1 << 30, ManagementBytes: 1 << 30}, zerolog.Nop())
-	b.check(err)
-	t.Cleanup(log.Close)
-	b.Credentials, err = authn.Open(db, log, "")
-	b.check(err)
-	nodes, err := fleet.Open(fleet.Options{
-		Store: db, Audit: log, PairingTTL: time.Hour, NewLink: func(*fleet.Node) fleet.Link { return &Link{} },
-		Catalog: &catalog.Builder{Reserved: toolset.BuiltinNames(), MaxTools: 100},
-	})
-	b.check(err)
+	f := fleettest.New(t, func(*fleet.Node) fleet.Link { return &Link{} })
+	f.Options.Catalog.Reserved = toolset.BuiltinNames()
+	nodes, log := f.Fleet, f.Options.Audit
+	b := &Broker{Credentials: f.Credentials, fleet: f}
 	b.Pipeline = call.New(call.Options{
 		Fleet: nodes, Audit: log, MaxResult: 1 << 20, MaxDepth: 32,
 		Tools:     toolset.New(toolset.Options{Fleet: nodes, MaxListed: 100, Builtins: fleettools.Definitions}),
 		Approvals: &approval.Queue{Audit: log, Timeout: time.Minute},
 		Results:   memory.NewPool(8 << 20), ArgumentCopies: memory.NewPool(1 << 20),
-		Sealer: db.Keyring().Sealer("request states"), StateTTL: time.Minute,
+		Sealer: f.Options.Store.Keyring().Sealer("request states"), StateTTL: time.Minute,
 	})
 	t.Cleanup(b.Close)
 	jobs := job.NewTable(context.Background(), b.MaxResult, 8<<20)
@@ -67,43 +55,28 @@ func New(t testing.TB) *Broker {
 	return b
 }
 
-func (b *Broker) check(err error) {
-	b.t.Helper()
-	if err != nil {
-		b.t.Fatal(err)
-	}
-}
-
 // AddNode pairs a node whose one server, "app", has these tools. Those whose names start with "read" only read.
 func (b *Broker) AddNode(name string, tools ...string) (*fleet.Node, *Link) {
-	code, _, err := b.Fleet.NewPairingCode(b.Credentials.Local(), nil)
-	b.check(err)
-	node, _, err := b.Fleet.Pair(wire.PairRequest{
-		Code: code, Name: name, DeviceID: "device_" + name, Kind: wire.NodeKind,
-	})
-	b.check(err)
+	node, _ := b.fleet.Add(name, wire.NodeKind)
 	server := wire.Server{Name: "app", Status: wire.ServerReady}
 	for _, tool := range tools {
 		const definition = `{"name":%q,"inputSchema":{"type":"object"},"annotations":{"readOnlyHint":%t}}`
 		server.Tools = append(server.Tools, fmt.Appendf(nil, definition, tool, strings.HasPrefix(tool, "read")))
 	}
-	b.check(node.Announce(wire.Manifest{Servers: []wire.Server{server}}))
+	must.Do(node.Announce(wire.Manifest{Servers: []wire.Server{server}}))
 	return node, node.Link.(*Link)
 }
 
 // Token creates a token, and returns its principal.
 func (b *Broker) Token(scope authz.ScopeSpec) *authn.Principal {
 	_, secret, err := b.Credentials.Create(b.Credentials.Local(), rand.Text(), scope, time.Time{})
-	b.check(err)
-	caller, err := b.Credentials.AuthenticateMCP(secret)
-	b.check(err)
-	return caller
+	must.Do(err)
+	return must.Get(b.Credentials.AuthenticateMCP(secret))
 }
 
 // Outcomes returns those of a caller's audit records.
 func (b *Broker) Outcomes(caller *authn.Principal) (outcomes []string) {
-	page, err := b.Audit.Recent(audit.Query{Who: caller.ID, Limit: 100})
-	b.check(err)
+	page := must.Get(b.Audit.Recent(audit.Query{Who: caller.ID, Limit: 100}))
 	for _, record := range page.Records {
 		outcomes = append(outcomes, record.Outcome)
 	}

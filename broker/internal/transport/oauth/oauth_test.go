@@ -21,6 +21,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/testbed/inmemory"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 const (
@@ -28,13 +29,6 @@ const (
 	redirect  = "https://app.example/callback"
 	verifier  = "a-verifier-of-at-least-forty-three-characters"
 )
-
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return value
-}
 
 // fixture is a Server with one registered client, and one node, n, whose server is app.
 type fixture struct {
@@ -46,7 +40,7 @@ type fixture struct {
 func newFixture(t *testing.T) *fixture {
 	broker := inmemory.New(t)
 	broker.AddNode("n", "read")
-	f := &fixture{Server: must(Open(Options{
+	f := &fixture{Server: must.Get(Open(Options{
 		Store: storetest.New(t), Credentials: broker.Credentials, Fleet: broker.Fleet, Audit: broker.Audit,
 		PublicURL: publicURL, TTLs: authn.TokenTTLs{Access: time.Hour}, Documents: Documents{NoFetch: true},
 	}))}
@@ -68,12 +62,12 @@ func (f *fixture) post(path, contentType, body string) (decoded response) {
 	w, r := httptest.NewRecorder(), httptest.NewRequest(http.MethodPost, path, strings.NewReader(body))
 	r.Header.Set("Content-Type", contentType)
 	f.mux.ServeHTTP(w, r)
-	must(0, json.Unmarshal(w.Body.Bytes(), &decoded))
+	must.Do(json.Unmarshal(w.Body.Bytes(), &decoded))
 	return decoded
 }
 
 func (f *fixture) registerClient(uri, authMethod string) response {
-	body := must(json.Marshal(metadata{Redirects: []string{uri}, AuthMethod: oidc.AuthMethod(authMethod)}))
+	body := must.Get(json.Marshal(metadata{Redirects: []string{uri}, AuthMethod: oidc.AuthMethod(authMethod)}))
 	return f.post(registerPath, "application/json", string(body))
 }
 
@@ -100,8 +94,9 @@ func (f *fixture) authorize(overrides ...string) (*Request, error) {
 
 // code returns that of a request which the owner has allowed.
 func (f *fixture) code(overrides ...string) string {
-	answer := must(must(f.authorize(overrides...)).Allow(f.opts.Credentials.Local(), authz.ScopeSpec{}, time.Time{}))
-	return must(url.Parse(answer)).Query().Get("code")
+	answer := must.Get(must.Get(f.authorize(overrides...)).Allow(f.opts.Credentials.Local(), authz.ScopeSpec{},
+		time.Time{}))
+	return must.Get(url.Parse(answer)).Query().Get("code")
 }
 
 func (f *fixture) exchange(code string, overrides ...string) response {
@@ -149,8 +144,8 @@ func TestABadRequestIsRedirectedOnlyToARegisteredURI(t *testing.T) {
 		{"resource", "https://other.example/mcp"}:       "invalid_target",
 		{"resource", publicURL + "/nodes/n/absent/mcp"}: "invalid_target",
 	} {
-		refusal := must(f.authorize(change[:]...)).Refusal
-		query := must(url.Parse(refusal)).Query()
+		refusal := must.Get(f.authorize(change[:]...)).Refusal
+		query := must.Get(url.Parse(refusal)).Query()
 		if !strings.HasPrefix(refusal, redirect+"?") || query.Get("error") != want || query.Get("state") != "s" ||
 			query.Get("iss") != publicURL {
 			t.Errorf("%v: got %s", change, refusal)
@@ -240,7 +235,7 @@ func TestADocumentIsFetchedOnlyIfAllItsAddressesArePublic(t *testing.T) {
 		"::ffff:10.0.0.1": false, "fd00::1": false, "64:ff9b::a00:1": false, "2002:a00:1::": false,
 	} {
 		dialled := false
-		d := must(newDocuments(Documents{
+		d := must.Get(newDocuments(Documents{
 			Resolve: func(context.Context, string, string) ([]netip.Addr, error) {
 				return []netip.Addr{netip.MustParseAddr(public), netip.MustParseAddr(address)}, nil
 			},

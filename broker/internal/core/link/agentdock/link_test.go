@@ -13,12 +13,11 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/link"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/testbed/fleettest"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
-
-func must[T any](value T, err error) T { return fleettest.Must(value, err) }
 
 // fakeDock is a paired AgentDock whose messages the test writes.
 type fakeDock struct {
@@ -47,7 +46,7 @@ func newFakeDock(t *testing.T) *fakeDock {
 func (d *fakeDock) connect(version, deviceID string, features ...string) error {
 	options := &websocket.DialOptions{HTTPHeader: http.Header{"Authorization": {"Bearer " + d.token}}}
 	socket, _, err := websocket.Dial(d.t.Context(), d.url, options) //nolint:bodyclose // the library owns the body
-	d.socket = must(socket, err)
+	d.socket = must.Get(socket, err)
 	d.t.Cleanup(func() { _ = socket.CloseNow() })
 	content := hello{DeviceID: deviceID, ProtocolVersion: version, Features: features}
 	d.send(firstMessage{Type: "node.hello", Version: version, Hello: content})
@@ -56,18 +55,18 @@ func (d *fakeDock) connect(version, deviceID string, features ...string) error {
 }
 
 func (d *fakeDock) mustConnect(features ...string) {
-	must(0, d.connect(protocolVersion, d.node.DeviceID(), features...))
+	must.Do(d.connect(protocolVersion, d.node.DeviceID(), features...))
 }
 
 func (d *fakeDock) send(message any) {
-	must(0, d.socket.Write(d.t.Context(), websocket.MessageText, mcp.Encode(message)))
+	must.Do(d.socket.Write(d.t.Context(), websocket.MessageText, mcp.Encode(message)))
 }
 
 // next returns the next message of a type.
 func (d *fakeDock) next(messageType string) mcp.Object {
 	for {
 		_, data, err := d.socket.Read(d.t.Context())
-		if message := mcp.AsObject(must(data, err)); message.Text("type") == messageType {
+		if message := mcp.AsObject(must.Get(data, err)); message.Text("type") == messageType {
 			return message
 		}
 	}
@@ -160,7 +159,7 @@ func TestACredentialAtItsLimitIsRefusedUntilACallEnds(t *testing.T) {
 
 	other := d.call(t.Context(), "b")
 	d.answer(d.next("tool.invoke"), nil)
-	must(0, <-other)
+	must.Do(<-other)
 	cancel()
 	<-first
 	if cancelled := d.next("tool.cancel").Text("request_id"); cancelled != id {
@@ -168,7 +167,7 @@ func TestACredentialAtItsLimitIsRefusedUntilACallEnds(t *testing.T) {
 	}
 	next := d.call(t.Context(), "a")
 	d.answer(d.next("tool.invoke"), nil)
-	must(0, <-next)
+	must.Do(<-next)
 }
 
 func TestAnOperationIsServedAsTheHelloSays(t *testing.T) {

@@ -18,6 +18,7 @@ import (
 	node "github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -138,7 +139,7 @@ type scenario struct {
 
 func (s *scenario) handle(ctx context.Context, call *node.Call) (json.RawMessage, error) {
 	var arguments struct{ Number int }
-	must(0, json.Unmarshal(call.Arguments, &arguments))
+	must.Do(json.Unmarshal(call.Arguments, &arguments))
 	c := s.call(arguments.Number)
 	c.runs.Add(1)
 	select {

@@ -19,14 +19,13 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/link"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/testbed/fleettest"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // hangTimeout only turns a hang into a failure.
 const hangTimeout = 30 * time.Second
-
-func must[T any](value T, err error) T { return fleettest.Must(value, err) }
 
 func eventually(t *testing.T, what string, holds func() bool) {
 	t.Helper()
@@ -106,7 +105,7 @@ func inEachTransport(t *testing.T, test func(t *testing.T, b *testBroker, transp
 				socket, err = net.ListenPacket("udp", b.server.Listener.Addr().String())
 			}
 			defer socket.Close()
-			defer must(b.handler.ListenQUIC(socket, b.server.TLS)).Close()
+			defer must.Get(b.handler.ListenQUIC(socket, b.server.TLS)).Close()
 			defer b.stop()
 			test(t, b, transport)
 		})
@@ -118,11 +117,11 @@ func (b *testBroker) startNode(transport string, tool node.Handler) (cancel, wai
 	dir := b.t.TempDir()
 	ca := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: b.server.Certificate().Raw})
 	identity := node.Identity{Format: 1, Endpoint: b.server.URL, Token: b.token, CA: string(ca)}
-	must(0, os.WriteFile(filepath.Join(dir, "identity.json"), mcp.Encode(identity), 0o600))
+	must.Do(os.WriteFile(filepath.Join(dir, "identity.json"), mcp.Encode(identity), 0o600))
 	config := node.Config{StateDir: dir, Transport: transport, Tools: []node.Tool{{Name: "tool", Handler: tool}}}
 	ctx, cancel := context.WithCancel(b.t.Context())
 	var running sync.WaitGroup
-	running.Go(func() { must(0, node.Run(ctx, config)) })
+	running.Go(func() { must.Do(node.Run(ctx, config)) })
 	b.t.Cleanup(running.Wait)
 	return cancel, running.Wait
 }
@@ -146,11 +145,11 @@ func (b *testBroker) dial(transport string) *wire.Conn {
 	client := b.server.Client().Transport.(*http.Transport)
 	var session wire.Session
 	if transport == wire.TransportQUIC {
-		session = must(wire.DialQUIC(ctx, b.server.Listener.Addr().String(), client.TLSClientConfig))
+		session = must.Get(wire.DialQUIC(ctx, b.server.Listener.Addr().String(), client.TLSClientConfig))
 	} else {
-		session = must(wire.DialWebSocket(ctx, client, b.server.URL, b.token))
+		session = must.Get(wire.DialWebSocket(ctx, client, b.server.URL, b.token))
 	}
-	conn := wire.NewConn(session, must(session.Open(ctx)), wire.DefaultTiming(), 1<<20)
+	conn := wire.NewConn(session, must.Get(session.Open(ctx)), wire.DefaultTiming(), 1<<20)
 	b.t.Cleanup(func() {
 		conn.Close(nil)
 		conn.Wait()

@@ -11,6 +11,7 @@ import (
 
 	node "github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -26,10 +27,10 @@ func sendUnknown(t *testing.T, conn *wire.Conn) {
 	t.Helper()
 	conn.Send(wire.Frame{Kind: unknownOptional, ID: 1 << 40, Payload: []byte("small")})
 	conn.Send(wire.Frame{Kind: unknownOptional, ID: 1 << 41, Payload: make([]byte, 100<<10)})
-	stream := must(conn.Session.Open(t.Context()))
+	stream := must.Get(conn.Session.Open(t.Context()))
 	defer stream.Close()
-	must(stream.Write(append([]byte{byte(unknownRequired)}, make([]byte, 100<<10)...)))
-	if answer := must(io.ReadAll(stream)); !strings.Contains(string(answer), "no stream of type 127") {
+	must.Get(stream.Write(append([]byte{byte(unknownRequired)}, make([]byte, 100<<10)...)))
+	if answer := must.Get(io.ReadAll(stream)); !strings.Contains(string(answer), "no stream of type 127") {
 		t.Fatalf("the stream got %q", answer)
 	}
 }
@@ -46,7 +47,7 @@ func callAsync(ctx context.Context, p *peer) <-chan error {
 
 func nextCall(conn *wire.Conn) uint64 {
 	for {
-		if frame := must(conn.Receive()); frame.Kind == wire.KindCall {
+		if frame := must.Get(conn.Receive()); frame.Kind == wire.KindCall {
 			return frame.ID
 		}
 	}
@@ -56,7 +57,7 @@ func TestTheBrokerRefusesWhatItDoesNotKnow(t *testing.T) {
 	inEachTransport(t, func(t *testing.T, b *testBroker, transport string) {
 		conn := b.dial(transport)
 		features := []wire.Feature{"from-the-future", wire.FeatureTypedStreams}
-		welcome := must(handshake(conn, wire.Hello{Boot: "b", Generation: 1, Features: features}))
+		welcome := must.Get(handshake(conn, wire.Hello{Boot: "b", Generation: 1, Features: features}))
 		c := b.awaitLink()
 		if !slices.Equal(welcome.Features, wire.Features()) {
 			t.Errorf("the welcome lists %v", welcome.Features)
@@ -120,7 +121,7 @@ func TestAHelloDecidesWhatBecomesOfAnOpenCall(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			b := newTestBroker(t, Handler.ServeLink)
 			first := b.dial(wire.TransportTCP)
-			epoch := must(handshake(first, wire.Hello{Boot: "first", Generation: 1})).Epoch
+			epoch := must.Get(handshake(first, wire.Hello{Boot: "first", Generation: 1})).Epoch
 			done := callAsync(t.Context(), b.peer())
 			id := nextCall(first)
 			first.Close(nil)
@@ -133,7 +134,7 @@ func TestAHelloDecidesWhatBecomesOfAnOpenCall(t *testing.T) {
 				hello.Held = []uint64{id}
 			}
 			second := b.dial(wire.TransportTCP)
-			wanted := must(handshake(second, hello)).Wanted
+			wanted := must.Get(handshake(second, hello)).Wanted
 			if slices.Contains(wanted, id) != (c.want == "wanted") {
 				t.Fatalf("the welcome wants %v", wanted)
 			}
@@ -173,7 +174,7 @@ func TestACallWaitsForTheLinkWhoseToolsAreListedAlready(t *testing.T) {
 func TestAStaleHelloAndASecondProcessLeaveTheLinkAlone(t *testing.T) {
 	b := newTestBroker(t, Handler.ServeLink)
 	conn := b.dial(wire.TransportTCP)
-	must(handshake(conn, wire.Hello{Boot: "first", Generation: 2}))
+	must.Get(handshake(conn, wire.Hello{Boot: "first", Generation: 2}))
 	c := b.awaitLink()
 	answering := make(chan error)
 	go func() {
@@ -191,7 +192,7 @@ func TestAStaleHelloAndASecondProcessLeaveTheLinkAlone(t *testing.T) {
 		t.Error("the link was replaced")
 	}
 
-	must(0, b.peer().node.Apply(b.fleet.Owner, fleet.Change{Enabled: new(false)}))
+	must.Do(b.peer().node.Apply(b.fleet.Owner, fleet.Change{Enabled: new(false)}))
 	if err := <-answering; !fault.Is(err, fault.NodeDisabled) {
 		t.Errorf("a disabled node was told %v", err)
 	}
