@@ -10,6 +10,7 @@ import (
 	"io"
 	"slices"
 	"sync"
+	"unicode/utf8"
 
 	"github.com/go-json-experiment/json/jsontext"
 )
@@ -306,6 +307,15 @@ func Encode(value any) Raw {
 		panic(fmt.Sprintf("mcp: encode %T: %v", value, err))
 	}
 	return bytes.TrimSuffix(out.Bytes(), []byte("\n"))
+}
+
+// ValidUTF8 replaces bytes that are not UTF-8, for which a client would refuse the whole message.
+// In valid JSON they can only be inside strings.
+func ValidUTF8(value Raw) Raw {
+	if utf8.Valid(value) {
+		return value
+	}
+	return bytes.ToValidUTF8(value, []byte(string(utf8.RuneError)))
 }
 
 // OneLine makes JSON fit for stdio and SSE, in place. In valid JSON a line

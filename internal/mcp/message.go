@@ -35,6 +35,7 @@ func Errorf(code int, format string, args ...any) *Error {
 
 // ParseError reads an error object that a peer sent.
 func ParseError(value Raw) *Error {
+	value = ValidUTF8(value)
 	object := AsObject(value)
 	code, err := strconv.Atoi(string(object.Get("code")))
 	if err != nil || Kind(object.Get("message")) != '"' {

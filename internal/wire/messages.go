@@ -96,6 +96,8 @@ type Welcome struct {
 	FleetHints FleetHints `json:"advice"`
 	MaxRequest int64      `json:"max_request"`
 	MaxResult  int64      `json:"max_result"`
+	// PublicURL is where a browser reaches the broker. It says that the broker passes OAuth sign-ins to the node.
+	PublicURL string `json:"public_url,omitempty"`
 }
 
 // FleetHints keep a large fleet from overwhelming its broker.
@@ -126,6 +128,8 @@ type Manifest struct {
 	OS      string   `json:"os"`
 	Arch    string   `json:"arch"`
 	Servers []Server `json:"servers"`
+	// Warning is a fault of the node as a whole, such as a config file that it cannot apply.
+	Warning string `json:"warning,omitempty"`
 }
 
 // The states of a Server.
@@ -133,6 +137,11 @@ const (
 	ServerStarting = "starting"
 	ServerReady    = "ready"
 	ServerFailed   = "error"
+	// ServerAuthRequired waits for the owner's OAuth sign-in.
+	ServerAuthRequired = "auth_required"
+	// ServerUnresponsive answers no ping, and ServerUnstable keeps crashing. Both still take calls.
+	ServerUnresponsive = "unresponsive"
+	ServerUnstable     = "unstable"
 )
 
 // BuiltinServer names the Server that holds the node's own tools.
@@ -140,6 +149,9 @@ const BuiltinServer = "agentlink"
 
 // RuntimeServer takes the node's runtime requests, as calls whose Tool is "METHOD TARGET".
 const RuntimeServer = ""
+
+// LogsArea is the part of agentlink's runtime API that has servers' stderr, which may quote any credential's calls.
+const LogsArea = "logs"
 
 // Server is one source of tools on a node.
 type Server struct {
@@ -294,5 +306,5 @@ func NoticeFrame(id uint64, method string, params mcp.Raw) Frame {
 // DecodeNotice undoes NoticeFrame.
 func DecodeNotice(payload []byte) (method string, params mcp.Raw) {
 	name, params, _ := bytes.Cut(payload, []byte{' '})
-	return string(name), params
+	return string(name), mcp.ValidUTF8(params)
 }

@@ -187,6 +187,8 @@ func matchesAny(patterns []string, name string) bool {
 }
 
 func matches(pattern, name string) bool {
-	matched, _ := path.Match(pattern, name) // checked when the credential was made
+	// A tool's name may hold slashes, at which path.Match would stop a wildcard.
+	hideSlashes := func(text string) string { return strings.ReplaceAll(text, "/", "\x00") }
+	matched, _ := path.Match(hideSlashes(pattern), hideSlashes(name)) // checked when the credential was made
 	return matched
 }

@@ -226,3 +226,12 @@ func TestMalformedPatternsAreRefused(t *testing.T) {
 		}
 	}
 }
+
+func TestAWildcardCrossesTheSlashesInAName(t *testing.T) {
+	tool := &toolsOf([]string{"s"}, "GET:/items/{id}")[0]
+	for pattern, want := range map[string]bool{"!GET:*": false, "!*/items/*": false, "GET:*": true, "!POST:*": true} {
+		if got := (ScopeSpec{Tools: []string{pattern}}).Scope().AllowsTool(tool); got != want {
+			t.Errorf("%s allows it: %v", pattern, got)
+		}
+	}
+}

@@ -183,7 +183,7 @@ func TestWhatWouldBreakAClientsListIsRejectedOrLeftOut(t *testing.T) {
 		`"inputSchema":{"properties":{"a":"x"}}`:                   "not a schema",
 		`"inputSchema":{"required":[1]}`:                           "not a name",
 		`"execution":{"taskSupport":"required"}`:                   "taskSupport",
-		`"name":"` + strings.Repeat("n", 129) + `"`:                "its name must be",
+		`"name":7`:                                                 "it has no name",
 		`"x":` + strings.Repeat("[", 64) + strings.Repeat("]", 64): "64 levels",
 	} {
 		set := build(tool(members), `{"name":"fine","inputSchema":{}}`)

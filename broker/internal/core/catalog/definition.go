@@ -1,7 +1,6 @@
 package catalog
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -23,7 +22,20 @@ const (
 	maxDefinitionDepth = 64
 )
 
-var toolName = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,128}$`)
+// surrogateEscape matches a pair, or else one half; and any other escape, so that its second character starts none.
+var surrogateEscape = regexp.MustCompile(
+	`\\u[dD][89abAB][[:xdigit:]]{2}\\u[dD][c-fC-F][[:xdigit:]]{2}|\\u[dD][89a-fA-F][[:xdigit:]]{2}|\\.`)
+
+// wellFormed returns a copy without invalid UTF-8 or halves of surrogate pairs. For either, the Python and Rust
+// clients refuse the whole list.
+func wellFormed(raw mcp.Raw) mcp.Raw {
+	return surrogateEscape.ReplaceAllFunc(mcp.ValidUTF8(raw), func(escape []byte) []byte {
+		if len(escape) == len(`\ud800`) {
+			return []byte(`\ufffd`)
+		}
+		return escape
+	})
+}
 
 // Definition is a tool as one server describes it, ready to be listed. Nodes that send the same bytes share one.
 type Definition struct {
@@ -67,13 +79,13 @@ func parseDefinition(raw mcp.Raw) (*Definition, error) {
 	if len(raw) > maxDefinitionSize || bounds.DeeperThan(raw, maxDefinitionDepth) {
 		return nil, fmt.Errorf("its definition is over %d KiB or %d levels", maxDefinitionSize>>10, maxDefinitionDepth)
 	}
-	members := mcp.AsObject(bytes.Clone(raw))
+	members := mcp.AsObject(wellFormed(raw))
 	if members == nil {
 		return nil, errors.New("its definition is not an object")
 	}
 	d := &Definition{Original: members.Text("name")}
-	if !toolName.MatchString(d.Original) {
-		return nil, fmt.Errorf("its name must be 1 to %d letters, digits, '_', '.' or '-'", maxName)
+	if d.Original == "" {
+		return nil, errors.New("it has no name")
 	}
 	d.Short = fitName(d.Original)
 	if err := checkMembers(&members); err != nil {

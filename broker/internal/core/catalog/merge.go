@@ -37,8 +37,19 @@ func (l *Lister) Add(tool Tool) {
 		if l.variants[tool.Name] == nil {
 			l.byServer[tool.Server] = append(l.byServer[tool.Server], tool.Name)
 		}
-		l.variants[tool.Name] = append(l.variants[tool.Name], tool.members)
+		l.variants[tool.Name] = append(l.variants[tool.Name], tool.listedMembers())
 	}
+}
+
+// listedMembers keeps a name in another script before the description, since the listed name says nothing of it.
+func (d *Definition) listedMembers() mcp.Object {
+	if isASCII(d.Original) {
+		return d.members
+	}
+	members := slices.Clone(d.members)
+	description := strings.TrimSuffix(Clip(d.Original, maxName)+": "+members.Text("description"), ": ")
+	members.Set("description", mcp.Quote(description))
+	return members
 }
 
 // Tools returns up to limit merged definitions, by name, and how many are left out. The nodes' own

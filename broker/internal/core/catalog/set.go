@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"unicode/utf8"
 	"weak"
 
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -61,6 +62,11 @@ type Server struct {
 	Instructions string `json:"-"`
 	Capabilities string `json:"-"`
 	Info         string `json:"-"`
+}
+
+// Failing reports whether the server is down, or runs but is not well.
+func (s Server) Failing() bool {
+	return s.Error != "" || s.Status != wire.ServerReady && s.Status != wire.ServerStarting && s.Warning != ""
 }
 
 // Set is what one node offers. It never changes.
@@ -137,8 +143,8 @@ func (b *Builder) Build(servers []wire.Server) *Set {
 			Status: Clip(server.Status, maxName), Error: Clip(server.Error, maxText),
 			Warning:      Clip(server.Warning, maxText),
 			Instructions: Clip(server.Description, maxInstructions),
-			Capabilities: Clip(string(server.Capabilities), maxServerInfo),
-			Info:         Clip(string(server.Info), maxServerInfo),
+			Capabilities: Clip(string(wellFormed(server.Capabilities)), maxServerInfo),
+			Info:         Clip(string(wellFormed(server.Info)), maxServerInfo),
 		}
 		seen := map[string]bool{}
 		for _, raw := range server.Tools {
@@ -184,7 +190,7 @@ func (b *Builder) admit(raw mcp.Raw, admitted int, seen map[string]bool) (*Defin
 	case err != nil:
 		return nil, err
 	case seen[definition.Original]:
-		return nil, fmt.Errorf("its server lists the name %s twice", definition.Original)
+		return nil, fmt.Errorf("its server lists the name %.128q twice", definition.Original)
 	}
 	seen[definition.Original] = true
 	if b.reserved(definition.Original) {
@@ -224,9 +230,19 @@ func fit(name string, invalid *regexp.Regexp, maxLength int, taken func(string) 
 	return fitted
 }
 
-func fitName(name string) string {
-	return fit(name, invalidInName, maxListedName, func(string) bool { return false })
+// fitToolName is fit for a tool. A name in another script would lose its letters, and so be the same as many others.
+func fitToolName(name string, taken func(string) bool) string {
+	if !isASCII(name) {
+		sum := sha256.Sum256([]byte(name))
+		name = fmt.Sprintf("%s_%x", cmp.Or(strings.Trim(invalidInName.ReplaceAllString(name, "_"), "_"), "tool"),
+			sum[:3])
+	}
+	return fit(name, invalidInName, maxListedName, taken)
 }
+
+func isASCII(text string) bool { return utf8.RuneCountInString(text) == len(text) }
+
+func fitName(name string) string { return fitToolName(name, func(string) bool { return false }) }
 
 // ServerPrefix goes before the tool's name on a node where another server has such a tool too.
 func (t *Tool) ServerPrefix() string { return invalidInName.ReplaceAllString(t.Server, "_") + "_" }
@@ -250,10 +266,10 @@ func (b *Builder) assignNames(tools []Tool) {
 		tools[i].Full = tool.Original
 		if users[tool.Original] > 1 && tool.Server != wire.BuiltinServer {
 			tools[i].Full = tool.ServerPrefix() + tool.Original
-		} else if len(tool.Original) <= maxListedName && !invalidInName.MatchString(tool.Original) {
+		} else if tool.Short == tool.Original {
 			continue
 		}
-		tools[i].Name = fit(tools[i].Full, invalidInName, maxListedName, taken)
+		tools[i].Name = fitToolName(tools[i].Full, taken)
 		users[tools[i].Name] = 1
 		if tools[i].Full != tool.Original && users[tools[i].Full] > 0 {
 			tools[i].Full = tools[i].Name

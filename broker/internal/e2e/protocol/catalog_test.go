@@ -74,12 +74,12 @@ func TestBadToolsAreSetAsideWithTheirReason(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	b.NewNode("n",
-		testbed.WithServers(mock.LegacyServer("dock", `7`, mock.Definition("bad name"), `{"name":"no_schema"}`,
+		testbed.WithServers(mock.LegacyServer("dock", `7`, mock.Definition(""), `{"name":"no_schema"}`,
 			mock.Definition("good"), mock.Definition("agentdock_context"), mock.Definition("AgentDock_Context"))))
 	b.AwaitTools("agentdock_context good")
 	b.SDKSession("2025-11-25", nil)
 	reasons := must.Encode(b.NodeInfo("n").Rejected)
-	check.Contains(t, reasons, "not an object", `"tool":"bad name","reason":"its name must be`,
+	check.Contains(t, reasons, "not an object", `"tool":"","reason":"it has no name`,
 		`"tool":"no_schema","reason":"its inputSchema is missing`,
 		`"tool":"AgentDock_Context","reason":"its name belongs to a central tool"`)
 	fleetContext := b.Call("agentdock_context", `{"node_id":"n"}`).Text(t)

@@ -131,7 +131,7 @@ func (p *Pipeline) parseResult(raw mcp.Raw) (mcp.Object, error) {
 		return nil, fault.New(fault.ResultTooLarge,
 			"The call ran, but its result is nested deeper than the limit of %d levels.", p.MaxDepth)
 	}
-	result, err := mcp.ParseObject(raw)
+	result, err := mcp.ParseObject(mcp.ValidUTF8(raw))
 	if errors.Is(err, mcp.ErrTooMany) {
 		return nil, fault.New(fault.ResultTooLarge, "The call ran, but its result has %v.", err)
 	}
