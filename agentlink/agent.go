@@ -5,18 +5,16 @@
 package agentlink
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"io"
-	"net/url"
+	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
-	"time"
 
 	"github.com/rs/zerolog"
 
@@ -26,17 +24,20 @@ import (
 	"github.com/nexusd/nexusd/agentlink/internal/tunnel"
 	"github.com/nexusd/nexusd/agentlink/internal/upstream"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
-	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// Config says what a node serves. With no Tools, Servers or Shares it exposes nothing.
+// Config says what a node serves. With no Tools, Servers, ConfigFiles or Shares it exposes nothing.
 type Config struct {
 	// StateDir holds the identity that Pair wrote, published files, and what the broker has changed about servers.
 	StateDir string
 	Tools    []Tool
 	Servers  []mcpconfig.Server
+	// ConfigFiles list further servers. Run applies each change that is saved to them.
+	ConfigFiles []string
+	// Reload, if set, has Run read ConfigFiles again at each signal.
+	Reload <-chan os.Signal
 	// AllowRemoteManage lets the broker add servers and set their variables, which
 	// is to run any program as this user. Without it, neither takes effect.
 	AllowRemoteManage bool
@@ -59,6 +60,8 @@ type Config struct {
 // agent joins the sources of a node's tools to its tunnel.
 type agent struct {
 	version string
+	nodeID  string
+	files   *configFiles
 	tunnel  *tunnel.Tunnel
 	builtin *builtinServer
 	servers *registry.Registry
@@ -71,7 +74,7 @@ func Run(ctx context.Context, config Config) error {
 		return err
 	}
 	if len(config.Shares) > 0 {
-		folders, err := config.openShares()
+		folders, err := config.openShares(a.files)
 		if err != nil {
 			return err
 		}
@@ -89,7 +92,10 @@ func Run(ctx context.Context, config Config) error {
 	var workers sync.WaitGroup
 	workers.Go(func() { a.builtin.files.Run(background) })
 	a.servers.Start(ctx)
+	var watching sync.WaitGroup
+	watching.Go(func() { a.files.watch(ctx, config.Reload, a.servers.SetLocal, a.tunnel.ManifestChanged) })
 	a.tunnel.Run(ctx)
+	watching.Wait()
 	stop()
 	a.servers.Close()
 	workers.Wait()
@@ -105,17 +111,20 @@ func (c Config) Check() error {
 	if _, err := tunnel.New(c.tunnelOptions(identity)); err != nil {
 		return err
 	}
-	folders, err := c.openShares()
+	files, err := loadConfigFiles(c)
+	if err != nil {
+		return err
+	}
+	folders, err := c.openShares(files)
 	if err == nil {
 		folders.Close()
 	}
 	return err
 }
 
-func (c Config) openShares() (*share.Folders, error) {
-	private := append([]string{c.StateDir, identityPath(c.StateDir)}, c.Private...)
-	for _, server := range c.Servers {
-		private = append(private, server.EnvFile)
+func (c Config) openShares(files *configFiles) (*share.Folders, error) {
+	private := func() []string {
+		return slices.Concat([]string{c.StateDir, identityPath(c.StateDir)}, c.Private, files.files())
 	}
 	return share.Open(c.Shares, private, c.ShareHidden)
 }
@@ -132,6 +141,10 @@ func newAgent(config Config) (*agent, error) {
 		return nil, err
 	}
 	a := &agent{version: cmp.Or(config.Version, "unknown"), builtin: &builtinServer{handlers: map[string]Handler{}}}
+	a.nodeID = identity.NodeID
+	if a.files, err = loadConfigFiles(config); err != nil {
+		return nil, err
+	}
 	a.builtin.state = wire.Server{Name: wire.BuiltinServer, Status: wire.ServerReady}
 	opts := config.tunnelOptions(identity)
 	opts.Execute = a.execute
@@ -144,11 +157,11 @@ func newAgent(config Config) (*agent, error) {
 		return nil, err
 	}
 	a.servers, err = registry.Open(registry.Options{
-		Dir: filepath.Join(config.StateDir, "servers"), Local: config.Servers, AllowManage: config.AllowRemoteManage,
-		Interrupt: a.tunnel.Interrupt,
+		Dir: filepath.Join(config.StateDir, "servers"), OAuthDir: filepath.Join(config.StateDir, "oauth"),
+		Local: a.files.servers(), AllowManage: config.AllowRemoteManage, Interrupt: a.tunnel.Interrupt,
 		Upstream: upstream.Options{
 			Log: config.Log, Version: a.version, BrokerID: identity.BrokerID, Stderr: config.ServerStderr,
-			MaxResult: a.tunnel.MaxResult, Changed: a.tunnel.ManifestChanged,
+			MaxResult: a.tunnel.MaxResult, Changed: a.tunnel.ManifestChanged, Files: a.builtin.files,
 		},
 	})
 	return a, errors.Join(a.builtin.add(config.Tools), err)
@@ -159,7 +172,9 @@ func (a *agent) manifest() wire.Manifest {
 	if len(a.builtin.state.Tools) > 0 {
 		servers = append([]wire.Server{a.builtin.state}, servers...)
 	}
-	return wire.Manifest{Version: a.version, OS: runtime.GOOS, Arch: runtime.GOARCH, Servers: servers}
+	return wire.Manifest{
+		Version: a.version, OS: runtime.GOOS, Arch: runtime.GOARCH, Servers: servers, Warning: a.files.lastProblem(),
+	}
 }
 
 func (a *agent) execute(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {
@@ -170,110 +185,4 @@ func (a *agent) execute(ctx context.Context, call wire.Call, notify wire.Notify)
 		return a.builtin.call(ctx, call, notify)
 	}
 	return a.servers.Call(ctx, call, notify)
-}
-
-const maxRuntimeBody = 64 << 10
-
-type answer = map[string]any
-
-// serveRuntime answers the part of AgentDock's runtime API that applies to agentlink.
-func (a *agent) serveRuntime(ctx context.Context, request string, body mcp.Raw) (mcp.Raw, error) {
-	result, err := a.routeRuntime(ctx, request, body)
-	if err != nil {
-		return nil, err
-	}
-	result["ok"], result["source"] = true, "agentlink"
-	return mcp.Encode(result), nil
-}
-
-func (a *agent) routeRuntime(ctx context.Context, request string, body mcp.Raw) (answer, error) {
-	request, _, _ = strings.Cut(request, "?")
-	method, path, _ := strings.Cut(request, " /internal/runtime/")
-	area, escaped, hasName := strings.Cut(path, "/")
-	switch route := method + " " + area; {
-	case area == "tasks" || area == "skills":
-		return nil, fault.New(fault.NotFound,
-			"This node runs agentlink, which has no tasks or Skills. Only an AgentDock node has them.")
-	case route == "GET status" && !hasName:
-		return answer{
-			"service": "agentlink", "version": a.version, "os": runtime.GOOS, "arch": runtime.GOARCH,
-			"time": time.Now().UTC(),
-		}, nil
-	case route == "GET mcp" && !hasName:
-		servers := a.servers.List()
-		return answer{"servers": servers, "count": len(servers), "allow_remote_manage": a.servers.AllowsManage()}, nil
-	case route == "GET mcp":
-		name, _ := url.PathUnescape(escaped) // no server has the empty name
-		server, config, err := a.servers.Inspect(name)
-		return answer{"server": server, "config": config, "allow_remote_manage": a.servers.AllowsManage()}, err
-	case route == "POST mcp" && !hasName:
-		change, err := parseServerRequest(body)
-		if err != nil {
-			return nil, err
-		}
-		result, err := a.manageServer(ctx, change)
-		if err == nil {
-			a.tunnel.FlushManifest()
-			result["action"], result["name"] = change.Action, change.Name
-		}
-		return result, err
-	}
-	return nil, fault.New(fault.NotFound,
-		"Under /internal/runtime, agentlink answers only GET /status, GET /mcp, GET /mcp/NAME and POST /mcp.")
-}
-
-// serverRequest is the body of POST /internal/runtime/mcp.
-type serverRequest struct {
-	mcpconfig.Dynamic
-	Action     string  `json:"action"`
-	Key        string  `json:"key"`
-	Value      *string `json:"value"`
-	CallbackID string  `json:"callback_id"`
-}
-
-func parseServerRequest(body mcp.Raw) (request serverRequest, err error) {
-	if len(body) > maxRuntimeBody {
-		return request, fault.New(fault.InvalidArgument, "A runtime request has at most %d KiB.", maxRuntimeBody>>10)
-	}
-	decoder := json.NewDecoder(bytes.NewReader(body))
-	decoder.DisallowUnknownFields()
-	if err := decoder.Decode(&request); err != nil {
-		return request, fault.New(fault.InvalidArgument,
-			"The request's JSON is not what this route takes: %.200s.", strings.TrimPrefix(err.Error(), "json: "))
-	}
-	return request, nil
-}
-
-func (a *agent) manageServer(ctx context.Context, request serverRequest) (answer, error) {
-	switch name := request.Name; request.Action {
-	case "add":
-		server, err := a.servers.Add(ctx, request.Dynamic)
-		return answer{"server": server}, err
-	case "enable", "disable":
-		server, err := a.servers.SetEnabled(ctx, name, request.Action == "enable")
-		return answer{"server": server}, err
-	case "refresh":
-		server, tools, err := a.servers.Refresh(ctx, name)
-		return answer{"server": server, "tools": mcp.Array(tools), "tool_count": len(tools)}, err
-	case "remove":
-		return answer{"removed": true}, a.servers.Remove(name)
-	case "env_list":
-		items, err := a.servers.Variables(name)
-		return answer{"items": items, "count": len(items)}, err
-	case "env_set":
-		if request.Value == nil {
-			return nil, fault.New(fault.InvalidArgument, `env_set needs a "value".`)
-		}
-		err := a.servers.SetVariable(ctx, name, request.Key, *request.Value)
-		return answer{"key": request.Key, "configured": true}, err
-	case "env_unset":
-		removed, err := a.servers.UnsetVariable(ctx, name, request.Key)
-		return answer{"key": request.Key, "removed": removed}, err
-	case "authorize", "auth_clear":
-		return nil, fault.New(fault.InvalidArgument,
-			`agentlink does not sign in to MCP servers with OAuth. Give the server a token through "header_env".`)
-	}
-	return nil, fault.New(fault.InvalidArgument,
-		"The action %.40q is unknown. "+
-			"agentlink takes add, enable, disable, refresh, remove, env_list, env_set and env_unset.", request.Action)
 }

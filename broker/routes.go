@@ -56,6 +56,7 @@ func (b *Broker) ownRoutes() *web.Mux {
 	// None.
 	b.oauth.Register(mux)
 	mux.Handle(oauth.NodeCallbackPattern, oauth.NodeCallback(b.fleet, b.calls))
+	mux.Handle(oauth.NodeDocumentPattern, oauth.NodeDocument(b.URL()))
 	mux.Handle("GET /health", serveHealth)
 	mux.Handle("GET /healthz", serveHealth)
 	mux.Handle(api.Readiness.Pattern, b.serveReadiness)

@@ -80,15 +80,14 @@ func TestABrokenFileNamesItsCause(t *testing.T) {
 
 func TestABrokenEntrySpoilsOnlyItself(t *testing.T) {
 	for entry, want := range map[string]string{
-		`{}`:                                   `either a "command" or a "url"`,
-		`7`:                                    "cannot be a JSON number",
-		`{"command": "x", "args": "-y"}`:       `"args" cannot be a JSON string`,
-		`{"command": "x", "env": {"A": []}}`:   "must hold strings",
-		`{"url": "localhost:3000"}`:            "must start with http",
-		`{"type": "sse", "url": "http://a/b"}`: "Streamable HTTP",
-		`{"command": "${input:key}"}`:          "needs an editor",
-		`{"command": "${NEVER_SET_4711}"}`:     "NEVER_SET_4711, which is not set",
-		`{"command": "x", "envFile": "none"}`:  "no such file",
+		`{}`:                                  `either a "command" or a "url"`,
+		`7`:                                   "cannot be a JSON number",
+		`{"command": "x", "args": "-y"}`:      `"args" cannot be a JSON string`,
+		`{"command": "x", "env": {"A": []}}`:  "must hold strings",
+		`{"url": "localhost:3000"}`:           "must start with http",
+		`{"command": "${input:key}"}`:         "needs an editor",
+		`{"command": "${NEVER_SET_4711}"}`:    "NEVER_SET_4711, which is not set",
+		`{"command": "x", "envFile": "none"}`: "no such file",
 	} {
 		servers, err := loadText(t, `{"servers": {"bad": `+entry+`, "good": {"command": "x"}}}`)
 		if err != nil || !strings.Contains(fmt.Sprint(servers[0].Problem), want) || servers[0].Name != "bad" ||

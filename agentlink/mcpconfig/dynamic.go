@@ -14,6 +14,7 @@ import (
 const (
 	TransportStdio = "stdio"
 	TransportHTTP  = "streamable_http"
+	TransportSSE   = "sse"
 )
 
 const maxTimeoutMS = 300_000
@@ -55,14 +56,14 @@ func CheckVariable(name string) error {
 
 // Check says why d could never run.
 func (d Dynamic) Check() error {
-	if err := (&Server{Command: d.Command, URL: d.URL, Isolation: d.Isolation}).check(d.Transport); err != nil {
+	if err := (&Server{Command: d.Command, URL: d.URL, Isolation: d.Isolation}).check(); err != nil {
 		return err
 	}
 	transport := TransportOf(d.URL)
 	switch {
-	case cmp.Or(d.Transport, transport) != transport:
-		return fmt.Errorf(`its "transport" must be %q with a "command", or %q with a "url"`, TransportStdio,
-			TransportHTTP)
+	case cmp.Or(d.Transport, transport) != transport && (d.Transport != TransportSSE || d.URL == ""):
+		return fmt.Errorf(`its "transport" must be %q with a "command", or %q or %q with a "url"`, TransportStdio,
+			TransportHTTP, TransportSSE)
 	case transport == TransportStdio && len(d.HeaderEnv) > 0:
 		return errors.New(`"header_env" needs a "url"`)
 	case transport == TransportHTTP && len(d.Args)+len(d.EnvFromEnv)+len(d.Cwd) > 0:
@@ -89,7 +90,8 @@ func (d Dynamic) Needs() []string {
 func (d Dynamic) Resolve(variables map[string]string) Server {
 	server := Server{
 		Name: d.Name, Command: d.Command, Args: d.Args, Dir: d.Cwd, URL: d.URL, Isolation: d.Isolation,
-		Env: map[string]string{}, Headers: map[string]string{},
+		Env: map[string]string{}, Headers: map[string]string{}, SSE: d.Transport == TransportSSE,
+		OAuth: OAuth{ClientID: variables["OAUTH_CLIENT_ID"], ClientSecret: variables["OAUTH_CLIENT_SECRET"]},
 	}
 	for _, name := range d.Needs() {
 		if _, set := variables[name]; !set {

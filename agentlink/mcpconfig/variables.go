@@ -3,30 +3,53 @@ package mcpconfig
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/nexusd/nexusd/internal/home"
 )
 
-// Anything else in braces, such as a script's ${a[0]}, is left as it is.
-var variable = regexp.MustCompile(`\$\{(?:(env|input):)?([A-Za-z_/][\w.-]*)(:-[^}]*)?\}`)
+var (
+	// Anything else in braces, such as a script's ${a[0]}, is left as it is.
+	variable = regexp.MustCompile(`\$\{(?:(env|input):)?([A-Za-z_/][\w.-]*)(:-[^}]*)?\}|\$([A-Za-z_]\w*)`)
+	// onlyVariable is a value such as "$KEY" or "Bearer $KEY", which nobody means literally.
+	onlyVariable = regexp.MustCompile(`^(\w+ )?\$([A-Za-z_]\w*)$`)
+	notInName    = regexp.MustCompile(`\W`)
+)
 
-// expander fills in the ${...} variables of the editors, and keeps the first failure.
+// expander fills in the variables of one entry, and keeps the first failure.
 type expander struct {
-	workspace string
-	used      []string // the environment's variables
-	err       error
+	*file
+	// own are the entry's variables, once they are known.
+	own  map[string]string
+	used []string // the environment's variables
+	err  error
 }
 
-func (x *expander) expand(text string) string {
+func (x *expander) expand(text string) string { return x.expandIn(text, x.editor == gemini) }
+
+// expandIn fills in ${NAME}, and with bare also $NAME, which stays as it is if NAME is not set.
+func (x *expander) expandIn(text string, bare bool) string {
+	if x.editor == codex || x.editor == zed {
+		return text
+	}
 	return variable.ReplaceAllStringFunc(text, func(match string) string {
 		parts := variable.FindStringSubmatch(match)
-		value, err := x.lookup(parts[1], parts[2])
+		isBare := parts[4] != ""
+		if isBare && !bare {
+			return match
+		}
+		value, err := x.lookup(parts[1], parts[2]+parts[4])
 		if fallback, ok := strings.CutPrefix(parts[3], ":-"); ok {
 			return cmp.Or(value, fallback)
+		}
+		// Claude Desktop has no variables, so there an unknown one is a shell script's own.
+		if err != nil && (isBare || x.editor == claudeDesktop) {
+			return match
 		}
 		x.err = cmp.Or(x.err, err)
 		return value
@@ -36,16 +59,23 @@ func (x *expander) expand(text string) string {
 func (x *expander) lookup(source, name string) (string, error) {
 	switch source + ":" + name {
 	case "input:" + name:
-		return "", fmt.Errorf("${input:%s} needs an editor to ask for it; set a variable and write ${env:NAME}", name)
-	case ":workspaceFolder":
-		return x.workspace, nil
+		return x.input(name)
+	case ":workspaceFolder", ":workspaceRoot":
+		return x.folder, nil
 	case ":workspaceFolderBasename":
-		return filepath.Base(x.workspace), nil
+		return filepath.Base(x.folder), nil
 	case ":userHome":
 		return os.UserHomeDir()
 	case ":pathSeparator", ":/":
 		return string(filepath.Separator), nil
 	}
+	if value, ok := x.own[name]; ok && source == "" {
+		return value, nil
+	}
+	return x.fromEnvironment(name)
+}
+
+func (x *expander) fromEnvironment(name string) (string, error) {
 	x.used = append(x.used, name)
 	value, ok := os.LookupEnv(name)
 	if !ok {
@@ -54,10 +84,23 @@ func (x *expander) lookup(source, name string) (string, error) {
 	return value, nil
 }
 
+// input stands in for VS Code's prompt.
+func (x *expander) input(id string) (string, error) {
+	name := "MCP_INPUT_" + strings.ToUpper(notInName.ReplaceAllString(id, "_"))
+	if value, err := x.fromEnvironment(name); err == nil {
+		return value, nil
+	}
+	if value, ok := x.inputDefaults[id]; ok {
+		return value, nil
+	}
+	return "", fmt.Errorf("${input:%s} needs an editor to ask for it; set the variable %s instead", id, name)
+}
+
 func (x *expander) expandValues(values map[string]scalar) map[string]string {
 	expanded := make(map[string]string, len(values))
-	for name, value := range values {
-		expanded[name] = x.expand(string(value))
+	for _, name := range slices.Sorted(maps.Keys(values)) { // in order, so that the same file gives the same Server
+		value := string(values[name])
+		expanded[name] = x.expandIn(value, x.editor == gemini || onlyVariable.MatchString(value))
 	}
 	return expanded
 }
@@ -76,103 +119,5 @@ func (x *expander) expandPath(path string) string {
 	if path == "" || filepath.IsAbs(path) {
 		return path
 	}
-	return filepath.Join(x.workspace, path)
-}
-
-const quotes = "\"'`"
-
-var (
-	lineBreaks       = strings.NewReplacer("\r\n", "\n", "\r", "\n")
-	quotedLineBreaks = strings.NewReplacer(`\n`, "\n", `\r`, "\r")
-)
-
-// parseEnvFile follows VS Code: nothing is expanded, a # outside quotes starts a comment, and a line
-// that sets nothing is skipped. It also takes a quoted value of several lines, which VS Code would cut.
-func parseEnvFile(text string) (map[string]string, error) {
-	env := map[string]string{}
-	lines := strings.Split(lineBreaks.Replace(text), "\n")
-	for i := 0; i < len(lines); i++ {
-		line := strings.TrimPrefix(strings.TrimSpace(lines[i]), "export ")
-		separator := indexUnquoted(line, "=:")
-		if separator >= 0 && line[0] != '#' {
-			name, value := strings.TrimSpace(line[:separator]), strings.TrimSpace(line[separator+1:])
-			more := continuation(value, lines[i+1:])
-			if len(more) > 0 {
-				value += "\n" + strings.Join(more, "\n")
-			}
-			if name != "" {
-				env[name] = envValue(value)
-			}
-			line = name + value
-			i += len(more)
-		}
-		if strings.Contains(line, "\x00") {
-			return nil, fmt.Errorf("line %d has a NUL character; save the file as UTF-8", i+1)
-		}
-	}
-	return env, nil
-}
-
-// indexUnquoted finds the first of chars outside quotes.
-func indexUnquoted(text, chars string) int {
-	for i := 0; i < len(text); i++ {
-		if strings.IndexByte(chars, text[i]) >= 0 {
-			return i
-		}
-		if strings.IndexByte(quotes, text[i]) >= 0 {
-			length := closingQuote(text[i+1:], text[i])
-			if length < 0 {
-				break
-			}
-			i += 1 + length
-		}
-	}
-	return -1
-}
-
-func closingQuote(text string, quote byte) int {
-	for i := range len(text) {
-		if text[i] == quote && (i == 0 || text[i-1] != '\\') {
-			return i
-		}
-	}
-	return -1
-}
-
-// continuation returns the lines that belong to a value whose opening quote is closed at the end of a later line.
-func continuation(value string, following []string) []string {
-	if value == "" || strings.IndexByte(quotes, value[0]) < 0 || closingQuote(value[1:], value[0]) >= 0 {
-		return nil
-	}
-	// In DIR="C:\logs\" the last quote closes, backslash or not.
-	if len(value) > 1 && value[len(value)-1] == value[0] {
-		return nil
-	}
-	for i, line := range following {
-		end := closingQuote(line, value[0])
-		if end < 0 {
-			continue
-		}
-		rest := strings.TrimSpace(line[end+1:])
-		if rest == "" || strings.HasPrefix(line[end+1:], " #") {
-			return following[:i+1]
-		}
-		break
-	}
-	return nil
-}
-
-func envValue(value string) string {
-	if comment := indexUnquoted(value, "#"); comment >= 0 {
-		value = value[:comment]
-	}
-	value = strings.TrimSpace(value)
-	last := len(value) - 1
-	switch {
-	case last < 1 || value[0] != value[last] || strings.IndexByte(quotes, value[0]) < 0:
-		return value
-	case value[0] == '"':
-		return quotedLineBreaks.Replace(value[1:last])
-	}
-	return value[1:last]
+	return filepath.Join(x.folder, path)
 }

@@ -35,6 +35,9 @@ func Version(linked string) string {
 // ErrReported ends a command with status 1 after it has printed the problem itself.
 var ErrReported = errors.New("already reported")
 
+// OtherHome is the annotation of a command that acts for another account, and so expands ~ in dirFlag itself.
+const OtherHome = "other-home"
+
 // Main runs root and exits. Each flag can also be set by a variable: envPrefix
 // and the flag's name in capitals. dirFlag names the flag that must not be empty.
 // The first SIGINT or SIGTERM ends the command's context; a second ends the process.
@@ -56,6 +59,9 @@ func Main(root *cobra.Command, envPrefix, dirFlag string) {
 		dir := root.PersistentFlags().Lookup(dirFlag)
 		if !completes && dir.Value.String() == "" {
 			return fmt.Errorf("--%s is needed: it is empty, or this user has no home folder", dirFlag)
+		}
+		if cmd.Annotations[OtherHome] != "" {
+			return nil
 		}
 		return dir.Value.Set(home.Expand(dir.Value.String()))
 	}

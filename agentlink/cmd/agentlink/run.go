@@ -4,7 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/signal"
 	"slices"
+	"syscall"
 
 	"github.com/spf13/cobra"
 
@@ -39,6 +41,9 @@ func runCommand(stateDir *string) *cobra.Command {
 			return err
 		}
 		warnAboutRisks(config)
+		reload := make(chan os.Signal, 1)
+		signal.Notify(reload, syscall.SIGHUP)
+		config.Reload = reload
 		defer cliutil.TuneGC(12 << 20)()
 		return agentlink.Run(cmd.Context(), config)
 	}
@@ -48,7 +53,8 @@ func runCommand(stateDir *string) *cobra.Command {
 // addRunFlags adds the flags of "run", and returns the function that makes a Config of them.
 func addRunFlags(cmd *cobra.Command, stateDir *string) func(args []string) (agentlink.Config, error) {
 	config := agentlink.Config{Version: cliutil.Version(version)}
-	var configFile, isolation string
+	var configFiles []string
+	var isolation string
 	var showStderr bool
 	flags := cmd.Flags()
 	flags.StringArrayVar(&config.Shares, "share", nil,
@@ -57,7 +63,8 @@ func addRunFlags(cmd *cobra.Command, stateDir *string) func(args []string) (agen
 		"also share hidden files and folders, such as .ssh and .env")
 	flags.StringVar(&isolation, "isolation", "",
 		`"credential" gives each credential its own process of the command after "--"`)
-	flags.StringVar(&configFile, "mcp-config", "", "attach the MCP servers in a Claude, Cursor or VS Code `file`")
+	flags.StringArrayVar(&configFiles, "mcp-config", nil,
+		"attach the MCP servers in an editor's `file`, and follow its changes (repeatable)")
 	flags.StringVar(&config.Transport, "transport", wire.TransportTCP,
 		"tcp, or quic for calls over links that roam or drop out")
 	flags.BoolVar(&config.AllowRemoteManage, "allow-remote-manage", false,
@@ -71,16 +78,14 @@ func addRunFlags(cmd *cobra.Command, stateDir *string) func(args []string) (agen
 				`unexpected argument %q: a folder goes after --share, and a server's command after "--"`, args[0])
 		}
 		config.StateDir = *stateDir
-		configFile = home.Expand(configFile)
 		if config.Log, err = cliutil.Logger(cmd); err != nil {
 			return config, err
 		}
-		// All of these hold keys, and --share ~ would reach them.
-		config.Private = slices.Concat([]string{configFile}, cliutil.UsualDirs("agentlink"),
-			cliutil.UsualDirs("nexusd"))
-		if configFile != "" {
-			if config.Servers, err = mcpconfig.Load(configFile); err != nil {
-				return config, err
+		// These hold keys, and --share ~ would reach them.
+		config.Private = slices.Concat(cliutil.UsualDirs("agentlink"), cliutil.UsualDirs("nexusd"))
+		for _, path := range configFiles {
+			if path != "" {
+				config.ConfigFiles = append(config.ConfigFiles, home.Expand(path))
 			}
 		}
 		if len(args) > 0 {
@@ -109,7 +114,7 @@ func warnAboutRisks(config agentlink.Config) {
 	}
 	if config.AllowRemoteManage {
 		config.Log.Warn().Msg("--allow-remote-manage: whoever controls the broker can run any program as this user")
-	} else if len(config.Shares)+len(config.Servers) == 0 {
+	} else if len(config.Shares)+len(config.Servers)+len(config.ConfigFiles) == 0 {
 		config.Log.Warn().Msg(`nothing is exposed: add --share, --mcp-config or a server's command after "--"`)
 	}
 }

@@ -23,6 +23,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/internal/private"
 	"github.com/nexusd/nexusd/agentlink/internal/service"
 	"github.com/nexusd/nexusd/agentlink/internal/upstream"
+	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/internal/home"
 )
@@ -106,7 +107,8 @@ func installCommand(stateDir *string) *cobra.Command {
 		Long: "Install and start a service that does what \"agentlink run\" would with the same flags, in place of " +
 			"an earlier one.\n" +
 			"It is your own user's service. With sudo, and on Windows, it is a system service that runs as --user.",
-		Example: strings.ReplaceAll(runExamples, " run ", " service install "),
+		Example:     strings.ReplaceAll(runExamples, " run ", " service install "),
+		Annotations: map[string]string{cliutil.OtherHome: "true"},
 	}
 	configure := addRunFlags(cmd, stateDir)
 	var runFlags []*pflag.Flag
@@ -119,17 +121,20 @@ func installCommand(stateDir *string) *cobra.Command {
 		if spec.User, err = serviceAccount(*userName); err != nil {
 			return err
 		}
-		if spec.User != nil { // ~ and ${userHome} are the account's, not root's
-			if err := os.Setenv("HOME", spec.User.HomeDir); err != nil {
+		if spec.User != nil { // ~ and ${userHome} are the account's, not the administrator's
+			if err := home.Set(spec.User.HomeDir); err != nil {
 				return err
 			}
 		}
-		if spec.StateDir, err = filepath.Abs(stateDirOf(cmd, spec.User)); err != nil {
+		if spec.StateDir, err = filepath.Abs(home.Expand(stateDirOf(cmd, spec.User))); err != nil {
 			return err
 		}
 		*stateDir = spec.StateDir
 		config, err := configure(args)
 		if err != nil {
+			return err
+		}
+		if config.Servers, err = allServers(config); err != nil {
 			return err
 		}
 		if err := checkServiceConfig(config, spec.User, len(args) > 0); err != nil {
@@ -168,6 +173,19 @@ func install(cmd *cobra.Command, spec service.Spec) error {
 			fmt.Fprintln(w, installed.Note)
 		}
 	})
+}
+
+// allServers lists the files' servers, and then the command's.
+func allServers(config agentlink.Config) ([]mcpconfig.Server, error) {
+	var lists [][]mcpconfig.Server
+	for _, path := range config.ConfigFiles {
+		servers, err := mcpconfig.Load(path)
+		if err != nil {
+			return nil, err
+		}
+		lists = append(lists, servers)
+	}
+	return append(mcpconfig.Merge(lists...), config.Servers...), nil
 }
 
 // checkServiceConfig finds now what would otherwise show only in the service's log.

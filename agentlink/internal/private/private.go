@@ -2,8 +2,10 @@
 package private
 
 import (
+	"encoding/json"
 	"fmt"
 	"os"
+	"path/filepath"
 
 	"github.com/nexusd/nexusd/internal/atomicfile"
 )
@@ -30,6 +32,27 @@ func CreateTemp(dir, pattern string) (atomicfile.File, error) {
 		file.Discard()
 	}
 	return file, err
+}
+
+// TempPrefix begins the name of a file that WriteJSON has not finished. A crash may leave one behind.
+const TempPrefix = ".draft-"
+
+// WriteJSON replaces a file that holds a secret, and makes its folder if need be.
+func WriteJSON(path string, value any) error {
+	dir := filepath.Dir(path)
+	if err := MkdirAll(dir); err != nil {
+		return err
+	}
+	temp, err := CreateTemp(dir, TempPrefix+"*")
+	if err != nil {
+		return err
+	}
+	defer temp.Discard()
+	if err := json.NewEncoder(temp).Encode(value); err != nil {
+		return err
+	}
+	defer atomicfile.SyncDir(dir) // the change is made even where this fails
+	return temp.Commit(path)
 }
 
 // ReadFile reads a secret, and closes it to others again if it is a copy that lost its permissions on the way.

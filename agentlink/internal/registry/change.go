@@ -3,20 +3,12 @@ package registry
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
-	"encoding/json"
-	"errors"
-	"fmt"
 	"maps"
-	"os"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
 
-	"github.com/nexusd/nexusd/agentlink/internal/private"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
-	"github.com/nexusd/nexusd/internal/atomicfile"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -55,7 +47,7 @@ func (r *Registry) Add(ctx context.Context, server mcpconfig.Dynamic) (Summary, 
 	}
 	rec := record{Name: server.Name, Added: &server, Disabled: server.Enabled != nil && !*server.Enabled}
 	server.Enabled = nil
-	server.Transport = mcpconfig.TransportOf(server.URL)
+	server.Transport = cmp.Or(server.Transport, mcpconfig.TransportOf(server.URL))
 	return r.change(ctx, func(now *snapshot) (*entry, error) {
 		if now.byName[rec.Name] != nil || rec.Name == wire.BuiltinServer {
 			return nil, fault.New(fault.Conflict,
@@ -132,7 +124,7 @@ func (r *Registry) editVariable(
 	return err
 }
 
-// Remove stops an added server, and forgets it with its variables.
+// Remove stops an added server, and forgets it with its variables and tokens.
 func (r *Registry) Remove(name string) error {
 	r.changeMu.Lock()
 	defer r.changeMu.Unlock()
@@ -146,6 +138,12 @@ func (r *Registry) Remove(name string) error {
 			"The MCP server %q is in the node's own configuration, which agentlink never rewrites. "+
 				"Disable it instead.", name)
 	}
+	if e.oauth != nil {
+		err = e.oauth.SignOut()
+	}
+	if err != nil {
+		return r.saveError(err)
+	}
 	if err := e.remove(r.opts.Dir); err != nil {
 		return r.saveError(err)
 	}
@@ -157,6 +155,17 @@ func (r *Registry) Remove(name string) error {
 
 // Refresh returns a server's tools as it lists them now.
 func (r *Registry) Refresh(ctx context.Context, name string) (Summary, []mcp.Raw, error) {
+	e, err := r.findRunning(name)
+	if err == nil {
+		err = e.server.Refresh(ctx)
+	}
+	if err != nil {
+		return Summary{}, nil, err
+	}
+	return e.summary(), e.server.State().Tools, nil
+}
+
+func (r *Registry) findRunning(name string) (*entry, error) {
 	e, err := r.current.Load().find(name)
 	switch {
 	case err != nil:
@@ -164,13 +173,8 @@ func (r *Registry) Refresh(ctx context.Context, name string) (Summary, []mcp.Raw
 		err = fault.New(fault.Conflict, "The MCP server %q is disabled. Enable it first.", name)
 	case e.server == nil:
 		err = r.requireManage("Starting an added MCP server")
-	default:
-		err = e.server.Refresh(ctx)
 	}
-	if err != nil {
-		return Summary{}, nil, err
-	}
-	return e.summary(), e.server.State().Tools, nil
+	return e, err
 }
 
 func (s *snapshot) find(name string) (*entry, error) {
@@ -242,93 +246,4 @@ func (r *Registry) saveError(err error) error {
 	r.opts.Upstream.Log.Error().Err(err).Msg("cannot save a change to an MCP server")
 	return fault.New(fault.Unavailable,
 		"The node cannot write to its state directory, so nothing was changed. agentlink's log there has the cause.")
-}
-
-const (
-	recordFormat = 1
-	tempPrefix   = ".draft-"
-)
-
-// record is all that the broker has said about one server. It is one file, so
-// that a change is one rename, and no server's file holds another's variables.
-type record struct {
-	Format int    `json:"format"`
-	Name   string `json:"name"`
-	// Added is nil for a server of the node's user.
-	Added     *mcpconfig.Dynamic `json:"added,omitempty"`
-	Disabled  bool               `json:"disabled,omitempty"`
-	Variables map[string]string  `json:"variables,omitempty"`
-}
-
-// file is hashed, because a user's own names may hold any character, or differ only in case.
-func (rec record) file() string {
-	origin := "added"
-	hash := sha256.Sum256([]byte(rec.Name))
-	if rec.Added == nil {
-		origin = "local"
-	}
-	return fmt.Sprintf("%s-%x.json", origin, hash[:12])
-}
-
-func readRecords(dir string) ([]record, error) {
-	entries, err := os.ReadDir(dir)
-	if err != nil && !errors.Is(err, os.ErrNotExist) {
-		return nil, err
-	}
-	var records []record
-	for _, entry := range entries {
-		path := filepath.Join(dir, entry.Name())
-		switch {
-		case strings.HasPrefix(entry.Name(), tempPrefix):
-			_ = os.Remove(path) // a crash left it; the next start tries again
-		case filepath.Ext(path) == ".json":
-			rec, err := readRecord(path)
-			if err != nil {
-				return nil, err
-			}
-			records = append(records, rec)
-		}
-	}
-	slices.SortFunc(records, func(a, b record) int { return cmp.Compare(a.Name, b.Name) })
-	return records, nil
-}
-
-func readRecord(path string) (rec record, err error) {
-	data, err := private.ReadFile(path)
-	if err != nil {
-		return rec, err
-	}
-	err = json.Unmarshal(data, &rec)
-	if rec.Format > recordFormat {
-		return rec, fmt.Errorf("%s was written by a newer agentlink; upgrade this one", path)
-	}
-	if err != nil || rec.file() != filepath.Base(path) || rec.Added != nil && rec.Added.Name != rec.Name {
-		return rec, fmt.Errorf("%s is damaged; remove it, and set that MCP server up again", path)
-	}
-	return rec, nil
-}
-
-func (rec record) save(dir string) error {
-	if err := private.MkdirAll(dir); err != nil {
-		return err
-	}
-	temp, err := private.CreateTemp(dir, tempPrefix+"*")
-	if err != nil {
-		return err
-	}
-	defer temp.Discard()
-	rec.Format = recordFormat
-	if err := json.NewEncoder(temp).Encode(rec); err != nil {
-		return err
-	}
-	defer atomicfile.SyncDir(dir) // the change is made even where this fails
-	return temp.Commit(filepath.Join(dir, rec.file()))
-}
-
-func (rec record) remove(dir string) error {
-	defer atomicfile.SyncDir(dir) // the change is made even where this fails
-	if err := os.Remove(filepath.Join(dir, rec.file())); !errors.Is(err, os.ErrNotExist) {
-		return err
-	}
-	return nil
 }

@@ -5,15 +5,12 @@ package registry
 import (
 	"context"
 	"errors"
-	"fmt"
 	"maps"
-	"net/url"
-	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/nexusd/nexusd/agentlink/internal/oauth"
 	"github.com/nexusd/nexusd/agentlink/internal/upstream"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -29,6 +26,8 @@ const startTimeout = 3 * time.Second
 type Options struct {
 	// Dir holds the records. It is made at the first change.
 	Dir string
+	// OAuthDir holds the tokens of servers that the owner has signed in to.
+	OAuthDir string
 	// Local are the servers that the node's user attached.
 	Local []mcpconfig.Server
 	// AllowManage lets the broker choose what runs, and with which variables.
@@ -57,38 +56,17 @@ type entry struct {
 	local  *mcpconfig.Server // nil for an added server
 	server *upstream.Server  // nil unless it runs
 	stop   func()            // returns when the server has ended
+	// history is nil unless it runs, or ran until it was disabled.
+	history *upstream.History
+	oauth   *oauth.Client // nil without a URL
 }
 
 // Open reads what the broker has changed, and starts nothing.
 func Open(opts Options) (*Registry, error) {
-	records, err := readRecords(opts.Dir)
+	r := &Registry{opts: opts}
+	entries, err := r.arrange(opts.Local)
 	if err != nil {
 		return nil, err
-	}
-	r := &Registry{opts: opts}
-	var entries []*entry
-	taken := map[string]bool{"": true, wire.BuiltinServer: true}
-	for _, local := range opts.Local {
-		if taken[local.Name] {
-			return nil, fmt.Errorf("the MCP server name %q is empty or taken; choose another", local.Name)
-		}
-		e := &entry{record: record{Name: local.Name}, local: &local}
-		isItsRecord := func(rec record) bool { return rec.Name == local.Name && rec.Added == nil }
-		if i := slices.IndexFunc(records, isItsRecord); i >= 0 {
-			e.record = records[i]
-		}
-		entries = append(entries, e)
-		taken[local.Name] = true
-	}
-	for _, rec := range records {
-		switch {
-		case rec.Added == nil:
-		case taken[rec.Name]:
-			opts.Upstream.Log.Warn().Str("server", rec.Name).
-				Msg("an MCP server that the broker added is left out, because one of yours has its name")
-		default:
-			entries = append(entries, &entry{record: rec})
-		}
 	}
 	r.publish(entries)
 	return r, nil
@@ -134,10 +112,25 @@ func (r *Registry) publish(entries []*entry) {
 // launch starts the server of rec, if it is to run.
 func (r *Registry) launch(rec record, local *mcpconfig.Server) *entry {
 	e := &entry{record: rec, local: local}
+	config := r.resolve(e)
+	if old := r.current.Load().byName[rec.Name]; old != nil {
+		e.history = old.history
+		if r.resolve(old).URL == config.URL { // it may be in the middle of a refresh or a sign-in
+			e.oauth = old.oauth
+		}
+	}
+	if e.oauth == nil && config.URL != "" {
+		e.oauth = oauth.Open(r.opts.OAuthDir, config, r.opts.Upstream.Log)
+	}
 	if rec.Disabled || local == nil && !r.opts.AllowManage {
 		return e
 	}
-	e.server = upstream.New(r.resolve(e), r.opts.Upstream)
+	opts := r.opts.Upstream
+	if oauth.Applies(config) {
+		opts.OAuth = e.oauth
+	}
+	e.server = upstream.New(config, opts)
+	e.history = e.server.History()
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	running.Go(func() { e.server.Run(ctx) })
@@ -201,115 +194,4 @@ func (r *Registry) Call(ctx context.Context, call wire.Call, notify wire.Notify)
 		err = errTimedOut
 	}
 	return result, err
-}
-
-// Summary is a server's state, as the runtime API shows it.
-type Summary struct {
-	Name        string `json:"name"`
-	Description string `json:"description"`
-	Transport   string `json:"transport"`
-	// Source is "local" for a server of the node's user, and "standalone" for an added one.
-	Source    string `json:"source_type"`
-	Enabled   bool   `json:"enabled"`
-	Status    string `json:"status"`
-	ToolCount int    `json:"tool_count"`
-	LastError string `json:"last_error,omitempty"`
-}
-
-// Variable is a name, and whether it has a value.
-type Variable struct {
-	Key        string `json:"key"`
-	Configured bool   `json:"configured"`
-}
-
-// AllowsManage reports whether the broker may add servers and set variables.
-func (r *Registry) AllowsManage() bool { return r.opts.AllowManage }
-
-// List describes every server, also those that do not run.
-func (r *Registry) List() []Summary {
-	list := []Summary{}
-	for _, e := range r.current.Load().entries {
-		list = append(list, e.summary())
-	}
-	return list
-}
-
-// Inspect returns a server's state, and its definition less all that may be secret.
-func (r *Registry) Inspect(name string) (Summary, mcpconfig.Dynamic, error) {
-	e, err := r.current.Load().find(name)
-	if err != nil {
-		return Summary{}, mcpconfig.Dynamic{}, err
-	}
-	return e.summary(), e.definition(), nil
-}
-
-// Variables lists those that a server has, and those that it lacks.
-func (r *Registry) Variables(name string) ([]Variable, error) {
-	e, err := r.current.Load().find(name)
-	if err != nil {
-		return nil, err
-	}
-	configured := map[string]bool{}
-	values := e.Variables
-	if e.local != nil {
-		values = r.resolve(e).Env
-	} else {
-		for _, key := range e.Added.Needs() {
-			configured[key] = false
-		}
-	}
-	for key := range values {
-		configured[key] = true
-	}
-	list := []Variable{}
-	for _, key := range slices.Sorted(maps.Keys(configured)) {
-		list = append(list, Variable{key, configured[key]})
-	}
-	return list, nil
-}
-
-func (e *entry) summary() Summary {
-	definition := e.definition()
-	summary := Summary{
-		Name: e.Name, Description: definition.Description, Transport: definition.Transport, Source: "standalone",
-		Enabled: !e.Disabled, Status: "idle",
-	}
-	if e.local != nil {
-		summary.Source = "local"
-	}
-	if e.server != nil {
-		state := e.server.State()
-		summary.Status = state.Status
-		summary.ToolCount = len(state.Tools)
-		summary.LastError = state.Error
-	} else if !e.Disabled {
-		summary.Status = wire.ServerFailed
-		summary.LastError = "the broker added it, and agentlink now runs without --allow-remote-manage"
-	}
-	return summary
-}
-
-// definition leaves out a local server's arguments, into which its file may have expanded a key.
-func (e *entry) definition() (d mcpconfig.Dynamic) {
-	if e.local == nil {
-		d = *e.Added
-	} else {
-		program, _, _ := strings.Cut(e.local.Command, " ")
-		d = mcpconfig.Dynamic{
-			Name: e.Name, Transport: mcpconfig.TransportOf(e.local.URL), URL: e.local.URL, Command: program,
-		}
-		d.Isolation = e.local.Isolation
-	}
-	d.URL = origin(d.URL)
-	d.Enabled = new(!e.Disabled)
-	return d
-}
-
-// origin drops the path too, where some services put the key.
-func origin(address string) string {
-	u, err := url.Parse(address)
-	if err != nil || u.Host == "" {
-		return ""
-	}
-	return u.Scheme + "://" + u.Host
 }

@@ -91,6 +91,7 @@ StartLimitIntervalSec=0
 [Service]
 Type=exec
 %sExecStart=%s
+ExecReload=/bin/sh -c 'kill -HUP $MAINPID'
 Restart=on-failure
 RestartSec=5
 KillMode=mixed

@@ -19,7 +19,7 @@ const maxPath = 4096
 // Folders is a set of shared folders.
 type Folders struct {
 	folders     []folder
-	private     []string
+	private     func() []string
 	shareHidden bool
 }
 
@@ -29,11 +29,10 @@ type folder struct {
 	root  *os.Root
 }
 
-// Open shares dirs. The files and folders in private stay out of reach, wherever
+// Open shares dirs. The files and folders that private lists at any time stay out of reach, wherever
 // they lie and by whatever name they are asked for. So do hidden ones below a share, without shareHidden.
-func Open(dirs, private []string, shareHidden bool) (*Folders, error) {
-	// /proc holds this process's memory and environment.
-	f := &Folders{private: append(slices.Clone(private), "/proc"), shareHidden: shareHidden}
+func Open(dirs []string, private func() []string, shareHidden bool) (*Folders, error) {
+	f := &Folders{private: private, shareHidden: shareHidden}
 	for _, dir := range dirs {
 		if err := f.add(dir); err != nil {
 			f.Close()
@@ -87,7 +86,8 @@ type privateSet []fs.FileInfo
 
 // privateFiles looks afresh each time, because saving a file replaces it.
 func (f *Folders) privateFiles() (set privateSet) {
-	for _, path := range f.private {
+	// /proc holds this process's memory and environment.
+	for _, path := range append(f.private(), "/proc") {
 		if info, err := os.Stat(path); err == nil {
 			set = append(set, info)
 		}
@@ -186,9 +186,9 @@ func split(path string) []string {
 // withoutPath strips the operation and path from an error, for messages that name the path.
 func withoutPath(err error) error {
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
-		return pathErr.Err
+		err = pathErr.Err
 	}
-	return err
+	return home.ExplainDenial(err)
 }
 
 // maxReplacements bounds the tries at a name that keeps getting another file while it is opened.

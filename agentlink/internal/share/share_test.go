@@ -41,7 +41,7 @@ func newHome(t *testing.T) (folders *Folders, base string) {
 		os.Symlink("../outside", at("home/out")), os.Symlink(".config/state", at("home/alias")),
 		os.Symlink("loop", at("home/loop")), os.Link(identity, at("home/hard")), syscall.Mkfifo(at("home/pipe"), 0o600),
 	)
-	folders, err := Open([]string{at("home"), at("second")}, []string{filepath.Dir(identity), identity}, true)
+	folders, err := Open([]string{at("home"), at("second")}, privateFiles(filepath.Dir(identity), identity), true)
 	check(t, err)
 	t.Cleanup(folders.Close)
 	return folders, base
@@ -98,7 +98,7 @@ func TestNoPathReachesASecret(t *testing.T) {
 }
 
 func TestSharingEverythingStillHidesThisProcess(t *testing.T) {
-	folders, err := Open([]string{"/"}, nil, true)
+	folders, err := Open([]string{"/"}, privateFiles(), true)
 	check(t, err)
 	defer folders.Close()
 	if got := read(folders, "/proc/self/environ"); !strings.HasPrefix(got, "cannot open") {
@@ -174,3 +174,5 @@ func TestTextIsPagedOnWholeCharacters(t *testing.T) {
 		t.Error(got)
 	}
 }
+
+func privateFiles(paths ...string) func() []string { return func() []string { return paths } }

@@ -52,6 +52,7 @@ type Tunnel struct {
 	generation uint64             // counts this process's hellos
 	changed    chan struct{}      // the manifest may have changed
 	flush      chan chan struct{} // asks the link to send the manifest, and then to close the channel
+	publicURL  atomic.Value       // a string
 }
 
 // New checks the options, and dials nothing yet.
@@ -94,6 +95,12 @@ func (t *Tunnel) Run(ctx context.Context) {
 	if next != nil {
 		_ = next.Close() // never used
 	}
+}
+
+// PublicURL is the address at which browsers reach the broker. It is empty until a broker has said so.
+func (t *Tunnel) PublicURL() string {
+	address, _ := t.publicURL.Load().(string)
+	return address
 }
 
 // MaxResult is the broker's limit on a result, or zero before the first link.
@@ -177,6 +184,7 @@ func (l *link) run(ctx context.Context, session wire.Session) (err error) {
 	l.redial.reset()
 	l.redial.hints.Store(&welcome.FleetHints)
 	l.timing = welcome.Timing
+	l.publicURL.Store(welcome.PublicURL)
 	l.conn.SetPeerFeatures(welcome.Features)
 	l.conn.SetTiming(welcome.Timing)
 	l.conn.SetLimit(welcome.MaxRequest + wire.Slack)

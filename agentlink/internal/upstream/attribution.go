@@ -50,11 +50,11 @@ func sameClient(a, b wire.Client) bool { return a.Credential == b.Credential && 
 
 // candidatesFor returns the requests that may have caused a question or log message: one client's, the best first.
 // during is the id of the request on whose own response it came, if it did.
-func (s *session) candidatesFor(during mcp.Raw, asks bool) ([]*client, *mcp.Error) {
+func (s *session) candidatesFor(during int64, asks bool) ([]*client, *mcp.Error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if during != nil {
-		if p := s.pending[string(during)]; p != nil && p.client != nil {
+	if during != 0 {
+		if p := s.pending[during]; p != nil && p.client != nil {
 			return []*client{p.client}, nil
 		}
 		return nil, nil
@@ -109,9 +109,9 @@ func (c *client) canAnswer(q question) bool {
 	return c.interaction != nil && mcp.CanAnswer(c.Capabilities, q.Method, mcp.AsObject(q.Params))
 }
 
-func (s *session) forwardQuestion(message mcp.Message, during mcp.Raw) (refusal *mcp.Error) {
+func (s *session) forwardQuestion(message mcp.Message, during int64) (refusal *mcp.Error) {
 	q := question{Message: message}
-	if during == nil {
+	if during == 0 {
 		q.lastCandidate = s.lastID.Load()
 	}
 	candidates, unknown := s.candidatesFor(during, true)
@@ -143,7 +143,7 @@ func (s *session) forwardQuestion(message mcp.Message, during mcp.Raw) (refusal 
 }
 
 // forwardLog gives a log message to its call or, while no call runs, to the streams that may receive it.
-func (s *session) forwardLog(params mcp.Object, during mcp.Raw) {
+func (s *session) forwardLog(params mcp.Object, during int64) {
 	candidates, unknown := s.candidatesFor(during, false)
 	at := slices.IndexFunc(candidates, func(c *client) bool { return c.LogLevel != "" })
 	switch {
@@ -151,7 +151,7 @@ func (s *session) forwardLog(params mcp.Object, during mcp.Raw) {
 		s.warnShared()
 	case at >= 0:
 		candidates[at].notify(mcp.LogMessage, params.JSON())
-	case unknown == nil && len(candidates) == 0 && during == nil:
+	case unknown == nil && len(candidates) == 0 && during == 0:
 		s.mu.Lock()
 		served := s.served
 		s.mu.Unlock()

@@ -4,10 +4,9 @@ import (
 	"bufio"
 	"bytes"
 	"errors"
-	"io"
+	"math"
 	"regexp"
 	"strconv"
-	"time"
 
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -27,8 +26,8 @@ func readLine(r *bufio.Reader, limit func() int) (line []byte, cut bool, err err
 		part, err := r.ReadSlice('\n')
 		line = append(line, part...)
 		cut = cut || len(line) > limit()
-		if cut && len(line) > 2*keptEndSize {
-			line = append(line[:keptEndSize:keptEndSize], line[len(line)-keptEndSize:]...)
+		if cut {
+			line = keepEnds(line)
 		}
 		if !errors.Is(err, bufio.ErrBufferFull) {
 			return line, cut, err
@@ -36,95 +35,43 @@ func readLine(r *bufio.Reader, limit func() int) (line []byte, cut bool, err err
 	}
 }
 
-const optionalVersion = `(?:"jsonrpc"\s*:\s*"2.0"\s*,\s*)?`
+func keepEnds(text []byte) []byte {
+	if len(text) <= 2*keptEndSize {
+		return text
+	}
+	return append(text[:keptEndSize:keptEndSize], text[len(text)-keptEndSize:]...)
+}
+
+// requestID reads an id or progress token of ours, which servers give back as 2, 2.0 or "2". It is zero for any other.
+func requestID(raw mcp.Raw) int64 {
+	number, _ := strconv.ParseFloat(string(bytes.Trim(raw, `"`)), 64)
+	if number >= 1 && number < 1<<53 && number == math.Trunc(number) {
+		return int64(number)
+	}
+	return 0
+}
+
+const (
+	optionalVersion = `(?:"jsonrpc"\s*:\s*"2.0"\s*,\s*)?`
+	idMember        = `"id"\s*:\s*("?[\d.eE+]+"?)\s*`
+)
 
 // A response has three members, so its id stands before or after the large one.
 var (
 	leadingID = regexp.MustCompile(
-		`^\{\s*` + optionalVersion + `"id"\s*:\s*(\d+)\s*,\s*` + optionalVersion + `"(?:result|error)"`)
+		`^\{\s*` + optionalVersion + idMember + `,\s*` + optionalVersion + `"(?:result|error)"`)
 	leadingEnd = regexp.MustCompile(`^\{\s*` + optionalVersion + `"(?:result|error)"`)
-	trailingID = regexp.MustCompile(`,\s*"id"\s*:\s*(\d+)\s*(?:,\s*"jsonrpc"\s*:\s*"2.0"\s*)?\}\s*$`)
+	trailingID = regexp.MustCompile(`,\s*` + idMember + `(?:,\s*"jsonrpc"\s*:\s*"2.0"\s*)?\}\s*$`)
 )
 
-// responseID finds the id of a response that cannot be parsed, or returns "".
-func responseID(line []byte) string {
+// responseID finds the id of a response that cannot be parsed, or returns zero.
+func responseID(line []byte) int64 {
 	head, tail := line[:min(len(line), keptEndSize)], line[max(len(line)-keptEndSize, 0):]
 	if match := leadingID.FindSubmatch(head); match != nil {
-		return string(match[1])
+		return requestID(match[1])
 	}
 	if match := trailingID.FindSubmatch(tail); match != nil && leadingEnd.Match(head) {
-		return string(match[1])
+		return requestID(match[1])
 	}
-	return ""
-}
-
-// drainTimeout is how long a server has to end its response after the answer, so that the connection can be used again.
-const drainTimeout = 20 * time.Millisecond
-
-// eventStream reads MCP messages from server-sent events.
-type eventStream struct {
-	session *session
-	awaited mcp.Raw // the id of the request that the stream answers, if any
-	lastID  string
-	retry   time.Duration
-}
-
-// read delivers messages until the awaited answer or the end, and closes body.
-// With answered, there is no use in resuming.
-func (e *eventStream) read(body io.ReadCloser) (answered bool, err error) {
-	defer body.Close()
-	in := bufio.NewReaderSize(body, 1<<10)
-	var data []byte
-	for {
-		line, cut, err := readLine(in, e.session.lineLimit)
-		if cut || len(data) > e.session.lineLimit() {
-			return true, wire.ResultTooLarge(e.session.opts.MaxResult())
-		}
-		if errors.Is(err, io.EOF) {
-			return false, errNoAnswer
-		}
-		if err != nil {
-			return false, err
-		}
-		line = bytes.TrimRight(line, "\r\n")
-		if len(line) > 0 {
-			data = e.field(line, data)
-			continue
-		}
-		if answered, err := e.dispatch(data); answered {
-			timer := time.AfterFunc(drainTimeout, func() { _ = body.Close() })
-			defer timer.Stop()
-			_, _ = in.Discard(1 << 10)
-			return true, err
-		}
-		data = nil
-	}
-}
-
-func (e *eventStream) field(line, data []byte) []byte {
-	name, value, _ := bytes.Cut(line, []byte(":"))
-	value = bytes.TrimPrefix(value, []byte(" "))
-	switch string(name) {
-	case "data":
-		if data == nil {
-			return value
-		}
-		return append(append(data, '\n'), value...)
-	case "id":
-		e.lastID = string(value)
-	case "retry":
-		if ms, err := strconv.ParseUint(string(value), 10, 16); err == nil {
-			e.retry = max(time.Duration(ms)*time.Millisecond, minRestartDelay)
-		}
-	}
-	return data
-}
-
-func (e *eventStream) dispatch(data []byte) (answered bool, err error) {
-	message, malformed := mcp.ParseMessage(data)
-	if malformed != nil {
-		return e.awaited != nil && responseID(data) == string(e.awaited), errMalformed
-	}
-	e.session.receive(message, e.awaited)
-	return e.awaited != nil && message.Method == "" && bytes.Equal(message.ID, e.awaited), nil
+	return 0
 }

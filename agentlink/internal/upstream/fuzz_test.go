@@ -43,7 +43,7 @@ func withCalls(t *testing.T, second string) (*session, *process) {
 		c := &client{wantsProgress: true, mayAsk: true, notify: notifier(credential), request: int64(i + 1)}
 		c.Client = wire.Client{Credential: credential, LogLevel: "debug", Capabilities: mcp.Raw(`{"elicitation":{}}`)}
 		c.interaction = &interaction{session: s, client: c, markStale: func() {}}
-		s.pending[string(rune('1'+i))] = &pending{outcome: make(chan outcome, 1), client: c}
+		s.pending[int64(i+1)] = &pending{outcome: make(chan outcome, 1), client: c}
 		s.served.add(credential)
 		t.Cleanup(func() {
 			if credential == "b" && c.interaction.asked > 0 {
@@ -89,7 +89,7 @@ func FuzzEventStream(f *testing.F) {
 	}
 	f.Add([]byte("data: {\"jsonrpc\":\"2.0\",\ndata:\"id\":1,\"result\":{}}\n\ndata\n\n"))
 	f.Fuzz(func(t *testing.T, body []byte) {
-		for _, awaited := range []mcp.Raw{nil, mcp.Raw("1")} {
+		for _, awaited := range []int64{0, 1} {
 			s, _ := withCalls(t, "b")
 			stream := eventStream{session: s, awaited: awaited, retry: minRestartDelay}
 			answered, err := stream.read(io.NopCloser(bytes.NewReader(body)))

@@ -19,10 +19,10 @@ import (
 func newBareSession(t *testing.T) (*session, *process) {
 	s := &session{
 		opts:    Options{MaxResult: func() int64 { return 1 << 20 }, Changed: func() {}},
-		version: mcp.LatestLegacy, pending: map[string]*pending{}, parked: map[string]*parked{},
+		version: mcp.LatestLegacy, pending: map[int64]*pending{}, parked: map[string]*parked{},
 	}
 	s.ctx, s.end = context.WithCancelCause(t.Context())
-	p := &process{session: s, stderr: &startupLog{}, input: inputQueue{filled: make(chan struct{}, 1)}}
+	p := &process{session: s, input: inputQueue{filled: make(chan struct{}, 1)}}
 	s.transport = p
 	return s, p
 }

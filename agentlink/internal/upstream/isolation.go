@@ -89,7 +89,7 @@ func (p *instancePool) call(ctx context.Context, call wire.Call, notify wire.Not
 		if err != nil {
 			return nil, err
 		}
-		if inst, err = p.start(call.Credential, session.version == mcp.Modern); err != nil {
+		if inst, err = p.start(call.Credential, session.protocol); err != nil {
 			return nil, err
 		}
 	}
@@ -137,7 +137,7 @@ func (p *instancePool) release(inst *instance) {
 }
 
 // start is acquire for a credential that may have no instance yet.
-func (p *instancePool) start(credential string, modern bool) (*instance, error) {
+func (p *instancePool) start(credential string, spoken protocol) (*instance, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if inst := p.byCredential[credential]; inst != nil {
@@ -160,7 +160,7 @@ func (p *instancePool) start(credential string, modern bool) (*instance, error) 
 			<-other.done
 		}
 		if ctx.Err() == nil {
-			inst.run(ctx, modern)
+			inst.run(ctx, spoken)
 		}
 	})
 	if !started {

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"io"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -16,6 +17,8 @@ import (
 	"github.com/cenkalti/backoff/v5"
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/agentlink/internal/oauth"
+	"github.com/nexusd/nexusd/agentlink/internal/publish"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -53,7 +56,13 @@ type Options struct {
 	MaxResult func() int64
 	// Stderr, if set, receives all that child processes write there.
 	Stderr io.Writer
+	// Files takes the files that an attached AgentDock publishes.
+	Files *publish.Store
+	// OAuth has the one server's tokens. It is nil if that cannot sign in.
+	OAuth *oauth.Client
 
+	history     *History
+	pingTimeout time.Duration
 	// listChanged, if set, also gets the list changes that a session tells its watchers of.
 	listChanged func(method string, params mcp.Object)
 }
@@ -77,6 +86,8 @@ type Server struct {
 // New returns a server that starts when Run is called.
 func New(config mcpconfig.Server, opts Options) *Server {
 	opts.Log = opts.Log.With().Str("server", config.Name).Logger()
+	opts.history = &History{env: config.Env, changed: opts.Changed}
+	opts.pingTimeout = cmp.Or(opts.pingTimeout, defaultPingTimeout)
 	s := newServer(config, opts, new(atomic.Bool))
 	if config.Isolation.PerCredential() {
 		s.instances = &instancePool{main: s, byCredential: map[string]*instance{}}
@@ -96,11 +107,23 @@ func (s *Server) State() wire.Server {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	state := s.state
-	if s.session != nil && s.session.withheld.Load() {
-		state.Warning = sharedWarning
+	if s.session == nil {
+		return state
+	}
+	state.Status, state.Warning = s.opts.history.condition()
+	if s.opts.OAuth.Needed() {
+		state.Status, state.Warning = wire.ServerAuthRequired, signInWarning
+	}
+	if s.session.withheld.Load() {
+		state.Warning = strings.TrimSpace(state.Warning + " " + sharedWarning)
 	}
 	return state
 }
+
+const signInWarning = `It refuses some calls until the owner signs in with "nexusd mcp authorize NODE SERVER".`
+
+// History stays readable after Run has returned.
+func (s *Server) History() *History { return s.opts.history }
 
 // Run keeps the server running until ctx ends.
 func (s *Server) Run(ctx context.Context) {
@@ -108,23 +131,23 @@ func (s *Server) Run(ctx context.Context) {
 	if s.instances != nil {
 		isolated.Go(func() { s.instances.run(ctx) })
 	}
-	s.run(ctx, true)
+	s.run(ctx, firstProtocol(s.config))
 	isolated.Wait()
+	s.opts.history.close()
 }
 
-// run makes the first handshake with or without a probe for the modern era.
-func (s *Server) run(ctx context.Context, probe bool) {
+// run begins with the protocol spoken, and later with the one that worked last.
+func (s *Server) run(ctx context.Context, spoken protocol) {
 	delays := backoff.ExponentialBackOff{InitialInterval: minRestartDelay, Multiplier: 2, MaxInterval: maxRestartDelay}
 	delays.Reset()
 	for {
 		started := time.Now()
-		session, err := s.start(ctx, probe)
+		session, err := s.start(ctx, spoken)
+		spoken = firstProtocol(s.config)
 		if err == nil {
+			spoken = session.protocol
 			s.trackTools(ctx, session)
 			err = session.close()
-		} else if errors.Is(err, errExited) {
-			// Some legacy servers exit on any first request but initialize.
-			probe = !probe
 		}
 		if ctx.Err() != nil {
 			return
@@ -150,28 +173,42 @@ func sleep(ctx context.Context, d time.Duration, signal <-chan struct{}) bool {
 	return ctx.Err() == nil
 }
 
-func (s *Server) start(ctx context.Context, probe bool) (*session, error) {
+// start tries each protocol that a handshake suggests, once.
+func (s *Server) start(ctx context.Context, spoken protocol) (*session, error) {
 	if problem := cmp.Or(s.config.Problem, s.config.Isolation.Check()); problem != nil {
 		return nil, problem
 	}
-	session, err := newSession(s.config, s.opts)
+	var first error
+	for tried := map[protocol]bool{}; !tried[spoken]; {
+		tried[spoken] = true
+		session, err := s.open(ctx, spoken)
+		reopen, again := errors.AsType[reopenError](err)
+		if !again || ctx.Err() != nil {
+			return session, err
+		}
+		first = cmp.Or(first, err)
+		spoken = reopen.with
+	}
+	return nil, first
+}
+
+func (s *Server) open(ctx context.Context, spoken protocol) (*session, error) {
+	session, err := newSession(s.config, s.opts, spoken)
 	if err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, startTimeout, errors.New("it did not answer the MCP handshake"))
 	defer cancel()
-	err = session.handshake(ctx, probe)
+	err = session.handshake(ctx)
 	brokerID := mcp.AsObject(session.info).Text(wire.BrokerIDField)
 	if err == nil && brokerID != "" && brokerID == s.opts.BrokerID {
 		err = errOwnBroker
 	} else if err == nil {
+		session.startListening(ctx)
 		err = s.list(ctx, session)
 	}
 	if err != nil {
 		_ = session.close() // err says more
-		if output := session.transport.startupOutput(); output != "" && err.Error() != s.State().Error {
-			s.opts.Log.Warn().Str("stderr", output).Msg("MCP server wrote this before it failed to start")
-		}
 		return nil, err
 	}
 	s.opts.Log.Info().Int("tools", len(s.State().Tools)).Str("protocol", session.version).Msg("MCP server is ready")
@@ -182,7 +219,7 @@ func (s *Server) start(ctx context.Context, probe bool) (*session, error) {
 func (s *Server) trackTools(ctx context.Context, session *session) {
 	stop := context.AfterFunc(ctx, func() { session.end(ctx.Err()) })
 	defer stop()
-	session.workers.Go(session.listen)
+	session.workers.Go(session.monitor)
 	for {
 		select {
 		case <-session.ctx.Done():
@@ -225,9 +262,15 @@ func (s *Server) list(ctx context.Context, session *session) error {
 
 func (s *Server) failed(err error, wasReady bool) {
 	if wasReady || err.Error() != s.State().Error {
-		s.opts.Log.Warn().Err(err).Msg("MCP server is down; it will be tried again")
+		s.opts.Log.Warn().Err(err).Msg(`MCP server is down, and will be tried again; see "nexusd mcp logs"`)
 	}
-	s.update(nil, !wasReady, func(state *wire.Server) { state.Status, state.Error = wire.ServerFailed, err.Error() })
+	s.opts.history.addFailure(err, wasReady)
+	status := wire.ServerFailed
+	if NeedsSignIn(err) {
+		status = wire.ServerAuthRequired
+	}
+	s.update(nil, !wasReady, func(state *wire.Server) { state.Status, state.Error = status, err.Error() })
+	s.opts.history.changed() // an instance's own state is shown nowhere
 }
 
 func (s *Server) update(session *session, attempted bool, change func(*wire.Server)) {
@@ -240,82 +283,6 @@ func (s *Server) update(session *session, attempted bool, change func(*wire.Serv
 	}
 	s.mu.Unlock()
 	s.opts.Changed()
-}
-
-// Call runs a tool, or another request. A JSON-RPC error of the server comes as an *mcp.Error.
-func (s *Server) Call(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {
-	// The broker may still have the list from before the entry was changed.
-	if call.Method == "" && !s.config.Offers(call.Tool) {
-		return nil, fault.New(fault.UnknownTool, "The node no longer has the tool %q. List the tools again.", call.Tool)
-	}
-	if s.instances != nil {
-		return s.instances.call(ctx, call, notify)
-	}
-	return s.call(ctx, call, notify)
-}
-
-func (s *Server) call(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {
-	for retried := false; ; retried = true {
-		session, err := s.ready(ctx)
-		if err != nil {
-			return nil, err
-		}
-		result, err := session.relay(ctx, call, notify)
-		_, coded := errors.AsType[*fault.Error](err)
-		_, notRun := errors.AsType[notRunError](err)
-		switch {
-		case err == nil || isRefusal(err) || coded:
-			return result, err
-		case s.retired.Load():
-			return nil, s.stopped(!notRun)
-		case ctx.Err() != nil:
-			return result, err
-		case !notRun:
-			return nil, fault.New(fault.OutcomeUnknown,
-				"The MCP server %q failed during the call (%v). The call may have run: check before repeating it.",
-				s.config.Name, err)
-		case retried || session.ctx.Err() == nil: // only a new session could answer otherwise
-			return nil, s.unavailable(err.Error())
-		}
-	}
-}
-
-// ready returns a live session, waiting for one start if there is none.
-func (s *Server) ready(ctx context.Context) (*session, error) {
-	if s.retired.Load() {
-		return nil, s.stopped(false)
-	}
-	session, attempt := s.current()
-	if session != nil {
-		return session, nil
-	}
-	clock.Wake(s.retry)
-	live := sleep(ctx, callTimeout, attempt)
-	if s.retired.Load() {
-		return nil, s.stopped(false)
-	}
-	if !live {
-		return nil, ctx.Err()
-	}
-	if session, _ := s.current(); session != nil {
-		return session, nil
-	}
-	return nil, s.unavailable(cmp.Or(s.State().Error, "it is still starting"))
-}
-
-func (s *Server) current() (*session, <-chan struct{}) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.session == nil || s.session.ctx.Err() != nil {
-		return nil, s.attempt
-	}
-	return s.session, nil
-}
-
-func (s *Server) unavailable(cause string) error {
-	return fault.New(fault.ServerUnavailable,
-		"The MCP server %q is not available (%s). The call did not run; agentlink's log on that node has more.",
-		s.config.Name, cause)
 }
 
 // AwaitStart returns when the server's first start has an outcome, or ctx ends.
@@ -333,6 +300,7 @@ func (s *Server) Refresh(ctx context.Context) error {
 	s.mu.Lock()
 	session, attempt := s.session, s.attempt
 	s.mu.Unlock()
+	s.opts.OAuth.SetNeeded(false)
 	if session != nil {
 		clock.Wake(session.changed)
 	} else {
@@ -351,17 +319,4 @@ func (s *Server) Refresh(ctx context.Context) error {
 		return fault.New(fault.ServerUnavailable,
 			"The MCP server %q has not listed its tools yet. They will appear when it does.", s.config.Name)
 	}
-}
-
-// Retire refuses new calls, and has those that fail from now on give the stop as their cause.
-func (s *Server) Retire() { s.retired.Store(true) }
-
-func (s *Server) stopped(mayHaveRun bool) error {
-	if mayHaveRun {
-		return fault.New(fault.OutcomeUnknown,
-			"The owner stopped or restarted the MCP server %q during the call. "+
-				"The call may have run: check before repeating it.", s.config.Name)
-	}
-	return fault.New(fault.ServerUnavailable,
-		"The owner has stopped the MCP server %q, or is restarting it. The call did not run.", s.config.Name)
 }

@@ -5,14 +5,12 @@ import (
 	"context"
 	"errors"
 	"net/http"
-	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
-	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/group"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -31,9 +29,6 @@ type transport interface {
 	send(ctx context.Context, credential string, message mcp.Message, header http.Header) error
 	// retract takes a request back, if it has not left yet.
 	retract(credential string, id mcp.Raw) bool
-
-	// startupOutput is what the server wrote to stderr before it was first called.
-	startupOutput() string
 	close()
 }
 
@@ -46,12 +41,15 @@ func (e notRunError) Unwrap() error { return e.error }
 type session struct {
 	opts      Options
 	transport transport
-	http      *httpTransport // the transport, or nil if that is a process
+	http      *streamable // the transport, or nil if it is another
+	remote    *httpClient // nil for a process
 	ctx       context.Context
 	end       context.CancelCauseFunc
 	changed   chan struct{} // the tool list may be out of date
+	suspect   chan struct{} // the server should be probed
 	workers   group.Group
 	lastID    atomic.Int64
+	received  atomic.Int64                                 // counts the server's messages
 	headers   atomic.Pointer[map[string][]mcp.ParamHeader] // by tool
 	// toolsNotified is set when the server says that its tools have changed.
 	toolsNotified atomic.Bool
@@ -62,13 +60,15 @@ type session struct {
 	logLevel   string
 
 	// Set by the handshake.
+	protocol     protocol
 	version      string
 	instructions string
 	capabilities mcp.Object
 	info         mcp.Raw
 
 	mu                     sync.Mutex
-	pending                map[string]*pending
+	pending                map[int64]*pending
+	hold                   chan struct{}            // set while new calls must wait
 	parked                 map[string]*parked       // by requestState
 	subscriptions          map[string]*subscription // by URI
 	watchers               []*watcher               // replaced, never changed in place
@@ -87,20 +87,26 @@ type outcome struct {
 	err    error
 }
 
-func newSession(config mcpconfig.Server, opts Options) (*session, error) {
+func newSession(config mcpconfig.Server, opts Options, p protocol) (_ *session, err error) {
 	s := &session{
-		opts: opts, changed: make(chan struct{}, 1),
-		pending: map[string]*pending{}, parked: map[string]*parked{}, subscriptions: map[string]*subscription{},
+		opts: opts, protocol: p, changed: make(chan struct{}, 1), suspect: make(chan struct{}, 1),
+		pending: map[int64]*pending{}, parked: map[string]*parked{}, subscriptions: map[string]*subscription{},
 	}
 	s.ctx, s.end = context.WithCancelCause(context.Background())
-	var err error
-	if config.URL != "" {
-		s.http, err = newHTTPTransport(config, s)
-		s.transport = s.http
-	} else {
+	if config.URL == "" {
 		s.transport, err = startProcess(config, s)
+		return s, err
 	}
-	return s, err
+	if s.remote, err = newHTTPClient(config, s); err != nil {
+		return nil, err
+	}
+	if p == oldSSE {
+		s.transport = &sseTransport{httpClient: s.remote}
+	} else {
+		s.http = newStreamable(s.remote)
+		s.transport = s.http
+	}
+	return s, nil
 }
 
 // close ends the session and returns why it ended.
@@ -132,23 +138,49 @@ type request struct {
 	acknowledged func()
 }
 
-// request sends r under a fresh id, which is also its progress token.
+// request is exchange, and finds out whether a failure over HTTP has cost the session.
 func (s *session) request(ctx context.Context, r request) (mcp.Raw, error) {
-	number := s.lastID.Add(1)
-	id := strconv.FormatInt(number, 10)
-	p := &pending{make(chan outcome, 1), r.client, r.acknowledged}
-	s.mu.Lock()
-	s.pending[id] = p
-	if r.client != nil {
-		r.client.request = number
-		r.credential = r.client.Credential
-		s.served.add(r.credential)
+	result, err := s.exchange(ctx, r)
+	if err != nil && s.remote != nil && ctx.Err() == nil {
+		err = s.explain(ctx, err)
 	}
-	s.mu.Unlock()
-	defer s.takePending(id)
+	return result, err
+}
 
-	message := mcp.Message{ID: mcp.Raw(id), Method: r.method, Params: s.withMeta(r, id).JSON()}
-	err := s.transport.send(ctx, r.credential, message, s.header(r))
+// register gives a request its id. A client's waits while calls are held.
+func (s *session) register(ctx context.Context, p *pending) (id int64, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if p.client != nil {
+		if err := s.awaitRelease(ctx); err != nil {
+			return 0, err
+		}
+	}
+	id = s.lastID.Add(1)
+	s.pending[id] = p
+	if p.client != nil {
+		p.client.request = id
+		s.served.add(p.client.Credential)
+	}
+	return id, nil
+}
+
+// exchange sends r under a fresh id, which is also its progress token, and waits for the answer.
+func (s *session) exchange(ctx context.Context, r request) (mcp.Raw, error) {
+	p := &pending{make(chan outcome, 1), r.client, r.acknowledged}
+	id, err := s.register(ctx, p)
+	if err != nil {
+		return nil, err
+	}
+	defer s.takePending(id)
+	if r.client != nil {
+		r.credential = r.client.Credential
+	}
+	message := mcp.Message{ID: strconv.AppendInt(nil, id, 10), Method: r.method}
+	if params := s.withMeta(r, message.ID); len(params) > 0 {
+		message.Params = params.JSON()
+	}
+	err = s.transport.send(ctx, r.credential, message, s.header(r))
 	if err == nil {
 		select {
 		case got := <-p.outcome:
@@ -172,8 +204,7 @@ func (s *session) request(ctx context.Context, r request) (mcp.Raw, error) {
 	}
 	// Over modern HTTP, closing the response was the cancel.
 	if (r.client != nil || r.acknowledged != nil && s.ctx.Err() == nil) && (s.http == nil || r.version != mcp.Modern) {
-		params := mcp.Object{{Name: "requestId", Value: message.ID}, {Name: "reason", Value: mcp.Quote(cancelReason)}}
-		s.sendNotice(r.credential, mcp.Message{Method: mcp.Cancelled, Params: params.JSON()})
+		s.cancelRequest(message.ID)
 	}
 	return nil, context.Cause(ctx)
 }
@@ -183,7 +214,7 @@ func (s *session) ownRequest(ctx context.Context, method string, params mcp.Obje
 	return s.request(ctx, request{version: s.version, method: method, params: params})
 }
 
-func (s *session) withMeta(r request, id string) mcp.Object {
+func (s *session) withMeta(r request, id mcp.Raw) mcp.Object {
 	var c client
 	if r.client != nil {
 		c = *r.client
@@ -193,7 +224,7 @@ func (s *session) withMeta(r request, id string) mcp.Object {
 	}
 	meta := r.params.Object("_meta")
 	if c.wantsProgress {
-		meta.Set("progressToken", mcp.Raw(id))
+		meta.Set("progressToken", id)
 	}
 	if r.version == mcp.Modern {
 		meta.Set(mcp.MetaVersion, mcp.Quote(r.version))
@@ -236,7 +267,7 @@ func (s *session) sendNotice(credential string, message mcp.Message) {
 }
 
 // takePending removes a request from the pending ones, and returns it.
-func (s *session) takePending(id string) *pending {
+func (s *session) takePending(id int64) *pending {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	p := s.pending[id]
@@ -244,7 +275,7 @@ func (s *session) takePending(id string) *pending {
 	return p
 }
 
-func (s *session) complete(id string, got outcome) {
+func (s *session) complete(id int64, got outcome) {
 	if p := s.takePending(id); p != nil {
 		p.outcome <- got
 	}
@@ -266,65 +297,4 @@ type client struct {
 	// interaction is nil for a client that cannot be asked.
 	interaction *interaction
 	request     int64 // its id; guarded by session.mu
-}
-
-// isOwnMethod reports whether a request is ours, printed by a server that logs its input.
-func isOwnMethod(method string) bool {
-	return mcp.IsRelayed(method) || slices.Contains([]string{
-		"initialize", "server/discover", mcp.Listen, "tools/list", mcp.CallTool, "logging/setLevel",
-		"resources/subscribe", "resources/unsubscribe",
-	}, method)
-}
-
-// receive takes each message that the server sends. during is the id of the
-// request on whose own response it came, if it did.
-func (s *session) receive(message mcp.Message, during mcp.Raw) {
-	switch {
-	case message.Error != nil:
-		s.complete(string(message.ID), outcome{err: message.Error})
-	case message.Method == "":
-		s.complete(string(message.ID), outcome{result: message.Result})
-	case !message.IsRequest():
-		s.receiveNotice(message.Method, mcp.AsObject(message.Params), during)
-	case message.Method == "ping":
-		s.sendNotice("", mcp.Message{ID: message.ID, Result: mcp.Raw("{}")})
-	case !isOwnMethod(message.Method):
-		if refusal := s.forwardQuestion(message, during); refusal != nil {
-			s.sendNotice("", mcp.Message{ID: message.ID, Error: refusal})
-		}
-	}
-}
-
-func (s *session) find(id mcp.Raw) *pending {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.pending[string(id)]
-}
-
-func (s *session) receiveNotice(method string, params mcp.Object, during mcp.Raw) {
-	subscription := params.Object("_meta").Get(mcp.MetaSubscription)
-	params = withoutMeta(params, mcp.MetaSubscription)
-	switch method {
-	case mcp.Progress:
-		if p := s.find(params.Take("progressToken")); p != nil && p.client != nil && p.client.wantsProgress {
-			p.client.notify(method, params.JSON())
-		}
-	case mcp.LogMessage:
-		s.forwardLog(params, during)
-	case mcp.Cancelled:
-		if params.Text("reason") != cancelReason {
-			s.withdraw(params.Get("requestId"))
-		}
-	case mcp.Acknowledged:
-		if p := s.find(subscription); p != nil && p.acknowledged != nil {
-			p.acknowledged()
-		} else {
-			clock.Wake(s.changed) // the list may have changed before the subscription began
-		}
-	case mcp.ToolsChanged:
-		s.toolsNotified.Store(true)
-		clock.Wake(s.changed)
-	case mcp.PromptsChanged, mcp.ResourcesChanged, mcp.ResourceUpdated:
-		s.broadcast(method, params)
-	}
 }

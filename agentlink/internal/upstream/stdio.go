@@ -6,16 +6,11 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"net/http"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"regexp"
-	"runtime"
-	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,6 +18,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/internal/child"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/home"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -30,7 +26,10 @@ import (
 // exitTimeout is how long a process has for each step of being stopped.
 const exitTimeout = time.Second
 
-var errExited = errors.New("its process ended")
+// exitError is the end of a process that nobody asked to stop.
+type exitError struct{ state *os.ProcessState }
+
+func (e exitError) Error() string { return "its process ended: " + e.state.String() }
 
 // process is the transport to a child's stdin and stdout.
 type process struct {
@@ -39,7 +38,6 @@ type process struct {
 	group   *child.Group
 	stdin   io.WriteCloser
 	stdout  *os.File
-	stderr  *startupLog
 	input   inputQueue
 	drained chan struct{} // closed when stdout has ended
 	exited  chan struct{}
@@ -55,8 +53,7 @@ func startProcess(config mcpconfig.Server, s *session) (transport, error) {
 	}
 	p := &process{
 		session: s, cmd: cmd,
-		stderr: &startupLog{env: config.Env, copyTo: s.opts.Stderr},
-		input:  inputQueue{filled: make(chan struct{}, 1)}, drained: make(chan struct{}), exited: make(chan struct{}),
+		input: inputQueue{filled: make(chan struct{}, 1)}, drained: make(chan struct{}), exited: make(chan struct{}),
 	}
 	// With a pipe of our own, Wait does not cut off the process's final output.
 	stdout, childStdout, err := os.Pipe()
@@ -66,13 +63,13 @@ func startProcess(config mcpconfig.Server, s *session) (transport, error) {
 	defer childStdout.Close()
 	p.stdout = stdout
 	cmd.Stdout = childStdout
-	cmd.Stderr = p.stderr
+	cmd.Stderr = stderrWriter{s.opts.history, s.opts.Stderr}
 	cmd.WaitDelay = exitTimeout
 	if p.stdin, err = p.cmd.StdinPipe(); err == nil {
 		p.group, err = child.Start(p.cmd)
 	}
 	if err != nil {
-		return nil, errors.Join(err, stdout.Close())
+		return nil, errors.Join(home.ExplainDenial(err), stdout.Close())
 	}
 	p.workers.Go(p.write)
 	p.workers.Go(p.read)
@@ -81,10 +78,7 @@ func startProcess(config mcpconfig.Server, s *session) (transport, error) {
 }
 
 func (p *process) send(_ context.Context, credential string, message mcp.Message, _ http.Header) error {
-	switch {
-	case message.Method == mcp.CallTool || mcp.IsRelayed(message.Method) || message.Method == "resources/subscribe":
-		p.stderr.stop()
-	case message.Method == "":
+	if message.Method == "" {
 		p.lastAnswer.Store(new(message.JSON()))
 	}
 	line := queuedLine{text: append(message.JSON(), '\n')}
@@ -139,10 +133,10 @@ func (p *process) read() {
 // without a line break puts its text before the next message.
 func (p *process) handle(line []byte, cut bool) {
 	if message, malformed := mcp.ParseMessage(line); malformed == nil && !cut {
-		p.session.receive(message, nil)
+		p.session.receive(message, 0)
 		return
 	}
-	var brokenID string
+	var brokenID int64
 	for rest, tries := line, 0; tries < maxStarts; rest, tries = rest[1:], tries+1 {
 		start := objectStart.FindIndex(rest)
 		if start == nil {
@@ -153,7 +147,7 @@ func (p *process) handle(line []byte, cut bool) {
 			if message, malformed := mcp.ParseMessage(rest); malformed == nil {
 				// unless it prints what we sent
 				if own := p.lastAnswer.Load(); own == nil || !bytes.Equal(*own, message.JSON()) {
-					p.session.receive(message, nil)
+					p.session.receive(message, 0)
 				}
 				return
 			}
@@ -190,7 +184,7 @@ func (p *process) wait() {
 	close(p.exited)
 	closesWithin(p.drained, exitTimeout)
 	_ = p.stdout.Close()
-	p.session.end(fmt.Errorf("%w: %s", errExited, p.cmd.ProcessState))
+	p.session.end(exitError{p.cmd.ProcessState})
 }
 
 func closesWithin(done <-chan struct{}, timeout time.Duration) bool {
@@ -202,8 +196,6 @@ func closesWithin(done <-chan struct{}, timeout time.Duration) bool {
 	}
 }
 
-func (p *process) startupOutput() string { return p.stderr.text() }
-
 func (p *process) close() {
 	_ = p.stdin.Close()
 	for _, stop := range []func(){p.group.Interrupt, p.group.Kill} {
@@ -214,116 +206,15 @@ func (p *process) close() {
 	p.workers.Wait()
 }
 
-const (
-	startupLogSize = 2 << 10
-	// Shorter values, such as "1" or "true", are no secrets and would mask ordinary text.
-	minSecretLength = 6
-)
-
-// startupLog keeps the end of a child's stderr, to explain a failed start. It
-// stops at the first call, after which a server may print tool arguments.
-type startupLog struct {
-	env    map[string]string
-	copyTo io.Writer
-
-	mu      sync.Mutex
-	tail    []byte
-	stopped bool
+// stderrWriter never fails, since a failure of our own stderr must not reach the child.
+type stderrWriter struct {
+	history *History
+	copyTo  io.Writer // may be nil
 }
 
-func (l *startupLog) Write(p []byte) (int, error) {
-	if l.copyTo != nil {
-		_, _ = l.copyTo.Write(p) // a failure of our stderr must not reach the child
+func (w stderrWriter) Write(p []byte) (int, error) {
+	if w.copyTo != nil {
+		_, _ = w.copyTo.Write(p)
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if !l.stopped {
-		l.tail = append(l.tail, p...)
-		// More than is shown, so that a secret at the cut is still recognised.
-		l.tail = l.tail[max(len(l.tail)-8*startupLogSize, 0):]
-	}
-	return len(p), nil
-}
-
-func (l *startupLog) stop() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.tail = nil
-	l.stopped = true
-}
-
-// text leaves out the values of the server's configured variables.
-func (l *startupLog) text() string {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	text := string(l.tail)
-	for name, value := range l.env {
-		if len(value) >= minSecretLength {
-			text = strings.ReplaceAll(text, value, "$"+name)
-		}
-	}
-	return strings.TrimSpace(text[max(len(text)-startupLogSize, 0):])
-}
-
-// Check says why a server could not be started, as far as that shows without trying.
-func Check(config mcpconfig.Server) error {
-	problem := cmp.Or(config.Problem, config.Isolation.Check())
-	if problem != nil || config.Command == "" {
-		return problem
-	}
-	cmd, err := command(config)
-	if err == nil {
-		_, err = exec.LookPath(cmd.Path)
-	}
-	return err
-}
-
-// command finds the server's program as its own environment would.
-func command(config mcpconfig.Server) (*exec.Cmd, error) {
-	if info, err := os.Stat(config.Dir); config.Dir != "" && (err != nil || !info.IsDir()) {
-		return nil, fmt.Errorf(`its "cwd", %s, is not a folder`, config.Dir)
-	}
-	program := config.Command
-	if filepath.Base(program) == program {
-		for _, dir := range filepath.SplitList(ownPath(config.Env)) {
-			if found, err := exec.LookPath(filepath.Join(dir, config.Command)); err == nil && filepath.IsAbs(found) {
-				program = found
-				break
-			}
-		}
-	} else if !filepath.IsAbs(program) && config.Dir != "" {
-		program = filepath.Join(config.Dir, program)
-	}
-	// What follows a space may be a key, so it is not repeated.
-	if _, err := exec.LookPath(program); err != nil && strings.Contains(config.Command, " ") {
-		return nil, fmt.Errorf(
-			`no program is named "%s ..."; "command" holds only the program, and the rest goes in "args"`,
-			strings.Fields(config.Command + " _")[0])
-	}
-	cmd := exec.Command(program, config.Args...) //nolint:gosec // the owner's command
-	cmd.Dir = config.Dir
-	cmd.Env = childEnv(config.Env)
-	return cmd, nil
-}
-
-// ownPath is the server's PATH, if it has one. Windows spells it Path.
-func ownPath(env map[string]string) string {
-	for name, value := range env {
-		if name == "PATH" || runtime.GOOS == "windows" && strings.EqualFold(name, "PATH") {
-			return value
-		}
-	}
-	return ""
-}
-
-// childEnv is our environment, less the variables of agentlink and nexusd.
-func childEnv(extra map[string]string) []string {
-	env := slices.DeleteFunc(os.Environ(), func(variable string) bool {
-		variable = strings.ToUpper(variable)
-		return strings.HasPrefix(variable, "AGENTLINK_") || strings.HasPrefix(variable, "NEXUS_")
-	})
-	for name, value := range extra {
-		env = append(env, name+"="+value)
-	}
-	return env
+	return w.history.Write(p)
 }

@@ -3,6 +3,8 @@ package cli
 import (
 	"cmp"
 	"errors"
+	"fmt"
+	"os"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -14,7 +16,7 @@ import (
 )
 
 var (
-	serverHeader = []string{"NAME", "STATE", "TRANSPORT", "TOOLS", "SOURCE", "PROBLEM"}
+	serverHeader = []string{"NAME", "STATE", "TRANSPORT", "TOOLS", "SOURCE", "RESTARTS", "PROBLEM"}
 	serverState  = view{text: func(c *Context, answer mcp.Object) {
 		c.Table([][]string{serverHeader, serverRow(answer.Object("server"))})
 	}}
@@ -24,7 +26,11 @@ func mcpCommand() *cobra.Command {
 	return cliutil.Group("mcp", "Manage the MCP servers of a node",
 		mcpAddCommand(), mcpAuthorizeCommand(), mcpEnvCommand(),
 		runtimeCommand("list NODE", "List a node's MCP servers", Call(api.ListServers),
-			listView("servers", "The node has no MCP servers.", serverHeader, serverRow)),
+			view{"servers", printServers}),
+		runtimeCommand("logs NODE SERVER", "Show what a server last wrote to stderr", Call(api.GetServerLog),
+			view{text: printServerLog}),
+		runtimeCommand("deauthorize NODE SERVER", "Have the node forget a server's OAuth tokens",
+			Call(api.DeauthorizeServer), messageView("The node has forgotten its sign-in to %q.\n")),
 		runtimeCommand("inspect NODE SERVER", "Show a server's state and definition", Call(api.GetServer),
 			view{text: printServer}),
 		runtimeCommand("enable NODE SERVER", "Start a disabled server", Call(api.EnableServer), serverState),
@@ -44,13 +50,30 @@ func serverRow(server mcp.Object) []string {
 	}
 	return []string{
 		server.Text("name"), state, server.Text("transport"), field(server, "tool_count"),
-		server.Text("source_type"), server.Text("last_error"),
+		server.Text("source_type"), field(server, "restarts"),
+		cmp.Or(server.Text("last_error"), server.Text("warning")),
+	}
+}
+
+func printServers(c *Context, answer mcp.Object) {
+	PrintList(c, objects(answer.Array("servers")), "The node has no MCP servers.", serverHeader, serverRow)
+	if problem := answer.Text("config_error"); problem != "" {
+		c.Printf("\n%s\n", cliutil.OneLine(problem))
+	}
+}
+
+func printServerLog(c *Context, answer mcp.Object) {
+	if text := answer.Text("stderr"); text != "" {
+		printDocument(c, text)
+	} else {
+		fmt.Fprintln(os.Stderr, "The server has written nothing to stderr.")
 	}
 }
 
 func printServer(c *Context, answer mcp.Object) {
 	printFields(c, append(answer.Object("server"), answer.Object("config")...),
-		"name", "description", "source_type", "plugin_name", "enabled", "status", "last_error", "tool_count",
+		"name", "description", "source_type", "plugin_name", "enabled", "status", "last_error", "warning",
+		"restarts", "last_failure", "last_failure_at", "exit_status", "signed_in", "tool_count",
 		"refreshed_at", "transport", "url", "header_env", "command", "args", "cwd", "env_from_env", "timeout_ms")
 }
 
@@ -76,7 +99,7 @@ func mcpAddCommand() *cobra.Command {
 	cmd.Example = `  nexusd mcp add laptop git -- uvx mcp-server-git
   nexusd mcp add laptop wiki --url https://wiki.example.com/mcp --header-env Authorization=WIKI_AUTH`
 	flags := cmd.Flags()
-	flags.StringVar(&server.URL, "url", "", "the address of a Streamable HTTP server, as the node reaches it")
+	flags.StringVar(&server.URL, "url", "", "the address of an HTTP server, as the node reaches it")
 	flags.StringVar(&server.Description, "description", "", "what the server is for")
 	flags.StringVar(&server.Cwd, "cwd", "", "the `folder` on the node in which the command starts")
 	flags.StringToStringVar(&server.HeaderEnv, "header-env", nil,
@@ -92,11 +115,12 @@ func mcpAddCommand() *cobra.Command {
 
 func mcpAuthorizeCommand() *cobra.Command {
 	var choice api.Authorization
-	const short = "Begin the OAuth sign-in of a server on a newer AgentDock"
+	const short = "Get the address at which to sign in to a server that needs OAuth"
 	cmd := runtimeCommand("authorize NODE SERVER", short, func(c *Context) (mcp.Raw, error) {
 		return api.AuthorizeServer.Send(c, c.Client, choice, c.Args...)
 	}, view{text: printAuthorization})
-	cmd.Flags().StringVar(&choice.CallbackID, "callback", "", "where the browser returns to: local, agentdock or nexus")
+	cmd.Flags().StringVar(&choice.CallbackID, "callback", "",
+		"on an AgentDock, where the browser returns to: local, agentdock or nexus")
 	return cmd
 }
 

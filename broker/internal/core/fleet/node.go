@@ -95,6 +95,8 @@ type storedNode struct {
 // Offer is what a node last said of itself. It never changes.
 type Offer struct {
 	Version, OS, Arch string
+	// Warning is a fault that the node reports of itself as a whole.
+	Warning string
 	*catalog.Set
 }
 
@@ -174,6 +176,9 @@ func (n *Node) Info() Info {
 		n.Record(), n.Link.Status(), offer.Version, offer.OS, offer.Arch, make([]string, len(offer.Tools)),
 		offer.Servers, offer.Rejected,
 	}
+	if info.Online && info.Warning == "" {
+		info.Warning = offer.Warning
+	}
 	for i, tool := range offer.Tools {
 		info.Tools[i] = tool.Name
 	}
@@ -189,7 +194,10 @@ func (n *Node) Summary() wire.NodeStatus {
 	}
 }
 
-const maxLabel = 64
+const (
+	maxLabel   = 64
+	maxWarning = 1_000
+)
 
 // Announce applies what a node says of itself, and keeps it for when the node is offline.
 func (n *Node) Announce(manifest wire.Manifest) error {
@@ -258,5 +266,6 @@ func (n *Node) setOffer(manifest wire.Manifest, hash [sha256.Size]byte) {
 	n.offer.Store(&Offer{
 		Version: catalog.Clip(manifest.Version, maxLabel), OS: catalog.Clip(manifest.OS, maxLabel),
 		Arch: catalog.Clip(manifest.Arch, maxLabel), Set: n.fleet.opts.Catalog.Build(manifest.Servers),
+		Warning: catalog.Clip(manifest.Warning, maxWarning),
 	})
 }

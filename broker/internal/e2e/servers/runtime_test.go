@@ -232,7 +232,9 @@ func TestRuntimeRefusalsNameTheirCause(t *testing.T) {
 	server := mcpconfig.Dynamic{Name: "x", Command: "c", Enabled: new(false)}
 	b.ManageNode("POST mcp", server)
 	refusedOnNode(b, "POST mcp", server, "CONFLICT", "already has")
-	refusedOnNode(b, "POST mcp/x/authorize", nil, "OAuth")
+	refusedOnNode(b, "POST mcp/x/authorize", nil, "CONFLICT", "disabled")
+	refusedOnNode(b, "POST mcp/x/deauthorize", nil, "INVALID_ARGUMENT", "no URL")
+	refusedOnNode(b, "GET mcp/y/logs", nil, "NOT_FOUND")
 	refusedOnNode(b, "PUT mcp/x/env/A", nil, "INVALID_ARGUMENT", `"value"`)
 	refusedOnNode(b, "PUT mcp/x/env/A=b", api.Variable{Value: new("")}, "variable's name")
 	refusedOnNode(b, "PUT mcp/x/env/A", api.Variable{Value: new("\x00")}, "NUL")

@@ -64,6 +64,8 @@ func (s *scriptedServer) serve(conn net.Conn) {
 		case "initialize":
 			s.answer(m, `{"protocolVersion":"`+mock.LegacyRevision+
 				`","capabilities":{"tools":{},"logging":{},"prompts":{},"completions":{}}}`)
+		case "ping":
+			s.answer(m, "{}")
 		case "tools/list":
 			s.answer(m, `{"tools":[`+mock.Definition("t")+`]}`)
 		case "logging/setLevel":

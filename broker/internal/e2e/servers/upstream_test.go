@@ -81,7 +81,7 @@ func TestAnHTTPServerThatRestartedIsInitializedAgain(t *testing.T) {
 	check.Contains(t, b.Call("whoami", `{"node_id":"n"}`).Text(t), "me+ ")
 	b.Call("whoami", `{"node_id":"n","region":"`+strings.Repeat("x", 5<<20)+`"}`).Fails(t, "REQUEST_TOO_LARGE",
 		"did not run")
-	n.Log.Await(t, "HTTP 401 Unauthorized; check its")
+	n.Log.Await(t, "HTTP 401 Unauthorized; sign in with")
 	check.Lacks(t, n.Log.String()+must.Encode(b.NodeInfo("n")), "in-the-url", "the-servers-own")
 }
 
@@ -199,8 +199,10 @@ func TestOneDeadServerAffectsOnlyItsOwnTools(t *testing.T) {
 	b.Call("was_here", `{"node_id":"n"}`).Fails(t, "SERVER_UNAVAILABLE", "exit status 3", "did not run")
 	b.Call("good", `{"node_id":"n"}`).Text(t)
 	check.Contains(t, must.Encode(b.NodeInfo("n").Servers), "executable file not found")
-	n.Log.Await(t, "cannot log in with $API_KEY")
-	check.Lacks(t, n.Log.String(), "sk-very-secret")
+	stderr := b.ManageNode("GET mcp/flaky/logs", nil)
+	check.Contains(t, stderr, "cannot log in with $API_KEY", "exit status 3")
+	check.Lacks(t, stderr+n.Log.String(), "sk-very-secret")
+	check.Lacks(t, n.Log.String(), "cannot log in")
 }
 
 func TestServersWithTheSameToolBothStayReachable(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"net/http"
+	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
@@ -12,6 +13,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // RuntimeRequest is a request to a node's runtime API, which manages its servers, skills and tasks.
@@ -49,6 +51,9 @@ func (t runtimeTarget) authorize(c *state) (Permit, error) {
 	if !c.caller.Scope().AllowsAnyTool() {
 		return nil, fault.New(fault.Forbidden,
 			"A token that is narrowed to some tools, or to reading, makes no node requests.")
+	}
+	if c.caller.Kind != authn.Owner && strings.Contains(c.Runtime.Target, "/runtime/"+wire.LogsArea) {
+		return nil, fault.New(fault.Forbidden, "Only the owner reads a server's stderr.")
 	}
 	if !c.tools.Sees(t.node) {
 		return nil, fault.New(fault.UnknownNode, "There is no node %.100q.", c.Runtime.Node)

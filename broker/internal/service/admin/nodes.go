@@ -19,6 +19,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // Nodes lists the paired nodes. The caller must not change them except through the session.
@@ -178,12 +179,21 @@ func (r Runtime) AddServer(ctx context.Context, server mcpconfig.Dynamic) (mcp.R
 	return r.manageServer(ctx, "add", server.Name, mcp.AsObject(mcp.Encode(server)))
 }
 
-// ControlServer takes the action "enable", "disable", "refresh" or "remove".
+// ServerLog returns the end of a server's stderr, which only agentlink keeps.
+func (r Runtime) ServerLog(ctx context.Context, name string) (mcp.Raw, error) {
+	if node, err := r.session.parts.Fleet.Find(r.node); err == nil && node.Record().Kind != wire.NodeKind {
+		return nil, fault.New(fault.NotFound,
+			"This node runs AgentDock, which keeps no server's stderr for the broker.")
+	}
+	return r.get(ctx, nil, wire.LogsArea, name)
+}
+
+// ControlServer takes the action "enable", "disable", "refresh", "auth_clear" or "remove".
 func (r Runtime) ControlServer(ctx context.Context, name, action string) (mcp.Raw, error) {
 	return r.manageServer(ctx, action, name, nil)
 }
 
-// AuthorizeServer begins a server's OAuth sign-in on an AgentDock. callbackID may be empty.
+// AuthorizeServer begins a server's OAuth sign-in. callbackID may be empty.
 func (r Runtime) AuthorizeServer(ctx context.Context, name, callbackID string) (mcp.Raw, error) {
 	var fields mcp.Object
 	if callbackID != "" {

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/http"
@@ -43,6 +44,7 @@ const (
 	versionMismatch
 	sharedIdentity
 	serverDown
+	configFault
 	rejectedTools
 	numConditions
 )
@@ -63,7 +65,9 @@ var problems = [numConditions]struct{ label, fix string }{
 		`Upgrade the older end; "nexusd node list" names it for each.`},
 	sharedIdentity: {"Two processes share the identity of", "Stop one of them, or pair it anew as a node of its own."},
 	serverDown: {"With an MCP server that is down",
-		`"nexusd mcp list NODE" gives each cause, and "nexusd mcp refresh NODE SERVER" tries again.`},
+		`"nexusd mcp list NODE" gives each cause, "nexusd mcp logs NODE SERVER" the server's own words, ` +
+			`and "nexusd mcp refresh NODE SERVER" tries again.`},
+	configFault: {"With an MCP config that cannot be applied", "Correct the file on the node, and save it again."},
 	rejectedTools: {"With tools that are set aside",
 		`"nexusd node list" gives each reason. Mend the tool's definition in its server.`},
 }
@@ -184,8 +188,12 @@ func (s *survey) add(node *fleet.Node, r reply) {
 	}
 	s.slowest = max(s.slowest, r.took)
 	offer := node.Offer()
-	if i := slices.IndexFunc(offer.Servers, func(s catalog.Server) bool { return s.Error != "" }); i >= 0 {
-		s.groups[serverDown].add(name, fmt.Sprintf("%q: %s", offer.Servers[i].Name, offer.Servers[i].Error))
+	if i := slices.IndexFunc(offer.Servers, catalog.Server.Failing); i >= 0 {
+		server := offer.Servers[i]
+		s.groups[serverDown].add(name, fmt.Sprintf("%q: %s", server.Name, cmp.Or(server.Error, server.Warning)))
+	}
+	if offer.Warning != "" {
+		s.groups[configFault].add(name, offer.Warning)
 	}
 	if i := slices.IndexFunc(offer.Rejected, func(t catalog.RejectedTool) bool { return !t.Central }); i >= 0 {
 		s.groups[rejectedTools].add(name, fmt.Sprintf("%q: %s", offer.Rejected[i].Tool, offer.Rejected[i].Reason))

@@ -43,7 +43,7 @@ func registerNodePages(add func(string, handler, actions)) {
 	add(serversPath+"/add", withNode(showServerForm), actions{"add": changeNode(addServer)})
 	control := changeNode(controlServer)
 	add(serverPath, fromNode("server.html", loadServer), actions{
-		"enable": control, "disable": control, "refresh": control, "remove": control,
+		"enable": control, "disable": control, "refresh": control, "remove": control, "auth_clear": control,
 		"authorize": changeNode(authorizeServer), "set": changeNode(setVariable), "unset": changeNode(unsetVariable),
 	})
 	add(nodesPath+"/{node}/glance", showSummary, nil)
@@ -232,7 +232,8 @@ var states = map[string]state{
 	"failed": {"Failed", "bad"},
 	"ready":  {"Ready", "good"}, "idle": {"Idle", ""}, "starting": {"Starting", ""}, "error": {"Failing", "bad"},
 	"disabled": {"Disabled", "warn"}, "auth_required": {"Needs a sign-in", "warn"},
-	"authorizing": {"Signing in", "warn"},
+	"authorizing": {"Signing in", "warn"}, "unresponsive": {"Not answering", "bad"},
+	"unstable": {"Keeps crashing", "bad"},
 }
 
 func stateOf(status string) state {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
+	"github.com/nexusd/nexusd/internal/cmdline"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 	"github.com/nexusd/nexusd/sdk/page"
@@ -154,7 +155,10 @@ func loadServers(ctx context.Context, n nodeRequest) (map[string]any, error) {
 	got, err := asObject(n.runtime().Servers(ctx))
 	servers, pager := paginate(n.request, got.List("servers"), 50)
 	anyStarting := slices.ContainsFunc(servers, starting)
-	return map[string]any{"Servers": servers, "Pager": pager, "Locked": got.locked(), "Starting": anyStarting}, err
+	return map[string]any{
+		"Servers": servers, "Pager": pager, "Locked": got.locked(), "Starting": anyStarting,
+		"ConfigError": got.Text("config_error"),
+	}, err
 }
 
 func loadServer(ctx context.Context, n nodeRequest) (map[string]any, error) {
@@ -165,6 +169,13 @@ func loadServer(ctx context.Context, n nodeRequest) (map[string]any, error) {
 	server := got.Object("server")
 	content := map[string]any{
 		"Server": server, "Config": got.Object("config"), "Locked": got.locked(), "Starting": starting(server),
+	}
+	// Only an agentlink that keeps its servers' stderr counts their restarts.
+	if server.Text("restarts") != "" && got.Object("config").Text("command") != "" {
+		content["Log"], err = asObject(n.runtime().ServerLog(ctx, n.Query("name")))
+		if err != nil {
+			content["NoLog"] = fault.Public(ctx, err)
+		}
 	}
 	environment, err := asObject(n.runtime().Variables(ctx, n.Query("name")))
 	if err != nil {
@@ -204,6 +215,8 @@ func controlServer(ctx context.Context, n nodeRequest) error {
 	switch action {
 	case "refresh":
 		return n.reload(err, "The server has listed its tools again.")
+	case "auth_clear":
+		return n.reload(err, "The node has forgotten the sign-in.")
 	case "remove":
 		return n.finish(err, n.Link(serversPath), "The server is removed.")
 	}
@@ -286,13 +299,16 @@ func (r *request) readServerForm() (server mcpconfig.Dynamic, err error) {
 		server.HeaderEnv = sources
 		return server, nil
 	}
-	words, err := splitCommand(value("command"))
+	words, ok := cmdline.Split(value("command"))
+	if !ok {
+		return server, fault.New(fault.InvalidArgument, "The command has a quote that is not closed.")
+	}
 	if len(words) > 0 {
 		server.Command, server.Args = words[0], words[1:]
 	}
 	server.Cwd = value("cwd")
 	server.EnvFromEnv = sources
-	return server, err
+	return server, nil
 }
 
 var sourceLine = regexp.MustCompile(`^([\w.-]+)\s*[:=]\s*(.*)$`)
@@ -323,21 +339,3 @@ func parseSources(text string) (sources map[string]string, kept string, err erro
 var errSource = fault.New(fault.InvalidArgument,
 	`Each line needs a name, "=" and the name of a variable, as in Authorization=WIKI_AUTH. `+
 		"Set the variable's value once the server is added.")
-
-var (
-	commandWord = regexp.MustCompile(`(?:"[^"]*"|'[^']*'|[^\s"'])+`)
-	quotedPart  = regexp.MustCompile(`"([^"]*)"|'([^']*)'`)
-)
-
-// splitCommand groups by quotes, and joins continued lines. Unlike a shell it keeps
-// every other backslash, because the node may run Windows.
-func splitCommand(line string) (words []string, err error) {
-	line = strings.ReplaceAll(line, " \\\n", " ")
-	if strings.TrimSpace(commandWord.ReplaceAllString(line, "")) != "" {
-		return nil, fault.New(fault.InvalidArgument, "The command has a quote that is not closed.")
-	}
-	for _, word := range commandWord.FindAllString(line, -1) {
-		words = append(words, quotedPart.ReplaceAllString(word, "$1$2"))
-	}
-	return words, nil
-}

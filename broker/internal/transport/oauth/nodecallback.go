@@ -3,6 +3,7 @@ package oauth
 import (
 	"fmt"
 	"net/http"
+	"net/url"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
@@ -13,10 +14,21 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // NodeCallbackPattern is the redirect URI that a node gives the OAuth provider of one of its MCP servers.
-const NodeCallbackPattern = "GET /oauth/mcp/nodes/{node}/callback"
+const NodeCallbackPattern = "GET " + wire.OAuthPath + "{node}" + wire.OAuthCallback
+
+// NodeDocumentPattern is a node's client id at a provider that registers no clients.
+const NodeDocumentPattern = "GET " + wire.OAuthPath + "{node}" + wire.OAuthDocument
+
+// NodeDocument serves that client ID metadata document. Whether the node exists is not told.
+func NodeDocument(publicURL string) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		web.JSON(w, http.StatusOK, wire.NewOAuthClient(publicURL, url.PathEscape(r.PathValue("node"))))
+	}
+}
 
 const maxCallback = 16 << 10
 
@@ -44,7 +56,7 @@ func NodeCallback(nodes *fleet.Fleet, calls *call.Pipeline) http.HandlerFunc {
 		case !tries.Allow(throttle.Source(r)):
 			return fault.New(fault.RateLimited,
 				"Too many sign-ins have come from this address. Load this page again in a few seconds.")
-		case node == nil || node.ID != r.PathValue("node") || !node.Record().CallsBack():
+		case node == nil || node.ID != r.PathValue("node"):
 			return errNotAccepted
 		}
 		anonymous := authn.NewPrincipal(r.Context(), "public", "", "OAuth callback",
@@ -54,6 +66,10 @@ func NodeCallback(nodes *fleet.Fleet, calls *call.Pipeline) http.HandlerFunc {
 		})
 		if err != nil || !mcp.AsObject(result).Flag("accepted") {
 			return errNotAccepted
+		}
+		tries.Reset(throttle.Source(r)) // it knew the state
+		if failure := mcp.AsObject(result).Text("failure"); failure != "" {
+			return fault.New(fault.InvalidArgument, "The sign-in failed: %.500s. Start it again.", failure)
 		}
 		return nil
 	}

@@ -143,7 +143,7 @@ func (c *connection) register(hello wire.Hello) error {
 	hints := hub.hints()
 	c.SetPeerFeatures(hello.Features)
 	err = p.attach(c, hello, wire.Welcome{
-		Epoch: hub.epoch, Name: name, Timing: hub.Timing, FleetHints: hints,
+		Epoch: hub.epoch, Name: name, Timing: hub.Timing, FleetHints: hints, PublicURL: hub.PublicURL,
 		Features: wire.Features(), MaxRequest: hub.MaxRequest, MaxResult: hub.MaxResult,
 	})
 	if err != nil {

@@ -13,78 +13,26 @@ import (
 )
 
 const (
-	// probeTimeout is how long a server has to answer server/discover before initialize is tried.
-	probeTimeout  = time.Second
 	relistenAfter = time.Second
+	// streamHeadStart is how long the first request waits for the stream on which some servers answer.
+	streamHeadStart = 250 * time.Millisecond
 	// pollEvery applies to an HTTP server that has no stream for list changes.
 	pollEvery = 30 * time.Second
 	maxPages  = 10_000
 )
 
-// handshake learns the server's era. Without probe it starts as a legacy client.
-func (s *session) handshake(ctx context.Context, probe bool) error {
-	probeCtx, cancel := context.WithTimeout(ctx, probeTimeout)
-	defer cancel()
-	if probe && s.discover(probeCtx) == nil {
-		return nil
-	}
-	err := s.initialize(ctx)
-	// A modern server that was only slow to start refuses initialize.
-	if err != nil && s.ctx.Err() == nil && s.discover(ctx) == nil {
-		return nil
-	}
-	return err
-}
-
-func (s *session) discover(ctx context.Context) error {
-	raw, err := s.request(ctx, request{version: mcp.Modern, method: "server/discover"})
-	if err != nil {
-		return err
-	}
-	result := mcp.AsObject(raw)
-	isModern := func(version mcp.Raw) bool { return mcp.Unquote(version) == mcp.Modern }
-	if !slices.ContainsFunc(result.Array("supportedVersions"), isModern) {
-		return errors.New("it does not speak the modern revision")
-	}
-	s.setServerInfo(mcp.Modern, result)
-	return nil
-}
-
-func (s *session) initialize(ctx context.Context) error {
-	raw, err := s.request(ctx, request{method: "initialize", params: mcp.Object{
-		{Name: "protocolVersion", Value: mcp.Quote(mcp.LatestLegacy)},
-		{Name: "capabilities", Value: mcp.Raw(`{"elicitation":{"form":{},"url":{}},"sampling":{}}`)},
-		{Name: "clientInfo", Value: s.clientInfo()},
-	}})
-	if err != nil {
-		return err
-	}
-	result := mcp.AsObject(raw)
-	version := result.Text("protocolVersion")
-	if version == "" || version > mcp.LatestLegacy {
-		return fmt.Errorf("it answered initialize with the protocol version %q", version)
-	}
-	s.setServerInfo(version, result)
-	if s.http != nil {
-		s.http.legacyVersion.Store(&version)
-	}
-	s.sendNotice("", mcp.Message{Method: "notifications/initialized"})
-	return nil
-}
-
-func (s *session) setServerInfo(version string, result mcp.Object) {
-	s.version = version
-	s.instructions = result.Text("instructions")
-	s.capabilities = result.Object("capabilities")
-	s.info = result.Get("serverInfo")
-	if s.info == nil {
-		s.info = result.Object("_meta").Get(mcp.MetaServerInfo)
+// startListening runs listen until the session ends.
+func (s *session) startListening(ctx context.Context) {
+	opened := make(chan struct{}, 1)
+	s.workers.Go(func() { s.listen(opened) })
+	if s.http != nil && s.version != mcp.Modern {
+		sleep(ctx, streamHeadStart, opened)
 	}
 }
 
 // listen holds the server's stream of list changes open. Whenever that ends the
 // tools are listed again, which also finds out whether the server is still there.
-func (s *session) listen() {
+func (s *session) listen(opened chan struct{}) {
 	var wanted mcp.Object
 	for _, list := range []string{"tools", "prompts", "resources"} {
 		if s.capabilities.Object(list).Flag("listChanged") {
@@ -92,18 +40,18 @@ func (s *session) listen() {
 		}
 	}
 	if s.http == nil && (s.version != mcp.Modern || wanted == nil) {
-		return // stdout carries whatever there is
+		return // its one stream carries whatever there is
 	}
 	for {
-		opened := time.Now()
+		began := time.Now()
 		err := errNoStream
 		switch {
 		case s.version != mcp.Modern:
-			err = s.http.listen(s.ctx)
+			err = s.http.listen(s.ctx, func() { clock.Wake(opened) })
 		case wanted != nil:
 			_, err = s.ownRequest(s.ctx, mcp.Listen, mcp.Object{{Name: "notifications", Value: wanted.JSON()}})
 		}
-		pause := max(relistenAfter-time.Since(opened), 0)
+		pause := max(relistenAfter-time.Since(began), 0)
 		if isRefusal(err) || errors.Is(err, errNoStream) {
 			pause = pollEvery
 		}
@@ -119,10 +67,22 @@ func (s *session) listTools(ctx context.Context) ([]mcp.Raw, error) {
 	tools := []mcp.Raw{}
 	seen := map[string]bool{}
 	var params mcp.Object
+	// Some servers have tools without saying so. One of prompts or resources alone may refuse in any way, or be silent.
+	undeclared := len(s.capabilities) > 0 && s.capabilities.Get("tools") == nil
+	if undeclared {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, s.opts.pingTimeout)
+		defer cancel()
+	}
 	for size := 0; ; {
 		raw, err := s.ownRequest(ctx, "tools/list", params)
-		if refusal, ok := errors.AsType[*mcp.Error](err); ok && refusal.Code == mcp.CodeMethodNotFound {
-			return tools, nil // a server of prompts or resources only
+		if err != nil && string(params.Get("cursor")) == `""` && s.ctx.Err() == nil {
+			raw, err = mcp.Raw("{}"), nil // it meant the end
+		}
+		refusal, refused := errors.AsType[*mcp.Error](err)
+		if refused && isUnknownMethod(refusal) || undeclared && (refused || errors.Is(err, context.DeadlineExceeded)) {
+			s.cacheParamHeaders(tools)
+			return tools, nil
 		}
 		if err != nil {
 			return nil, fmt.Errorf("listing its tools: %w", err)
