@@ -119,7 +119,8 @@ const (
 	secretInBody   = "client_secret_post"
 	noSecret       = "none"
 
-	needsClientID = `register a client there with the redirect URI %s, and put its "clientId" under "oauth" in the entry`
+	needsClientID = `register a client there with the redirect URI %s, ` +
+		`and put its "clientId" under "oauth" in the entry`
 )
 
 // identify takes the entry's client id, or else a metadata document, or else registers (RFC 7591). It registers

@@ -154,7 +154,8 @@ func TestALostSessionIsReplacedHoweverTheServerSaysSo(t *testing.T) {
 				t.Errorf("%d %.5s: sent %d times, with %v", status, body, sent, err)
 			}
 			s.mustCall("text")
-			if sessions, failures := server.sessions.Load(), s.History().Failures(); sessions != 2 || failures.Restarts != 1 {
+			sessions, failures := server.sessions.Load(), s.History().Failures()
+			if sessions != 2 || failures.Restarts != 1 {
 				t.Errorf("%d %.5s: %d sessions, %+v", status, body, sessions, failures)
 			}
 		}
