@@ -122,7 +122,7 @@ func isEventStream(resp *http.Response) bool {
 }
 
 // do sends one request with the entry's headers and its OAuth token, if it has one.
-// A request that was refused for its token has not run, so it is repeated with a new one.
+// A request that was refused for its token, or for having none, has not run. It is repeated if there is a new one.
 func (c *httpClient) do(
 	ctx context.Context, method string, to *url.URL, body []byte, header http.Header,
 ) (*http.Response, error) {
@@ -137,7 +137,7 @@ func (c *httpClient) do(
 			header.Set("Authorization", "Bearer "+token)
 		}
 		resp, failure := c.roundTrip(ctx, method, to, body, header)
-		if failure != nil || token == "" {
+		if failure != nil || tokens == nil {
 			return resp, failure
 		}
 		if resp.StatusCode != http.StatusUnauthorized {

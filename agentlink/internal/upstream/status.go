@@ -84,7 +84,7 @@ func (s *session) explain(ctx context.Context, err error) error {
 		return fault.New(fault.RequestTooLarge,
 			"The request is too large for the tool's MCP server. The call did not run.")
 	case !isRateLimit(err) && s.endIfLost(ctx):
-		err = errors.New(failure.Error()) // what its body says is about the session
+		failure.answer = nil // it is about the session, not the request
 	case isRefusal(err):
 		return failure.answer
 	case failure.signIn:

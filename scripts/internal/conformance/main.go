@@ -1,5 +1,6 @@
 // Conformance runs the official MCP suite through a broker and a tunnel, for each era of client
-// against each era of server. Run it through scripts/conformance, which puts the programs next to it.
+// against each era of server, and with agentlink as an OAuth client. Run it through scripts/conformance, which puts
+// the programs next to it.
 package main
 
 import (
@@ -42,7 +43,7 @@ var expectedFailures []byte
 
 var summaryLine = regexp.MustCompile(`(?m)^([✓✗]) (\S+): (\d+) passed, \d+ failed`)
 
-func main() { script.Main("conformance", nil, run) }
+func main() { script.Main("conformance", script.Roles{"owner": actAsOwner}, run) }
 
 func run(ctx context.Context, _ []string) (failures error) {
 	keep := flag.String("output", "", "`folder` for the suite's own report of each check")
@@ -69,17 +70,30 @@ func run(ctx context.Context, _ []string) (failures error) {
 		}
 		failures = errors.Join(failures, checkResults(client, server, string(output), reports, allowed))
 	}
+	for _, revision := range []string{modern, legacy} {
+		failures = errors.Join(failures, checkAuth(ctx, revision, cmp.Or(*keep, script.Path("reports"))))
+	}
 	return failures
+}
+
+// scenarios are those that a revision requires of a server, and of a client.
+type scenarios struct{ Server, Client []string }
+
+func requirements(revision string) (required scenarios, err error) {
+	folder := script.Path("node_modules/@modelcontextprotocol/conformance/requirements")
+	text, err := os.ReadFile(filepath.Join(folder, revision+".yaml"))
+	if err := errors.Join(err, yaml.Unmarshal(text, &required)); err != nil || len(required.Server) == 0 {
+		return required, errors.Join(errors.New("cannot read the suite's required scenarios"), err)
+	}
+	return required, nil
 }
 
 // checkResults demands that each scenario that the revision requires has passed,
 // but for exactly the checks that are expected to fail.
 func checkResults(client, server, output, reports string, expected map[string]string) (failures error) {
-	var required struct{ Server []string }
-	requirements := script.Path("node_modules/@modelcontextprotocol/conformance/requirements")
-	text, err := os.ReadFile(filepath.Join(requirements, client+".yaml"))
-	if err := errors.Join(err, yaml.Unmarshal(text, &required)); err != nil || len(required.Server) == 0 {
-		return errors.Join(errors.New("cannot read the suite's required scenarios"), err)
+	required, err := requirements(client)
+	if err != nil {
+		return err
 	}
 	passed := map[string]bool{}
 	for _, line := range summaryLine.FindAllStringSubmatch(output, -1) {

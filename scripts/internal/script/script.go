@@ -12,7 +12,7 @@ import (
 )
 
 // Roles are helper processes, by name. A program starts one by running itself with that name as the first
-// argument. A role runs until it is killed.
+// argument. Most roles run until they are killed.
 type Roles map[string]func(args []string) error
 
 // Main runs the role that the first argument names, or else run, whose context a signal cancels.

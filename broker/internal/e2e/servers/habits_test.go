@@ -121,10 +121,10 @@ func TestOnlyTheOwnerReadsAServersStderr(t *testing.T) {
 	b.Call("t", `{"node_id":"n"}`).Text(t)
 	check.Contains(t, b.ManageNode("GET mcp/s", nil), `"restarts":1`, `"exit_status":1`, "Restart 1 was needed")
 	check.Contains(t, b.ManageNode("GET mcp/s/logs", nil), "hunter2")
-	b.SignInOwner().Get("/console/mcp/server?name=s&node="+n.NodeID).
+	b.SignInOwner().Get("/console/mcp/server?wait=yes&name=s&node="+n.NodeID).
 		Contains(t, http.StatusOK, "Recent stderr", "&lt;b&gt;hunter2", "<dt>Restarts</dt>", "exit status 1")
 
-	b.Install()
+	b.Install(testbed.Alpha)
 	b.CallAlpha("request", "n", "/internal/runtime/logs/s").Fails(t, "Only the owner")
 	b.ManageNode("POST mcp/s/disable", nil)
 	check.Contains(t, b.ManageNode("GET mcp/s/logs", nil), "hunter2")

@@ -37,10 +37,12 @@ type provider struct {
 	issued, refreshes  int
 	access, refresh    string
 	expiresIn, failure int
+	open               bool                // the MCP server needs no token
+	before             func(*http.Request) // sees each MCP request
 }
 
 func newProvider(t *testing.T, mcpHandler http.Handler) *provider {
-	p := &provider{expiresIn: 3600}
+	p := &provider{expiresIn: 3600, before: func(*http.Request) {}}
 	mux := http.NewServeMux()
 	listener := httptest.NewServer(mux)
 	t.Cleanup(listener.Close)
@@ -69,7 +71,16 @@ func newProvider(t *testing.T, mcpHandler http.Handler) *provider {
 		return info, err
 	}
 	options := &auth.RequireBearerTokenOptions{ResourceMetadataURL: listener.URL + "/metadata"}
-	mux.Handle("/mcp", auth.RequireBearerToken(verify, options)(mcpHandler))
+	mux.HandleFunc("/mcp", func(w http.ResponseWriter, r *http.Request) {
+		p.before(r)
+		handler := mcpHandler
+		p.change(func() {
+			if !p.open {
+				handler = auth.RequireBearerToken(verify, options)(mcpHandler)
+			}
+		})
+		handler.ServeHTTP(w, r)
+	})
 	return p
 }
 
@@ -226,6 +237,30 @@ func TestATokenIsRefreshedWhenItExpiresAndAnOutageCostsNoSignIn(t *testing.T) {
 	check.Eventually(t, "the new grant", works)
 }
 
+func TestARequestThatASignInOvertakesIsRepeatedWithTheToken(t *testing.T) {
+	t.Parallel()
+	p := newProvider(t, statelessHandler())
+	waiting, signedIn := make(chan struct{}, 1), make(chan struct{})
+	b := testbed.NewBroker(t)
+	p.change(func() {
+		p.before = func(r *http.Request) {
+			if r.Header.Get("Mcp-Name") == "whoami" && r.Header.Get("Authorization") == "" {
+				waiting <- struct{}{}
+				<-signedIn
+			}
+		}
+		p.open = true
+	})
+	b.NewNode("n", testbed.WithServers(p.config))
+	b.AwaitTools(mock.SDKTools)
+	call := b.CallAsync("whoami", `{"node_id":"n"}`)
+	check.Receive(t, waiting)
+	signIn(b)
+	p.change(func() { p.open = false })
+	close(signedIn)
+	check.Receive(t, call).Text(t)
+}
+
 func TestTokensGoToNoOtherAddress(t *testing.T) {
 	t.Parallel()
 	p := newProvider(t, statelessHandler())
@@ -253,7 +288,7 @@ func TestTheConsoleBeginsASignInAndARefusalIsShown(t *testing.T) {
 	n := b.NewNode("n", testbed.WithServers(p.config))
 	awaitStatus(b, "auth_required")
 	web := b.SignInOwner()
-	page := "/console/mcp/server?name=s&node=" + n.NodeID
+	page := "/console/mcp/server?wait=yes&name=s&node=" + n.NodeID
 	web.Get(page).Contains(t, http.StatusOK, "Needs a sign-in", `value="authorize"`)
 	begin := func() string {
 		link := regexp.MustCompile(`href="(http://[^"]+)"`).FindStringSubmatch(web.Submit(page, "do", "authorize").Body)
