@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 	"time"
+	"unicode"
 
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/sdktest"
@@ -76,6 +77,7 @@ func TestStage3IsOffUntilConfigured(t *testing.T) {
 	contains(t, c.do("POST", RunsPath, nil).body, "STAGE3_NOT_CONFIGURED")
 	for name, value := range map[string]any{
 		"enabled": true, "endpoint": "http://me:pw@127.0.0.1", "interval_minutes": 59, "timeout_seconds": 0,
+		"context_tokens": 2047,
 	} {
 		_, err := c.Configure("evolution", map[string]any{name: value})
 		contains(t, fmt.Sprint(err), name)
@@ -140,8 +142,62 @@ func TestAWordyNodeDoesNotCrowdOutAnother(t *testing.T) {
 	inputs := c.model(`{"candidates": []}`)
 	contains(t, strings.Join(c.run().Warnings, ""), "Workflow templates were left out")
 	input := receive(t, "the model's input", inputs)
-	contains(t, input, "Brief.")
-	equal(t, "the input is full, and within its limit", len(input) > 80<<10 && len(input) <= 96<<10, true)
+	contains(t, input, "Brief.", `"a0"`, `"b0"`, `"c0"`)
+	equal(t, "the input fits the default context", len(input) < 8<<10, true)
+
+	c.configure(map[string]any{"context_tokens": 128_000})
+	run := c.run()
+	equal(t, "tasks in a large context", run.Sent.Tasks, 25)
+	equal(t, "they are not shortened", run.Sent.Bytes > 25*4<<10, true)
+}
+
+// strictModel refuses what OpenAI's reasoning models and LM Studio refuse, and cuts its input as Ollama does. It takes
+// a token for three bytes of ASCII, and two for any other character.
+func strictModel(w http.ResponseWriter, r *http.Request) {
+	var request struct {
+		Temperature *float64
+		Format      *struct{ Type string } `json:"response_format"`
+		Messages    []struct{ Content string }
+	}
+	_ = json.NewDecoder(r.Body).Decode(&request)
+	if request.Temperature != nil || request.Format != nil && request.Format.Type == "json_object" {
+		http.Error(w, `{"error": "Unsupported parameter."}`, http.StatusBadRequest)
+		return
+	}
+	thirds := 0
+	for _, character := range request.Messages[0].Content + request.Messages[1].Content {
+		if thirds++; character > unicode.MaxASCII {
+			thirds += 5
+		}
+	}
+	const contextTokens, answerTokens = 4096, 800
+	read, reason := min(thirds/3, contextTokens), "stop"
+	if read < contextTokens && read+answerTokens > contextTokens {
+		reason = "length"
+	}
+	fmt.Fprintf(w, `{"choices": [{"finish_reason": %q, "message": {"content": %q}}], "usage": {"prompt_tokens": %d}}`,
+		reason, `Sure: {"candidates": [{"type": "runbook", "statement": "Free disk."}]}`, read)
+}
+
+func TestTheDefaultsSuitStrictServersAndACutInputFails(t *testing.T) {
+	for _, words := range []string{"The disk filled up again. ", "磁盘又满了。"} {
+		c := newClient(t)
+		for n := range 20 {
+			c.apply(change(n+1, 0, strings.Repeat(words, 5)))
+		}
+		proposals := c.fakeAgentDock("a", 8, strings.Repeat(words, 70))
+		c.endpoint(strictModel)
+		run := c.run()
+		equal(t, "the run", run.Outcome+run.Message, "completed")
+		equal(t, "tasks and records were sent", run.Sent.Tasks >= 3 && run.Sent.Records > 0, true)
+		contains(t, strings.Join(run.Warnings, ""), "of 8 tasks", "raise context_tokens")
+		receive(t, "the proposal", proposals)
+
+		c.configure(map[string]any{"context_tokens": 32_000})
+		run = c.run()
+		contains(t, run.Outcome+run.Message, RunFailed, "cut the input: it read 4096 tokens")
+		equal(t, "proposals from a cut input", len(proposals), 0)
+	}
 }
 
 func TestAFailingEndpointIsExplained(t *testing.T) {
@@ -149,6 +205,10 @@ func TestAFailingEndpointIsExplained(t *testing.T) {
 	c.fakeAgentDock("a", 1, "Fact.")
 	for want, reply := range map[string]answer{
 		"Bad key [REDACTED]": {401, `{"error": {"message": "Bad key the-key"}}`}, "redirect": {307, ""},
+		"No model [REDACTED]":   {400, `{"error": "No model the-key"}`},
+		"Unexpected endpoint":   {200, `{"error": "Unexpected endpoint"}`},
+		"cut off":               {200, `{"choices": [{"finish_reason": "length", "message": {"content": "{\"candidates\": []}"}}]}`},
+		"content filter":        {200, `{"choices": [{"finish_reason": "content_filter", "message": {"content": null}}]}`},
 		"not a chat completion": {200, "<html>"},
 		"larger than 4 MiB":     {200, strings.Repeat(" ", 5<<20)},
 		"candidates":            {200, `{"choices": [{"message": {"content": "Hello"}}]}`},

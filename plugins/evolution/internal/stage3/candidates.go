@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"regexp"
 	"slices"
 	"strings"
 	"unicode/utf8"
@@ -18,7 +19,11 @@ const (
 	evolveTool    = "evolve"
 	maxCandidates = 12
 	maxRefs       = 32
+	// maxObjectsTried bounds the work of finding the answer in a reply.
+	maxObjectsTried = 64
 )
+
+var objectStart = regexp.MustCompile(`\{\s*"`)
 
 var candidateTypes = []string{
 	"preference", "user_preference", "decision", "explicit_decision", "constraint", "runbook", "bug_pattern",
@@ -35,7 +40,7 @@ var instructions = fmt.Sprintf(
 		"preferences, and facts that contradict a known lesson.\n"+
 		"Do not repeat a known lesson. Do not say that any lesson is verified, retired or in any other state: others "+
 		"decide that.\n"+
-		"Answer with one JSON object, {\"candidates\": [...]}, of at most %d candidates. An empty list is a good "+
+		"Answer with only a JSON object, {\"candidates\": [...]}, of at most %d candidates. An empty list is a good "+
 		"answer.\n"+
 		"A candidate has \"type\" (one of %s) and \"statement\" (one or two sentences that stand alone).\n"+
 		"It may have \"scope\" (global, project or device), \"project\", \"device\" (a node_id), \"canonical_key\", "+
@@ -69,19 +74,26 @@ type proposal struct {
 
 // candidatesOf leaves each candidate unread, so that a bad one fails alone.
 func candidatesOf(reply string) ([]json.RawMessage, error) {
-	// Some models think aloud first, or wrap the object in a code fence, whatever they are asked.
+	// Some models think aloud first, or wrap the object in prose or a code fence, whatever they are asked.
+	reply = strings.TrimSpace(reply)
 	_, rest, thought := strings.Cut(reply, "</think>")
-	if thought && !strings.HasPrefix(strings.TrimSpace(reply), "{") {
+	if thought && !strings.HasPrefix(reply, "{") || strings.HasPrefix(reply, "<think>") {
 		reply = rest
 	}
-	start := strings.Index(reply, "{")
-	end := strings.LastIndex(reply, "}")
-	var answer struct{ Candidates []json.RawMessage }
-	if start < 0 || end < start || json.Unmarshal([]byte(reply[start:end+1]), &answer) != nil ||
-		answer.Candidates == nil {
+	var found []json.RawMessage
+	for _, at := range objectStart.FindAllStringIndex(reply, maxObjectsTried) {
+		var answer struct{ Candidates []json.RawMessage }
+		if json.NewDecoder(strings.NewReader(reply[at[0]:])).Decode(&answer) != nil || answer.Candidates == nil {
+			continue
+		}
+		if found = answer.Candidates; len(found) > 0 { // an empty list may only be the prose's example
+			break
+		}
+	}
+	if found == nil {
 		return nil, modelFailed(`The model did not answer with a JSON object that has a list "candidates".`)
 	}
-	return answer.Candidates, nil
+	return found, nil
 }
 
 func proposalOf(raw json.RawMessage, citable map[string]string) (proposal, error) {

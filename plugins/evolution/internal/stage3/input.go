@@ -25,10 +25,6 @@ const (
 	maxRecords   = 50
 	maxTemplates = 30
 	maxTags      = 32
-	// Records and templates have their own budgets, so that they cannot crowd out the tasks.
-	maxInput       = 96 << 10
-	recordBudget   = 32 << 10
-	templateBudget = 16 << 10
 
 	maxText  = 2048
 	maxBrief = 300
@@ -76,7 +72,7 @@ type template struct {
 }
 
 // gather goes on without a node or the templates, and warns of that.
-func gather(ctx context.Context, nodes []sdk.Node) (in input, warnings []string, err error) {
+func gather(ctx context.Context, nodes []sdk.Node, budget int) (in input, warnings []string, err error) {
 	heads, err := lifecycle.Heads(ctx, lifecycle.Query{})
 	if err != nil {
 		return in, nil, err
@@ -86,26 +82,17 @@ func gather(ctx context.Context, nodes []sdk.Node) (in input, warnings []string,
 	if err != nil {
 		warnings = append(warnings, "Workflow templates were left out: "+redactBrief(sdk.Message(err)))
 	}
-	in = input{pack(shareable(heads), recordBudget), []task{}, pack(templates, templateBudget)}
-	in.Tasks = pack(tasks, maxInput-len(encode(in)))
+	all := input{shareable(heads), tasks, templates}
+	in = all.fit(budget)
+	if warning := all.leftOut(in); warning != "" {
+		warnings = slices.Insert(warnings, 0, warning)
+	}
 	return in, warnings, nil
 }
 
 func encode(value any) string {
 	encoded, _ := json.Marshal(value) // strings and integers always encode
 	return string(encoded)
-}
-
-// pack takes, in order, each item that still fits.
-func pack[T any](items []T, budget int) []T {
-	packed := []T{}
-	for _, item := range items {
-		if size := len(encode(item)) + len(","); size <= budget {
-			packed = append(packed, item)
-			budget -= size
-		}
-	}
-	return packed
 }
 
 func isPrivate(label string) bool {

@@ -258,7 +258,7 @@ func (r *Run) work(ctx context.Context, s Settings) (outcome string, err error) 
 		return Skipped, nil
 	}
 	var in input
-	if in, r.Warnings, err = gather(ctx, online); err != nil {
+	if in, r.Warnings, err = gather(ctx, online, inputBudget(s.ContextTokens)); err != nil {
 		return Failed, err
 	}
 	if len(in.Records)+len(in.Tasks)+len(in.Templates) == 0 {

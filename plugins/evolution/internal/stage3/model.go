@@ -32,12 +32,13 @@ type Settings struct {
 	Endpoint        string `json:"endpoint" jsonschema:"The URL of an OpenAI-compatible chat API, such as http://127.0.0.1:11434 for Ollama."`
 	Model           string `json:"model" jsonschema:"The chat model, as the endpoint names it."`
 	APIKey          string `json:"api_key" secret:"true" jsonschema:"Sent to the endpoint as a bearer token. A local server may need none."`
+	ContextTokens   int    `json:"context_tokens" jsonschema:"The size of the model's context, as its server is set up, from 2048 tokens. A run sends what fits in three quarters of it."`
 	TimeoutSeconds  int    `json:"timeout_seconds" jsonschema:"How long the model may take to answer, from 1 to 300 seconds."`
 	IntervalMinutes int    `json:"interval_minutes" jsonschema:"The pause after each run, from 60 minutes to 10080, which is a week."`
 }
 
 // Defaults leave Stage 3 off.
-var Defaults = Settings{TimeoutSeconds: 60, IntervalMinutes: 360}
+var Defaults = Settings{ContextTokens: defaultContext, TimeoutSeconds: 60, IntervalMinutes: 360}
 
 var errNotConfigured = sdk.Errorf("STAGE3_NOT_CONFIGURED",
 	`Stage 3 has no model. Run "nexusd plugin config evolution endpoint=URL model=NAME".`)
@@ -54,6 +55,8 @@ func (s Settings) resolved() (_ Settings, err error) {
 		err = sdk.Invalidf("timeout_seconds must be from 1 to %d.", maxTimeoutSeconds)
 	case s.IntervalMinutes < minInterval || s.IntervalMinutes > maxInterval:
 		err = sdk.Invalidf("interval_minutes must be from %d to %d.", minInterval, maxInterval)
+	case s.ContextTokens < minContext || s.ContextTokens > maxContext:
+		err = sdk.Invalidf("context_tokens must be from %d to %d.", minContext, maxContext)
 	case len(s.Model) > maxModel:
 		err = sdk.Invalidf("model may have %d bytes.", maxModel)
 	case len(s.APIKey) > maxKey || strings.ContainsFunc(s.APIKey, unicode.IsControl):
@@ -108,14 +111,13 @@ type message struct {
 func (s Settings) ask(ctx context.Context, instructions, input string) ([]json.RawMessage, error) {
 	ctx, cancel := context.WithTimeout(ctx, time.Duration(s.TimeoutSeconds)*time.Second)
 	defer cancel()
+	// Nothing optional is sent: reasoning models refuse a temperature, and servers differ on response_format.
 	status, body, err := s.post(ctx, map[string]any{
-		"model": s.Model, "temperature": 0, "response_format": map[string]string{"type": "json_object"},
-		"messages": []message{{"system", instructions}, {"user", input}},
+		"model": s.Model, "messages": []message{{"system", instructions}, {"user", input}},
 	})
 	if failure, ok := errors.AsType[*url.Error](err); ok {
 		err = failure.Err // without the URL, whose query may hold a key
 	}
-	var reply struct{ Choices []struct{ Message message } }
 	switch {
 	case errors.Is(err, context.DeadlineExceeded):
 		return nil, modelFailed("The model did not answer within %d s. Raise timeout_seconds.", s.TimeoutSeconds)
@@ -128,10 +130,38 @@ func (s Settings) ask(ctx context.Context, instructions, input string) ([]json.R
 		return nil, modelFailed("The endpoint answered %d %s. %s", status, http.StatusText(status), s.explanation(body))
 	case len(body) > maxReply:
 		return nil, modelFailed("The endpoint's reply is larger than %d MiB.", maxReply>>20)
-	case json.Unmarshal(body, &reply) != nil || len(reply.Choices) == 0:
-		return nil, modelFailed("The endpoint's reply is not a chat completion. Check endpoint.")
 	}
-	return candidatesOf(reply.Choices[0].Message.Content)
+	content, err := s.contentOf(body, instructions+input)
+	if err != nil {
+		return nil, err
+	}
+	return candidatesOf(content)
+}
+
+// contentOf returns the model's text, if it read the whole prompt and finished its answer.
+func (s Settings) contentOf(body []byte, prompt string) (string, error) {
+	var reply struct {
+		Choices []struct {
+			Message      message
+			FinishReason string `json:"finish_reason"`
+		}
+		Usage struct {
+			PromptTokens int `json:"prompt_tokens"`
+		}
+	}
+	switch {
+	case json.Unmarshal(body, &reply) != nil || len(reply.Choices) == 0:
+		return "", modelFailed("The endpoint's reply is not a chat completion. %s", s.explanation(body))
+	case wasCut(prompt, reply.Usage.PromptTokens, s.ContextTokens):
+		return "", modelFailed("The endpoint seems to have cut the input: it read %d tokens. "+
+			"Give the model a larger context, or set context_tokens to the size that it has.", reply.Usage.PromptTokens)
+	case reply.Choices[0].FinishReason == "length":
+		return "", modelFailed("The model's answer was cut off at its length limit. " +
+			"Give the model a larger context or output limit, or lower context_tokens.")
+	case reply.Choices[0].FinishReason == "content_filter":
+		return "", modelFailed("The endpoint's content filter cut the model's answer off.")
+	}
+	return reply.Choices[0].Message.Content, nil
 }
 
 func (s Settings) post(ctx context.Context, payload any) (status int, body []byte, err error) {
@@ -155,12 +185,17 @@ func (s Settings) post(ctx context.Context, payload any) (status int, body []byt
 
 // explanation is the endpoint's error message, without the API key, which it may quote.
 func (s Settings) explanation(body []byte) string {
-	var reply struct{ Error struct{ Message string } }
-	if json.Unmarshal(body, &reply) != nil || reply.Error.Message == "" {
+	var reply struct{ Error any }
+	_ = json.Unmarshal(body, &reply) // any other body explains nothing
+	if object, ok := reply.Error.(map[string]any); ok {
+		reply.Error = object["message"]
+	}
+	text, _ := reply.Error.(string)
+	if text == "" {
 		return "Check endpoint, model and api_key."
 	}
 	if s.APIKey != "" {
-		reply.Error.Message = strings.ReplaceAll(reply.Error.Message, s.APIKey, secrets.Redacted)
+		text = strings.ReplaceAll(text, s.APIKey, secrets.Redacted)
 	}
-	return redactBrief(reply.Error.Message)
+	return redactBrief(text)
 }

@@ -47,7 +47,9 @@ func TestABadReplyIsRefusedWithItsCause(t *testing.T) {
 	for reply, cause := range map[string]string{
 		`<html>`:                           "not the JSON",
 		`{"embeddings":[[1,NaN],[1,1]]}`:   "not the JSON",
-		`{"error":"no"}`:                   "0 vectors for 2",
+		`{"error":"no"}`:                   "check the endpoint's path",
+		`{"error":{"message":"no"}}`:       "check the endpoint's path",
+		`{"data":[]}`:                      "0 vectors for 2",
 		`{"embeddings":[[1]]}`:             "1 vectors for 2",
 		`{"embeddings":[[1,null],[1,1]]}`:  "finite",
 		`{"embeddings":[[1,1e999],[1,1]]}`: "finite",

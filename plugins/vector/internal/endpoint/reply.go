@@ -39,6 +39,9 @@ func parseReply(reply []byte, count int) ([][]float32, error) {
 	if err != nil {
 		return nil, errors.New("it is not the JSON of an embeddings API")
 	}
+	if len(entries) == 0 && hasError(reply) { // as LM Studio answers a path that it does not know
+		return nil, errors.New("it is an error with a status of success; check the endpoint's path and the model's name")
+	}
 	if len(entries) != count {
 		return nil, fmt.Errorf("it has %d vectors for %d texts", len(entries), count)
 	}
@@ -60,6 +63,11 @@ func parseReply(reply []byte, count int) ([][]float32, error) {
 		}
 	}
 	return vectors, nil
+}
+
+func hasError(reply []byte) bool {
+	var failed struct{ Error any } // a string or an object
+	return json.Unmarshal(reply, &failed) == nil && failed.Error != nil
 }
 
 func entriesOf(reply []byte) (entries []entry, err error) {
