@@ -25,6 +25,8 @@ import (
 
 const (
 	writeTimeout = 2 * time.Minute
+	// pingTimeout closes the socket if it ends during the write, so it allows for a message ahead of the ping.
+	pingTimeout = 2 * writeTimeout
 	// cancelRepeatDelay is when a cancel is repeated: the node loses one that arrives right behind its call.
 	cancelRepeatDelay = 250 * time.Millisecond
 )
@@ -132,17 +134,30 @@ func (c *connection) watchSilence() error {
 	return errors.New("the node has gone silent")
 }
 
-// ping measures the round trip, and gives proxies traffic in this direction too.
+// ping measures the round trip, and gives proxies traffic in this direction too. No ping waits for the one before,
+// since a node that is busy writing drops its pong.
 func (c *connection) ping() error {
+	var pings sync.WaitGroup // at most pingTimeout / Heartbeat at once
+	defer pings.Wait()
 	for more := true; more; more = clock.Sleep(c.ctx, c.peer.hub.Timing.Heartbeat) {
-		sent := time.Now()
-		if c.socket.Ping(c.ctx) == nil { // watchSilence drops a node that does not answer
-			c.roundTrip.Store(int64(time.Since(sent)))
-			c.markActive()
-		}
+		pings.Go(func() {
+			ctx, cancel := context.WithTimeout(c.ctx, pingTimeout)
+			defer cancel()
+			sent := time.Now()
+			if c.socket.Ping(noShorterTimeout{ctx}) == nil { // watchSilence drops a node that does not answer
+				c.roundTrip.Store(int64(time.Since(sent)))
+				c.markActive()
+			}
+		})
 	}
 	return nil
 }
+
+// noShorterTimeout keeps context.WithTimeout from adding a timer, by reporting a deadline that is earlier than any.
+// The library would give a ping 5 s to be written, and then close a socket that is only full.
+type noShorterTimeout struct{ context.Context }
+
+func (noShorterTimeout) Deadline() (time.Time, bool) { return time.Time{}, true }
 
 const (
 	protocolVersion = "2"

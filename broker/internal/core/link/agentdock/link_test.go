@@ -26,15 +26,23 @@ type fakeDock struct {
 	node       *fleet.Node
 	url, token string
 	socket     *websocket.Conn
+	// onPing, if set, says whether to answer.
+	onPing func(context.Context, []byte) bool
 }
 
 func newFakeDock(t *testing.T) *fakeDock {
+	return newFakeDockWith(t, wire.DefaultTiming(), func(*httptest.Server) {})
+}
+
+func newFakeDockWith(t *testing.T, timing wire.Timing, prepare func(*httptest.Server)) *fakeDock {
 	hub := &Hub{link.NewHost(link.Options{
-		Timing: wire.DefaultTiming(), MaxCalls: 2, MaxResult: 1 << 20,
+		Timing: timing, MaxCalls: 2, MaxResult: 1 << 20,
 		Results: memory.NewPool(8 << 20), Manifests: memory.NewPool(1 << 20),
 	})}
 	nodes := fleettest.New(t, hub.NewLink)
-	server := httptest.NewServer(hub.Handler(nodes.Fleet))
+	server := httptest.NewUnstartedServer(hub.Handler(nodes.Fleet))
+	prepare(server)
+	server.Start()
 	t.Cleanup(server.Close)
 	t.Cleanup(func() { hub.Close(nodes.Nodes()) })
 	d := &fakeDock{t: t, fleet: nodes, url: server.URL}
@@ -44,7 +52,9 @@ func newFakeDock(t *testing.T) *fakeDock {
 
 // connect returns nil once the broker is ready.
 func (d *fakeDock) connect(version, deviceID string, features ...string) error {
-	options := &websocket.DialOptions{HTTPHeader: http.Header{"Authorization": {"Bearer " + d.token}}}
+	options := &websocket.DialOptions{
+		HTTPHeader: http.Header{"Authorization": {"Bearer " + d.token}}, OnPingReceived: d.onPing,
+	}
 	socket, _, err := websocket.Dial(d.t.Context(), d.url, options) //nolint:bodyclose // the library owns the body
 	d.socket = must.Get(socket, err)
 	d.t.Cleanup(func() { _ = socket.CloseNow() })
