@@ -188,12 +188,12 @@ func (r *Route) QUIC(ctx context.Context, trust *tls.Config) Finding {
 	defer cancel()
 	trust = trust.Clone()
 	trust.ServerName = r.URL.Hostname()
-	session, err := wire.DialQUIC(ctx, r.address(), trust)
+	session, address, err := wire.DialQUICAny(ctx, r.addresses, r.port(), trust) // as a node does
 	if err != nil {
 		return UDP.Warned("Open UDP port "+r.port()+" in each firewall and router on the way. "+
 			"Only nodes with --transport quic need it, and they use TCP meanwhile.",
-			"No QUIC handshake with %s: %s.", r.address(), Cause(err))
+			"No QUIC handshake with %s: %s.", net.JoinHostPort(r.URL.Hostname(), r.port()), Cause(err))
 	}
 	_ = session.Close() // never used
-	return UDP.Passed("%s answers QUIC.", r.address())
+	return UDP.Passed("%s answers QUIC.", address)
 }

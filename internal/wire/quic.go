@@ -2,7 +2,6 @@ package wire
 
 import (
 	"context"
-	"crypto/tls"
 	"io"
 	"sync"
 	"time"
@@ -23,18 +22,6 @@ func QUICConfig(timing Timing) *quic.Config {
 		MaxConnectionReceiveWindow: 2 * streamWindow,
 		InitialPacketSize:          1200, // passes VPNs with an MTU of 1280
 	}
-}
-
-// DialQUIC opens a Session to the broker at address. The caller authenticates with an Auth frame.
-func DialQUIC(ctx context.Context, address string, tlsConfig *tls.Config) (Session, error) {
-	tlsConfig = tlsConfig.Clone()
-	tlsConfig.NextProtos = []string{ALPN}
-	// The lower idle timeout counts, and that should be the broker's.
-	conn, err := quic.DialAddr(ctx, address, tlsConfig, QUICConfig(Timing{Silence: time.Hour}))
-	if err != nil {
-		return nil, err
-	}
-	return NewQUICSession(conn), nil
 }
 
 // QUICSession is a Session over QUIC.
