@@ -193,3 +193,14 @@ func TestAnAgeingCertificateIsRenewed(t *testing.T) {
 		return serial != "" && serial != first
 	})
 }
+
+func TestTheFirstCertificateComesOnceItsStorageIsMended(t *testing.T) {
+	t.Parallel()
+	p := newPebble(t, 0)
+	m := testbed.NewMachine(t)
+	m.Sh(`mkdir -p -m 700 "$NEXUS_DATA_DIR" && touch "$NEXUS_DATA_DIR/acme"`)
+	broker, _ := m.Serve(p.brokerFlags)
+	broker.Output.Await(t, "the broker will try again")
+	m.Sh(`rm "$NEXUS_DATA_DIR/acme"`)
+	check.Eventually(t, "a certificate", func() bool { return p.serial() != "" })
+}

@@ -41,7 +41,8 @@ type Edge struct {
 	settings settings
 	// acmeCache and stopACME are set for a Domain.
 	acmeCache *certmagic.Cache
-	stopACME  context.CancelFunc
+	stopACME  func()
+	askedCA   atomic.Bool // since manageCertificate last looked
 	renewal   atomic.Pointer[error]
 }
 
