@@ -158,11 +158,12 @@ func skillCommand() *cobra.Command {
 		cmd.Flags().StringVar(&ref, "skill-ref", "", "the `REF` that the list shows, where Skills share a name")
 		return cmd
 	}
+	inspect := view{text: func(c *Context, skill mcp.Object) { printSkill(c, skill, ref) }}
 	skills := listView("skills", "The node has no Skills.", []string{"SKILL", "REF", "FILES", "DESCRIPTION"}, skillRow)
 	files := listView("files", "The Skill has no files.", []string{"PATH", "KIND", "BYTES", "UPDATED"}, skillFileRow)
 	return cliutil.Group("skill", "List and read the Skills of an AgentDock node",
 		runtimeCommand("list NODE", "List a node's Skills", Call(api.ListSkills), skills),
-		read("inspect NODE SKILL", "Show a Skill and its document", api.GetSkill, view{text: printSkill}),
+		read("inspect NODE SKILL", "Show a Skill and its SKILL.md", api.GetSkill, inspect),
 		read("files NODE SKILL", "List a Skill's files", api.ListSkillFiles, files),
 		read("file NODE SKILL PATH", "Show one of a Skill's files", api.GetSkillFile, view{text: printSkillFile}),
 	)
@@ -177,13 +178,17 @@ func skillFileRow(file mcp.Object) []string {
 	return []string{file.Text("path"), file.Text("kind"), field(file, "size_bytes"), file.Text("updated_at")}
 }
 
-func printSkill(c *Context, skill mcp.Object) {
+func printSkill(c *Context, skill mcp.Object, ref string) {
 	printFields(c, skill, "skill", "name", "description", "skill_ref", "source_type", "plugin_name", "content_digest",
 		"file_count")
-	if document := field(skill, "document"); document != "" {
-		c.Println()
-		printDocument(c, document)
+	route := api.GetSkillFile.WithQuery(url.Values{"skill_ref": {ref}})
+	file, err := route.Call(c, c.Client, c.Args[0], c.Args[1], admin.SkillDocument)
+	if err != nil {
+		fmt.Fprintf(os.Stderr, "Its %s cannot be read: %s\n", admin.SkillDocument, cliutil.OneLine(err.Error()))
+		return
 	}
+	c.Println()
+	printSkillFile(c, mcp.AsObject(file))
 }
 
 func printSkillFile(c *Context, answer mcp.Object) {

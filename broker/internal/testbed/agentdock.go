@@ -309,7 +309,7 @@ func (ad *AgentDock) serve(l *AgentDockLink) error {
 
 func (ad *AgentDock) answer(ctx context.Context, m AgentDockMessage) AgentDockMessage {
 	var result any = AgentDockError{Code: "NODE_OPERATION_FAILED", Message: fmt.Sprint("no operation ", m.Operation)}
-	if operate := ad.Operations[m.Operation]; operate != nil {
+	if operate := ad.operation(m.Operation); operate != nil {
 		result = operate(ctx, string(m.Arguments))
 	}
 	if failure, failed := result.(AgentDockError); failed {
@@ -343,6 +343,43 @@ func (d *Daemon) Callback(ad Client, request, body string, status int, parts ...
 	check.Equal(d.T, request+" answers with an object", json.Unmarshal([]byte(resp.Body), &map[string]any{}), nil)
 	check.Contains(d.T, resp.Body, parts...)
 	return resp.Body
+}
+
+// operation puts a real AgentDock's checks in front of whatever a test serves.
+func (ad *AgentDock) operation(name string) func(context.Context, string) any {
+	operate := ad.Operations[name]
+	if operate == nil || name != "runtime.request" {
+		return operate
+	}
+	return func(ctx context.Context, arguments string) any {
+		if err := checkServerRequest(arguments); err != nil {
+			return AgentDockError{Code: "INVALID_MCP_REQUEST", Message: err.Error(), Category: "validation"}
+		}
+		return operate(ctx, arguments)
+	}
+}
+
+// checkServerRequest refuses an unknown field, and a new server that has no description.
+func checkServerRequest(arguments string) error {
+	request := must.Decode[struct {
+		Method, Path string
+		Body         json.RawMessage
+	}](arguments)
+	if request.Method != http.MethodPost || request.Path != "/internal/runtime/mcp" {
+		return nil
+	}
+	known := strings.Fields("action name description transport url command args cwd header_env env_from_env " +
+		"enabled timeout_ms key value callback_id")
+	body := must.Decode[map[string]any](string(request.Body))
+	for name := range body {
+		if !slices.Contains(known, name) {
+			return fmt.Errorf("unknown field %q", name)
+		}
+	}
+	if description, _ := body["description"].(string); body["action"] == "add" && strings.TrimSpace(description) == "" {
+		return errors.New("a description is required")
+	}
+	return nil
 }
 
 // ServeRuntime answers runtime requests from a table by method and literal path, and returns the requests.

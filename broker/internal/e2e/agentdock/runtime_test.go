@@ -27,7 +27,8 @@ func TestTheCommandsReadAndChangeAnAgentDocksRuntime(t *testing.T) {
 		"DELETE /tasks/tsk_1": `{"task_id":"tsk_1","deleted_task":{}}`,
 		"GET /skills": `{"skills":[{"skill":"部署","name":"部署","description":"Deploys",` +
 			`"file_count":1}],"count":1}`,
-		"GET /skills/部署":                   `{"skill":"部署","name":"部署","document":"# How","files":[]}`,
+		"GET /skills/部署":                   `{"skill":"部署","name":"部署","document":{"a":1},"files":[]}`,
+		"GET /skills/部署/files/SKILL.md":    `{"file":{"path":"SKILL.md","content":"# How"}}`,
 		"GET /skills/部署/files":             `{"files":[{"path":"a b/100%.md","kind":"file","size_bytes":2}],"count":1}`,
 		"GET /skills/部署/files/a b/100%.md": `{"file":{"path":"a b/100%.md","content":"hi","truncated":false}}`,
 		"GET /mcp":                         `{"servers":[` + server + `],"count":1}`,
@@ -40,7 +41,7 @@ func TestTheCommandsReadAndChangeAnAgentDocksRuntime(t *testing.T) {
 		{"task inspect mac tsk_1", "GET /tasks/tsk_1 map[] ", "Build"},
 		{"task delete mac tsk_1", "DELETE /tasks/tsk_1 map[] ", "tsk_1"},
 		{"skill list mac", "GET /skills map[] ", "Deploys"},
-		{"skill inspect mac 部署", "GET /skills/部署 map[] ", "# How"},
+		{"skill inspect mac 部署 --json", "GET /skills/部署 map[] ", `"document"`},
 		{"skill files mac 部署", "GET /skills/部署/files map[] ", "a b/100%.md"},
 		{"skill file mac 部署 'a b/100%.md'", "GET /skills/部署/files/a b/100%.md map[] ", "hi"},
 		{"mcp list mac", "GET /mcp map[] ", "auth_required"},
@@ -57,6 +58,15 @@ func TestTheCommandsReadAndChangeAnAgentDocksRuntime(t *testing.T) {
 		check.Contains(t, output, step[2])
 		check.Lacks(t, output, "\x1b")
 		check.Equal(t, step[0], check.Receive(t, asked), step[1])
+	}
+	check.Contains(t, d.Sh("nexusd skill inspect mac 部署 --skill-ref r"), "# How")
+	check.Equal(t, "the Skill", check.Receive(t, asked), "GET /skills/部署 map[skill_ref:[r]] ")
+	check.Equal(t, "its text", check.Receive(t, asked), "GET /skills/部署/files/SKILL.md map[skill_ref:[r]] ")
+	for flag, want := range map[string]string{
+		"": "The MCP server wiki", "--description ' '": "The MCP server wiki", "--description Ours": "Ours",
+	} {
+		d.Sh("nexusd mcp add mac wiki --url https://wiki.example/mcp " + flag)
+		check.Contains(t, check.Receive(t, asked), `"description":"`+want+`"`)
 	}
 	check.Contains(t, d.ShFails("nexusd task inspect mac tsk_9"), "NOT_FOUND", "没有")
 	check.Equal(t, "the value on disk", fmt.Sprint(d.FilesContaining("planted")), "[]")

@@ -123,6 +123,11 @@ type Runtime struct {
 // Runtime returns the runtime of a node, by id or name.
 func (s *Session) Runtime(node string) Runtime { return Runtime{s, node} }
 
+func (r Runtime) onAgentDock() bool {
+	node, err := r.session.parts.Fleet.Find(r.node)
+	return err == nil && node.Record().Kind != wire.NodeKind
+}
+
 // Tasks lists an AgentDock's tasks. Either filter may be empty.
 func (r Runtime) Tasks(ctx context.Context, status, limit string) (mcp.Raw, error) {
 	if !slices.Contains([]string{"", "active", "blocked", "completed"}, status) {
@@ -158,6 +163,9 @@ func (r Runtime) SkillFiles(ctx context.Context, name, ref string) (mcp.Raw, err
 	return r.get(ctx, url.Values{"skill_ref": {ref}}, "skills", name, "files")
 }
 
+// SkillDocument is the file that every Skill has. A Skill's member "document" is an object of no fixed shape.
+const SkillDocument = "SKILL.md"
+
 // SkillFile reads one of a Skill's files.
 func (r Runtime) SkillFile(ctx context.Context, name, ref, path string) (mcp.Raw, error) {
 	segments := append([]string{"skills", name, "files"}, strings.Split(path, "/")...)
@@ -176,12 +184,15 @@ func (r Runtime) Server(ctx context.Context, name string) (mcp.Raw, error) {
 func (r Runtime) AddServer(ctx context.Context, server mcpconfig.Dynamic) (mcp.Raw, error) {
 	server.Transport = cmp.Or(server.Transport, mcpconfig.TransportOf(server.URL))
 	server.Enabled = cmp.Or(server.Enabled, new(true))
+	if r.onAgentDock() && strings.TrimSpace(server.Description) == "" {
+		server.Description = "The MCP server " + server.Name // AgentDock requires one
+	}
 	return r.manageServer(ctx, "add", server.Name, mcp.AsObject(mcp.Encode(server)))
 }
 
 // ServerLog returns the end of a server's stderr, which only agentlink keeps.
 func (r Runtime) ServerLog(ctx context.Context, name string) (mcp.Raw, error) {
-	if node, err := r.session.parts.Fleet.Find(r.node); err == nil && node.Record().Kind != wire.NodeKind {
+	if r.onAgentDock() {
 		return nil, fault.New(fault.NotFound,
 			"This node runs AgentDock, which keeps no server's stderr for the broker.")
 	}

@@ -183,7 +183,7 @@ type (
 		Name        string        `json:"name,omitempty"`
 		Description string        `json:"description,omitempty"`
 		SkillRef    string        `json:"skill_ref,omitempty"`
-		Document    string        `json:"document,omitempty"`
+		Document    anyObject     `json:"document,omitempty"`
 		Files       []runtimeFile `json:"files,omitempty"`
 	}
 	runtimeServer struct {

@@ -99,7 +99,7 @@ func loadSkill(ctx context.Context, n nodeRequest) (map[string]any, error) {
 		}
 	}
 	content["Files"], content["Pager"] = paginate(n.request, files, 100)
-	content["File"] = n.skillFile(ctx, skill, files)
+	content["File"] = n.skillFile(ctx, files)
 	return content, nil
 }
 
@@ -113,20 +113,14 @@ type skillFile struct {
 
 var fenceLine = regexp.MustCompile(`^---[ \t]*(\r?\n)?$`)
 
-func (n nodeRequest) skillFile(ctx context.Context, skill object, files []object) skillFile {
-	file := skillFile{Path: n.Query("file")}
-	if file.Path == "" {
-		file.Path = "SKILL.md" // which the Skill's "document" holds
-		file.Text = skill.Text("document")
+func (n nodeRequest) skillFile(ctx context.Context, files []object) skillFile {
+	file := skillFile{Path: cmp.Or(n.Query("file"), admin.SkillDocument)}
+	got, err := asObject(n.runtime().SkillFile(ctx, n.Query("name"), n.Query("ref"), file.Path))
+	if err != nil {
+		return skillFile{Failure: fault.Public(ctx, err)}
 	}
-	if file.Text == "" {
-		got, err := asObject(n.runtime().SkillFile(ctx, n.Query("name"), n.Query("ref"), file.Path))
-		if err != nil {
-			return skillFile{Failure: fault.Public(ctx, err)}
-		}
-		file.Text = got.Object("file").Text("content")
-		file.Truncated = got.Object("file").Text("truncated") == "true"
-	}
+	file.Text = got.Object("file").Text("content")
+	file.Truncated = got.Object("file").Text("truncated") == "true"
 	if kind := strings.ToLower(path.Ext(file.Path)); kind != ".md" && kind != ".markdown" {
 		return file
 	}
