@@ -205,10 +205,12 @@ func TestAFailingEndpointIsExplained(t *testing.T) {
 	c.fakeAgentDock("a", 1, "Fact.")
 	for want, reply := range map[string]answer{
 		"Bad key [REDACTED]": {401, `{"error": {"message": "Bad key the-key"}}`}, "redirect": {307, ""},
-		"No model [REDACTED]":   {400, `{"error": "No model the-key"}`},
-		"Unexpected endpoint":   {200, `{"error": "Unexpected endpoint"}`},
-		"cut off":               {200, `{"choices": [{"finish_reason": "length", "message": {"content": "{\"candidates\": []}"}}]}`},
-		"content filter":        {200, `{"choices": [{"finish_reason": "content_filter", "message": {"content": null}}]}`},
+		"No model [REDACTED]": {400, `{"error": "No model the-key"}`},
+		"Unexpected endpoint": {200, `{"error": "Unexpected endpoint"}`},
+		"cut off": {
+			200, `{"choices": [{"finish_reason": "length", "message": {"content": "{\"candidates\": []}"}}]}`,
+		},
+		"content filter":        {200, `{"choices": [{"finish_reason": "content_filter", "message": {}}]}`},
 		"not a chat completion": {200, "<html>"},
 		"larger than 4 MiB":     {200, strings.Repeat(" ", 5<<20)},
 		"candidates":            {200, `{"choices": [{"message": {"content": "Hello"}}]}`},

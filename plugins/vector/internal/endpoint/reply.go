@@ -40,7 +40,7 @@ func parseReply(reply []byte, count int) ([][]float32, error) {
 		return nil, errors.New("it is not the JSON of an embeddings API")
 	}
 	if len(entries) == 0 && hasError(reply) { // as LM Studio answers a path that it does not know
-		return nil, errors.New("it is an error with a status of success; check the endpoint's path and the model's name")
+		return nil, errors.New("it is an error message; check the endpoint's path and the model's name")
 	}
 	if len(entries) != count {
 		return nil, fmt.Errorf("it has %d vectors for %d texts", len(entries), count)
