@@ -125,7 +125,12 @@ func TestEachEditorsFileMeansWhatItDoesThere(t *testing.T) {
 
 func TestABrokenTOMLFileNamesTheLineAndNoValue(t *testing.T) {
 	for _, text := range []string{"[mcp_servers.a]\nkey = SECRET", "[mcp_servers.a]\n[mcp_servers.a]"} {
-		if got := summarize(t, "config.toml", text); !strings.Contains(got, "line 2") || strings.Contains(got, "SECRET") {
+		if got := summarize(
+			t,
+			"config.toml",
+			text,
+		); !strings.Contains(got, "line 2") ||
+			strings.Contains(got, "SECRET") {
 			t.Error(got)
 		}
 	}

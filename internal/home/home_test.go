@@ -11,9 +11,9 @@ import (
 
 func TestOnlyMacOSPrivacyControlsAreExplained(t *testing.T) {
 	for _, system := range []string{"darwin", "linux"} {
-		for _, cause := range []error{syscall.EPERM, syscall.EACCES} {
+		for _, cause := range []syscall.Errno{syscall.EPERM, syscall.EACCES} {
 			text := fmt.Sprint(explainDenial(system, &fs.PathError{Op: "open", Path: "Documents", Err: cause}))
-			if strings.Contains(text, "Full Disk Access") != (system == "darwin" && cause == error(syscall.EPERM)) {
+			if strings.Contains(text, "Full Disk Access") != (system == "darwin" && cause == syscall.EPERM) {
 				t.Errorf("on %s: %s", system, text)
 			}
 		}

@@ -225,7 +225,7 @@ func (c *Client) SignOut() error {
 	if err := os.Remove(c.path); err != nil && !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
-	atomicfile.SyncDir(filepath.Dir(c.path))
+	defer atomicfile.SyncDir(filepath.Dir(c.path)) // the change is made even where this fails
 	c.pending.Store(nil)
 	c.grant.Store(&grant{})
 	return nil

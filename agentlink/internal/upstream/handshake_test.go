@@ -45,7 +45,11 @@ func TestEachServerIsOpenedInAWayThatItSurvives(t *testing.T) {
 }
 
 func TestAServerWithoutToolsMayRefuseTheListInAnyWay(t *testing.T) {
-	if state := attach(t, withHabits("prompts-only")).State(); state.Status != wire.ServerReady || len(state.Tools) > 0 {
+	if state := attach(
+		t,
+		withHabits("prompts-only"),
+	).State(); state.Status != wire.ServerReady ||
+		len(state.Tools) > 0 {
 		t.Errorf("%+v", state)
 	}
 }

@@ -128,7 +128,7 @@ func (t *streamable) resume(ctx context.Context, stream *eventStream) (io.ReadCl
 	if stream.lastID != "" {
 		header.Set("Last-Event-Id", stream.lastID)
 	}
-	resp, err := t.openStream(ctx, t.endpoint.Load(), t.inSession(header)) //nolint:bodyclose // the reader does
+	resp, err := t.openStream(ctx, t.endpoint.Load(), t.inSession(header))
 	if err != nil {
 		return nil, err
 	}
