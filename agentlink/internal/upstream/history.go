@@ -152,7 +152,7 @@ func (h *History) condition() (status, warning string) {
 	case h.recentCrashes == 0:
 		return wire.ServerReady, ""
 	}
-	warning = fmt.Sprintf("Restart %d was needed because %s.", h.failures.Restarts, h.failures.Last)
+	warning = fmt.Sprintf("It was restarted because %s (%d in all).", h.failures.Last, h.failures.Restarts)
 	if h.recentCrashes >= unstableAfter {
 		return wire.ServerUnstable, warning
 	}

@@ -119,7 +119,7 @@ func TestOnlyTheOwnerReadsAServersStderr(t *testing.T) {
 	b.AwaitTools("agentdock_context t")
 	b.NamedToken("other").Call("t", `{"node_id":"n","do":"crash","secret":"<b>hunter2"}`).Fails(t, "exit status 1")
 	b.Call("t", `{"node_id":"n"}`).Text(t)
-	check.Contains(t, b.ManageNode("GET mcp/s", nil), `"restarts":1`, `"exit_status":1`, "Restart 1 was needed")
+	check.Contains(t, b.ManageNode("GET mcp/s", nil), `"restarts":1`, `"exit_status":1`, "(1 in all)")
 	check.Contains(t, b.ManageNode("GET mcp/s/logs", nil), "hunter2")
 	b.SignInOwner().Get("/console/mcp/server?wait=yes&name=s&node="+n.NodeID).
 		Contains(t, http.StatusOK, "Recent stderr", "&lt;b&gt;hunter2", "<dt>Restarts</dt>", "exit status 1")

@@ -192,6 +192,7 @@ func describeServers(set *catalog.Set, usable map[string]int, unrestricted bool)
 			if !unrestricted {
 				server.Description = ""
 				server.Error = ""
+				server.Warning = ""
 				server.ToolCount = usable[server.Name]
 			}
 			local.DynamicMCP = append(local.DynamicMCP, server)
