@@ -21,8 +21,8 @@ import (
 	"github.com/nexusd/nexusd/plugins/recall/internal/index"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
 	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
-	"github.com/nexusd/nexusd/plugins/recall/internal/words"
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/words"
 )
 
 const changesPerPage = 500

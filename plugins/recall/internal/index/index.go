@@ -13,7 +13,7 @@ import (
 	"iter"
 	"slices"
 
-	"github.com/nexusd/nexusd/plugins/recall/internal/words"
+	"github.com/nexusd/nexusd/sdk/words"
 )
 
 // Index holds texts by key, each with a T. Any number may read it at a time, or one may change it.

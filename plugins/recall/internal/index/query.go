@@ -9,7 +9,7 @@ import (
 	"unicode"
 	"unicode/utf8"
 
-	"github.com/nexusd/nexusd/plugins/recall/internal/words"
+	"github.com/nexusd/nexusd/sdk/words"
 )
 
 const (
