@@ -12,6 +12,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/internal/publish"
 	"github.com/nexusd/nexusd/agentlink/internal/share"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lenient"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -161,10 +162,13 @@ func shareTools(folders *share.Folders) []Tool {
 		if needsPath {
 			schema += `,"required":["path"]`
 		}
+		schema += "}"
+		input := lenient.Compile(mcp.Raw(schema))
 		return Tool{
-			Name: name, Description: description, InputSchema: json.RawMessage(schema + "}"), ReadOnly: true,
+			Name: name, Description: description, InputSchema: mcp.Raw(schema), ReadOnly: true,
 			Handler: func(ctx context.Context, call *Call) (json.RawMessage, error) {
-				args, err := parseShareArgs(call.Arguments, needsPath)
+				const depth = 1 // no argument is a list or an object
+				args, err := parseShareArgs(input.Read(mcp.AsObject(call.Arguments), depth).JSON(), needsPath)
 				if err != nil {
 					return nil, err
 				}

@@ -22,7 +22,10 @@ type order struct {
 func TestOnlyALenientToolTidiesItsArguments(t *testing.T) {
 	p := sdk.New("shop")
 	for name, lenient := range map[string]bool{"lenient": true, "strict": false} {
-		tool := sdk.Tool{Name: name, Lenient: lenient, Choices: map[string][]string{"action": {"buy"}, "kind": {"big"}}}
+		tool := sdk.Tool{
+			Name: name, ReadOnly: true, Lenient: lenient,
+			Choices: map[string][]string{"action": {"buy"}, "kind": {"big"}},
+		}
 		sdk.AddTool(p, tool, func(_ context.Context, in order) (order, error) { return in, nil })
 	}
 	host := sdktest.New(t, p)

@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/google/jsonschema-go/jsonschema"
+
+	"github.com/nexusd/nexusd/internal/lenient"
 )
 
 // codec names the interfaces by which a type replaces its own JSON form.
@@ -172,8 +174,17 @@ func (i input[In]) parse(arguments []byte) (in In, ignored []string, err error) 
 		// The validator quotes a wrong value, however long it is.
 		err = Invalidf("The arguments do not fit the schema of %s: %.1000s.", i.tool.Name,
 			strings.TrimPrefix(err.Error(), "validating root: "))
+	} else if len(ignored) > 0 && !i.onlyReads(&in) {
+		// The caller may count on one, such as a dry_run, to keep the call from taking effect.
+		err = Invalidf("%s does not take these arguments: %.500s. Nothing was run.", i.tool.Name,
+			strings.Join(ignored, ", "))
 	}
 	return in, ignored, err
+}
+
+func (i input[In]) onlyReads(in *In) bool {
+	classified, varies := any(in).(perCall)
+	return i.tool.ReadOnly || varies && classified.OnlyReads()
 }
 
 var wholeNumber = regexp.MustCompile(`^-?\d+\.0+$`)
@@ -187,7 +198,9 @@ func (i input[In]) normalize(arguments []byte) (normalized []byte, ignored []str
 		var text string
 		switch choices := i.tool.Choices[name]; {
 		case i.schema.Properties[name] == nil:
-			ignored = append(ignored, name)
+			if !lenient.IsClientField(name) {
+				ignored = append(ignored, name)
+			}
 			delete(members, name)
 		case string(members[name]) == "null":
 			delete(members, name)

@@ -35,7 +35,8 @@ type Tool struct {
 	// Choices lists the values that a string argument may have, by its name.
 	Choices map[string][]string
 	// Lenient takes arguments as models tend to write them: null or a blank choice for one that is left out, and a
-	// choice in any letter case. Unknown ones are ignored, which the result then says.
+	// choice in any letter case. A call that only reads ignores unknown ones, which its result then says. Any other
+	// call is refused for them.
 	Lenient bool
 	// AtOnce is how many calls run side by side, while others wait. Set it if a small
 	// call can take much memory. Zero means any number. Of two or more, one caller gets all but one.
@@ -132,8 +133,7 @@ func AddTool[In, Out any](p *Plugin, t Tool, handler func(context.Context, In) (
 		},
 		onlyReads: func(arguments []byte) (bool, error) {
 			in, _, err := input.parse(arguments)
-			classified, varies := any(&in).(perCall)
-			return err == nil && varies && classified.OnlyReads(), err
+			return err == nil && input.onlyReads(&in), err
 		},
 	}
 }

@@ -27,6 +27,7 @@ var stages = []stage{
 	(*Pipeline).resolve,
 	(*Pipeline).authorize,
 	(*Pipeline).limit,
+	(*Pipeline).readLeniently,
 	(*Pipeline).approve,
 	(*Pipeline).dispatch,
 }
@@ -130,6 +131,19 @@ func (p *Pipeline) limit(c *state) (err error) {
 	c.args, err = parseArguments(c.Arguments)
 	c.restoreArgumentNames()
 	return cmp.Or(err, c.recheckNode())
+}
+
+// readLeniently settles what the arguments of a bundled plugin's tool mean, before the plugin or the owner judges them.
+func (p *Pipeline) readLeniently(c *state) error {
+	plugin, ok := c.target.(*pluginTarget)
+	if !ok || plugin.tool.Lenient == nil {
+		return nil
+	}
+	if c.SharesArguments && !plugin.tool.Lenient.Declares(catalog.NodeID) {
+		c.args.Take(catalog.NodeID) // a model may copy it into fleet_call's arguments
+	}
+	c.args = plugin.tool.Lenient.Read(c.args, p.MaxDepth)
+	return nil
 }
 
 // approve holds a destructive call until the owner decides, if the caller's credential demands that.

@@ -18,6 +18,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/signal"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lenient"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
@@ -149,6 +150,8 @@ type PluginTool struct {
 	// Endpoint is the path at which it is served, and empty for /mcp.
 	Endpoint   string
 	Definition mcp.Object
+	// Lenient is nil unless the tool is a bundled plugin's.
+	Lenient *lenient.Schema
 	// Access returns how far a caller may use it.
 	Access func(*authn.Principal) authz.Level
 	// Permit returns a function that reports whether a call which begins now, at this level, is still allowed.

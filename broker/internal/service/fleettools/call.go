@@ -43,13 +43,10 @@ type callInput struct {
 
 // call is fleet_call. Each of its calls takes the pipeline by itself.
 func (b builtins) call(ctx context.Context, tools toolset.Set, request call.Request, args mcp.Object) (mcp.Raw, error) {
-	for _, member := range args {
-		// With "arguments" misspelt, the tool would run everywhere without any.
-		if !slices.Contains([]string{"tool", "arguments", "nodes", "wait_seconds"}, member.Name) {
-			return nil, fault.New(fault.InvalidArgument,
-				"%s takes tool, arguments, nodes and wait_seconds, and no %.64q. Nothing was run.",
-				toolset.CallTool, member.Name)
-		}
+	// With "arguments" misspelt, the tool would run everywhere without any.
+	if name, found := inputs[toolset.CallTool].Unknown(args); found {
+		return nil, fault.New(fault.InvalidArgument,
+			"%s takes tool, arguments, nodes and wait_seconds, and no %.64q. Nothing was run.", toolset.CallTool, name)
 	}
 	in, err := decode[callInput](toolset.CallTool, args)
 	if err != nil {
@@ -94,6 +91,11 @@ func (b builtins) result(ctx context.Context, tools toolset.Set, r call.Request,
 	}](toolset.ResultTool, args)
 	if err != nil {
 		return nil, err
+	}
+	if name, found := inputs[toolset.ResultTool].Unknown(args); found && in.Cancel {
+		return nil, fault.New(fault.InvalidArgument,
+			"%s takes handle, wait_seconds and cancel, and no %.64q. Nothing was run or cancelled.",
+			toolset.ResultTool, name)
 	}
 	j := b.jobs.Find(tools.Caller.ID, in.Handle)
 	if j == nil {

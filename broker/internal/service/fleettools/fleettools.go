@@ -2,6 +2,7 @@
 package fleettools
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lenient"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
@@ -21,23 +23,42 @@ type builtins struct {
 	jobs     *job.Table
 }
 
+// inputs has each tool's input schema, which is the same for every caller.
+var inputs = func() map[string]*lenient.Schema {
+	byName := map[string]*lenient.Schema{}
+	for _, tool := range definitions(false, 0) {
+		byName[tool.Text("name")] = lenient.Compile(tool.Get("inputSchema"))
+	}
+	return byName
+}()
+
 // Register adds the built-in tools to a pipeline.
 func Register(pipeline *call.Pipeline, jobs *job.Table) {
 	b := builtins{pipeline, jobs}
-	pipeline.AddBuiltin(toolset.ContextTool, describeFleet)
-	pipeline.AddBuiltin(toolset.SearchTool, b.search)
-	pipeline.AddBuiltin(toolset.CallTool, b.call)
-	pipeline.AddBuiltin(toolset.ResultTool, b.result)
+	b.add(toolset.ContextTool, describeFleet)
+	b.add(toolset.SearchTool, b.search)
+	b.add(toolset.CallTool, b.call)
+	b.add(toolset.ResultTool, b.result)
+}
+
+func (b builtins) add(name string, tool call.Builtin) {
+	b.pipeline.AddBuiltin(name,
+		func(ctx context.Context, tools toolset.Set, request call.Request, args mcp.Object) (mcp.Raw, error) {
+			return tool(ctx, tools, request, inputs[name].Read(args, b.pipeline.MaxDepth))
+		})
 }
 
 // Definitions describes the built-in tools to a caller. unlisted counts the tools that its list leaves out.
 func Definitions(caller *authn.Principal, unlisted int) []mcp.Object {
+	return definitions(caller.Scope().ReadOnly, unlisted)
+}
+
+func definitions(readOnly bool, unlisted int) []mcp.Object {
 	search := "Search the tools of all nodes, and get each one's exact input schema and the nodes that have it. " +
 		"Run what you find with " + toolset.CallTool + "."
 	if unlisted > 0 {
 		search = fmt.Sprintf("%d more tools exist than this list shows; find them here. %s", unlisted, search)
 	}
-	readOnly := caller.Scope().ReadOnly
 	wait := property("wait_seconds", `"number","minimum":0`, "How long to wait for results. Default 45.")
 	offset := property("offset", `"integer","minimum":0`, "The next_offset of a truncated answer.")
 	return []mcp.Object{

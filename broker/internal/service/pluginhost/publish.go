@@ -17,6 +17,7 @@ import (
 	"github.com/nexusd/nexusd/internal/bounds"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
+	"github.com/nexusd/nexusd/internal/lenient"
 	"github.com/nexusd/nexusd/internal/mcp"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
@@ -52,8 +53,12 @@ func definitionOf(tool *pb.Tool) (mcp.Object, error) {
 
 func (p *plugin) pluginTool(v *version, declared *pb.Tool) *toolset.PluginTool {
 	definition, malformed := definitionOf(declared) // checkConflicts has refused those
+	var schema *lenient.Schema
+	if v.bundled != nil {
+		schema = lenient.Compile(definition.Get("inputSchema"))
+	}
 	return &toolset.PluginTool{
-		Name: declared.GetName(), Endpoint: declared.GetEndpoint(), Definition: definition,
+		Name: declared.GetName(), Endpoint: declared.GetEndpoint(), Definition: definition, Lenient: schema,
 		Access: func(caller *authn.Principal) authz.Level {
 			if !v.enabled || malformed != nil {
 				return authz.NoAccess
@@ -138,6 +143,16 @@ func claimsOf(d *hostcore.Declaration) (claims []string) {
 		claims = append(claims, "the route "+prefix)
 	}
 	return claims
+}
+
+// IsEndpoint reports whether a request is for a plugin's MCP endpoint.
+func (h *Host) IsEndpoint(r *http.Request) bool {
+	p := (*h.byPrefix.Load())[hostcore.RoutePrefix(r.URL.Path)]
+	if p == nil {
+		return false
+	}
+	route, _ := p.version.Load().RouteOf(r)
+	return route != nil && route.Endpoint != ""
 }
 
 // Authenticator returns the owner, if a request is theirs.
