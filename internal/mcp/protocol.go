@@ -11,6 +11,7 @@ import (
 // The revisions of MCP. As dates, they compare as strings. Modern has no
 // handshake or session; the others make up the legacy era.
 const (
+	November2024 = "2024-11-05"
 	March2025    = "2025-03-26"
 	June2025     = "2025-06-18"
 	LatestLegacy = "2025-11-25"

@@ -169,7 +169,7 @@ func (c Client) SessionWorks(session []string) bool {
 }
 
 // Revisions are the MCP revisions that the broker speaks.
-var Revisions = []string{"2025-03-26", "2025-06-18", "2025-11-25", "2026-07-28"}
+var Revisions = []string{"2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25", "2026-07-28"}
 
 // NewSession is Initialize for a client that has no capabilities and accepts no event streams.
 func (c Client) NewSession() []string {

@@ -169,7 +169,7 @@ func TestMalformedRequestsAreRefusedWithTheirCause(t *testing.T) {
 		"a notification":  {`{"jsonrpc":"2.0","method":"notifications/initialized"}`, nil, 202, ""},
 		"old initialize": {
 			testbed.RPC("1",
-				"initialize", `{"protocolVersion":"2024-11-05"}`), nil, 200, `"protocolVersion":"2025-11-25"`,
+				"initialize", `{"protocolVersion":"2024-10-07"}`), nil, 200, `"protocolVersion":"2025-11-25"`,
 		},
 
 		"modern discover": {

@@ -17,7 +17,7 @@ import (
 )
 
 var (
-	legacyVersions = []string{mcp.LatestLegacy, mcp.June2025, mcp.March2025}
+	legacyVersions = []string{mcp.LatestLegacy, mcp.June2025, mcp.March2025, mcp.November2024}
 	allVersions    = append([]string{mcp.Modern}, legacyVersions...)
 
 	// noSession stands in for the session of a client that has none.

@@ -1,7 +1,6 @@
 package mcpserver
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"crypto/rand"
@@ -93,7 +92,7 @@ func (s *Server) requestOf(x *exchange, out *reply) (request call.Request, refus
 	} else if x.session.Capabilities != nil && out.canStream {
 		request.Client.Capabilities = x.session.Capabilities
 		request.Questions.Ask = func(ctx context.Context, method string, params mcp.Raw) (mcp.Raw, *mcp.Error) {
-			return s.inFlight.ask(ctx, x, out, method, params)
+			return s.inFlight.ask(ctx, x, out, method, adaptQuestion(params, x.version))
 		}
 	}
 	if out.canStream {
@@ -194,7 +193,7 @@ func markPrivate(result mcp.Object) mcp.Object {
 	return result
 }
 
-// adaptResult adds what the client's revision demands, turns what it lacks into text, and changes nothing else.
+// adaptResult adds what the client's revision demands, converts what it lacks, and changes nothing else.
 func adaptResult(result mcp.Object, method, version string) mcp.Object {
 	cacheable := method == mcp.ReadResource || strings.HasSuffix(method, "/list")
 	switch {
@@ -205,15 +204,8 @@ func adaptResult(result mcp.Object, method, version string) mcp.Object {
 	case cacheable:
 		result.Take("ttlMs")
 		result.Take("cacheScope")
-	case version == mcp.March2025 && bytes.Contains(result.Get("messages"), []byte(`"resource_link"`)):
-		messages := result.Array("messages")
-		for i := range messages {
-			if message := mcp.AsObject(messages[i]); message.Get("content") != nil {
-				message.Set("content", withoutLink(message.Get("content")))
-				messages[i] = message.JSON()
-			}
-		}
-		result.Set("messages", mcp.Array(messages))
+	default:
+		adaptMessages(&result, version, asResourceOrText)
 	}
 	if data := result.Get("structuredContent"); data != nil && mcp.Kind(data) != '{' {
 		result.Take("structuredContent")
@@ -223,21 +215,8 @@ func adaptResult(result mcp.Object, method, version string) mcp.Object {
 			result.Set("content", mcp.Array(append(content, mcp.TextBlock(string(data)))))
 		}
 	}
-	if version == mcp.March2025 && bytes.Contains(result.Get("content"), []byte(`"resource_link"`)) {
-		content := result.Array("content")
-		for i, block := range content {
-			content[i] = withoutLink(block)
-		}
-		result.Set("content", mcp.Array(content))
-	}
+	adaptContent(&result, version)
 	return result
-}
-
-func withoutLink(block mcp.Raw) mcp.Raw {
-	if mcp.AsObject(block).Text("type") == "resource_link" {
-		return mcp.TextBlock(string(block))
-	}
-	return block
 }
 
 var errCancelled = fault.New(fault.Cancelled, "The client cancelled the call.")

@@ -202,7 +202,7 @@ func (s *Server) post(w http.ResponseWriter, r *http.Request, caller *authn.Prin
 	out.finish(status, encoded)
 }
 
-// batch serves the JSON-RPC batches that the revision of March 2025 requires.
+// batch serves the JSON-RPC batches that the revisions up to March 2025 allow.
 func (s *Server) batch(w http.ResponseWriter, r *http.Request, caller *authn.Principal, body []byte) {
 	items, err := mcp.ParseArrayUpTo(body, maxBatch)
 	if err != nil && !errors.Is(err, mcp.ErrTooMany) {
@@ -216,9 +216,9 @@ func (s *Server) batch(w http.ResponseWriter, r *http.Request, caller *authn.Pri
 	var requests, notifications []*exchange
 	for _, item := range items {
 		x, refused := s.parse(r, caller, item)
-		if refused == nil && (x.version != mcp.March2025 || x.Method == "initialize") {
+		if refused == nil && (x.version > mcp.March2025 || x.Method == "initialize") {
 			refused = mcp.Errorf(mcp.CodeInvalidRequest,
-				"Only the revision %s has batches, and not for initialize.", mcp.March2025)
+				"Only revisions up to %s have batches, and not for initialize.", mcp.March2025)
 		}
 		switch {
 		case refused != nil:

@@ -104,7 +104,7 @@ func TestInitializeAgreesOnARevision(t *testing.T) {
 	c := newClient(t)
 	for asked, want := range map[string]string{
 		mcp.March2025: mcp.March2025, mcp.June2025: mcp.June2025,
-		"2024-11-05": mcp.LatestLegacy, mcp.Modern: mcp.LatestLegacy,
+		"2024-11-05": "2024-11-05", "2024-10-07": mcp.LatestLegacy, mcp.Modern: mcp.LatestLegacy,
 	} {
 		w := c.post(request("initialize", `{"protocolVersion":"`+asked+`"}`))
 		expect(t, w, http.StatusOK, `"protocolVersion":"`+want+`"`)
@@ -219,7 +219,7 @@ func TestEachMessageOfABatchCountsAsOpen(t *testing.T) {
 	for range 3 {
 		expect(t, c.post("["+ping+","+ping+"]"), http.StatusOK, `"result":{}},{"jsonrpc"`)
 	}
-	expect(t, c.post("["+ping+"]", mcp.HeaderVersion, mcp.June2025), http.StatusBadRequest, "has batches")
+	expect(t, c.post("["+ping+"]", mcp.HeaderVersion, mcp.June2025), http.StatusBadRequest, "have batches")
 }
 
 func TestNoStreamOpensWhileTheBrokerStops(t *testing.T) {
