@@ -3,12 +3,14 @@ package broker
 import (
 	"errors"
 	"net/http"
+	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
+	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 	"github.com/nexusd/nexusd/broker/internal/transport/oauth"
 	"github.com/nexusd/nexusd/internal/fault"
 )
@@ -19,6 +21,8 @@ func reservedPaths() []string {
 		"/console", "/oauth", "/.well-known")
 }
 
+var mcpPatterns = []string{"/mcp", "/nodes/{node}/{server}/mcp", "/mcp/{$}", "/nodes/{node}/{server}/mcp/{$}"}
+
 // Routes returns the patterns of the broker's own public routes.
 func (b *Broker) Routes() []string { return b.ownRoutes().Patterns }
 
@@ -27,9 +31,8 @@ func (b *Broker) ownRoutes() *web.Mux {
 	mux := &web.Mux{}
 
 	// An MCP token, or a grant's access token.
-	for _, end := range []string{"", "/{$}"} {
-		mux.Handle("/mcp"+end, b.serveMCP)
-		mux.Handle("/nodes/{node}/{server}/mcp"+end, b.serveMCP)
+	for _, pattern := range mcpPatterns {
+		mux.Handle(pattern, b.serveMCP)
 	}
 
 	// The API token, or the owner's sign-in.
@@ -68,8 +71,26 @@ func (b *Broker) ownRoutes() *web.Mux {
 
 // publicRoutes adds those of plugins, each of which names its own credential.
 func (b *Broker) publicRoutes() http.Handler {
-	return b.edge.Guard(oauth.AllowsAnyOrigin,
+	return b.edge.Guard(b.originAccess(),
 		b.plugins.Routes(b.authenticateOwner, b.console.ServePluginPage, b.ownRoutes()))
+}
+
+// originAccess opens MCP endpoints and download links to the origins that the owner has listed.
+func (b *Broker) originAccess() func(*http.Request) edge.Access {
+	forClients := http.NewServeMux()
+	// A preflight has a method of its own.
+	for _, pattern := range append([]string{strings.TrimPrefix(transfer.Pattern, "GET ")}, mcpPatterns...) {
+		forClients.Handle(pattern, http.NotFoundHandler())
+	}
+	return func(r *http.Request) edge.Access {
+		if oauth.AllowsAnyOrigin(r.URL.Path) {
+			return edge.AnyOrigin
+		}
+		if _, pattern := forClients.Handler(r); pattern != "" || b.plugins.IsEndpoint(r) {
+			return edge.ListedOrigins
+		}
+		return edge.OwnPages
+	}
 }
 
 // localRoutes are for whoever can open the socket in the data directory.

@@ -59,6 +59,8 @@ func networkFlags(flags *pflag.FlagSet, n *broker.Network) {
 		"`URL` by which clients and nodes reach the broker (default: from --domain or --listen)")
 	flags.StringSliceVar(&n.TrustedProxies, "trusted-proxies", nil,
 		"`addresses` and networks whose forwarded headers count")
+	flags.StringSliceVar(&n.AllowedOrigins, "allowed-origin", nil,
+		"`origin` whose pages may call MCP endpoints and fetch download links (repeatable)")
 	flags.StringVar(&n.Domain, "domain", "", "get and renew a certificate for this `name`, accepting the CA's terms")
 	flags.StringVar(&n.ACMEEmail, "acme-email", "", "contact `address` for the CA")
 	flags.StringVar(&n.ACMECA, "acme-ca", "", "the CA's ACME directory `URL` (default: Let's Encrypt)")

@@ -11,6 +11,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
+	"strings"
 	"sync"
 	"testing"
 
@@ -49,8 +51,8 @@ type Tab struct {
 	Ctx context.Context
 }
 
-// NewTab starts Chromium. A script error or a console error fails the test.
-func NewTab(t *testing.T) Tab {
+// NewTab starts Chromium. A script error or a console error fails the test, unless the latter has an expected text.
+func NewTab(t *testing.T, expected ...string) Tab {
 	options := append(chromedp.DefaultExecAllocatorOptions[:],
 		chromedp.ExecPath(must.Get(exec.LookPath(cmp.Or(os.Getenv("CHROMIUM"), "chromium")))),
 		chromedp.WSURLReadTimeout(check.Timeout),
@@ -67,7 +69,8 @@ func NewTab(t *testing.T) Tab {
 	ctx, closeTab := chromedp.NewContext(ctx, chromedp.WithListener(func(event any) {
 		// A refused form is a failed load to the browser.
 		added, ok := event.(*log.EventEntryAdded)
-		if ok && added.Entry.Level == log.EntryLevelError && added.Entry.Source != log.EntrySourceNetwork {
+		if ok && added.Entry.Level == log.EntryLevelError && added.Entry.Source != log.EntrySourceNetwork &&
+			!slices.ContainsFunc(expected, func(text string) bool { return strings.Contains(added.Entry.Text, text) }) {
 			fmt.Fprintln(complaints, added.Entry.Text)
 		}
 		if thrown, ok := event.(*runtime.EventExceptionThrown); ok {

@@ -28,6 +28,8 @@ type Config struct {
 	PublicURL string
 	// TrustedProxies are the addresses and networks whose forwarded headers count.
 	TrustedProxies []string
+	// AllowedOrigins are those whose pages may call MCP endpoints and fetch download links.
+	AllowedOrigins []string
 
 	// Domain gets a certificate by ACME, which accepts the CA's terms.
 	Domain    string
@@ -48,6 +50,7 @@ type settings struct {
 	Config
 	public  *url.URL // nil until the listener decides it
 	proxies []netip.Prefix
+	origins []string
 }
 
 func (c Config) secure() bool { return c.Domain != "" || c.TLSCert != "" || c.SelfSigned }
@@ -79,6 +82,9 @@ func (c Config) parse() (s settings, err error) {
 			s.Listen)
 	}
 	if s.proxies, err = parseProxies(c.TrustedProxies); err != nil {
+		return s, err
+	}
+	if s.origins, err = parseOrigins(c.AllowedOrigins); err != nil {
 		return s, err
 	}
 	if !c.secure() && !wire.IsLoopback(host) && len(s.proxies) == 0 {

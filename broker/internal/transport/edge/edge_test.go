@@ -72,8 +72,24 @@ func TestPlainHTTPIsTakenOnlyFromTrustedProxies(t *testing.T) {
 	} {
 		r := httptest.NewRequest(http.MethodGet, "http://example.com/", nil)
 		r.RemoteAddr, r.Header["X-Forwarded-For"] = peer, []string{"192.0.2.1"}
-		if err := s.check(r, func(string) bool { return false }); (err == nil) != allowed {
+		if _, err := s.check(r, func(*http.Request) Access { return OwnPages }); (err == nil) != allowed {
 			t.Errorf("%s: %v", peer, err)
+		}
+	}
+}
+
+func TestAllowedOriginsAreWrittenAsBrowsersSendThem(t *testing.T) {
+	for given, want := range map[string]string{
+		"HTTPS://App.Example:443/": "https://app.example", "http://[::1]:6274": "http://[::1]:6274",
+		"https://bücher.example": "https://xn--bcher-kva.example", "chrome-extension://abc/": "chrome-extension://abc",
+		"*": "name each origin", "null": "name each origin", "https://*.example": "name each origin",
+		"https://app.example/chat": "no path", "https://app.example?": "no path", "https://u@app.example": "no path",
+		"app.example": "takes an origin", "localhost:3000": "takes an origin", "file://": "takes an origin",
+	} {
+		s, err := Config{AllowedOrigins: []string{given}}.parse()
+		if err == nil && s.origins[0] != want || err != nil && !strings.Contains(err.Error(), want) ||
+			(err == nil) != strings.Contains(want, "://") {
+			t.Errorf("%q: got %v, %v", given, s.origins, err)
 		}
 	}
 }

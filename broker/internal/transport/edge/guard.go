@@ -13,24 +13,40 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
+// Access says which other sites' pages may use a route.
+type Access int
+
+// No cookie may count on a route that other sites' pages can use.
+const (
+	OwnPages Access = iota
+	ListedOrigins
+	// AnyOrigin is for a route that sets its own CORS headers.
+	AnyOrigin
+)
+
 // Guard checks where a request came from and which host it is for. Behind it, RemoteAddr and Host are the client's even
-// when a trusted proxy passed them on. Pages of any site may call the paths that anyOrigin names.
-func (e *Edge) Guard(anyOrigin func(path string) bool, next http.Handler) http.Handler {
+// when a trusted proxy passed them on. accessOf is asked only about requests that have an Origin.
+func (e *Edge) Guard(accessOf func(*http.Request) Access, next http.Handler) http.Handler {
+	crossOrigin := withCORS(next)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if err := e.settings.check(r, anyOrigin); err != nil {
+		switch listed, err := e.settings.check(r, accessOf); {
+		case err != nil:
 			web.Error(w, r, err)
-			return
+		case listed:
+			crossOrigin.ServeHTTP(w, r)
+		default:
+			next.ServeHTTP(w, r)
 		}
-		next.ServeHTTP(w, r)
 	})
 }
 
-func (s *settings) check(r *http.Request, anyOrigin func(path string) bool) error {
+// check also reports whether the request is from a listed origin, for a route that is open to it.
+func (s *settings) check(r *http.Request, accessOf func(*http.Request) Access) (listed bool, err error) {
 	if len(s.proxies) > 0 {
 		if peer := web.Source(r); s.trusts(peer) {
 			s.applyForwardedHeaders(r)
 		} else if r.TLS == nil && !peer.IsLoopback() {
-			return fault.New(fault.Forbidden,
+			return false, fault.New(fault.Forbidden,
 				"This broker takes plain HTTP only from its --trusted-proxies, and %s is not one. Use its public URL.",
 				peer)
 		}
@@ -38,16 +54,24 @@ func (s *settings) check(r *http.Request, anyOrigin func(path string) bool) erro
 	host := strings.TrimSuffix((&url.URL{Host: r.Host}).Hostname(), ".")
 	local := wire.IsLoopback(host)
 	if !local && !strings.EqualFold(host, s.public.Hostname()) {
-		return fault.New(fault.Forbidden,
+		return false, fault.New(fault.Forbidden,
 			"This broker does not answer to the host %.100q. "+
 				"If it should, set --public-url; behind a proxy, pass the Host header on.", host)
 	}
 	for _, origin := range r.Header["Origin"] {
-		if !s.allowsOrigin(origin, local) && !anyOrigin(r.URL.Path) {
-			return fault.New(fault.Forbidden, "Pages from %.100q may not call this broker.", origin)
+		switch access := accessOf(r); {
+		case access == ListedOrigins && s.lists(origin):
+			listed = true
+		case access == AnyOrigin || s.allowsOrigin(origin, local):
+		case access == ListedOrigins:
+			return false, fault.New(fault.Forbidden,
+				"Pages from %.100q may not call this broker. If they should, name it in --allowed-origin.", origin)
+		default:
+			return false, fault.New(fault.Forbidden, "Pages from %.100q may not call this route. "+
+				"--allowed-origin opens only MCP endpoints and download links.", origin)
 		}
 	}
-	return nil
+	return listed, nil
 }
 
 // allowsOrigin takes the broker's own pages, and a local page that calls a local address.
