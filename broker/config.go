@@ -131,7 +131,7 @@ func DefaultConfig() Config {
 			Timing: wire.DefaultTiming(), ReconnectWait: 10 * time.Second, KeepAlive: 15 * time.Second,
 			PairingTTL: 10 * time.Minute, Drain: 20 * time.Second, AuditAge: 90 * 24 * time.Hour,
 			PluginTimeout: 10 * time.Second, RequestState: wire.QuestionTimeout, PageTimeout: 8 * time.Second,
-			SetUpLinkTTL: time.Hour, AccessTokenTTL: time.Hour, RefreshGrace: 5 * time.Minute,
+			SetUpLinkTTL: time.Hour, AccessTokenTTL: time.Hour, RefreshGrace: 2 * time.Hour,
 			Approval: 5 * time.Minute,
 		},
 	}

@@ -23,8 +23,10 @@ const (
 	grantIdleTimeout = 90 * 24 * time.Hour
 	// saveUseInterval is how often a grant's last use is stored, which spares most calls a write.
 	saveUseInterval = 10 * time.Minute
-	// maxGrantTokens bounds a grant's access tokens, and its refresh tokens that are within their grace.
+	// maxGrantTokens bounds a grant's access tokens.
 	maxGrantTokens = 32
+	// graceSteps is how finely a grant remembers when its refresh tokens were replaced, which bounds that memory.
+	graceSteps = 120
 )
 
 // Why a refresh token is refused. After ErrReused its grant is revoked.
@@ -57,9 +59,9 @@ type grantRecord struct {
 	Family Hash `json:"family"`
 	// Generation is the number of its newest refresh token.
 	Generation uint64 `json:"generation"`
-	// Replaced has recent refresh tokens, with when; Access has access tokens, with their expiry.
-	Replaced []datedHash `json:"replaced,omitempty"`
-	Access   []datedHash `json:"access"`
+	// Replaced has the refresh tokens that are within their grace; Access has access tokens, with their expiry.
+	Replaced []replacement `json:"replaced,omitempty"`
+	Access   []datedHash   `json:"access"`
 }
 
 type datedHash struct {
@@ -76,6 +78,27 @@ func containsAfter(list []datedHash, hash Hash, after time.Time) bool {
 func appendAfter(list []datedHash, added datedHash, after time.Time) []datedHash {
 	newest := slices.Clone(list[max(len(list)-maxGrantTokens+1, 0):])
 	return append(slices.DeleteFunc(newest, func(h datedHash) bool { return !h.Time.After(after) }), added)
+}
+
+// replacement is a refresh token with the time at which it was replaced. It also stands for the generations from First
+// up to its own, which were replaced within the same step of the grace.
+type replacement struct {
+	datedHash
+	First      uint64 `json:"first,omitempty"`
+	Generation uint64 `json:"generation,omitempty"`
+}
+
+// withReplacement returns a copy of the list's entries that are within the grace, and of a token that is replaced now.
+func withReplacement(list []replacement, hash Hash, generation uint64, grace time.Duration) []replacement {
+	now, step := time.Now(), grace/graceSteps
+	added := replacement{datedHash{hash, now}, generation, generation}
+	list = slices.Clone(list[max(len(list)-2*graceSteps, 0):]) // it is shorter, unless the clock or the grace changed
+	list = slices.DeleteFunc(list, func(old replacement) bool { return now.Sub(old.Time) >= grace })
+	if last := len(list) - 1; last >= 0 && list[last].Generation+1 == generation &&
+		list[last].Time.Truncate(step).Equal(now.Truncate(step)) {
+		added.First, list = list[last].First, list[:last]
+	}
+	return append(list, added)
 }
 
 // TokenTTLs say how long a grant's tokens work.
@@ -183,15 +206,19 @@ func (r *Registry) Refresh(clientID, refresh string, ttls TokenTTLs, check func(
 		return Issued{}, err
 	}
 	next := c.record
-	graceStart := time.Now().Add(-ttls.Grace)
 	family, rest, _ := strings.Cut(refresh, ".")
 	number, _, _ := strings.Cut(rest, "_")
 	generation, _ := strconv.ParseUint(number, 10, 64) // a bad one fails the comparison
+	hash := HashOf(refresh)
 	ours := hmac.Equal([]byte(refresh), []byte(r.refreshToken(family, generation)))
+	inGrace := func(old replacement) bool {
+		return time.Since(old.Time) < ttls.Grace &&
+			(old.Hash == hash || ours && old.First <= generation && generation < old.Generation)
+	}
 	if ours && generation >= next.Generation {
 		next.Generation = generation + 1
-		next.Replaced = appendAfter(next.Replaced, datedHash{HashOf(refresh), time.Now()}, graceStart)
-	} else if !containsAfter(next.Replaced, HashOf(refresh), graceStart) {
+		next.Replaced = withReplacement(next.Replaced, hash, generation, ttls.Grace)
+	} else if !slices.ContainsFunc(next.Replaced, inGrace) {
 		return Issued{}, cmp.Or(r.revokeAsClient(c, "an old refresh token was used"), ErrReused)
 	}
 	return r.issue(c, next, family, ttls, r.unaudited)

@@ -308,3 +308,31 @@ func TestANameCannotPassForAnIDATagOrAPath(t *testing.T) {
 		t.Errorf("got %q, %v", name, err)
 	}
 }
+
+func TestFrequentRefreshesNeitherShortenTheGraceNorGrowTheGrant(t *testing.T) {
+	withRegistry(t, func(t *testing.T, f *fixture) {
+		ttls := TokenTTLs{Access: time.Hour, Grace: 2 * time.Hour}
+		first := f.grant("/mcp")
+		refresh := func(token string) (Issued, error) {
+			return f.Refresh(first.ClientID, token, ttls, func(Grant) error { return nil })
+		}
+		const interval, inGrace = 20 * time.Second, 359
+		tokens := []string{first.RefreshToken}
+		for i := range 400 {
+			tokens = append(tokens, must.Get(refresh(tokens[i])).RefreshToken)
+			time.Sleep(interval)
+		}
+		f.restart()
+		if kept := len(f.byID[first.ID].Replaced); kept > graceSteps+1 {
+			t.Errorf("%d replacements are kept", kept)
+		}
+		for age := inGrace; age > 0; age -= 7 {
+			if issued, err := refresh(tokens[400-age]); err != nil || issued.RefreshToken != tokens[400] {
+				t.Fatalf("replaced %v ago: %v", time.Duration(age)*interval, err)
+			}
+		}
+		if _, err := refresh(tokens[400-inGrace-4]); !errors.Is(err, ErrReused) {
+			t.Errorf("a minute after the grace: %v", err)
+		}
+	})
+}

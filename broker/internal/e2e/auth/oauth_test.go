@@ -157,7 +157,7 @@ func TestAFaultyRequestGetsNoCode(t *testing.T) {
 		"/console/sign-in?next=")
 
 	for _, request := range []string{
-		app.AuthorizeURL("client_id", "client_unknown"), app.AuthorizeURL("redirect_uri", ""),
+		app.AuthorizeURL("client_id", "client_unknown"),
 		app.AuthorizeURL("redirect_uri",
 			testbed.RedirectURI+"/more"), app.AuthorizeURL("redirect_uri", testbed.RedirectURI+"?x=1"),
 		app.AuthorizeURL("redirect_uri", "https://client.example:444/callback"),

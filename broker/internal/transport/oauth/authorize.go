@@ -17,6 +17,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -56,6 +57,13 @@ func (s *Server) Read(ctx context.Context, query url.Values) (*Request, error) {
 	r := &Request{
 		ClientName: c.Name, RedirectURI: query.Get("redirect_uri"), server: s, client: c, state: query.Get("state"),
 		challenge: query.Get("code_challenge"),
+	}
+	if r.RedirectURI == "" {
+		if len(c.Redirects) != 1 {
+			return nil, fault.New(fault.InvalidArgument,
+				"The client has several addresses to be answered at, and sent no redirect_uri to choose one.")
+		}
+		r.RedirectURI = c.Redirects[0]
 	}
 	if !isSafeRedirect(r.RedirectURI) ||
 		op.ValidateAuthReqRedirectURI(libraryClient{client: c}, r.RedirectURI, oidc.ResponseTypeCode) != nil {
@@ -187,6 +195,32 @@ func (c *codes) issue(challenge string, grant authn.Grant) string {
 	maps.DeleteFunc(c.byHash, func(_ authn.Hash, old *code) bool { return time.Now().After(old.expires) })
 	c.byHash[hash] = &code{challenge, grant, time.Now().Add(codeTTL)}
 	return secret
+}
+
+// withDefaultRedirect lets a token request leave redirect_uri out. OAuth 2.1 allows that, since PKCE ties the code to
+// its client, but the library does not.
+func (c *codes) withDefaultRedirect(library http.Handler) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		if r.ParseForm() != nil {
+			web.JSON(w, http.StatusBadRequest,
+				oidc.ErrInvalidRequest().WithDescription("The body must be a form of at most 32 KiB."))
+			return
+		}
+		if r.Form.Has("code") && r.Form.Get("redirect_uri") == "" {
+			r.Form.Set("redirect_uri", c.redirectOf(r.Form.Get("code")))
+		}
+		library.ServeHTTP(w, r)
+	}
+}
+
+// redirectOf is never empty, so that an unknown code is refused as such.
+func (c *codes) redirectOf(secret string) string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if found := c.byHash[authn.HashOf(secret)]; found != nil {
+		return found.grant.RedirectURI
+	}
+	return "unknown"
 }
 
 // VerifyClient implements op.Server. A client that has a document is public, and is known by its codes and grants

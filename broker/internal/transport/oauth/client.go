@@ -19,7 +19,6 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/throttle"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
-	"github.com/nexusd/nexusd/internal/wire"
 )
 
 const (
@@ -35,8 +34,6 @@ const (
 var (
 	grantTypes  = []oidc.GrantType{oidc.GrantTypeCode, oidc.GrantTypeRefreshToken}
 	authMethods = []oidc.AuthMethod{oidc.AuthMethodNone, oidc.AuthMethodPost, oidc.AuthMethodBasic}
-	// editorSchemes are allowed beside those named after a domain, which RFC 8252 asks for.
-	editorSchemes = []string{"cursor", "vscode", "vscode-insiders", "windsurf"}
 )
 
 // client is one that registered, or that a metadata document describes.
@@ -65,15 +62,6 @@ func parseUnambiguous(text string) (u *url.URL, ok bool) {
 	u, err := url.Parse(text)
 	return u, err == nil && len(text) <= maxURI && !strings.Contains(text, "#") && u.User == nil &&
 		!strings.ContainsFunc(u.Host, func(r rune) bool { return r > unicode.MaxASCII })
-}
-
-func isSafeRedirect(text string) bool {
-	u, ok := parseUnambiguous(text)
-	if !ok {
-		return false
-	}
-	return u.Scheme == "https" && u.Hostname() != "" || u.Scheme == "http" && wire.IsLoopback(u.Hostname()) ||
-		slices.Contains(editorSchemes, u.Scheme) || strings.Contains(u.Scheme, ".")
 }
 
 // client keeps the redirect URIs that are safe, since one that is not must not keep a client from using the others.
@@ -179,7 +167,7 @@ func (s *Server) register(w http.ResponseWriter, r *http.Request) {
 	if !usable {
 		refuse(http.StatusBadRequest, "invalid_redirect_uri",
 			"redirect_uris needs 1 to 16 URIs that are HTTPS, HTTP on loopback, or of an app's own scheme, with "+
-				"no fragment.")
+				"no fragment. Schemes that run code, read files or lead to another machine are refused.")
 		return
 	}
 	answer := map[string]any{

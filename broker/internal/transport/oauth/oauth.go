@@ -112,7 +112,7 @@ func (s *Server) Register(mux *web.Mux) {
 	library := op.RegisterServer(s, op.Endpoints{
 		Token: op.NewEndpoint(tokenPath), Revocation: op.NewEndpoint(revokePath),
 	}, op.WithServerCORSOptions(nil))
-	open(http.MethodPost, tokenPath, library.ServeHTTP)
+	open(http.MethodPost, tokenPath, s.codes.withDefaultRedirect(library))
 	open(http.MethodPost, revokePath, library.ServeHTTP)
 	open(http.MethodPost, registerPath, s.register)
 }
