@@ -148,6 +148,33 @@ func TestTheDoctorNamesEachFaultOfAProxy(t *testing.T) {
 		"fail: An event is held back", "proxy_buffering off")
 }
 
+func TestTheDoctorNamesEachBlockedOAuthRoute(t *testing.T) {
+	t.Parallel()
+	b := newProxiedBroker(t, "127.0.0.1")
+	taken := must.Get(net.ListenPacket("udp", fmt.Sprint("127.0.0.1:", testbed.FreePort()))) // so that no run waits
+	defer taken.Close()
+	b.Stop()
+	b.Config.Listen = taken.LocalAddr().String()
+	b.Start()
+	const node = "/oauth/mcp/nodes/node_doctor"
+	for _, route := range []string{
+		"POST /oauth/register", "GET /oauth/authorize", "POST /oauth/authorize", "POST /oauth/token",
+		"POST /oauth/revoke", "GET " + node + wire.OAuthCallback, "GET " + node + wire.OAuthDocument,
+	} {
+		// A filter may use the very status that the broker does.
+		for _, status := range []int{200, 303, 400, 401, 403, 429} {
+			b.fault.Store(new(refusing(status, func(r *http.Request) bool { return r.Method+" "+r.URL.Path == route })))
+			check.Contains(t, reported(runDoctor(b.Broker, check.Timeout), "oauth"),
+				fmt.Sprint("does not come from ", route, " (the answer is ", status), ").", "forward all of /oauth/")
+		}
+	}
+	b.fault.Store(&proxyFault{})
+	check.Eventually(t, "the limit on registrations", func() bool {
+		check.Contains(t, reported(runDoctor(b.Broker, check.Timeout), "oauth"), "reach every OAuth route")
+		return b.Do(http.MethodPost, "/oauth/register", "{}").Status == http.StatusTooManyRequests
+	})
+}
+
 func TestTheDoctorChecksTrustedProxies(t *testing.T) {
 	t.Parallel()
 	report := runDoctor(newProxiedBroker(t).Broker, shortWait)

@@ -6,7 +6,6 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/subtle"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -179,48 +178,6 @@ func (c *urlChecker) checkArrival(ctx context.Context) (*arrival, diag.Finding) 
 			"%s leads to this broker, but tokens are lost on the way.", c.route.URL)
 	}
 	return a, urlCheck.Passed("%s leads to this broker.", c.route.URL)
-}
-
-// checkOAuth takes a client's first steps. It compares the URLs that it is given, and follows none.
-func (c *urlChecker) checkOAuth(ctx context.Context) diag.Finding {
-	const resourcePath = "/.well-known/oauth-protected-resource/mcp"
-	const serverPath = "/.well-known/oauth-authorization-server"
-	resp, err := send(ctx, c.client, http.MethodPost, c.at("/mcp"), nil)
-	if err == nil {
-		defer resp.Body.Close()
-	}
-	if err != nil || resp.StatusCode != http.StatusUnauthorized ||
-		!strings.Contains(resp.Header.Get("WWW-Authenticate"), c.at(resourcePath)) {
-		return oauthCheck.Failed(
-			"Have the proxy pass the broker's 401 answers on as they are, with their WWW-Authenticate header.",
-			"/mcp does not tell a client without a token where to sign in.")
-	}
-	for _, document := range []struct{ path, member, want string }{
-		{resourcePath, "resource", c.at("/mcp")}, {serverPath, "issuer", c.at("")},
-	} {
-		if err := c.checkDocument(ctx, document.path, document.member, document.want); err != nil {
-			return oauthCheck.Failed("Have the proxy forward /.well-known/ to the broker; a rule for certificates "+
-				"or for dot files often catches it.",
-				"Clients cannot discover OAuth at %s: %s.", document.path, diag.Cause(err))
-		}
-	}
-	return oauthCheck.Passed("Clients can discover where to sign in.")
-}
-
-func (c *urlChecker) checkDocument(ctx context.Context, path, member, want string) error {
-	resp, err := send(ctx, c.client, http.MethodGet, c.at(path), nil)
-	if err != nil {
-		return err
-	}
-	defer resp.Body.Close()
-	if resp.StatusCode != http.StatusOK {
-		return unexpectedResponse{status: resp.StatusCode}
-	}
-	var document map[string]any
-	if json.NewDecoder(io.LimitReader(resp.Body, 64<<10)).Decode(&document) != nil || document[member] != want {
-		return fmt.Errorf("its %s is not %s", member, want)
-	}
-	return nil
 }
 
 func (c *urlChecker) checkWebSocket(ctx context.Context) diag.Finding {
