@@ -94,7 +94,8 @@ func TestARunSendsNoSecretAndSurvivesBadCandidates(t *testing.T) {
 	c := newClient(t)
 	workflow := sdk.New("workflow")
 	sdk.AddTool(workflow,
-		sdk.Tool{Name: "workflow_template_manage", Lenient: true}, func(context.Context, struct{}) (any, error) {
+		sdk.Tool{Name: "workflow_template_manage", ReadOnly: true, Lenient: true},
+		func(context.Context, struct{}) (any, error) {
 			return json.RawMessage(`{"templates": [{"id": "deploy", "description": "token=hunter2"}]}`), nil
 		})
 	equal(t, "installing", c.Install(workflow), nil)
