@@ -19,8 +19,8 @@ var dangerousSchemes = strings.Fields(strings.Join([]string{
 		"webdav webdavs git svn rsync rtsp rtsps rtmp mms vnc rdp irc ircs xmpp sip sips news nntp snews imap imaps " +
 		"pop pop3 smtp mailto sms tel callto facetime feed feeds webcal webcals ipfs ipns magnet *+ssh",
 	// They have a browser, or a site's own handler, open a remote URL.
-	"*-http *-https *+http *+https web+* ext+* intent android-app microsoft-edge* googlechrome* firefox* opera opera-* " +
-		"brave vivaldi x-safari-* x-web-search read",
+	"*-http *-https *+http *+https web+* ext+* intent android-app microsoft-edge* googlechrome* firefox* " +
+		"opera opera-* brave vivaldi x-safari-* x-web-search read",
 	// They are handlers of the system that install or run what a URL names.
 	"ms-* search search-ms shell hcp jnlp jnlps itms itms-* itmss applescript help x-apple* x-man-page apt snap",
 }, " "))
