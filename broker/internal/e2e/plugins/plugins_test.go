@@ -72,6 +72,7 @@ func TestAFrozenPluginIsKilled(t *testing.T) {
 	withNeighbours(t, func(b *testbed.Broker) {
 		frozen := b.Plugin("alpha").PID
 		must.Do(syscall.Kill(frozen, syscall.SIGSTOP))
+		must.Get(syscall.Wait4(frozen, nil, syscall.WUNTRACED, nil)) // until then, one of its threads may still answer
 		check.Contains(t, b.Call("agentdock_context", "{}").Text(t), `"source":"alpha"`, "A rule of beta")
 		b.CallAlpha("version").Fails(t, "OUTCOME_UNKNOWN")
 		check.Eventually(t, "a new process", func() bool { return b.Plugin("alpha").Restarts == 1 })
