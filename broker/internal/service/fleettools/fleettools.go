@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"strconv"
 	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
@@ -54,52 +53,41 @@ func Definitions(caller *authn.Principal, unlisted int) []mcp.Object {
 }
 
 func definitions(readOnly bool, unlisted int) []mcp.Object {
-	search := "Search the tools of all nodes, and get each one's exact input schema and the nodes that have it. " +
-		"Run what you find with " + toolset.CallTool + "."
+	search := "Search all nodes' tools and get their input schemas. Run them with " + toolset.CallTool + "."
 	if unlisted > 0 {
 		search = fmt.Sprintf("%d more tools exist than this list shows; find them here. %s", unlisted, search)
 	}
-	wait := property("wait_seconds", `"number","minimum":0`, "How long to wait for results. Default 45.")
-	offset := property("offset", `"integer","minimum":0`, "The next_offset of a truncated answer.")
+	wait := property("wait_seconds", `"number","minimum":0`, "")
+	offset := property("offset", `"integer","minimum":0`, "")
 	return []mcp.Object{
 		definition{
 			name: toolset.ContextTool, title: "Fleet context", readOnly: true,
-			description: "List the nodes (machines) that you can reach, with each one's node_id, state and tools. " +
-				"Call this first. One answer holds up to " + strconv.Itoa(maxContextNodes) +
-				" nodes; narrow it with filter, or page with offset.",
+			description: "List the nodes (machines) with their state and tools. Call this first.",
 		}.with(
-			property("filter", `"string"`,
-				"Part of a node's name, its id, tag:NAME, or tool:NAME for nodes that have that tool."),
-			property("online", `"boolean"`, "Only nodes that are online, or only those that are not."),
+			property("filter", `"string"`, "Part of a name, an id, tag:NAME or tool:NAME"),
+			property("online", `"boolean"`, ""),
 			offset,
 		),
 		definition{
 			name: toolset.CallTool, title: "Run on many nodes", required: "tool",
 			readOnly: readOnly, destructive: !readOnly, openWorld: true,
-			description: "Run any tool, listed or not, on one node or on many side by side. " +
-				"Each node gets a row with a status of ok, error or running. " +
-				"Work that outlasts wait_seconds keeps running: pass the handle to " + toolset.ResultTool +
-				". Use it for any call that may take over a minute.",
+			description: "Run any tool, listed or not, on one or many nodes. Use it for slow calls too: " +
+				"after wait_seconds (45) it returns a handle for " + toolset.ResultTool + ".",
 		}.with(
-			property("tool", `"string"`, "The tool's name."),
-			property("arguments", `"object","properties":{},"additionalProperties":true`,
-				"The tool's own arguments, as "+toolset.SearchTool+" describes them."),
+			property("tool", `"string"`, ""),
+			property("arguments", `"object","properties":{},"additionalProperties":true`, ""),
 			property("nodes", `"array","items":{"type":"string"}`,
-				"Node ids or names, tag:NAME, or * for all that have the tool. Leave it out for a central tool."),
+				"Ids, names, tag:NAME or *. Omit if the tool is central or on only one node"),
 			wait,
 		),
 		definition{
 			name: toolset.ResultTool, title: "Await a fleet call", required: "handle", readOnly: readOnly,
-			description: "Wait for the results of a " + toolset.CallTool + " that returned a handle, or cancel it.",
-		}.with(
-			mcp.Member{Name: "handle", Value: mcp.Raw(`{"type":"string"}`)},
-			wait,
-			property("cancel", `"boolean"`, "Stop the calls that still run."),
-		),
+			description: "Wait for a " + toolset.CallTool + "'s results, or cancel it.",
+		}.with(property("handle", `"string"`, ""), wait, property("cancel", `"boolean"`, "")),
 		definition{name: toolset.SearchTool, title: "Find tools", description: search, readOnly: true}.with(
-			property("query", `"string"`, "Words to look for in names and descriptions. Leave it out for all tools."),
-			property("tool", `"string"`, "Only the tool of exactly this name."),
-			property("node_id", `"string"`, "Only this node's tools: its id or name, or tag:NAME."),
+			property("query", `"string"`, "A request in everyday words. Omit for all"),
+			property("tool", `"string"`, "An exact name"),
+			property("node_id", `"string"`, "Id, name or tag:NAME"),
 			offset,
 		),
 	}
@@ -116,20 +104,29 @@ func (d definition) with(properties ...mcp.Member) mcp.Object {
 	if d.required != "" {
 		schema.Set("required", mcp.Encode([]string{d.required}))
 	}
-	const hints = `{"readOnlyHint":%t,"destructiveHint":%t,"openWorldHint":%t}`
+	hints := mcp.Object{{Name: "readOnlyHint", Value: mcp.Encode(d.readOnly)}}
+	if !d.readOnly { // or else it has no meaning
+		hints.Set("destructiveHint", mcp.Encode(d.destructive))
+	}
+	if !d.openWorld { // MCP assumes true
+		hints.Set("openWorldHint", mcp.Raw("false"))
+	}
 	return mcp.Object{
 		{Name: "name", Value: mcp.Quote(d.name)},
 		{Name: "title", Value: mcp.Quote(d.title)},
 		{Name: "description", Value: mcp.Quote(d.description)},
 		{Name: "inputSchema", Value: schema.JSON()},
-		{Name: "annotations", Value: fmt.Appendf(nil, hints, d.readOnly, d.destructive, d.openWorld)},
+		{Name: "annotations", Value: hints.JSON()},
 	}
 }
 
-// property describes an argument. schema is the JSON of its type, and of any further keywords.
+// property describes an argument. schema is the JSON of its type, and of any further keywords. One whose name
+// says enough has no description.
 func property(name, schema, description string) mcp.Member {
-	value := fmt.Appendf(nil, `{"type":%s,"description":%s}`, schema, mcp.Quote(description))
-	return mcp.Member{Name: name, Value: value}
+	if description != "" {
+		schema += `,"description":` + string(mcp.Quote(description))
+	}
+	return mcp.Member{Name: name, Value: mcp.Raw(`{"type":` + schema + `}`)}
 }
 
 func decode[T any](tool string, args mcp.Object) (input T, err error) {
