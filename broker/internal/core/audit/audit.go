@@ -60,6 +60,8 @@ type Record struct {
 	DurationMS   float64 `json:"duration_ms,omitzero"`
 	RequestBytes int64   `json:"request_bytes,omitzero"`
 	ResultBytes  int64   `json:"result_bytes,omitzero"`
+	// Listed is the name on /mcp of the tool that an allowed call reached, by whatever name. Only observers see it.
+	Listed string `json:"-"`
 }
 
 // Failed reports whether the outcome is a failure.

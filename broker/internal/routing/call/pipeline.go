@@ -112,6 +112,11 @@ func (p *Pipeline) authorize(c *state) error {
 	if err != nil {
 		return err
 	}
+	if c.tool != nil {
+		c.record.Listed = c.tool.Name
+	} else if c.Endpoint.IsFleet() {
+		c.record.Listed = c.Tool
+	}
 	if c.Authorized != nil {
 		c.Authorized(permit)
 	}

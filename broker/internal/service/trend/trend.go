@@ -1,10 +1,12 @@
-// Package trend counts the last day's calls by the minute, in memory, for the console's charts.
+// Package trend counts the last day's calls in memory: by the minute for the console's charts, and by tool.
 package trend
 
 import (
 	"math"
 	"sync"
 	"time"
+
+	"github.com/hashicorp/golang-lru/v2/simplelru"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 )
@@ -49,12 +51,16 @@ type Trend struct {
 	// Began is when the counting started.
 	Began time.Time
 
-	mu   sync.Mutex
-	ring [minutes]*Period
+	mu    sync.Mutex
+	ring  [minutes]*Period
+	tools *simplelru.LRU[string, *toolCalls] // by name on /mcp
 }
 
 // New begins to count.
-func New() *Trend { return &Trend{Began: time.Now()} }
+func New() *Trend {
+	tools, _ := simplelru.NewLRU[string, *toolCalls](maxTools, nil) // fails only for a size below 1
+	return &Trend{Began: time.Now(), tools: tools}
+}
 
 func slot(minute time.Time) int { return int(uint64(minute.Unix()/60) % minutes) }
 
@@ -66,6 +72,7 @@ func (t *Trend) Count(record *audit.Record) {
 	minute := record.Time.Add(time.Duration(record.DurationMS * float64(time.Millisecond))).Truncate(time.Minute)
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	t.countTool(record, minute)
 	p := t.ring[slot(minute)]
 	if p == nil || !p.Start.Equal(minute) {
 		p = &Period{Start: minute}

@@ -1,0 +1,52 @@
+package trend
+
+import (
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+)
+
+const (
+	hours = 24
+	// Past maxTools, the tool that was called longest ago is forgotten.
+	maxTools = 20_000
+)
+
+// toolCalls is a ring of one tool's calls by the hour.
+type toolCalls [hours]struct{ hour, calls uint32 }
+
+func hourOf(at time.Time) uint32 { return uint32(at.Unix() / 3600) }
+
+// countTool counts a call that asked questions only in its last round.
+func (t *Trend) countTool(record *audit.Record, ended time.Time) {
+	if record.Listed == "" || record.Outcome == audit.InputRequired {
+		return
+	}
+	ring, ok := t.tools.Get(record.Listed)
+	if !ok {
+		ring = new(toolCalls)
+		t.tools.Add(record.Listed, ring)
+	}
+	hour := hourOf(ended)
+	counted := &ring[hour%hours]
+	if counted.hour != hour {
+		counted.hour, counted.calls = hour, 0
+	}
+	counted.calls++
+}
+
+// ToolCalls counts the calls of the tool that has had these names, in this hour and the 23 before it.
+func (t *Trend) ToolCalls(now time.Time, names []string) (calls int) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, name := range names {
+		if ring, ok := t.tools.Peek(name); ok {
+			for _, counted := range ring {
+				if counted.hour+hours > hourOf(now) {
+					calls += int(counted.calls)
+				}
+			}
+		}
+	}
+	return calls
+}
