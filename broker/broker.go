@@ -164,6 +164,7 @@ func (b *Broker) wireCalls() (err error) {
 		Results: b.results, ArgumentCopies: memory.NewPool(c.Limits.requestPool()),
 		MaxResult: c.Limits.ResultBytes, MaxDepth: c.Limits.JSONDepth,
 		Sealer: b.store.Keyring().Sealer("request states"), StateTTL: c.Timing.RequestState,
+		LinkKey: b.store.Keyring().Key("resource links"),
 	})
 	b.jobs = job.NewTable(context.WithoutCancel(b.lifetime), c.Limits.ResultBytes, c.Limits.keptByFleetCalls())
 	fleettools.Register(b.calls, b.jobs)

@@ -34,7 +34,9 @@ const (
 	ReadResource  = "resources/read"
 	ListResources = "resources/list"
 	ListTemplates = "resources/templates/list"
+	ListPrompts   = "prompts/list"
 	GetPrompt     = "prompts/get"
+	Complete      = "completion/complete"
 	Listen        = "subscriptions/listen"
 
 	Acknowledged     = "notifications/subscriptions/acknowledged"
@@ -52,9 +54,12 @@ const InputRequired = "input_required"
 
 // IsRelayed reports whether a method, other than CallTool, goes from a client to a server as it is.
 func IsRelayed(method string) bool {
-	return slices.Contains([]string{
-		"prompts/list", GetPrompt, ListResources, ListTemplates, ReadResource, "completion/complete",
-	}, method)
+	return IsList(method) || method == GetPrompt || method == ReadResource || method == Complete
+}
+
+// IsList reports whether a method lists prompts, resources or templates.
+func IsList(method string) bool {
+	return method == ListPrompts || method == ListResources || method == ListTemplates
 }
 
 // NameParam returns the member of params that says what a request is about, or "".

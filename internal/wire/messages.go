@@ -255,6 +255,9 @@ type Client struct {
 	Credential string
 }
 
+// IsSharedList reports whether the broker asks for a list in its own name, to show it to all credentials.
+func (c Call) IsSharedList() bool { return c.Credential == "" && mcp.IsList(c.Method) }
+
 // Encode returns the payload of a Call frame.
 func (c Call) Encode() []byte {
 	out := make([]byte, 1, 128+len(c.Server)+len(c.Tool)+len(c.Capabilities)+len(c.Extra)+len(c.Arguments))

@@ -102,7 +102,7 @@ func needsInstance(call wire.Call) bool {
 	if call.Method == mcp.Listen {
 		return call.LogLevel != "" || len(mcp.AsObject(call.Extra).Array("uris")) > 0
 	}
-	return call.Method != wire.Abandon
+	return call.Method != wire.Abandon && !call.IsSharedList()
 }
 
 // acquire returns the running instance that a call is for, if any. It stays until release.

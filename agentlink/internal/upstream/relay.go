@@ -27,6 +27,9 @@ func (s *session) relay(ctx context.Context, call wire.Call, notify wire.Notify)
 	state := r.params.Text("requestState")
 	isParked := strings.HasPrefix(state, wire.ParkedPrefix)
 	switch {
+	case call.IsSharedList(): // like a listing of tools, it serves no credential
+		r.client = nil
+		return s.request(ctx, r)
 	case r.method == wire.Abandon && r.params.Get("requestState") == nil:
 		s.abandonAll(call.Credential)
 		return mcp.Raw("{}"), nil

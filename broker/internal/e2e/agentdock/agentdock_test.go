@@ -253,7 +253,7 @@ func TestASlowOrVerboseAgentDockDoesNotBreakTheContext(t *testing.T) {
 func TestAnAgentDocksViewsAreTheResourcesOfThoseWhoHaveTheirTools(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	check.Lacks(t, b.PostMCP(testbed.RPC("1", "initialize", `{"protocolVersion":"2025-11-25"}`)).Body, `"resources"`)
+	check.Contains(t, b.PostMCP(testbed.RPC("1", "resources/list", "{}")).Body, `"resources":[]`)
 	first := b.NewAgentDock("first")
 	second := b.NewAgentDock("second")
 	first.Operations["resource.read"] = func(context.Context, string) any { return map[string]any{"contents": []any{}} }

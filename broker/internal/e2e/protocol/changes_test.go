@@ -18,7 +18,7 @@ func TestListChangesReachBothErasAndOnlyWhomTheyConcern(t *testing.T) {
 	d := testbed.NewDaemon(t)
 	narrowed := d.WithToken(d.NewToken("narrowed --tool recall_read"))
 	streams := []testbed.Stream{
-		d.Listen(`{"toolsListChanged":true,"promptsListChanged":true}`),
+		d.Listen(`{"toolsListChanged":true,"resourceSubscriptions":["a://b"]}`),
 		d.OpenStream(http.MethodGet, "", d.Initialize("{}")...),
 	}
 	unconcerned := narrowed.Listen(`{"toolsListChanged":true}`)

@@ -161,7 +161,7 @@ func TestMalformedRequestsAreRefusedWithTheirCause(t *testing.T) {
 		"wide arguments": {
 			testbed.ToolCall("1", "t", "{"+strings.Repeat(`"":0,`, 50_000)+`"a":1}`), nil, 200, "50000 members",
 		},
-		"legacy unknown": {testbed.RPC("1", "prompts/list", "{}"), nil, 200, "-32601"},
+		"legacy unknown": {testbed.RPC("1", "tasks/list", "{}"), nil, 200, "-32601"},
 		"old header": {
 			testbed.RPC("1", "ping", "{}"), []string{"Mcp-Protocol-Version", "1999-01-01"}, 400, "-32022",
 		},

@@ -82,16 +82,21 @@ func TestANarrowedCredentialGetsItsToolsThereAndNothingElse(t *testing.T) {
 		at := b.ScopedToken(want, scope).AtServer("n", "s")
 		check.Equal(t, "tools", at.ToolNames(), want)
 		initialized := at.PostMCP(testbed.RPC("1", "initialize", "{}")).Body
-		check.Contains(t, initialized, `"capabilities":{"tools":{"listChanged":true}}`)
+		check.Contains(t, initialized, `"capabilities":{"tools":{"listChanged":true},"resources":{}}`)
 		check.Lacks(t, initialized, "secret_tool")
 		check.Equal(t, "a tool outside the scope", at.Call("secret_tool", "{}").Error.Code, -32602)
 		for _, method := range []string{
-			"prompts/list", "prompts/get", "resources/list", "resources/templates/list", "resources/read",
-			"resources/subscribe", "completion/complete", "logging/setLevel",
+			"prompts/list", "prompts/get", "resources/subscribe", "completion/complete", "logging/setLevel",
 		} {
 			check.Contains(t,
 				at.PostMCP(testbed.RPC("1", method, `{"name":"greet","uri":"`+mock.NoteURI+`","level":"debug"}`),
 					at.Initialize("{}")...).Body, `"code":-32601`)
+		}
+		for method, want := range map[string]string{
+			"resources/list": `"resources":[]`, "resources/templates/list": `"resourceTemplates":[]`,
+			"resources/read": `"code":-32002`,
+		} {
+			check.Contains(t, at.PostMCP(testbed.RPC("1", method, `{"uri":"`+mock.NoteURI+`"}`)).Body, want)
 		}
 		check.Lacks(t, at.PostMCP(testbed.ToolCall("1", "chatter", "{}"), at.Initialize("{}")...).Body, "said at")
 	}
@@ -107,7 +112,6 @@ func TestANarrowedCredentialGetsItsToolsThereAndNothingElse(t *testing.T) {
 		b.WithToken("").AtServer("n", "s").PostMCP(testbed.RPC("1", "ping", "{}")).Status, http.StatusUnauthorized)
 	check.Equal(t, "the node's own server",
 		b.AtServer("other", "agentlink").Call("echo", `{"node_id":1}`).Text(t), `{"node_id":1}`)
-	check.Contains(t, b.PostMCP(testbed.RPC("1", "prompts/list", "{}")).Body, "/nodes/NODE/SERVER/mcp")
 	b.ChangeNode("n", fleet.Change{Enabled: new(false)})
 	check.Equal(t, "a disabled node",
 		b.AtServer("n", "s").PostMCP(testbed.RPC("1", "ping", "{}")).Status, http.StatusNotFound)

@@ -6,6 +6,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+	"github.com/nexusd/nexusd/broker/internal/routing/directory"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -15,24 +16,36 @@ import (
 // maxAppTries is how many nodes one read asks.
 const maxAppTries = 3
 
-// appTarget is the resources of /mcp: the MCP Apps, which are pages in which a client shows a tool's result.
+// appTarget is the reading of an MCP App on /mcp: a page in which a client shows a tool's result. It keeps the URI that
+// the tool's definition has.
 type appTarget struct{}
 
-// authorize has nothing to refuse, because the caller's list holds only the apps of tools that it may use.
+// appServers returns the servers that have a page for a tool that the caller may use there.
+func appServers(tools toolset.Set, uri string) []toolset.Endpoint {
+	servers := slices.Clone(tools.List(toolset.Endpoint{}).AppServers[uri])
+	if len(servers) > 0 || !hasScheme(uri, "ui") || !tools.Caller.Scope().AllowsAnyTool() {
+		return servers
+	}
+	// An attached server announces no pages. They are among its resources.
+	for _, node := range tools.Nodes() {
+		for tool := range tools.Tools(node) {
+			if tool.View == uri && directory.Find(node, tool.Server).Resources {
+				servers = append(servers, toolset.Endpoint{Node: node, Server: tool.Server})
+				break
+			}
+		}
+	}
+	return servers
+}
+
+// authorize has nothing to refuse, because appServers finds only the apps of tools that the caller may use.
 func (appTarget) authorize(*state) (Permit, error) { return permitAlways, nil }
 
 func (appTarget) approval(*state) (*approval.Call, error) { return nil, nil }
 
 func (appTarget) dispatch(p *Pipeline, c *state) (result mcp.Object, err error) {
-	list := c.tools.List(toolset.Endpoint{})
-	if c.Method != mcp.ReadResource {
-		return mcp.AsObject(catalog.ListViews(c.Method, list.Apps)), nil
-	}
 	uri := mcp.AsObject(c.Extra).Text("uri")
-	if list.AppServers[uri] == nil {
-		return nil, catalog.ErrNoView(uri)
-	}
-	servers := slices.DeleteFunc(slices.Clone(list.AppServers[uri]), func(server toolset.Endpoint) bool {
+	servers := slices.DeleteFunc(appServers(c.tools, uri), func(server toolset.Endpoint) bool {
 		return !server.Node.Link.Status().Online
 	})
 	// A node cannot change when it was paired, so a new node cannot replace another's page.
@@ -59,7 +72,8 @@ func (p *Pipeline) readApp(c *state, server toolset.Endpoint, uri string) (mcp.O
 	})
 	defer release()
 	read := &state{Request: Request{Caller: fleet.Caller{Memory: c.Memory}}, ctx: ctx, caller: c.caller, node: c.node}
-	result, err := p.callNode(read, wire.Call{Server: server.Server, Method: c.Method, Extra: c.Extra})
+	params := mcp.Object{{Name: "uri", Value: mcp.Quote(uri)}}
+	result, err := p.callNode(read, wire.Call{Server: server.Server, Method: c.Method, Extra: params.JSON()})
 	c.record.ResultBytes += read.record.ResultBytes
 	return result, err
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+	"github.com/nexusd/nexusd/broker/internal/routing/directory"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
 	"github.com/nexusd/nexusd/internal/bounds"
@@ -44,19 +45,25 @@ type Options struct {
 	// Sealer seals the state that a client gets with a question, which is valid for StateTTL.
 	Sealer   seal.Sealer
 	StateTTL time.Duration
-	Log      zerolog.Logger
+	// LinkKey signs the resource links of a caller that may read no others.
+	LinkKey []byte
+	Log     zerolog.Logger
 }
 
 // Pipeline runs calls.
 type Pipeline struct {
 	Options
-	builtins  map[string]Builtin
-	questions openQuestions
+	// Directory has the prompts and resources of /mcp.
+	Directory *directory.Directory
+
+	unchangedLinks unchangedLinks
+	builtins       map[string]Builtin
+	questions      openQuestions
 }
 
 // New returns a Pipeline, which must be closed.
 func New(opts Options) *Pipeline {
-	p := &Pipeline{Options: opts, builtins: map[string]Builtin{}}
+	p := &Pipeline{Options: opts, Directory: directory.New(opts.Fleet, opts.Log), builtins: map[string]Builtin{}}
 	p.questions.ctx, p.questions.stop = context.WithCancel(opts.Log.WithContext(context.Background()))
 	p.questions.expiries = map[questioner]*time.Timer{}
 	return p
@@ -64,11 +71,12 @@ func New(opts Options) *Pipeline {
 
 // Close ends the pipeline's background work, and waits for it.
 func (p *Pipeline) Close() {
+	p.Directory.Close()
 	p.questions.stop()
 	p.questions.workers.Wait()
 }
 
-// Request is a call of a tool, another MCP request for a single server, or a request to a node's runtime API.
+// Request is a call of a tool, an MCP request about prompts or resources, or a request to a node's runtime API.
 type Request struct {
 	Endpoint toolset.Endpoint
 	// Method is empty for a tool.
@@ -81,6 +89,8 @@ type Request struct {
 	Client       wire.Client
 	Questions    Questions
 	fleet.Caller
+	// ReadsLinks is set for an MCP client, which can read a result's resource links at the Endpoint.
+	ReadsLinks bool
 
 	// Runtime is set for a request to a node's runtime API.
 	Runtime *RuntimeRequest

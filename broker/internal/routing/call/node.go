@@ -18,6 +18,8 @@ type nodeTarget struct {
 	// nodeID is the id or name that the caller gave. It is empty at a server's own endpoint.
 	nodeID   string
 	atServer bool
+	// server gets a request that is not a tool's.
+	server string
 }
 
 // resolveNode finds the node that the argument node_id names, and the tool on it.
@@ -57,7 +59,7 @@ func resolveServer(c *state) nodeTarget {
 	if c.Method == "" {
 		c.tool = c.node.Offer().FindOriginal(c.Endpoint.Server, c.Tool)
 	}
-	return nodeTarget{atServer: true}
+	return nodeTarget{atServer: true, server: c.Endpoint.Server}
 }
 
 func (t nodeTarget) authorize(c *state) (Permit, error) {
@@ -92,7 +94,7 @@ func (nodeTarget) approval(c *state) (*approval.Call, error) {
 
 func (t nodeTarget) dispatch(p *Pipeline, c *state) (mcp.Object, error) {
 	sent := wire.Call{
-		Server: c.Endpoint.Server, Method: c.Method, Extra: c.Extra, WantProgress: c.WantProgress, Client: c.Client,
+		Server: t.server, Method: c.Method, Extra: c.Extra, WantProgress: c.WantProgress, Client: c.Client,
 	}
 	if c.tool != nil {
 		sent.Server = c.tool.Server

@@ -30,6 +30,7 @@ var stages = []stage{
 	(*Pipeline).readLeniently,
 	(*Pipeline).approve,
 	(*Pipeline).dispatch,
+	(*Pipeline).rewriteLinks,
 }
 
 // target is what a call is addressed to. resolve makes one for each call.
@@ -92,9 +93,9 @@ func (p *Pipeline) resolve(c *state) (err error) {
 	switch {
 	case c.Runtime != nil:
 		c.target = resolveRuntime(p.Fleet, c)
-	case c.Endpoint.IsFleet() && c.Method != "" && c.tools.ServesAsApp(c.Method):
-		c.target = appTarget{}
-	case c.Endpoint.Node != nil || c.Method != "":
+	case c.Method != "":
+		c.target = p.resolveMethod(c)
+	case c.Endpoint.Node != nil:
 		c.target = resolveServer(c)
 	case c.Endpoint.IsFleet() && p.builtins[c.Tool] != nil:
 		c.target = p.builtins[c.Tool]

@@ -8,6 +8,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/routing/directory"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -147,19 +148,25 @@ type Description struct {
 	Info mcp.Object
 }
 
-// Describe advertises only what is relayed. A caller that is narrowed to some tools gets tools alone, and none of the
-// server's own text, which may name others.
+// Describe advertises only what is relayed. A caller that is narrowed to some tools gets tools, the reading of their
+// links, and none of the server's own text, which may name others. /mcp advertises what the fleet may yet get, since a
+// client keeps the capabilities that it is first told.
 func (s Set) Describe(endpoint Endpoint) Description {
 	listChanged := mcp.Raw(`{"listChanged":true}`)
 	d := Description{Capabilities: mcp.Object{{Name: "tools", Value: listChanged}}}
 	if endpoint.IsFleet() {
 		d.Instructions = instructions
-		if s.ServesAsApp(mcp.ListResources) {
-			d.Capabilities.Set("resources", mcp.Raw("{}"))
-		}
 	}
 	if !s.Caller.Scope().AllowsAnyTool() {
+		if endpoint.IsFleet() || directory.Find(endpoint.Node, endpoint.Server).Resources {
+			d.Capabilities.Set("resources", mcp.Raw("{}"))
+		}
 		return d
+	}
+	if endpoint.IsFleet() {
+		d.Capabilities.Set("prompts", listChanged)
+		d.Capabilities.Set("resources", mcp.Raw(`{"listChanged":true,"subscribe":true}`))
+		d.Capabilities.Set("completions", mcp.Raw("{}"))
 	}
 	server := s.server(endpoint)
 	if server == nil {
@@ -185,10 +192,9 @@ func (s Set) Describe(endpoint Endpoint) Description {
 // CheckMethod refuses prompts, resources and the like at an endpoint where the caller has only tools.
 func (s Set) CheckMethod(endpoint Endpoint, method string) *mcp.Error {
 	switch {
-	case endpoint.Node == nil:
-		return mcp.Errorf(mcp.CodeMethodNotFound, "This endpoint has no method %.100q. "+
-			"It serves tools only; /nodes/NODE/SERVER/mcp has the rest of a server.", method)
-	case !s.Caller.Scope().AllowsAnyTool() || s.server(endpoint) == nil:
+	case endpoint.Path != "":
+		return mcp.Errorf(mcp.CodeMethodNotFound, "This endpoint has no method %.100q. It serves tools only.", method)
+	case !s.Caller.Scope().AllowsAnyTool() || !endpoint.IsFleet() && s.server(endpoint) == nil:
 		return mcp.Errorf(mcp.CodeMethodNotFound,
 			"This endpoint has no method %.100q for a credential that is narrowed to some tools, or to reading.",
 			method)

@@ -1,6 +1,7 @@
 package toolset
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"sync"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/routing/resourceuri"
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -93,44 +95,104 @@ type firstTry struct {
 	err      error
 }
 
-// Subscribe passes on the server's notifications. It returns the resources that the server accepted, or all of them if
-// the server cannot be asked just now. After an error the previous subscription still holds.
+// source is a server that a client listens to.
+type source struct {
+	Endpoint
+	// uris are the subscribed resources, as the server names them.
+	uris []string
+	// asked has the client's URIs for each of those. It is nil at the server's own endpoint, where they are the same.
+	asked map[string][]string
+}
+
+// sources returns the endpoint's own server, or on /mcp those whose resources the client has subscribed to.
+func (w *Watch) sources(uris []string) (sources []*source) {
+	tools := w.registry.For(w.caller)
+	if !w.endpoint.IsFleet() {
+		if !tools.MayBrowse(w.endpoint.Node) || len(tools.Describe(w.endpoint).Capabilities) == 1 { // it has only tools
+			return nil
+		}
+		return []*source{{Endpoint: w.endpoint, uris: uris}}
+	}
+	byServer := map[Endpoint]*source{}
+	for _, uri := range uris {
+		server, original, ok := tools.subscribable(uri)
+		if !ok {
+			continue
+		}
+		s := byServer[server]
+		if s == nil {
+			s = &source{Endpoint: server, asked: map[string][]string{}}
+			byServer[server] = s
+			sources = append(sources, s)
+		}
+		if s.asked[original] == nil {
+			s.uris = append(s.uris, original)
+		}
+		s.asked[original] = append(s.asked[original], uri)
+	}
+	return sources
+}
+
+// forClient turns the server's URIs into the client's. An update may name a part of the subscribed resource.
+func (s *source) forClient(originals ...string) (uris []string) {
+	if s.asked == nil {
+		return originals
+	}
+	for _, original := range originals {
+		if asked := s.asked[original]; asked != nil {
+			uris = append(uris, asked...)
+		} else {
+			uris = append(uris, resourceuri.URI{Node: s.Node.ID, Server: s.Server, Original: original}.String())
+		}
+	}
+	return uris
+}
+
+// Subscribe passes on the servers' notifications. It returns the resources that they accepted, and all those of a
+// server that cannot be asked just now. After an error the previous subscription still holds.
 func (w *Watch) Subscribe(subscription func() Subscription) (accepted []string, err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.Context.Err() != nil || w.endpoint.Node == nil ||
-		len(w.registry.For(w.caller).Describe(w.endpoint).Capabilities) == 1 { // it has only tools
+	if w.Context.Err() != nil {
 		return nil, nil
 	}
 	ctx, stop := context.WithCancel(w.Context)
 	wanted := subscription()
-	tried := make(chan firstTry, 1)
-	w.workers.Go(func() {
-		defer close(tried)
-		crashed := fault.Contain(ctx, func() error {
-			w.listen(ctx, wanted, tried)
-			return nil
+	sources := w.sources(wanted.URIs)
+	tries := make([]chan firstTry, len(sources))
+	for i, from := range sources {
+		tries[i] = make(chan firstTry, 1)
+		w.workers.Go(func() {
+			defer close(tries[i])
+			crashed := fault.Contain(ctx, func() error {
+				w.listen(ctx, from, wanted, tries[i])
+				return nil
+			})
+			if crashed != nil {
+				w.End()
+			}
 		})
-		if crashed != nil {
-			w.End()
-		}
-	})
-	// The previous listener goes on until this one has begun.
-	first := <-tried
-	if first.err == nil {
-		stop, w.stopListener = w.stopListener, stop
 	}
-	stop()
-	return first.accepted, first.err
+	// The previous listeners go on until these have begun.
+	for i, from := range sources {
+		first := <-tries[i]
+		accepted, err = append(accepted, from.forClient(first.accepted...)...), cmp.Or(err, first.err)
+	}
+	if err != nil {
+		stop()
+		return nil, err
+	}
+	w.stopListener()
+	w.stopListener = stop
+	return accepted, nil
 }
 
 // listen keeps an endless call open on the server, whose notices are the server's notifications.
-func (w *Watch) listen(ctx context.Context, wanted Subscription, tried chan<- firstTry) {
+// It pauses while the caller's scope does not allow that.
+func (w *Watch) listen(ctx context.Context, from *source, wanted Subscription, tried chan<- firstTry) {
 	tools := w.registry.For(w.caller)
-	ctx, release := w.caller.BindWhile(ctx, func() bool { return tools.InScope(w.endpoint.Node, nil) })
-	defer release()
 	request := wire.Call{
-		Server: w.endpoint.Server, Method: mcp.Listen, Extra: mcp.Encode(map[string][]string{"uris": wanted.URIs}),
+		Server: from.Server, Method: mcp.Listen, Extra: mcp.Encode(map[string][]string{"uris": from.uris}),
 		Client: wire.Client{LogLevel: wanted.LogLevel, Session: wanted.Session, Credential: w.caller.ID},
 	}
 	reportOnce := func(accepted []string, err error) {
@@ -140,33 +202,50 @@ func (w *Watch) listen(ctx context.Context, wanted Subscription, tried chan<- fi
 		tried = nil
 	}
 	for more := true; more; more = clock.Sleep(ctx, retryPause) {
+		allowed := func() bool { return tools.InScope(from.Node, nil) }
+		bound, release := w.caller.BindWhile(ctx, allowed)
 		acknowledged := false
 		onNotice := func(method string, params mcp.Raw) {
 			var accepted struct{ URIs []string }
 			switch {
-			case acknowledged:
-				w.notify(method, params)
-			case method == mcp.Acknowledged && json.Unmarshal(params, &accepted) == nil:
+			case acknowledged && allowed(): // a node that loses a tag leaves the scope without an edit
+				w.forward(from, method, params)
+			case !acknowledged && method == mcp.Acknowledged && json.Unmarshal(params, &accepted) == nil:
 				acknowledged = true
 				if tried == nil {
-					w.notifyGap(wanted.URIs)
+					w.notifyGap(from)
 				}
 				reportOnce(accepted.URIs, nil)
 			}
 		}
-		_, err := w.endpoint.Node.Link.Call(ctx, request, fleet.Caller{Notify: onNotice}) // it ends only by failing
+		_, err := from.Node.Link.Call(bound, request, fleet.Caller{Notify: onNotice}) // it ends only by failing
+		release()
 		if fault.Is(err, fault.NodeBusy) {
 			reportOnce(nil, err)
 		}
-		reportOnce(wanted.URIs, nil)
+		reportOnce(from.uris, nil)
+	}
+}
+
+// forward passes on a server's notification. On /mcp, FollowLists reports the changes of lists.
+func (w *Watch) forward(from *source, method string, params mcp.Raw) {
+	switch {
+	case from.asked == nil:
+		w.notify(method, params)
+	case method == mcp.ResourceUpdated:
+		update := mcp.AsObject(params)
+		for _, uri := range from.forClient(update.Text("uri")) {
+			update.Set("uri", mcp.Quote(uri))
+			w.notify(method, update.JSON())
+		}
 	}
 }
 
 // notifyGap reports all that may have changed while the server could not be heard.
-func (w *Watch) notifyGap(uris []string) {
-	w.notify(mcp.PromptsChanged, nil)
-	w.notify(mcp.ResourcesChanged, nil)
-	for _, uri := range uris {
-		w.notify(mcp.ResourceUpdated, mcp.Encode(map[string]string{"uri": uri}))
+func (w *Watch) notifyGap(from *source) {
+	w.forward(from, mcp.PromptsChanged, nil)
+	w.forward(from, mcp.ResourcesChanged, nil)
+	for _, uri := range from.uris {
+		w.forward(from, mcp.ResourceUpdated, mcp.Encode(map[string]string{"uri": uri}))
 	}
 }

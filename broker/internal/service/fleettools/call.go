@@ -61,10 +61,12 @@ func (b builtins) call(ctx context.Context, tools toolset.Set, request call.Requ
 		return nil, err
 	}
 	in.Nodes = nil // the job would keep them, uncounted
+	readsLinks := request.ReadsLinks // and likewise the request
 	run := func(ctx context.Context, row *job.Row, reserved *memory.Reservation) (mcp.Object, error) {
 		return b.pipeline.Call(ctx, tools.Caller, call.Request{
 			Via: toolset.CallTool, Tool: in.Tool, Node: row.Node, Arguments: in.Arguments, SharesArguments: true,
 			Caller: fleet.Caller{Memory: reserved}, Authorized: func(permit call.Permit) { row.Permit = permit },
+			ReadsLinks: readsLinks,
 		})
 	}
 	j, err := b.jobs.Start(ctx, tools.Caller.ID, in.Tool, int64(len(in.Arguments)), rows, run)

@@ -47,6 +47,7 @@ func New(t testing.TB) *Broker {
 		Approvals: &approval.Queue{Audit: log, Timeout: time.Minute},
 		Results:   memory.NewPool(8 << 20), ArgumentCopies: memory.NewPool(1 << 20),
 		Sealer: f.Options.Store.Keyring().Sealer("request states"), StateTTL: time.Minute,
+		LinkKey: f.Options.Store.Keyring().Key("resource links"),
 	})
 	t.Cleanup(b.Close)
 	jobs := job.NewTable(context.Background(), b.MaxResult, 8<<20)

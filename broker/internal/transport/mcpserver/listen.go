@@ -28,8 +28,8 @@ type notificationFilter struct {
 
 // within drops what the endpoint does not offer this caller.
 func (f notificationFilter) within(capabilities mcp.Object) notificationFilter {
-	f.Prompts = f.Prompts && capabilities.Get("prompts") != nil
-	f.Resources = f.Resources && capabilities.Get("resources") != nil
+	f.Prompts = f.Prompts && capabilities.Object("prompts").Flag("listChanged")
+	f.Resources = f.Resources && capabilities.Object("resources").Flag("listChanged")
 	if !capabilities.Object("resources").Flag("subscribe") {
 		f.URIs = nil
 	}
@@ -71,6 +71,9 @@ func (s *Server) listen(ctx context.Context, x *exchange, out *reply) (mcp.Objec
 		return nil, internalError(ctx, err)
 	}
 	defer closeStream()
+	if wanted.Prompts || wanted.Resources {
+		watch.FollowLists(s.opts.Calls.Directory, false)
+	}
 	accepted := wanted
 	accepted.URIs, err = watch.Subscribe(func() toolset.Subscription { return toolset.Subscription{URIs: wanted.URIs} })
 	if err != nil {
@@ -102,8 +105,12 @@ func (s *Server) serveStream(w http.ResponseWriter, r *http.Request, sess *sessi
 			out.notifyOf(method, params)
 		}
 	}
-	watch, closeStream, err := s.openStream(r.Context(), sess.Caller, key, sess.Listed.Load(), notify)
+	listed := sess.Listed.Load()
+	watch, closeStream, err := s.openStream(r.Context(), sess.Caller, key, listed, notify)
 	if err == nil {
+		if wanted.Prompts || wanted.Resources {
+			watch.FollowLists(s.opts.Calls.Directory, listed == 0) // after a restart, what it has listed is unknown
+		}
 		if _, err = watch.Subscribe(s.subscriptionOf(sess)); err == nil {
 			out.keepAlive()
 			<-watch.Context.Done()
@@ -131,7 +138,7 @@ func (s *Server) setPreference(ctx context.Context, x *exchange) *mcp.Error {
 	offered := s.tools(x.caller).Describe(s.endpoint).Capabilities
 	key := x.session.Key(s.endpoint.ID())
 	level, uri := x.params.Text("level"), x.params.Text("uri")
-	isLevel := x.Method == "logging/setLevel"
+	isLevel, subscribes := x.Method == "logging/setLevel", x.Method == "resources/subscribe"
 	switch {
 	case isLevel && offered.Get("logging") == nil, !isLevel && !offered.Object("resources").Flag("subscribe"):
 		return mcp.Errorf(mcp.CodeMethodNotFound, "This server has no method %q.", x.Method)
@@ -140,11 +147,12 @@ func (s *Server) setPreference(ctx context.Context, x *exchange) *mcp.Error {
 			"%s needs the %s header that initialize gave.", x.Method, mcp.HeaderSession)
 	case isLevel && mcp.Severity(level) == 0, !isLevel && uri == "":
 		return mcp.Errorf(mcp.CodeInvalidParams, `%s needs a "uri", or a known "level".`, x.Method)
+	case subscribes && s.endpoint.IsFleet() && !s.tools(x.caller).MaySubscribe(uri):
+		return mcp.Errorf(mcp.CodeResourceNotFound, "There is no resource %.200q whose server reports updates.", uri)
 	}
 	unsubscribe := func(p *session.Preference) {
 		p.URIs = slices.DeleteFunc(p.URIs, func(other string) bool { return other == uri })
 	}
-	subscribes := x.Method == "resources/subscribe"
 	err := s.preferences.Change(x.caller.ID, key, func(p *session.Preference) {
 		if isLevel {
 			p.LogLevel = level

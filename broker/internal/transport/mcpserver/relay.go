@@ -64,7 +64,7 @@ func (s *Server) relay(ctx context.Context, x *exchange, out *reply) (mcp.Object
 }
 
 func (s *Server) requestOf(x *exchange, out *reply) (request call.Request, refusal *mcp.Error) {
-	request = call.Request{Endpoint: s.endpoint, Client: wire.Client{Session: x.session.Tag}}
+	request = call.Request{Endpoint: s.endpoint, Client: wire.Client{Session: x.session.Tag}, ReadsLinks: true}
 	if x.Method == mcp.CallTool {
 		request.Tool = x.params.Text("name")
 		request.Arguments = x.params.Get("arguments")
