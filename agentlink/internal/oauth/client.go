@@ -2,12 +2,11 @@
 package oauth
 
 import (
-	"context"
+	"cmp"
 	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"net/http"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -17,13 +16,10 @@ import (
 	"time"
 
 	"github.com/rs/zerolog"
-	"golang.org/x/oauth2"
-	"golang.org/x/oauth2/clientcredentials"
 
 	"github.com/nexusd/nexusd/agentlink/internal/private"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/internal/atomicfile"
-	"github.com/nexusd/nexusd/internal/wire"
 )
 
 const (
@@ -37,11 +33,12 @@ const (
 
 // registration is who the node is to one authorization server.
 type registration struct {
-	Issuer       string           `json:"issuer"`
-	TokenURL     string           `json:"token_url"`
-	ClientID     string           `json:"client_id"`
-	ClientSecret string           `json:"client_secret,omitempty"`
-	AuthStyle    oauth2.AuthStyle `json:"auth_style"`
+	Issuer       string `json:"issuer"`
+	TokenURL     string `json:"token_url"`
+	ClientID     string `json:"client_id"`
+	ClientSecret string `json:"client_secret,omitempty"`
+	// SecretInHeader is set for HTTP Basic.
+	SecretInHeader bool `json:"secret_in_header,omitempty"`
 	// Resource is the MCP server as its metadata names it (RFC 8707), or empty if it has no metadata.
 	Resource string `json:"resource,omitempty"`
 }
@@ -61,7 +58,8 @@ type Client struct {
 	path string
 	log  zerolog.Logger
 
-	grant     atomic.Pointer[grant] // never nil
+	entry     atomic.Pointer[discovery] // never nil
+	grant     atomic.Pointer[grant]     // never nil
 	challenge atomic.Pointer[challenge]
 	pending   atomic.Pointer[signIn]
 	needed    atomic.Bool
@@ -99,7 +97,14 @@ func Open(dir string, server mcpconfig.Server, log zerolog.Logger) *Client {
 		c.log.Warn().Err(err).Msg("cannot read the MCP server's OAuth tokens; it needs a new sign-in")
 	}
 	c.grant.Store(&stored)
+	c.SetEntry(server)
 	return c
+}
+
+// SetEntry takes a changed entry of the same name and URL.
+func (c *Client) SetEntry(server mcpconfig.Server) {
+	u, _ := url.Parse(server.URL) // with such a URL, Applies is false
+	c.entry.Store(&discovery{server: u, headers: server.Headers})
 }
 
 // SignedIn reports whether there is a token.
@@ -140,7 +145,6 @@ func (c *Client) Accepted() {
 // Replace returns what to send in place of a token that the server has refused. That may be the same one, or none.
 func (c *Client) Replace(refused string) (string, error) { return c.refresh(refused, true) }
 
-// refresh is bound by its own timeout and no caller's, since a rotated token that is not read is lost.
 func (c *Client) refresh(old string, refused bool) (string, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -151,15 +155,16 @@ func (c *Client) refresh(old string, refused bool) (string, error) {
 	if time.Since(c.lastRefresh) < retryAfter && (c.lastFailure != nil || refused && c.unproven.Load()) {
 		return old, c.lastFailure
 	}
-	token, err := g.requestToken(url.Values{"grant_type": {"refresh_token"}, "refresh_token": {g.RefreshToken}})
+	issued, err := c.entry.Load().requestTokens(g.registration,
+		url.Values{"grant_type": {"refresh_token"}, "refresh_token": {g.RefreshToken}})
 	c.lastRefresh = time.Now()
 	c.lastFailure = nil
-	next := g.with(token)
+	next := g.with(issued)
 	if err != nil && !isFinal(err) {
-		c.lastFailure = fmt.Errorf("its OAuth token cannot be refreshed: %w", describe(err))
+		c.lastFailure = fmt.Errorf("its OAuth token cannot be refreshed: %w", err)
 		return old, c.lastFailure
 	} else if err != nil {
-		c.log.Warn().Err(describe(err)).Msg("the MCP server's OAuth sign-in has ended")
+		c.log.Warn().Err(err).Msg("the MCP server's OAuth sign-in has ended")
 	}
 	// The old refresh token may be spent, so the new one is used even if it cannot be saved.
 	if err := private.WriteJSON(c.path, next); err != nil {
@@ -170,52 +175,17 @@ func (c *Client) refresh(old string, refused bool) (string, error) {
 	return next.AccessToken, nil
 }
 
-// with returns the grant with new tokens, or with none if token is nil.
-func (g *grant) with(token *oauth2.Token) *grant {
-	next := &grant{Format: grantFormat, registration: g.registration, Scopes: g.Scopes}
-	if token == nil {
-		return next
+// with returns the grant with new tokens, which may be none.
+func (g *grant) with(issued tokens) *grant {
+	next := &grant{Format: grantFormat, registration: g.registration, Scopes: g.Scopes, AccessToken: issued.access}
+	if issued.access != "" {
+		next.RefreshToken = cmp.Or(issued.refresh, g.RefreshToken)
 	}
-	next.AccessToken, next.RefreshToken = token.AccessToken, token.RefreshToken
-	if !token.Expiry.IsZero() && token.RefreshToken != "" {
+	if issued.lifetime > 0 && next.RefreshToken != "" {
 		// UTC drops the monotonic reading, which stands still while a laptop sleeps.
-		next.RefreshAt = token.Expiry.Add(-min(time.Until(token.Expiry)/10, maxRefreshLead)).UTC()
+		next.RefreshAt = time.Now().Add(issued.lifetime - min(issued.lifetime/10, maxRefreshLead)).UTC()
 	}
 	return next
-}
-
-// requestToken goes through clientcredentials, which alone lets a refresh carry the resource.
-func (r registration) requestToken(params url.Values) (*oauth2.Token, error) {
-	if r.Resource != "" {
-		params.Set("resource", r.Resource)
-	}
-	config := clientcredentials.Config{
-		ClientID: r.ClientID, ClientSecret: r.ClientSecret, TokenURL: r.TokenURL, AuthStyle: r.AuthStyle,
-		EndpointParams: params,
-	}
-	return config.Token(context.WithValue(context.Background(), oauth2.HTTPClient, newHTTPClient(wire.NoRedirects)))
-}
-
-// isFinal reports whether the provider has refused the grant itself, rather than failed for the moment.
-func isFinal(err error) bool {
-	refusal, ok := errors.AsType[*oauth2.RetrieveError](err)
-	if !ok || refusal.ErrorCode == "temporarily_unavailable" || refusal.ErrorCode == "server_error" {
-		return false
-	}
-	status := refusal.Response.StatusCode
-	return status == http.StatusBadRequest || status == http.StatusUnauthorized ||
-		refusal.ErrorCode != "" && status != http.StatusTooManyRequests && status < http.StatusInternalServerError
-}
-
-// describe leaves out the provider's own text and the URL, either of which may repeat a secret.
-func describe(err error) error {
-	if refusal, ok := errors.AsType[*oauth2.RetrieveError](err); ok {
-		return fmt.Errorf("the provider answered HTTP %d %.60s", refusal.Response.StatusCode, refusal.ErrorCode)
-	}
-	if failure, ok := errors.AsType[*url.Error](err); ok {
-		return failure.Err
-	}
-	return err
 }
 
 // SignOut forgets the tokens, and any sign-in that has begun.

@@ -78,12 +78,6 @@ type discovery struct {
 	headers map[string]string
 }
 
-func newHTTPClient(checkRedirect func(*http.Request, []*http.Request) error) *http.Client {
-	transport := http.DefaultTransport.(*http.Transport).Clone()
-	transport.DisableKeepAlives = true // requests are minutes apart
-	return &http.Client{Transport: transport, CheckRedirect: checkRedirect, Timeout: requestTimeout}
-}
-
 func origin(u *url.URL) string {
 	host := strings.TrimSuffix(u.Host, map[string]string{"http": ":80", "https": ":443"}[u.Scheme])
 	return u.Scheme + "://" + strings.ToLower(host)
@@ -101,13 +95,21 @@ func (d discovery) checkURL(address string) (*url.URL, error) {
 
 // send returns the status and the body.
 func (d discovery) send(ctx context.Context, method, address string, body io.Reader) (int, []byte, error) {
-	u, err := d.checkURL(address)
+	req, err := d.newRequest(ctx, method, address, body)
 	if err != nil {
 		return 0, nil, err
 	}
+	return fetch(req)
+}
+
+func (d discovery) newRequest(ctx context.Context, method, address string, body io.Reader) (*http.Request, error) {
+	u, err := d.checkURL(address)
+	if err != nil {
+		return nil, err
+	}
 	req, err := http.NewRequestWithContext(ctx, method, address, body)
 	if err != nil {
-		return 0, nil, err
+		return nil, err
 	}
 	if origin(u) == origin(d.server) {
 		for name, value := range d.headers {
@@ -119,18 +121,28 @@ func (d discovery) send(ctx context.Context, method, address string, body io.Rea
 	if body != nil {
 		req.Header.Set("Content-Type", "application/json")
 	}
-	resp, err := newHTTPClient(func(next *http.Request, earlier []*http.Request) error {
-		if len(earlier) > maxRedirects || origin(next.URL) != origin(u) {
+	return req, nil
+}
+
+// fetch follows redirects only within the request's origin.
+func fetch(req *http.Request) (status int, body []byte, err error) {
+	transport := http.DefaultTransport.(*http.Transport).Clone()
+	transport.DisableKeepAlives = true // requests are minutes apart
+	client := http.Client{Transport: transport, Timeout: requestTimeout}
+	client.CheckRedirect = func(next *http.Request, earlier []*http.Request) error {
+		if len(earlier) > maxRedirects || origin(next.URL) != origin(req.URL) {
 			return wire.NoRedirects(next, earlier)
 		}
 		return nil
-	}).Do(req)
+	}
+	resp, err := client.Do(req)
 	if err != nil {
-		return 0, nil, fmt.Errorf("%s cannot be reached: %w", u.Host, describe(err))
+		// Without the URL, which may hold a secret.
+		return 0, nil, fmt.Errorf("%s cannot be reached: %w", req.URL.Host, errors.Unwrap(err))
 	}
 	defer resp.Body.Close()
-	data, err := io.ReadAll(io.LimitReader(resp.Body, maxDocument))
-	return resp.StatusCode, data, err
+	body, err = io.ReadAll(io.LimitReader(resp.Body, maxDocument))
+	return resp.StatusCode, body, err
 }
 
 // firstDocument returns the first of addresses that has a complete document, or nil if none has.

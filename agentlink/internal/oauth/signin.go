@@ -39,10 +39,7 @@ type signIn struct {
 func (c *Client) Begin(
 	ctx context.Context, server mcpconfig.Server, publicURL, nodeID string,
 ) (address string, expires time.Time, err error) {
-	d := discovery{headers: server.Headers}
-	if d.server, err = url.Parse(server.URL); err != nil {
-		return "", expires, describe(err)
-	}
+	d := *c.entry.Load()
 	asked := cmp.Or(c.challenge.Load(), &challenge{})
 	resource, err := d.findResource(ctx, asked.metadataURL)
 	if err != nil {
@@ -149,12 +146,10 @@ func (d discovery) identify(
 	default:
 		return r, fmt.Errorf("its OAuth provider registers no clients; "+needsClientID, identity.RedirectURIs[0])
 	}
-	r.AuthStyle = oauth2.AuthStyleInParams
 	if method == noSecret {
 		r.ClientSecret = ""
-	} else if method == secretInHeader && r.ClientSecret != "" {
-		r.AuthStyle = oauth2.AuthStyleInHeader
 	}
+	r.SecretInHeader = method == secretInHeader && r.ClientSecret != ""
 	return r, nil
 }
 
@@ -211,14 +206,14 @@ func (c *Client) Finish(answer Answer) (ours bool, err error) {
 	case answer.Error != "":
 		return true, fmt.Errorf("the provider said: %.60s %.300s", answer.Error, answer.Description)
 	}
-	token, err := s.requestToken(url.Values{
+	issued, err := c.entry.Load().requestTokens(s.registration, url.Values{
 		"grant_type": {"authorization_code"}, "code": {answer.Code}, "code_verifier": {s.verifier},
 		"redirect_uri": {s.redirectURL},
 	})
 	if err != nil {
-		return true, fmt.Errorf("the code could not be exchanged: %w", describe(err))
+		return true, fmt.Errorf("the code could not be exchanged: %w", err)
 	}
-	next := s.with(token)
+	next := s.with(issued)
 	if err := private.WriteJSON(c.path, next); err != nil {
 		c.log.Error().Err(err).Msg("cannot save the MCP server's OAuth tokens")
 		return true, errors.New("the node cannot write to its state directory")

@@ -119,7 +119,9 @@ func (r *Registry) launch(rec record, local *mcpconfig.Server) *entry {
 			e.oauth = old.oauth
 		}
 	}
-	if e.oauth == nil && config.URL != "" {
+	if e.oauth != nil {
+		e.oauth.SetEntry(config)
+	} else if config.URL != "" {
 		e.oauth = oauth.Open(r.opts.OAuthDir, config, r.opts.Upstream.Log)
 	}
 	if rec.Disabled || local == nil && !r.opts.AllowManage {
