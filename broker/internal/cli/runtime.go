@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net/url"
 	"os"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -49,14 +48,10 @@ func (v view) print(c *Context, raw mcp.Raw, err error) error {
 	return c.Print(mcp.Raw(approval.Legible(raw)), func() { v.text(c, answer) })
 }
 
-// runtimeCommand takes a node, and then names that go into the route's path. Only a final PATH may hold slashes.
+// runtimeCommand takes a node, and then names that go into the route's path.
 func runtimeCommand(use, short string, fetch Fetch[mcp.Raw], v view) *cobra.Command {
 	return Action(use, short, func(c *Context) error {
-		segments := c.Args[1:]
-		if last := len(segments) - 1; strings.HasSuffix(use, " PATH") {
-			segments = slices.Concat(segments[:last], strings.Split(segments[last], "/"))
-		}
-		if err := checkSegments(segments); err != nil {
+		if err := checkSegments(c.Args[1:]); err != nil {
 			return err
 		}
 		raw, err := fetch(c)
@@ -65,9 +60,10 @@ func runtimeCommand(use, short string, fetch Fetch[mcp.Raw], v view) *cobra.Comm
 }
 
 // checkSegments repeats the broker's check, because its router would redirect some bad names first.
-func checkSegments(segments []string) (err error) {
-	for _, segment := range segments {
-		err = cmp.Or(err, admin.CheckSegment(segment))
+// The broker decides which names may hold slashes.
+func checkSegments(names []string) (err error) {
+	for _, name := range names {
+		err = cmp.Or(err, admin.CheckSegments(strings.Split(name, "/")))
 	}
 	return err
 }

@@ -85,6 +85,18 @@ func TestASaveChangesOnlyTheServersThatItTouches(t *testing.T) {
 	check.Receive(t, running).Fails(t, "OUTCOME_UNKNOWN", "stopped or restarted")
 }
 
+func TestAServerWithARegistrysNameCanBeManaged(t *testing.T) {
+	t.Parallel()
+	d := testbed.NewDaemon(t)
+	d.Pair("n")
+	d.WriteFile("a.json", configOf(`"io.github.a/b":{"command":"sh","args":["-c","echo no luck >&2"]}`))
+	d.Start("agentlink run --mcp-config a.json")
+	d.AwaitTools(testbed.WithBundledTools("agentdock_context"))
+	for command, want := range map[string]string{"logs": "no luck", "inspect": "restarts:", "disable": "io.github.a/b"} {
+		check.Contains(t, d.Sh("nexusd mcp "+command+" n io.github.a/b"), want)
+	}
+}
+
 func TestSIGHUPReadsTheFilesAgain(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)

@@ -209,6 +209,7 @@ func TestRuntimeRefusalsNameTheirCause(t *testing.T) {
 	for _, request := range []string{
 		"GET tasks/..%2Fmcp", "DELETE tasks/%2E%2E", "GET skills/s%2Ffiles", "GET skills/s/files/a%2F..%2Fb",
 		"GET skills/s/files/", "GET mcp/%252e%252e", "GET mcp/a%5Cb", "POST mcp/a%0A/enable",
+		"GET mcp/..%2Fstatus", "POST mcp/a%2F%2Fb/enable",
 	} {
 		refusedOnNode(b, request, nil, "INVALID_ARGUMENT", "A name or id")
 	}

@@ -255,7 +255,7 @@ func (r Runtime) changeVariable(ctx context.Context, action, server, key string,
 
 // manageServer audits only names: a URL or a command may hold a key.
 func (r Runtime) manageServer(ctx context.Context, action, name string, fields mcp.Object) (mcp.Raw, error) {
-	if err := CheckSegment(name); err != nil {
+	if err := r.checkSegment("mcp", name); err != nil {
 		return nil, err
 	}
 	fields.Set("action", mcp.Quote(action))
@@ -278,7 +278,7 @@ func (r Runtime) send(
 ) (mcp.Raw, error) {
 	request.Target = runtimeRoot
 	for _, segment := range path {
-		if err := CheckSegment(segment); err != nil {
+		if err := r.checkSegment(path[0], segment); err != nil {
 			return nil, err
 		}
 		request.Target += "/" + url.PathEscape(segment)
@@ -306,9 +306,26 @@ func (r Runtime) send(
 	return r.session.parts.Calls.CallRuntime(ctx, r.session.actor, request)
 }
 
-// CheckSegment refuses a name that could lead to another of a node's routes. Escaping
+// checkSegment lets an agentlink's server have a name such as "io.github.owner/server", as editors write them.
+// agentlink chooses the route before it decodes the name.
+func (r Runtime) checkSegment(area, name string) error {
+	if (area == "mcp" || area == wire.LogsArea) && !r.onAgentDock() {
+		return CheckSegments(strings.Split(name, "/"))
+	}
+	return checkSegment(name)
+}
+
+// CheckSegments refuses the parts of a path that could lead to another route.
+func CheckSegments(segments []string) (err error) {
+	for _, segment := range segments {
+		err = cmp.Or(err, checkSegment(segment))
+	}
+	return err
+}
+
+// checkSegment refuses a name that could lead to another of a node's routes. Escaping
 // is not enough: an AgentDock gets the path decoded, and may decode it once more.
-func CheckSegment(name string) error {
+func checkSegment(name string) error {
 	decoded, _ := url.PathUnescape(name) // what does not decode is taken as it is
 	if traverses(name) || decoded != "" && traverses(decoded) || len(name) > maxSegment || !utf8.ValidString(name) ||
 		strings.ContainsFunc(name, unicode.IsControl) {
