@@ -79,7 +79,8 @@ func (f *configFiles) files() []string {
 func (f *configFiles) stamp() string {
 	var stamp strings.Builder
 	for _, path := range f.files() {
-		if info, err := os.Stat(path); err == nil {
+		// A pipe, such as a password manager's, changes whenever it is read.
+		if info, err := os.Stat(path); err == nil && info.Mode().IsRegular() {
 			fmt.Fprintln(&stamp, path, info.Size(), info.Mode(), info.ModTime().UnixNano())
 		}
 	}
@@ -126,6 +127,9 @@ func (f *configFiles) lastProblem() string { return *f.problem.Load() }
 func (f *configFiles) reload(apply func([]mcpconfig.Server) error) (problems error) {
 	next := slices.Clone(f.byFile)
 	for i, path := range f.paths {
+		if info, err := os.Stat(path); err == nil && info.Mode()&os.ModeNamedPipe != 0 {
+			continue // it has been read, and may have no writer
+		}
 		servers, err := mcpconfig.Load(path)
 		problems = errors.Join(problems, err)
 		if err != nil {

@@ -120,7 +120,7 @@ func (e entry) resolve(f *file) Server {
 	address := cmp.Or(e.HTTPURL, e.URL, e.ServerURL)
 	server.Headers = e.resolveHeaders(x)
 	if kind != TransportStdio || e.Command.Path == "" {
-		server.URL = x.expand(address)
+		server.URL = strings.TrimSpace(x.expand(address))
 		server.SSE = kind == TransportSSE
 		server.OAuth = e.resolveOAuth(x)
 	}

@@ -162,3 +162,13 @@ func TestMergingLosesNoServerAndRenamesNoEarlierOne(t *testing.T) {
 		}
 	})
 }
+
+func TestSpaceAroundAURLIsIgnored(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "mcp.json")
+	if err := os.WriteFile(path, []byte(`{"servers":{"a":{"url":" https://a.example/mcp \n"}}}`), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	if servers, err := Load(path); err != nil || servers[0].URL != "https://a.example/mcp" {
+		t.Error(servers, err)
+	}
+}
