@@ -1,6 +1,7 @@
 package registry
 
 import (
+	"cmp"
 	"maps"
 	"net/url"
 	"slices"
@@ -104,6 +105,7 @@ func (e *entry) summary() Summary {
 	if e.server != nil {
 		state := e.server.State()
 		summary.Status = state.Status
+		summary.Transport = cmp.Or(e.server.Transport(), summary.Transport)
 		summary.ToolCount = len(state.Tools)
 		summary.LastError = state.Error
 		summary.Warning = state.Warning

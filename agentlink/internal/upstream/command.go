@@ -3,6 +3,7 @@ package upstream
 import (
 	"cmp"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -55,6 +56,17 @@ func command(config mcpconfig.Server) (*exec.Cmd, error) {
 	cmd.Dir = config.Dir
 	cmd.Env = childEnv(config.Env)
 	return cmd, nil
+}
+
+// isText tells a script from a program for another system.
+func isText(path string) bool {
+	file, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer file.Close()
+	head, err := io.ReadAll(io.LimitReader(file, 128))
+	return err == nil && !slices.Contains(head, 0)
 }
 
 // ownPath is the server's PATH, if it has one. Windows spells it Path.

@@ -83,14 +83,13 @@ func (s *session) detectModern(ctx context.Context) error {
 	asking, cancel := context.WithTimeout(ctx, discoverTimeout)
 	defer cancel()
 	_, err := s.discover(asking)
-	if s.http != nil && err != nil {
-		return nil
-	}
-	// These two are how a server of both eras refuses to change its era.
+	// These two are how a process of both eras refuses to change its era.
 	refusal, refused := errors.AsType[*mcp.Error](err)
-	if err == nil || refused && (refusal.Code == mcp.CodeInvalidRequest || refusal.Code == mcp.CodeUnsupportedVersion) {
+	keepsEra := refused && (refusal.Code == mcp.CodeInvalidRequest || refusal.Code == mcp.CodeUnsupportedVersion)
+	if err == nil || keepsEra && s.http == nil {
 		return reopenError{errSpeaksModern, modernEra}
 	}
+	// The question may have stopped a process, or made an HTTP server with one session begin another.
 	probing, cancel := context.WithTimeout(ctx, discoverTimeout)
 	defer cancel()
 	if err := s.probe(probing); err != nil {

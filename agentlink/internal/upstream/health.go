@@ -72,10 +72,32 @@ func (s *session) endIfLost(ctx context.Context) (lost bool) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, s.opts.pingTimeout)
 	defer cancel()
-	if err := s.probe(ctx); ctx.Err() == nil {
+	waited := s.hasCallers()
+	switch err := s.probe(ctx); {
+	case ctx.Err() != nil:
+	case (waited || s.hasCallers()) && s.mayMeanBusy(err):
+		clock.Wake(s.suspect)
+	default:
 		s.endAfterProbe(err)
 	}
 	return s.ctx.Err() != nil
+}
+
+// mayMeanBusy reports whether a probe may have failed only because a call ran, which the session's end would cut off.
+func (s *session) mayMeanBusy(err error) bool {
+	failure, isStatus := errors.AsType[*statusError](err)
+	return err != nil && s.http == nil && (!isStatus || failure.mayHaveRun())
+}
+
+// endIfRefusing follows a refused call. A bridge such as mcp-remote that has lost the session behind it
+// refuses every request, and may still answer pings.
+func (s *session) endIfRefusing() {
+	ctx, cancel := context.WithTimeout(s.ctx, s.opts.pingTimeout)
+	defer cancel()
+	_, err := s.exchange(ctx, request{version: s.version, method: "tools/list"})
+	if isRefusal(err) && !s.hasCallers() {
+		s.endAfterProbe(err)
+	}
 }
 
 func (s *session) endAfterProbe(err error) {
@@ -84,7 +106,8 @@ func (s *session) endAfterProbe(err error) {
 	}
 }
 
-// monitor checks the server after a cancel, which stops some from reading, and when it is silent under a call.
+// monitor checks the server after a cancel, which stops some from reading, when it is silent under a call,
+// and when it has refused its last call.
 func (s *session) monitor() {
 	ticker := time.NewTicker(s.opts.pingTimeout)
 	defer ticker.Stop()
@@ -99,6 +122,8 @@ func (s *session) monitor() {
 		case <-ticker.C:
 			if waits, asks := s.callers(sent); waits && !asks && s.received.Load() == received {
 				s.check()
+			} else if !waits && s.refusing.Swap(false) {
+				s.endIfRefusing()
 			}
 			received, sent = s.received.Load(), s.lastID.Load()
 			ticker.Reset(s.opts.pingTimeout)
@@ -117,13 +142,27 @@ func (s *session) callers(newest int64) (waits, asks bool) {
 	return waits, asks
 }
 
+func (s *session) hasCallers() bool {
+	waits, _ := s.callers(math.MaxInt64)
+	return waits
+}
+
 // check returns when the server has answered a probe, or the session has ended. A single-threaded server answers
 // nothing during a long call, so only the time in which no caller waits counts towards a restart.
 func (s *session) check() {
 	var probing sync.WaitGroup
 	defer probing.Wait()
 	answered := make(chan error, 1)
-	probing.Go(func() { answered <- s.probe(s.ctx) })
+	probing.Go(func() {
+		for {
+			waited := s.hasCallers()
+			err := s.probe(s.ctx)
+			if !waited || !s.mayMeanBusy(err) || !sleep(s.ctx, s.opts.pingTimeout/pingSteps, nil) {
+				answered <- err
+				return
+			}
+		}
+	})
 	ticker := time.NewTicker(s.opts.pingTimeout / pingSteps)
 	defer ticker.Stop()
 	for steps, idleSteps := 1, 1; ; steps, idleSteps = steps+1, idleSteps+1 {
@@ -138,7 +177,7 @@ func (s *session) check() {
 			s.holdCalls()
 			defer s.opts.history.markUnresponsive()()
 		}
-		if waits, _ := s.callers(math.MaxInt64); waits {
+		if s.hasCallers() {
 			idleSteps = 0
 		} else if idleSteps == pingSteps {
 			s.end(errUnresponsive)

@@ -229,8 +229,8 @@ func TestOneBadEventOnASharedStreamSpoilsOnlyItsCall(t *testing.T) {
 			t.Errorf("%s: %v", do, err)
 		}
 	}
-	if s.mustCall("text"); server.sessions.Load() != 1 {
-		t.Errorf("%d sessions", server.sessions.Load())
+	if s.mustCall("text"); server.sessions.Load() != 1 || s.Transport() != mcpconfig.TransportSSE {
+		t.Errorf("%d sessions over %q", server.sessions.Load(), s.Transport())
 	}
 }
 

@@ -76,6 +76,9 @@ func newHTTPClient(config mcpconfig.Server, s *session) (*httpClient, error) {
 		}
 		c.header.Set(name, value)
 	}
+	// Each request has its own, which the official client also puts before an entry's.
+	c.header.Del("Accept")
+	c.header.Del("Content-Type")
 	return c, nil
 }
 

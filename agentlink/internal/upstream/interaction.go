@@ -71,7 +71,7 @@ func (s *session) callInteractive(ctx context.Context, r request) (mcp.Raw, erro
 		result, err := s.request(running, r)
 		c.finish(outcome{result, err})
 	}
-	if s.ctx.Err() != nil || !s.workers.Go(run) {
+	if s.ctx.Err() != nil || !s.calls.Go(run) {
 		cancel()
 		return nil, notRunError{context.Cause(s.ctx)}
 	}

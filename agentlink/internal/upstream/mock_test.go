@@ -46,7 +46,7 @@ const oneTool = `{"tools":[{"name":"t","inputSchema":{"type":"object"}}]}`
 func serveStdio(habits []string) {
 	has := func(habit string) bool { return slices.Contains(habits, habit) }
 	hang := func() { time.Sleep(time.Hour) }
-	version, era := "2025-11-25", ""
+	version, era, forgot := "2025-11-25", "", false
 	if has("old") {
 		version = "2024-11-05"
 	}
@@ -72,6 +72,9 @@ func serveStdio(habits []string) {
 		case m.Method == mcp.Cancelled && has("stops-at-cancel"):
 			hang()
 		case m.ID == nil:
+		case forgot && m.Method != "ping" || m.Params.Arguments.Do == "refuse" || m.Params.Arguments.Do == "forget":
+			forgot = forgot || m.Params.Arguments.Do == "forget"
+			refuse(mcp.CodeInvalidParams)
 		case m.Method == "initialize" && (has("modern-only") || has("strict") && string(m.Params.Capabilities) != "{}"):
 			refuse(mcp.CodeInvalidParams)
 		case m.Method == "initialize" && has("prompts-only"):
@@ -137,7 +140,11 @@ type attached struct {
 }
 
 func attach(t *testing.T, config mcpconfig.Server) attached {
-	opts := Options{Changed: func() {}, MaxResult: func() int64 { return 1 << 20 }, pingTimeout: 2 * time.Second}
+	return attachWith(t, config, 2*time.Second)
+}
+
+func attachWith(t *testing.T, config mcpconfig.Server, pingTimeout time.Duration) attached {
+	opts := Options{Changed: func() {}, MaxResult: func() int64 { return 1 << 20 }, pingTimeout: pingTimeout}
 	s := New(config, opts)
 	ctx, stop := context.WithCancel(context.Background())
 	var running sync.WaitGroup

@@ -36,6 +36,8 @@ const (
 	// A server that ran for stableAfter restarts as if it had never failed.
 	stableAfter = 10 * time.Second
 	relistAfter = 5 * time.Second
+	// relistPings is how many ping timeouts a running server has for its tool list.
+	relistPings = 12
 	// refreshTimeout is how long Refresh waits for a list.
 	refreshTimeout = 5 * time.Second
 )
@@ -122,6 +124,17 @@ func (s *Server) State() wire.Server {
 
 const signInWarning = `It refuses some calls until the owner signs in with "nexusd mcp authorize NODE SERVER".`
 
+// Transport names the one in use, which may not be the entry's. It is empty while the server is down.
+func (s *Server) Transport() string {
+	switch session, _ := s.current(); {
+	case session == nil:
+		return ""
+	case session.protocol == oldSSE:
+		return mcpconfig.TransportSSE
+	}
+	return mcpconfig.TransportOf(s.config.URL)
+}
+
 // History stays readable after Run has returned.
 func (s *Server) History() *History { return s.opts.history }
 
@@ -140,6 +153,8 @@ func (s *Server) Run(ctx context.Context) {
 func (s *Server) run(ctx context.Context, spoken protocol) {
 	delays := backoff.ExponentialBackOff{InitialInterval: minRestartDelay, Multiplier: 2, MaxInterval: maxRestartDelay}
 	delays.Reset()
+	var lastCalls sync.WaitGroup
+	defer lastCalls.Wait()
 	for {
 		started := time.Now()
 		session, err := s.start(ctx, spoken)
@@ -148,6 +163,7 @@ func (s *Server) run(ctx context.Context, spoken protocol) {
 			spoken = session.protocol
 			s.trackTools(ctx, session)
 			err = session.close()
+			lastCalls.Go(session.calls.Wait)
 		}
 		if ctx.Err() != nil {
 			return
@@ -205,7 +221,10 @@ func (s *Server) open(ctx context.Context, spoken protocol) (*session, error) {
 		err = errOwnBroker
 	} else if err == nil {
 		session.startListening(ctx)
-		err = s.list(ctx, session)
+		// What editors use is tested far better, so a server may offer the modern era and work only in the other.
+		if err = s.list(ctx, session); err != nil && spoken == modernEra {
+			err = reopenError{err, legacyEra}
+		}
 	}
 	if err != nil {
 		_ = session.close() // err says more
@@ -226,9 +245,12 @@ func (s *Server) trackTools(ctx context.Context, session *session) {
 			return
 		case <-session.changed:
 		}
-		listing, cancel := context.WithTimeout(session.ctx, startTimeout)
+		listing, cancel := context.WithTimeout(session.ctx, relistPings*s.opts.pingTimeout)
 		err := s.list(listing, session)
 		cancel()
+		if errors.Is(err, context.DeadlineExceeded) {
+			clock.Wake(session.suspect)
+		}
 		// A busy server may be slow to list; that is no reason to kill its calls.
 		if err != nil && sleep(session.ctx, relistAfter, nil) {
 			s.opts.Log.Warn().Err(err).Msg("MCP server did not list its tools; keeping the last list")

@@ -48,6 +48,7 @@ type session struct {
 	changed   chan struct{} // the tool list may be out of date
 	suspect   chan struct{} // the server should be probed
 	workers   group.Group
+	calls     group.Group // the interactive ones, which over HTTP may outlast the session
 	lastID    atomic.Int64
 	received  atomic.Int64                                 // counts the server's messages
 	headers   atomic.Pointer[map[string][]mcp.ParamHeader] // by tool
@@ -55,6 +56,8 @@ type session struct {
 	toolsNotified atomic.Bool
 	// withheld is set once a question or log message has been dropped because the session is shared.
 	withheld atomic.Bool
+	// refusing is set while the last tool call has ended in a JSON-RPC error.
+	refusing atomic.Bool
 
 	logLevelMu sync.Mutex
 	logLevel   string
@@ -144,6 +147,9 @@ func (s *session) request(ctx context.Context, r request) (mcp.Raw, error) {
 	if err != nil && s.remote != nil && ctx.Err() == nil {
 		err = s.explain(ctx, err)
 	}
+	if r.method == mcp.CallTool {
+		s.refusing.Store(err != nil && isRefusal(err))
+	}
 	return result, err
 }
 
@@ -165,8 +171,19 @@ func (s *session) register(ctx context.Context, p *pending) (id int64, err error
 	return id, nil
 }
 
-// exchange sends r under a fresh id, which is also its progress token, and waits for the answer.
+var errNotJSONRPC = errors.New("its answer is not valid JSON-RPC")
+
+// exchange sends r and waits for the answer.
 func (s *session) exchange(ctx context.Context, r request) (mcp.Raw, error) {
+	result, err := s.sendAndWait(ctx, r)
+	if r.client == nil && errors.Is(err, errMalformed) { // which speaks of a call
+		err = errNotJSONRPC
+	}
+	return result, err
+}
+
+// sendAndWait gives r a fresh id, which is also its progress token.
+func (s *session) sendAndWait(ctx context.Context, r request) (mcp.Raw, error) {
 	p := &pending{make(chan outcome, 1), r.client, r.acknowledged}
 	id, err := s.register(ctx, p)
 	if err != nil {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"regexp"
 
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -38,6 +39,18 @@ func (e *statusError) isDenial() bool {
 	return e.status == http.StatusUnauthorized || e.status == http.StatusForbidden
 }
 
+// statusClientClosed is what some gateways answer when they give up on a request.
+const statusClientClosed = 499
+
+// mayHaveRun also covers what gateways answer when a request has taken too long, or has crashed its server.
+func (e *statusError) mayHaveRun() bool {
+	switch e.status {
+	case http.StatusSeeOther, http.StatusRequestTimeout, http.StatusFailedDependency, statusClientClosed:
+		return true
+	}
+	return e.status >= http.StatusInternalServerError
+}
+
 // As makes the error a refusal if the server has explained it in JSON-RPC.
 func (e *statusError) As(target any) bool {
 	refusal, wanted := target.(**mcp.Error)
@@ -54,9 +67,15 @@ func NeedsSignIn(err error) bool {
 	return ok && failure.signIn
 }
 
+// rateLimitText stands in for the error code that JSON-RPC lacks.
+var rateLimitText = regexp.MustCompile(`(?i)rate.?limit|too many requests`)
+
 func isRateLimit(err error) bool {
-	failure, ok := errors.AsType[*statusError](err)
-	return ok && failure.status == http.StatusTooManyRequests
+	if failure, ok := errors.AsType[*statusError](err); ok {
+		return failure.status == http.StatusTooManyRequests
+	}
+	refusal, ok := errors.AsType[*mcp.Error](err)
+	return ok && rateLimitText.MatchString(refusal.Message)
 }
 
 // isWrongTransport reports whether the first request of one HTTP transport failed as it would at a server of the other.
@@ -64,21 +83,20 @@ func isWrongTransport(err error) bool {
 	if failure, ok := errors.AsType[*statusError](err); ok {
 		return failure.status/100 == 4 && !failure.isDenial() && !isRateLimit(err)
 	}
-	return errors.Is(err, errNoStream) || errors.Is(err, errSpeaksSSE) || errors.Is(err, errMalformed)
+	return errors.Is(err, errNoStream) || errors.Is(err, errSpeaksSSE) || errors.Is(err, errNotJSONRPC)
 }
 
 // explain turns the failure of a request over HTTP into what its caller is told, and ends a session that is lost.
-// Only a 4xx proves that the request has not run.
 func (s *session) explain(ctx context.Context, err error) error {
 	failure, isStatus := errors.AsType[*statusError](err)
 	if !isStatus {
 		_, coded := errors.AsType[*fault.Error](err)
-		if !coded && (!isRefusal(err) || s.http != nil && s.http.sessionID.Load() != nil) {
+		hasID := s.http != nil && s.http.sessionID.Load() != nil
+		if !coded && (!isRefusal(err) || hasID) || errors.Is(err, errMalformed) {
 			s.endIfLost(ctx)
 		}
 		return err
 	}
-	rejected := failure.status < http.StatusInternalServerError
 	switch {
 	case failure.status == http.StatusRequestEntityTooLarge:
 		return fault.New(fault.RequestTooLarge,
@@ -94,10 +112,10 @@ func (s *session) explain(ctx context.Context, err error) error {
 			"The MCP server refused this request with HTTP %d %s. The call did not run.",
 			failure.status, http.StatusText(failure.status))
 	}
-	if rejected {
-		return notRunError{err}
+	if failure.mayHaveRun() {
+		return err
 	}
-	return err
+	return notRunError{err}
 }
 
 // askForSignIn is for a server that demands a token, or more scopes, for only some requests.

@@ -13,6 +13,7 @@ import (
 	"regexp"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/internal/child"
@@ -51,6 +52,17 @@ func startProcess(config mcpconfig.Server, s *session) (transport, error) {
 	if err != nil {
 		return nil, err
 	}
+	p, err := startCommand(cmd, s)
+	// Shells and Node.js give a script without a "#!" line to sh.
+	if errors.Is(err, syscall.ENOEXEC) && isText(cmd.Path) {
+		script := exec.Command("/bin/sh", append([]string{cmd.Path}, config.Args...)...) //nolint:gosec // the owner's
+		script.Dir, script.Env = cmd.Dir, cmd.Env
+		return startCommand(script, s)
+	}
+	return p, err
+}
+
+func startCommand(cmd *exec.Cmd, s *session) (transport, error) {
 	p := &process{
 		session: s, cmd: cmd,
 		input: inputQueue{filled: make(chan struct{}, 1)}, drained: make(chan struct{}), exited: make(chan struct{}),

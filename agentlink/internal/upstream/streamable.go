@@ -87,7 +87,8 @@ func (t *streamable) send(ctx context.Context, _ string, message mcp.Message, he
 }
 
 func (t *streamable) isAnswer(answer mcp.Message, id int64, resp *http.Response) bool {
-	return answer.Error != nil && requestID(answer.ID) == id && resp.Header.Get("WWW-Authenticate") == ""
+	return answer.Error != nil && requestID(answer.ID) == id && resp.Header.Get("WWW-Authenticate") == "" &&
+		resp.StatusCode != http.StatusTooManyRequests
 }
 
 // deliver takes a JSON body, which is one message or an array of them, and reports whether it answered the request.
