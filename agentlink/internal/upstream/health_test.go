@@ -126,3 +126,11 @@ func TestTheLogIsBoundedAndShowsNoPartOfASecret(t *testing.T) {
 		}
 	})
 }
+
+func TestTheLogHasNoColourCodes(t *testing.T) {
+	h := &History{env: map[string]string{"DB": "db://user:key@host"}}
+	fmt.Fprint(h, "\x1b[1;31mfatal\x1b[0m db://user:\x1b[36mkey\x1b[m@host")
+	if text, _ := h.Log(); text != "fatal $DB" {
+		t.Errorf("%q", text)
+	}
+}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -59,6 +60,9 @@ func (h *History) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
+// colourCode would be shown as stray characters, and may stand in the middle of a secret.
+var colourCode = regexp.MustCompile(`\x1b\[[\d;]*m`)
+
 // Log returns the end of the server's stderr, with the values of its variables replaced by their names.
 func (h *History) Log() (text string, truncated bool) {
 	h.mu.Lock()
@@ -79,7 +83,7 @@ func (h *History) Log() (text string, truncated bool) {
 			start = from + at
 		}
 	}
-	return strings.NewReplacer(pairs...).Replace(text[start:]), start > 0
+	return strings.NewReplacer(pairs...).Replace(colourCode.ReplaceAllString(text[start:], "")), start > 0
 }
 
 // Failures returns the count so far.
