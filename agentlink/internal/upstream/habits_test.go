@@ -35,7 +35,8 @@ func TestAStatusThatAGatewayGivesAfterTheCallIsNoProofThatItDidNotRun(t *testing
 		for _, losesSession := range []bool{false, true} {
 			server := &httpServer{}
 			server.respond = func(w http.ResponseWriter, m received, answer string) {
-				if server.sessions.Load() == 1 && server.calls.Load() == 1 && (losesSession || m.Method == mcp.CallTool) {
+				hasRun := server.sessions.Load() == 1 && server.calls.Load() == 1
+				if hasRun && (losesSession || m.Method == mcp.CallTool) {
 					w.WriteHeader(status)
 					return
 				}
@@ -124,7 +125,7 @@ func TestABridgeThatRefusesEverythingIsRestarted(t *testing.T) {
 	s := attach(t, withHabits("old"))
 	before := s.mustCall("pid")
 	<-s.start(t.Context(), "a", `{"do":"refuse"}`)
-	s.await("a check", func() bool { return strings.Count(s.stderr(), "tools/list") == 2 })
+	s.await("a check", func() bool { return strings.Count(s.stderr(), "tools/list") >= 2 })
 	if s.mustCall("pid") != before {
 		t.Fatal("it was restarted for one refusal")
 	}

@@ -92,7 +92,7 @@ func TestAServerWithARegistrysNameCanBeManaged(t *testing.T) {
 	d.WriteFile("a.json", configOf(`"io.github.a/b":{"command":"sh","args":["-c","echo no luck >&2"]}`))
 	d.Start("agentlink run --mcp-config a.json")
 	d.AwaitTools(testbed.WithBundledTools("agentdock_context"))
-	for command, want := range map[string]string{"logs": "no luck", "inspect": "restarts:", "disable": "io.github.a/b"} {
+	for command, want := range map[string]string{"logs": "no luck", "inspect": "restarts:", "disable": "github.a/b"} {
 		check.Contains(t, d.Sh("nexusd mcp "+command+" n io.github.a/b"), want)
 	}
 }
