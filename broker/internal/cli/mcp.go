@@ -155,7 +155,7 @@ func setVariable(c *Context) error {
 		return err
 	}
 	value, err := c.ReadSecret()
-	if err := cmp.Or(err, checkSegments(c.Args[1:])); err != nil {
+	if err := cmp.Or(err, checkNames("set NODE SERVER NAME", c.Args)); err != nil {
 		return err
 	}
 	raw, err := api.SetVariable.Send(c, c.Client, api.Variable{Value: &value}, c.Args...)

@@ -51,7 +51,7 @@ func (v view) print(c *Context, raw mcp.Raw, err error) error {
 // runtimeCommand takes a node, and then names that go into the route's path.
 func runtimeCommand(use, short string, fetch Fetch[mcp.Raw], v view) *cobra.Command {
 	return Action(use, short, func(c *Context) error {
-		if err := checkSegments(c.Args[1:]); err != nil {
+		if err := checkNames(use, c.Args); err != nil {
 			return err
 		}
 		raw, err := fetch(c)
@@ -59,11 +59,15 @@ func runtimeCommand(use, short string, fetch Fetch[mcp.Raw], v view) *cobra.Comm
 	})
 }
 
-// checkSegments repeats the broker's check, because its router would redirect some bad names first.
-// The broker decides which names may hold slashes.
-func checkSegments(names []string) (err error) {
-	for _, name := range names {
-		err = cmp.Or(err, admin.CheckSegments(strings.Split(name, "/")))
+// checkNames repeats the broker's check, because its router would redirect some bad names first.
+// Only a PATH or a SERVER may hold slashes.
+func checkNames(use string, args []string) (err error) {
+	for i, placeholder := range strings.Fields(use)[2:] {
+		segments := args[i+1 : i+2]
+		if placeholder == "PATH" || placeholder == "SERVER" {
+			segments = strings.Split(segments[0], "/")
+		}
+		err = cmp.Or(err, admin.CheckSegments(segments))
 	}
 	return err
 }
