@@ -40,7 +40,8 @@ var routeRules = map[string][]string{
 		"GET /v1/nodes/{node}/mcp", "POST /v1/nodes/{node}/mcp", "GET /v1/nodes/{node}/mcp/{server}",
 		"DELETE /v1/nodes/{node}/mcp/{server}", "POST /v1/nodes/{node}/mcp/{server}/enable",
 		"POST /v1/nodes/{node}/mcp/{server}/disable", "POST /v1/nodes/{node}/mcp/{server}/refresh",
-		"POST /v1/nodes/{node}/mcp/{server}/authorize",
+		"POST /v1/nodes/{node}/mcp/{server}/authorize", "POST /v1/nodes/{node}/mcp/{server}/deauthorize",
+		"GET /v1/nodes/{node}/mcp/{server}/logs",
 		"GET /v1/nodes/{node}/mcp/{server}/env", "PUT /v1/nodes/{node}/mcp/{server}/env/{key}",
 		"DELETE /v1/nodes/{node}/mcp/{server}/env/{key}",
 	},
@@ -71,6 +72,7 @@ var routeRules = map[string][]string{
 	"anyone": {
 		"/", "GET /{$}", "GET /health", "GET /healthz", "GET /readyz", "GET /console/sign-in",
 		"GET /console/static/{version}/{file}", "GET /oauth/mcp/nodes/{node}/callback",
+		"GET /oauth/mcp/nodes/{node}/client.json",
 		"POST /oauth/register", "POST /oauth/revoke", "OPTIONS /oauth/register", "OPTIONS /oauth/revoke",
 		"OPTIONS /oauth/token",
 		"GET /.well-known/oauth-protected-resource", "GET /.well-known/oauth-protected-resource/{path...}",
