@@ -44,6 +44,9 @@ func TestOnlyIdleInstancesTimeOut(t *testing.T) {
 		}
 		return string(result)
 	}
+	if _, err := s.Call(ctx, wire.Call{Method: mcp.ListPrompts}, nil); err != nil || len(s.instances.byCredential) > 0 {
+		t.Errorf("the broker's own list failed with %v, or started an instance", err)
+	}
 	idle, busy := sessionOf("idle", "{}"), sessionOf("busy", "{}")
 	s.instances.stopIdle(time.Now().Add(-instanceIdleTimeout))
 	early := sessionOf("idle", "{}")

@@ -355,7 +355,7 @@ func TestUpdatesReachTheSubscribersOfThatNodesResource(t *testing.T) {
 	f.nodes["b"].Connect(testbed.WithServers(f.servers["b"].config))
 	check.Eventually(t, "an update for the gap", func() bool { return legacy.Count(updated(ofB)) == 3 })
 	f.Manage(http.MethodDelete, "/v1/tokens/revoked", nil, nil)
-	<-legacy.Ended
+	check.Receive(t, legacy.Ended)
 }
 
 func TestListChangesAreAnnouncedWithinEachScope(t *testing.T) {

@@ -14,10 +14,11 @@ const (
 	// patience is how long clients wait for a server. Followers are told when it answers later.
 	patience = 5 * time.Second
 	// maxAsking servers are asked at a time. One that is slow gives up its turn after turnLength.
-	maxAsking  = 64
+	maxAsking  = 256
 	turnLength = 500 * time.Millisecond
-	// A request that concerns more than maxAsking servers takes answers that are younger than maxAge.
-	maxAge = 30 * time.Second
+	// A request that concerns more than fewServers takes answers that are younger than maxAge.
+	fewServers = 64
+	maxAge     = 30 * time.Second
 	// maxKept bytes of listings are shared among the nodes, by the rule of package fair.
 	maxKept = 64 << 20
 )
@@ -83,7 +84,7 @@ func (d *Directory) refreshAll(method string, servers []Server) (running []*refr
 		if state.lists[method] == nil {
 			state.lists[method] = &list{}
 		}
-		if l := state.lists[method]; len(servers) <= maxAsking || !now.Before(l.expires) {
+		if l := state.lists[method]; len(servers) <= fewServers || !now.Before(l.expires) {
 			running = append(running, d.startRefresh(server, method, l))
 		}
 	}
