@@ -133,8 +133,8 @@ func (u *unchangedLinks) add(credential string, uri resourceuri.URI) {
 	uri.Original = ""
 	u.mu.Lock()
 	defer u.mu.Unlock()
-	if u.sources == nil {
-		u.sources, _ = simplelru.NewLRU[[sha256.Size]byte, []resourceuri.URI](maxUnchangedLinks, nil) // the size is valid
+	if u.sources == nil { // NewLRU fails only for a size below 1
+		u.sources, _ = simplelru.NewLRU[[sha256.Size]byte, []resourceuri.URI](maxUnchangedLinks, nil)
 	}
 	sources, _ := u.sources.Get(key)
 	sources = slices.DeleteFunc(sources, func(s resourceuri.URI) bool {

@@ -85,7 +85,9 @@ func TestABadServerOrEntrySpoilsOnlyItself(t *testing.T) {
 func paged(pages, size int) answerFunc {
 	return func(_ context.Context, sent wire.Call) (mcp.Raw, error) {
 		at, _ := strconv.Atoi(mcp.AsObject(sent.Extra).Text("cursor"))
-		entry := map[string]string{"uri": fmt.Sprint("a://", at), "name": fmt.Sprint(at), "x": strings.Repeat("x", size)}
+		entry := map[string]string{
+			"uri": fmt.Sprint("a://", at), "name": fmt.Sprint(at), "x": strings.Repeat("x", size),
+		}
 		page := map[string]any{directory.Member(sent.Method): []any{entry}}
 		if at+1 != pages {
 			page["nextCursor"] = fmt.Sprint(at + 1)

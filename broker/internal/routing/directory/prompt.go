@@ -26,14 +26,18 @@ const (
 	aliasPrefix = "prompt_"
 )
 
-var invalidInLabel = regexp.MustCompile(`[^A-Za-z0-9_-]+`)
+var (
+	invalidInLabel = regexp.MustCompile(`[^\w-]+`)
+	// plainName has no two dashes in a row, so those can stand for a slash.
+	plainName = regexp.MustCompile(`^\w+(?:[-/]\w+)*$`)
+)
 
 // programLabel depends on nothing but the name, so no other server can change a prompt's name.
 func programLabel(name string) string {
-	label := invalidInLabel.ReplaceAllString(name, "-")
-	if label == name && len(label) <= maxLabel {
-		return label
+	if len(name) <= maxLabel && plainName.MatchString(name) {
+		return strings.ReplaceAll(name, "/", "--")
 	}
+	label := invalidInLabel.ReplaceAllString(name, "-")
 	sum := sha256.Sum256([]byte(name))
 	return fmt.Sprintf("%.*s-%x", maxLabel-7, cmp.Or(strings.Trim(label, "-"), "server"), sum[:3])
 }

@@ -11,8 +11,8 @@ import (
 
 func randomText(random *rand.Rand) string {
 	pieces := []string{
-		"file:", "/", "//", ".", "..", "%2e", "%2E", "%", "%41", "%zz", "?", "#", ";", "base64", "grant=", " ", "+", "é",
-		"\\", "[", "{x}", "\n", "a", "nexusd://", "=", "@",
+		"file:", "/", "//", ".", "..", "%2e", "%2E", "%", "%41", "%zz", "?", "#", ";", "base64", "grant=", " ",
+		"+", "é", "\\", "[", "{x}", "\n", "a", "nexusd://", "=", "@",
 	}
 	var text strings.Builder
 	for range 1 + random.IntN(6) {

@@ -61,7 +61,8 @@ func (b builtins) call(ctx context.Context, tools toolset.Set, request call.Requ
 		return nil, err
 	}
 	in.Nodes = nil // the job would keep them, uncounted
-	readsLinks := request.ReadsLinks // and likewise the request
+	// A copy, or the job would keep the request too.
+	readsLinks := request.ReadsLinks
 	run := func(ctx context.Context, row *job.Row, reserved *memory.Reservation) (mcp.Object, error) {
 		return b.pipeline.Call(ctx, tools.Caller, call.Request{
 			Via: toolset.CallTool, Tool: in.Tool, Node: row.Node, Arguments: in.Arguments, SharesArguments: true,
