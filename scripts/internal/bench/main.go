@@ -45,7 +45,11 @@ type options struct {
 
 func (o options) window() time.Duration { return time.Duration(o.Seconds * float64(time.Second)) }
 
-func main() { script.Main("bench", stack.Roles(), benchmark) }
+func main() {
+	roles := stack.Roles()
+	roles[toolNodesRole] = runToolNodes
+	script.Main("bench", roles, benchmark)
+}
 
 func benchmark(ctx context.Context, args []string) error {
 	opts, err := parseOptions(args)
@@ -92,7 +96,7 @@ func parseOptions(args []string) (options, error) {
 	}
 	choose("only", "measures", &opts.Only)
 	choose("stacks", "stacks", &opts.Stacks)
-	flags.IntVar(&opts.Runs, "runs", 3, "runs of each measure but fleet; the median is reported")
+	flags.IntVar(&opts.Runs, "runs", 3, "runs of each measure but the largest; the median is reported")
 	flags.Float64Var(&opts.Seconds, "seconds", 3, "length of a measurement; paced calls get twice as long")
 	flags.IntVar(&opts.Nodes, "nodes", 5000, "nodes in the large fleet")
 	flags.IntVar(&opts.QUICNodes, "quic-nodes", 1000,

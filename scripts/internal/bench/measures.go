@@ -94,6 +94,9 @@ func measures() []measure {
 		run: largeFleet, goals: map[string]goal{
 			residentPerNode: atMost(64, 40), callSlowdown: atMost(1.3, 1.1), listSlowdown: atMost(1.3, 1.1),
 		},
+	}, {
+		name: "tools", title: "A large fleet with 2,000 distinct tools", noTransport: true, once: true,
+		run: largeToolList, goals: map[string]goal{listSlowdown: atMost(1.3, 0), searchSlowdown: atMost(1.3, 0)},
 	}}
 }
 

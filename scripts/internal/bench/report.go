@@ -136,7 +136,7 @@ func (m *markdown) setting(r *report) {
 		r.Machine.CPU, r.Machine.Cores, r.Machine.Kernel, r.Machine.Congestion, r.Machine.SendBuffer)
 	fmt.Fprintf(m, "- Versions: %s\n", strings.Join(versions, ", "))
 	fmt.Fprintf(m,
-		"- Medians of %d interleaved runs of %g s; fleet runs once. "+
+		"- Medians of %d interleaved runs of %g s; the largest measures run once. "+
 			"Downloads are of %d MiB, and paced calls start every %v for %g s.\n",
 		r.Options.Runs, r.Options.Seconds, fileSize>>20, callInterval, 2*r.Options.Seconds)
 }

@@ -34,7 +34,11 @@ type Caller struct {
 
 	message, request, want []byte
 	reply                  bytes.Buffer
+	received               int
 }
+
+// Received counts the bytes of all replies so far.
+func (c *Caller) Received() int { return c.received }
 
 // Callers share one MCP session.
 type Callers []*Caller
@@ -86,6 +90,7 @@ func (c *Caller) post(message, want []byte) error {
 	if err := c.conn.exchange(c.request, callTimeout, &c.reply); err != nil {
 		return err
 	}
+	c.received += c.reply.Len()
 	if !bytes.Contains(c.reply.Bytes(), want) {
 		return fmt.Errorf("the reply lacks %s: %.400s", want, c.reply.Bytes())
 	}
@@ -111,6 +116,15 @@ func (c *Caller) Echo() error {
 // ListTools lists the tools, and checks that echo is among them.
 func (c *Caller) ListTools() error {
 	return c.call("tools/list", "{}", `"name":"`+origin.Tool+`"`)
+}
+
+// ListAnyTools is ListTools for a list that may be cut before echo.
+func (c *Caller) ListAnyTools() error { return c.call("tools/list", "{}", `"inputSchema":`) }
+
+// FindTools asks fleet_tools, and checks that something is found.
+func (c *Caller) FindTools(request string) error {
+	return c.call("tools/call", fmt.Sprintf(`{"name":"fleet_tools","arguments":{"query":%q}}`, request),
+		`inputSchema`)
 }
 
 // Ping asks what the broker answers by itself.

@@ -129,8 +129,13 @@ func (n *Nexusd) awaitLoggedLinks(ctx context.Context) error {
 
 // Grow pairs and links idle nodes, all in one process, until the broker has total. Call it once.
 func (n *Nexusd) Grow(ctx context.Context, total int) error {
+	return n.GrowWith(ctx, total, nodeGroupRole)
+}
+
+// GrowWith is Grow for nodes that another role runs, with args as in StartNodeGroup.
+func (n *Nexusd) GrowWith(ctx context.Context, total int, role string, args ...string) error {
 	group := NodeGroup{Name: "idle", Count: total - n.nodes, Transport: n.transport, Endpoint: n.Endpoint()}
-	if _, err := n.StartNodeGroup(nodeGroupRole, group); err != nil {
+	if _, err := n.StartNodeGroup(role, group, args...); err != nil {
 		return err
 	}
 	n.nodes = total

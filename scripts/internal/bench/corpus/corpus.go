@@ -1,4 +1,4 @@
-// Package corpus makes up notes whose words are as unevenly common as a language's.
+// Package corpus makes up notes and tools whose words are as unevenly common as a language's.
 package corpus
 
 import (
