@@ -26,8 +26,9 @@ type Stack struct {
 	processes []*exec.Cmd
 }
 
-// Start starts the broker, pairs a node, and runs agentlink with servers as the mcpServers of its config file.
-func (s *Stack) Start(ctx context.Context, node string, servers any) error {
+// Start starts the broker, pairs a node, and runs agentlink with servers as the mcpServers of its config file,
+// and with any further flags.
+func (s *Stack) Start(ctx context.Context, node string, servers any, flags ...string) error {
 	if err := s.Configure(servers); err != nil {
 		return err
 	}
@@ -43,7 +44,7 @@ func (s *Stack) Start(ctx context.Context, node string, servers any) error {
 	if output, err := pair.CombinedOutput(); err != nil {
 		return fmt.Errorf("agentlink pair: %w: %s", err, output)
 	}
-	return s.Launch(ctx, "agentlink", "run", "--mcp-config", script.Path("mcp.json"))
+	return s.Launch(ctx, "agentlink", append([]string{"run", "--mcp-config", script.Path("mcp.json")}, flags...)...)
 }
 
 // Configure writes the node's config file.
