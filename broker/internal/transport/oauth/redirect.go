@@ -9,8 +9,8 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// dangerousSchemes are patterns of the schemes that no app may be answered at.
-var dangerousSchemes = strings.Fields(strings.Join([]string{
+// refusedSchemes are patterns of the schemes that no app may be answered at.
+var refusedSchemes = strings.Fields(strings.Join([]string{
 	// They run in the browser, or show what is on the owner's machine. One letter is a Windows drive.
 	"javascript vbscript livescript jscript mocha data blob about view-source file filesystem jar res resource " +
 		"content chrome chrome-untrusted chrome-search devtools edge mhtml mk its ?",
@@ -23,6 +23,8 @@ var dangerousSchemes = strings.Fields(strings.Join([]string{
 		"opera opera-* brave vivaldi x-safari-* x-web-search read",
 	// They are handlers of the system that install or run what a URL names.
 	"ms-* search search-ms shell hcp jnlp jnlps itms itms-* itmss applescript help x-apple* x-man-page apt snap",
+	// They reach no app, so the sign-in would end on a blank page: an out-of-band URN, or a URL without its scheme.
+	"urn localhost",
 }, " "))
 
 // nestedURL finds a web address, escaped or not, that an app could be told to open.
@@ -39,7 +41,7 @@ func isSafeRedirect(text string) bool {
 	case u.Scheme == "http":
 		return wire.IsLoopback(u.Hostname())
 	}
-	return !nestedURL.MatchString(text) && !slices.ContainsFunc(dangerousSchemes, func(pattern string) bool {
+	return !nestedURL.MatchString(text) && !slices.ContainsFunc(refusedSchemes, func(pattern string) bool {
 		matches, _ := path.Match(pattern, u.Scheme) // the patterns are well formed
 		return matches
 	})
