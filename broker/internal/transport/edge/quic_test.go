@@ -25,8 +25,12 @@ func (r fixedResolver) LookupNetIP(context.Context, string, string) ([]netip.Add
 	return r, nil
 }
 
-// The machine must have ::1.
 func TestQUICReachesABrokerOverWhicheverFamilyWorks(t *testing.T) {
+	probe, err := net.ListenPacket("udp", "[::1]:0")
+	if err != nil {
+		t.Skipf("this machine has no IPv6 loopback, as in many containers: %v", err)
+	}
+	must.Do(probe.Close())
 	v4, v6 := netip.MustParseAddr("127.0.0.1"), netip.IPv6Loopback()
 	for _, c := range []struct {
 		listen     string
