@@ -1,12 +1,10 @@
 package sdk
 
 import (
-	"bytes"
 	"encoding"
 	"encoding/json"
 	"maps"
 	"reflect"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -187,8 +185,6 @@ func (i input[In]) onlyReads(in *In) bool {
 	return i.tool.ReadOnly || varies && classified.OnlyReads()
 }
 
-var wholeNumber = regexp.MustCompile(`^-?\d+\.0+$`)
-
 func (i input[In]) normalize(arguments []byte) (normalized []byte, ignored []string, err error) {
 	var members map[string]json.RawMessage
 	if err := json.Unmarshal(arguments, &members); err != nil {
@@ -204,8 +200,8 @@ func (i input[In]) normalize(arguments []byte) (normalized []byte, ignored []str
 			delete(members, name)
 		case string(members[name]) == "null":
 			delete(members, name)
-		case i.schema.Properties[name].Type == "integer" && wholeNumber.Match(members[name]):
-			members[name], _, _ = bytes.Cut(members[name], []byte("."))
+		case i.schema.Properties[name].Type == "integer":
+			members[name] = lenient.Integer(members[name])
 		case choices == nil || json.Unmarshal(members[name], &text) != nil:
 		case strings.TrimSpace(text) == "":
 			delete(members, name)

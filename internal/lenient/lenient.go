@@ -3,7 +3,9 @@
 package lenient
 
 import (
+	"bytes"
 	"encoding/json"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -16,10 +18,46 @@ func IsClientField(name string) bool {
 	return name == "toolCallId" || name == "sessionId" || name == "chatInput"
 }
 
+var zeroFraction = regexp.MustCompile(`^-?\d+\.0+$`)
+
+// Integer returns 5 for 5.0, and any other value as it is. JSON Schema takes both for an integer, but Go does not.
+func Integer(value mcp.Raw) mcp.Raw {
+	if dot := bytes.IndexByte(value, '.'); dot > 0 && zeroFraction.Match(value) {
+		return value[:dot]
+	}
+	return value
+}
+
+// Arguments returns the object that a string holds, for a client that quotes all of a call's arguments.
+// It returns any other value as it is.
+func Arguments(value mcp.Raw, maxDepth int) mcp.Raw {
+	if inner := unquote(value, "{", maxDepth); inner != nil {
+		return inner
+	}
+	return value
+}
+
+// unquote returns the JSON that a string holds, if it is of one of these kinds, and otherwise nil.
+func unquote(value mcp.Raw, kinds string, maxDepth int) mcp.Raw {
+	if kinds == "" || mcp.Kind(value) != '"' {
+		return nil
+	}
+	text := strings.TrimSpace(mcp.Unquote(value))
+	if text == "True" || text == "False" { // as Python writes them
+		text = strings.ToLower(text)
+	}
+	inner := mcp.Raw(text)
+	if strings.IndexByte(kinds, mcp.Kind(inner)) < 0 || bounds.DeeperThan(inner, maxDepth) || !json.Valid(inner) {
+		return nil
+	}
+	return mcp.OneLine(inner)
+}
+
 // Schema is what Read needs of a JSON Schema. A nil Schema changes nothing.
 type Schema struct {
 	// kinds are the JSON kinds that a string may stand for. There are none if a string is valid as it is.
 	kinds      string
+	integer    bool
 	properties map[string]*Schema
 	// others is for the members that properties lacks.
 	others, items *Schema
@@ -36,11 +74,12 @@ func Compile(raw mcp.Raw) *Schema {
 		return nil
 	}
 	s := &Schema{
-		kinds: kindsByType[schema.Text("type")], properties: map[string]*Schema{},
-		others: Compile(schema.Get("additionalProperties")), items: Compile(schema.Get("items")),
+		properties: map[string]*Schema{},
+		others:     Compile(schema.Get("additionalProperties")), items: Compile(schema.Get("items")),
 	}
-	for _, name := range schema.Array("type") {
+	for _, name := range append(schema.Array("type"), schema.Get("type")) { // a list of names, or one
 		s.kinds += kindsByType[mcp.Unquote(name)]
+		s.integer = s.integer || mcp.Unquote(name) == "integer"
 	}
 	if strings.Contains(s.kinds, `"`) {
 		s.kinds = ""
@@ -56,7 +95,8 @@ func Compile(raw mcp.Raw) *Schema {
 
 // Read changes args in place, and returns them. It drops the client fields that the schema does not declare. A string
 // that holds JSON of the type that the schema wants becomes that value, unless the schema also allows a string or the
-// arguments would be nested deeper than maxDepth. What still does not fit is left for the tool to refuse.
+// arguments would be nested deeper than maxDepth. An integer loses a fraction of zero. What still does not fit is left
+// for the tool to refuse.
 func (s *Schema) Read(args mcp.Object, maxDepth int) mcp.Object {
 	if s == nil {
 		return args
@@ -97,14 +137,14 @@ func (s *Schema) readValue(value *mcp.Raw, maxDepth int) (changed bool) {
 	if s == nil {
 		return false
 	}
-	if s.kinds != "" && mcp.Kind(*value) == '"' {
-		inner := mcp.Raw(strings.TrimSpace(mcp.Unquote(*value)))
-		if strings.IndexByte(s.kinds, mcp.Kind(inner)) < 0 || bounds.DeeperThan(inner, maxDepth) || !json.Valid(inner) {
-			return false
-		}
-		*value, changed = mcp.OneLine(inner), true
+	if inner := unquote(*value, s.kinds, maxDepth); inner != nil {
+		*value, changed = inner, true
 	}
 	switch kind := mcp.Kind(*value); {
+	case kind == '0' && s.integer:
+		if whole := Integer(*value); len(whole) < len(*value) {
+			*value, changed = whole, true
+		}
 	case kind == '{' && (len(s.properties) > 0 || s.others != nil):
 		if members := mcp.AsObject(*value); s.readMembers(members, maxDepth-1) {
 			*value, changed = members.JSON(), true

@@ -23,6 +23,8 @@ func TestAStringIsTakenOnlyWhereTheSchemaLeavesOneReading(t *testing.T) {
 		`{"count":" 9007199254740993 ","sure":"false"}`:     `{"count":9007199254740993,"sure":false}`,
 		`{"names":"[\"1\",\n\"true\"]"}`:                    `{"names":["1", "true"]}`,
 		`{"open":"{\"n\":\"1\",\"chatInput\":1}"}`:          `{"open":{"n":"1","chatInput":1}}`,
+		`{"count":-50.00,"sure":"True"}`:                    `{"count":-50,"sure":true}`,
+		`{"count":"5.0","sure":"False"}`:                    `{"count":5,"sure":false}`,
 		`{"sizes":{"a":"1.5"}}`:                             `{"sizes":{"a":1.5}}`,
 		`{"toolCallId":1,"sessionId":"s","chatInput":"hi"}`: `{"sessionId":"s"}`,
 	} {
@@ -32,10 +34,21 @@ func TestAStringIsTakenOnlyWhereTheSchemaLeavesOneReading(t *testing.T) {
 	}
 	for _, kept := range []string{
 		`{"text":"5","any":"5","either":"5","unknown":"5"}`, `{"count":"5 6"}`, `{"count":""}`, `{"count":"true"}`,
-		`{"count":"null"}`, `{"sure":"yes"}`, `{"sure":"True"}`, `{"sure":"1"}`, `{"names":"n"}`, `{"open":"{"}`,
-		`{"open":"{\"too\":[[[\"deep\"]]]}"}`,
+		`{"count":"null"}`, `{"sure":"yes"}`, `{"count":"True"}`, `{"sure":"1"}`, `{"names":"n"}`, `{"open":"{"}`,
+		`{"count":5.01}`, `{"sizes":{"a":1.0}}`, `{"text":"True"}`, `{"open":"{\"too\":[[[\"deep\"]]]}"}`,
 	} {
 		if got := read(kept); got != kept {
+			t.Errorf("%s became %s", kept, got)
+		}
+	}
+}
+
+func TestOnlyAStringThatHoldsAnObjectStandsForTheArguments(t *testing.T) {
+	if got := string(Arguments(mcp.Raw(`" {\"a\":\n[1]}"`), 2)); got != `{"a": [1]}` {
+		t.Errorf("got %s", got)
+	}
+	for _, kept := range []string{``, `null`, `{}`, `""`, `"[]"`, `"null"`, `"{"`, `"{}{}"`, `"{\"a\":[[]]}"`} {
+		if got := string(Arguments(mcp.Raw(kept), 2)); got != kept {
 			t.Errorf("%s became %s", kept, got)
 		}
 	}

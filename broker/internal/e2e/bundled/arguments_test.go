@@ -19,6 +19,7 @@ func TestBundledToolsReadQuotedValuesAndRefuseStraysOnAChange(t *testing.T) {
 
 	const remove = `{` + document + `,"action":"delete","confirmed":"true"`
 	d.Call("recall_write", remove+`,"dry_run":"true"}`).Text(t)
+	d.Call("recall_write", must.Encode(remove+`,"dry_run":"True"}`)).Text(t)
 	for tool, arguments := range map[string]string{
 		"recall_write": remove, notesTool: `{"action":"delete","path":"a.md","confirmed":true`,
 		"recall_maintain":          `{"action":"reindex"`,
@@ -38,7 +39,9 @@ func TestBundledToolsReadQuotedValuesAndRefuseStraysOnAChange(t *testing.T) {
 	agent.Call("send_message", `{"to":"bob","text":"5",`+added+`}`).Text(t)
 	agent.Call("send_message", `{"to":"bob","text":"5","draft":true}`).Fails(t, "draft", "Nothing was run")
 
-	d.WithToken(d.NewToken("reader --read-only")).Call("recall_write", remove+`}`).Fails(t, "FORBIDDEN")
+	reader := d.WithToken(d.NewToken("reader --read-only"))
+	reader.Call("recall_write", remove+`}`).Fails(t, "FORBIDDEN")
+	reader.Call("recall_write", must.Encode(remove+`}`)).Fails(t, "FORBIDDEN")
 	careful := d.WithToken(d.NewToken("careful --approve"))
 	careful.Call("recall_write", remove+`,"dryRun":true}`).Fails(t, "dryRun")
 	held := careful.CallAsync("fleet_call",

@@ -46,6 +46,8 @@ func TestOnlyOurOwnToolsReadArgumentsLeniently(t *testing.T) {
 		{"agentdock_context", `"online":"true","offset":"0","stray":1`, `"name":"n"`},
 		{"fleet_tools", `"tool":"echo","offset":"0","stray":1`, `"echo"`},
 		{"list_dir", `"node_id":"n","max_entries":"5","stray":1`, `"f"`},
+		{"agentdock_context", `"online":"True","offset":0.0`, `"name":"n"`},
+		{"list_dir", `"node_id":"n","max_entries":5.0`, `"f"`},
 		{"file_publish", `"node_id":"n","path":"f","retention_seconds":"60"`, "/artifacts/"},
 		{
 			"fleet_call",
@@ -53,8 +55,16 @@ func TestOnlyOurOwnToolsReadArgumentsLeniently(t *testing.T) {
 		},
 		{"echo", `"node_id":"n","count":"5"`, `{"count":"5",` + added + `}`},
 	} {
-		check.Contains(t, b.Call(c.tool, "{"+c.arguments+","+added+"}").Text(t), c.want)
+		arguments := "{" + c.arguments + "," + added + "}"
+		check.Contains(t, b.Call(c.tool, arguments).Text(t), c.want)
+		check.Contains(t, b.Call(c.tool, must.Encode(arguments)).Text(t), c.want)
 	}
+	dock := b.NewAgentDock("dock")
+	dock.Tools["theirs"] = dock.Tools["echo"]
+	dock.Connect()
+	b.Call("theirs", must.Encode(`{"node_id":"dock"}`)).Fails(t, "must be a JSON object")
+	b.Call("theirs", `{"node_id":"dock"}`).Text(t)
+	check.Equal(t, "calls of another's tool", dock.Runs.Load(), 1)
 	b.Call("list_dir", `{"node_id":"n","max_entries":"five"}`).Fails(t, "max_entries")
 	b.Call("fleet_call", `{"tool":"list_dir","nodes":"n","args":{}}`).Fails(t, "args", "Nothing was run")
 	b.Call("fleet_result", `{"handle":"h","cancel":"true","dry_run":true}`).Fails(t, "dry_run", "Nothing was run")

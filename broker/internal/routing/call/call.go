@@ -121,13 +121,15 @@ func (r Request) Progress() func(params mcp.Raw) {
 	return func(params mcp.Raw) { r.Notify(mcp.Progress, params) }
 }
 
+var errNotAnObject = fault.New(fault.InvalidArgument, "The arguments must be a JSON object.")
+
 func parseArguments(raw mcp.Raw) (mcp.Object, error) {
 	args, err := mcp.ParseObject(raw)
 	switch {
 	case errors.Is(err, mcp.ErrTooMany):
 		return nil, fault.New(fault.RequestTooLarge, "The arguments have %v. Nothing was run.", err)
 	case err != nil && !mcp.Absent(raw):
-		return nil, fault.New(fault.InvalidArgument, "The arguments must be a JSON object.")
+		return nil, errNotAnObject
 	}
 	return args, nil
 }

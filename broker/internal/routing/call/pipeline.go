@@ -16,7 +16,9 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lenient"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // A stage takes a call one step further. An error skips the remaining stages, except for finish.
@@ -85,7 +87,7 @@ func (p *Pipeline) Call(ctx context.Context, caller *authn.Principal, request Re
 // resolve reads the arguments and picks the target. Whether that exists is for authorize to say.
 func (p *Pipeline) resolve(c *state) (err error) {
 	if !c.SharesArguments { // limit reads those, once it has the memory
-		if c.args, err = parseArguments(c.Arguments); err != nil {
+		if c.args, err = parseArguments(lenient.Arguments(c.Arguments, p.MaxDepth)); err != nil {
 			return err
 		}
 	}
@@ -140,9 +142,14 @@ func (p *Pipeline) limit(c *state) (err error) {
 }
 
 // readLeniently settles what the arguments of a bundled plugin's tool mean, before the plugin or the owner judges them.
+// resolve has taken arguments that came in a string, to find their target; only our own tools may be called so.
 func (p *Pipeline) readLeniently(c *state) error {
 	plugin, ok := c.target.(*pluginTarget)
 	if !ok || plugin.tool.Lenient == nil {
+		_, builtin := c.target.(Builtin)
+		if mcp.Kind(c.Arguments) == '"' && !builtin && (c.tool == nil || c.tool.Server != wire.BuiltinServer) {
+			return errNotAnObject
+		}
 		return nil
 	}
 	if c.SharesArguments && !plugin.tool.Lenient.Declares(catalog.NodeID) {
