@@ -143,7 +143,8 @@ const (
 	defaultRead    = 128 << 10
 	maxRead        = 2 << 20
 
-	pathSchema = `"path":{"type":"string","description":"Absolute, or relative to the node's first shared folder."}`
+	pathSchema   = `"path":{"type":"string","description":"Absolute, or relative to the first shared folder"}`
+	offsetSchema = `"offset":{"type":"integer","minimum":0}`
 )
 
 // shareArgs holds the arguments of all three tools.
@@ -182,21 +183,15 @@ func shareTools(folders *share.Folders) []Tool {
 		}
 	}
 	return []Tool{
-		tool("list_dir",
-			"List a shared folder. Without a path, lists the first shared folder; agentdock_context names them all.",
-			offsetSchema("entries")+","+countSchema("max_entries", defaultEntries, maxEntries), false, listDir),
-		tool("read_file", "Read a UTF-8 text file in a shared folder. For other files, use file_publish.",
-			offsetSchema("bytes")+","+countSchema("max_bytes", defaultRead, maxRead), true, readFile),
+		tool("list_dir", "List the files in a shared folder, by default the first.",
+			offsetSchema+","+countSchema("max_entries", defaultEntries, maxEntries), false, listDir),
+		tool("read_file", "Read a shared UTF-8 text file, from a byte offset. For other files, use file_publish.",
+			offsetSchema+","+countSchema("max_bytes", defaultRead, maxRead), true, readFile),
 		tool("file_publish",
-			"Get an expiring download URL for a snapshot of a shared file, or of a folder as a .tar.gz.",
+			"Get an expiring URL at which anyone can download a snapshot of a shared file or folder (.tar.gz).",
 			countSchema("retention_seconds", int(publish.DefaultRetention.Seconds()),
 				int(publish.MaxRetention.Seconds())), true, publishFile),
 	}
-}
-
-func offsetSchema(unit string) string {
-	return `"offset":{"type":"integer","minimum":0,"description":"How many ` + unit +
-		` to skip: the next_offset of a truncated result."}`
 }
 
 func countSchema(name string, defaultValue, maximum int) string {

@@ -67,30 +67,28 @@ func pluginOf(v *vault) *sdk.Plugin {
 	return p
 }
 
-const toolDescription = "Encrypted private notes, for passwords, keys and other sensitive text. " +
-	"Use them only when the user asks for them or the content is sensitive; ordinary memory belongs in Recall. " +
-	"search looks at titles, summaries, tags and paths, never at the text, so keep secrets out of those. " +
-	"read returns one note, and is audited. write and delete need confirmed: true. " +
-	"status checks or lists the notes. maintain is optional: the key is made on first use."
+const toolDescription = "Encrypted private notes, only for passwords, keys and other secrets, or on request. " +
+	"search sees title, summary, tags and path, not content: keep secrets out of those. " +
+	"write and delete need confirmed; set it only if the user asked."
 
 var actions = []string{"search", "read", "write", "delete", "status", "maintain"}
 
 type input struct {
-	Action            string   `json:"action" jsonschema:"What to do."`
-	Query             string   `json:"query,omitempty" jsonschema:"For search: words of a title, summary, tag or path, or a note's id."`
-	MaxResults        int      `json:"max_results,omitempty" jsonschema:"For search: 1 to 100. The default is 8."`
-	Path              string   `json:"path,omitempty" jsonschema:"For read, write and delete, such as notes/services/router.md. Without it, write makes one of category and title."`
-	MaxBytes          int      `json:"max_bytes,omitempty" jsonschema:"For read: 1 to 1048576, which returns any note whole. The default is 256000."`
-	Content           string   `json:"content,omitempty" jsonschema:"For write: the whole text, as Markdown of up to 1 MiB."`
-	Title             string   `json:"title,omitempty" jsonschema:"For write. Search sees it."`
-	Category          string   `json:"category,omitempty" jsonschema:"For write without a path: the folder. The default is services."`
-	Summary           string   `json:"summary,omitempty" jsonschema:"For write: what the note is about, without its secrets. Search sees it."`
-	Tags              []string `json:"tags,omitempty" jsonschema:"For write. Search sees them."`
-	Overwrite         bool     `json:"overwrite,omitempty" jsonschema:"For write: replace an existing note's text. Metadata that is not sent again is kept."`
-	Confirmed         bool     `json:"confirmed,omitempty" jsonschema:"Must be true for write and delete. Set it only if the user asked for the change."`
-	StatusAction      string   `json:"status_action,omitempty" jsonschema:"For status: check (the default) or list."`
-	Offset            int      `json:"offset,omitempty" jsonschema:"For list: the next_offset of the previous page."`
-	MaintenanceAction string   `json:"maintenance_action,omitempty" jsonschema:"For maintain: init or init-encryption makes the key if there is none; sync-encrypted (the default) or encrypt-all finishes a change of key."`
+	Action            string   `json:"action"`
+	Query             string   `json:"query,omitempty"`
+	MaxResults        int      `json:"max_results,omitempty"`
+	Path              string   `json:"path,omitempty" jsonschema:"such as notes/services/router.md; write can make it from title"`
+	MaxBytes          int      `json:"max_bytes,omitempty"`
+	Content           string   `json:"content,omitempty"`
+	Title             string   `json:"title,omitempty"`
+	Category          string   `json:"category,omitempty"`
+	Summary           string   `json:"summary,omitempty"`
+	Tags              []string `json:"tags,omitempty"`
+	Overwrite         bool     `json:"overwrite,omitempty"`
+	Confirmed         bool     `json:"confirmed,omitempty"`
+	StatusAction      string   `json:"status_action,omitempty" jsonschema:"check or list"`
+	Offset            int      `json:"offset,omitempty"`
+	MaintenanceAction string   `json:"maintenance_action,omitempty" jsonschema:"init or sync-encrypted"`
 	// seen, unless zero, is the version that the editor was opened at, which must still be the note's.
 	seen uint64
 }
@@ -102,7 +100,7 @@ func (in input) OnlyReads() bool {
 
 func addTool(p *sdk.Plugin, v *vault) {
 	sdk.AddTool(p, sdk.Tool{
-		Name: toolName, Title: "Private notes", Description: toolDescription, Permission: permission, Local: true,
+		Name: toolName, Description: toolDescription, Permission: permission, Local: true,
 		Lenient: true, AtOnce: 4, // each has many copies of a note, which may be 1 MiB
 		// The vault checks status_action and maintenance_action, which have error codes of their own.
 		Choices: map[string][]string{"action": actions},

@@ -12,15 +12,14 @@ import (
 )
 
 var readTool = sdk.Tool{
-	Name: "recall_read", Title: "Read from Recall", ReadOnly: true, Local: true, Lenient: true, AtOnce: documentsAtOnce,
-	Description: "Read one document or card of Recall, the memory that all machines and sessions share. " +
-		"Pass its revision to recall_write as expected_revision when you replace it.",
+	Name: "recall_read", ReadOnly: true, Local: true, Lenient: true, AtOnce: documentsAtOnce,
+	Description: "Read a document or card from Recall's memory.",
 }
 
 type readInput struct {
-	Path       string `json:"path" jsonschema:"such as profile.md or recall/docs/ops/tls.md"`
-	IncludeRaw bool   `json:"include_raw,omitempty" jsonschema:"also return the whole text, with its front matter"`
-	Revision   int    `json:"revision,omitempty" jsonschema:"read this earlier revision, also of a deleted document"`
+	Path       string `json:"path"`
+	IncludeRaw bool   `json:"include_raw,omitempty"`
+	Revision   int    `json:"revision,omitempty"`
 }
 
 type readOutput struct {
@@ -86,14 +85,14 @@ func read(ctx context.Context, in readInput) (readOutput, error) {
 }
 
 var writeTool = sdk.Tool{
-	Name: "recall_write", Title: "Write to Recall", Local: true, Lenient: true, AtOnce: documentsAtOnce,
-	Description: "Create, edit or delete in Recall, the memory that all machines and sessions share. " +
-		"Target markdown is a document, at profile.md or any path under recall/. " +
-		"Target card makes one short, reusable lesson (plan, create); " +
-		"edit and delete cards as markdown. " +
-		"Only a create under recall/docs/inbox/ needs no confirmed: without it, edits are previews. " +
-		"Each change is a revision, which diff shows and restore or undelete takes back. " +
-		"Keep credentials in private_note_manage instead.",
+	Name: "recall_write", Local: true, Lenient: true, AtOnce: documentsAtOnce,
+	Description: "Save, edit or delete in Recall, to remember facts and lessons. " +
+		"markdown is a document at profile.md or under recall/. " +
+		"card plans or creates one lesson (title, content, evidence); edit it as markdown. " +
+		"patch turns each old into new, or sets section to section_content. " +
+		"update_fact sets 'key: value' lines. diff and restore take a revision; delete also a folder. " +
+		"Without confirmed, only a create in the inbox (the default path) writes. " +
+		"Keep secrets in private_note_manage.",
 	Choices: map[string][]string{
 		"target": {"markdown", "card"},
 		"action": {
@@ -107,36 +106,36 @@ var writeTool = sdk.Tool{
 type writeInput struct {
 	Target           string `json:"target"`
 	Action           string `json:"action"`
-	Confirmed        bool   `json:"confirmed,omitempty" jsonschema:"true to write; no earlier preview is needed"`
-	DryRun           bool   `json:"dry_run,omitempty" jsonschema:"preview any action, even a confirmed one"`
-	Path             string `json:"path,omitempty" jsonschema:"a document, or for delete and undelete also a folder; without one, a new document goes to the inbox"`
-	Content          string `json:"content,omitempty" jsonschema:"Markdown; if it has no front matter, replace keeps the document's own"`
-	ExpectedRevision *int   `json:"expected_revision,omitempty" jsonschema:"the revision that you read, or 0 for none; if the document has changed since, nothing is written"`
+	Confirmed        bool   `json:"confirmed,omitempty"`
+	DryRun           bool   `json:"dry_run,omitempty"`
+	Path             string `json:"path,omitempty"`
+	Content          string `json:"content,omitempty"`
+	ExpectedRevision *int   `json:"expected_revision,omitempty" jsonschema:"as read, or 0 for none; guards against lost edits"`
 
-	Old            string  `json:"old,omitempty" jsonschema:"patch, diff: each occurrence of this becomes new"`
+	Old            string  `json:"old,omitempty"`
 	New            *string `json:"new,omitempty"`
-	Section        string  `json:"section,omitempty" jsonschema:"patch, diff: the heading whose text becomes section_content; update_fact: where to look"`
+	Section        string  `json:"section,omitempty"`
 	SectionContent *string `json:"section_content,omitempty"`
-	Append         string  `json:"append,omitempty" jsonschema:"append, patch, diff: text for the end"`
+	Append         string  `json:"append,omitempty"`
 
-	Key             string                     `json:"key,omitempty" jsonschema:"update_fact: the key of a line such as 'port: 8080', in the front matter too"`
+	Key             string                     `json:"key,omitempty"`
 	Value           string                     `json:"value,omitempty"`
-	Facts           map[string]json.RawMessage `json:"facts,omitempty" jsonschema:"update_fact: several keys with their values"`
+	Facts           map[string]json.RawMessage `json:"facts,omitempty"`
 	AppendIfMissing bool                       `json:"append_if_missing,omitempty"`
 
-	Revision   int `json:"revision,omitempty" jsonschema:"restore: the revision to return to; diff: the one to compare from"`
-	ToRevision int `json:"to_revision,omitempty" jsonschema:"diff: the revision to compare with; default the latest"`
-	MaxBytes   int `json:"max_bytes,omitempty" jsonschema:"longest diff; default 60000"`
+	Revision   int `json:"revision,omitempty"`
+	ToRevision int `json:"to_revision,omitempty"`
+	MaxBytes   int `json:"max_bytes,omitempty"`
 
-	Title         string   `json:"title,omitempty" jsonschema:"a card's title, which it needs"`
-	Summary       string   `json:"summary,omitempty" jsonschema:"stands in for a card's content"`
-	Overwrite     bool     `json:"overwrite,omitempty" jsonschema:"replace a card of the same path"`
-	AllowWarnings bool     `json:"allow_warnings,omitempty" jsonschema:"write a card despite its warnings"`
-	CardType      string   `json:"card_type,omitempty" jsonschema:"default runbook"`
-	Type          string   `json:"type,omitempty" jsonschema:"another name for card_type"`
-	Evidence      string   `json:"evidence,omitempty" jsonschema:"what shows a card to be true"`
-	Boundary      string   `json:"boundary,omitempty" jsonschema:"where a card applies"`
-	Scope         string   `json:"scope,omitempty" jsonschema:"create, replace: this and the following go into the front matter"`
+	Title         string   `json:"title,omitempty"`
+	Summary       string   `json:"summary,omitempty"`
+	Overwrite     bool     `json:"overwrite,omitempty"`
+	AllowWarnings bool     `json:"allow_warnings,omitempty"`
+	CardType      string   `json:"card_type,omitempty"`
+	Type          string   `json:"type,omitempty"`
+	Evidence      string   `json:"evidence,omitempty"`
+	Boundary      string   `json:"boundary,omitempty"`
+	Scope         string   `json:"scope,omitempty"`
 	Project       string   `json:"project,omitempty"`
 	Status        string   `json:"status,omitempty"`
 	Confidence    string   `json:"confidence,omitempty"`

@@ -25,26 +25,23 @@ const (
 )
 
 var maintainTool = sdk.Tool{
-	Name: "recall_maintain", Title: "Maintain Recall", Local: true, Lenient: true,
-	Description: "Look after Recall. list shows documents and folders. " +
-		"history shows one document's revisions, for recall_write's diff and restore. " +
-		"lint finds broken links, duplicates, bad front matter and stale cards, or else the terms that you give. " +
-		"embedding_status and reindex concern vector search. " +
-		"An answer with a next_cursor has more: pass that as cursor.",
+	Name: "recall_maintain", Local: true, Lenient: true,
+	Description: "List Recall's documents (default), show a path's history of revisions, " +
+		"lint for broken links, duplicates, stale cards or terms, or reindex vector search.",
 	Choices: map[string][]string{"action": {"list", "history", "lint", "embedding_status", "reindex", "reindex_cards"}},
 }
 
 type maintainInput struct {
-	Action      string   `json:"action,omitempty" jsonschema:"default list"`
-	Prefix      string   `json:"prefix,omitempty" jsonschema:"a folder, such as recall/docs/ops; default everything"`
-	Path        string   `json:"path,omitempty" jsonschema:"history: the document"`
-	Deleted     bool     `json:"deleted,omitempty" jsonschema:"list: the deleted documents, which undelete can bring back"`
-	Terms       []string `json:"terms,omitempty" jsonschema:"lint: report the lines that hold one of these"`
-	Regex       bool     `json:"regex,omitempty" jsonschema:"lint: the terms are RE2 patterns"`
-	MaxEntries  int      `json:"max_entries,omitempty" jsonschema:"list, history: default 200, at most 1000"`
-	MaxFindings int      `json:"max_findings,omitempty" jsonschema:"lint: default 200, at most 1000"`
-	MaxResults  int      `json:"max_results,omitempty" jsonschema:"stands in for either"`
-	Cursor      string   `json:"cursor,omitempty" jsonschema:"the next_cursor of the page before"`
+	Action      string   `json:"action,omitempty"`
+	Prefix      string   `json:"prefix,omitempty" jsonschema:"a folder"`
+	Path        string   `json:"path,omitempty"`
+	Deleted     bool     `json:"deleted,omitempty"`
+	Terms       []string `json:"terms,omitempty"`
+	Regex       bool     `json:"regex,omitempty"`
+	MaxEntries  int      `json:"max_entries,omitempty"`
+	MaxFindings int      `json:"max_findings,omitempty"`
+	MaxResults  int      `json:"max_results,omitempty"`
+	Cursor      string   `json:"cursor,omitempty"`
 }
 
 // OnlyReads lets a read-only token do all but rebuild vectors.

@@ -210,12 +210,13 @@ func TestSharedContext(t *testing.T) {
 		equal(t, err, nil)
 		return raw
 	}
-	contains(t, string(shared()), `"workflow_templates":[]`, "action match", "source_template_ids")
+	equal(t, string(shared()), `{"workflow_templates":[]}`)
 	f.do(publishArgs("a", "1", nil))
 	f.do(publishArgs("b", "1", nil))
 	f.do(retireArgs("b", "1"))
 	equal(t, parse[contextPart](shared()),
 		contextPart{Templates: []sharedTemplate{{"a", "Title of a"}}, Rules: sharedRules})
+	contains(t, string(shared()), "action match", "source_template_ids")
 	for i := range 40 {
 		f.do(publishArgs(fmt.Sprint("long", i), "1", args{"title": strings.Repeat("长", maxTitle)}))
 	}

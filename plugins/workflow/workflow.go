@@ -44,16 +44,15 @@ func New() *sdk.Plugin {
 // sharedBudget is the broker's limit for a plugin's part, less the size of the warning.
 const sharedBudget = 16<<10 - 256
 
+// sharedRules are left out while there is no template to match.
 var sharedRules = []string{
-	"Before technical work of several steps, call " + toolName +
-		" with action match and your goal. If no template fits, do it as a plain task.",
-	"If several templates fit, fetch them with get_many, merge them into one plan yourself, and pass their ids as " +
-		"source_template_ids when you create the task.",
+	"Before work of several steps, call " + toolName + " with action match. " +
+		"If several fit, merge them with get_many, and give the task their ids as source_template_ids.",
 }
 
 type contextPart struct {
 	Templates []sharedTemplate `json:"workflow_templates"`
-	Rules     []string         `json:"rules"`
+	Rules     []string         `json:"rules,omitempty"`
 	Warnings  []sharedWarning  `json:"warnings,omitempty"`
 }
 
@@ -72,7 +71,10 @@ func (r *registry) sharedContext(ctx context.Context) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	part := contextPart{Templates: []sharedTemplate{}, Rules: sharedRules}
+	part := contextPart{Templates: []sharedTemplate{}}
+	if len(c.active) > 0 {
+		part.Rules = sharedRules
+	}
 	size := len(encode(part))
 	for _, f := range c.active {
 		entry := sharedTemplate{f.Active.ID, f.Active.Title}
@@ -89,12 +91,9 @@ func (r *registry) sharedContext(ctx context.Context) (any, error) {
 }
 
 var manageTool = sdk.Tool{
-	Name: toolName, Title: "Workflow templates", Local: true, Lenient: true,
-	Description: "Find, read and publish workflow templates: reusable plans of steps and completion conditions, " +
-		"shared by all nodes. Before work of several steps, call match with the goal, then get the template that it " +
-		"recommends, or get_many to merge two or three. list shows what exists. publish adds a version, which never " +
-		"changes, and retires the lower one that was active. retire withdraws a version, which stays readable. " +
-		"vector_index says whether matching also goes by meaning.",
+	Name: toolName, Local: true, Lenient: true,
+	Description: "Reusable workflow plans. Before work of several steps, match your goal, " +
+		"then get the best template, or get_many to merge 2 or 3. publish adds a version and retires the one before.",
 	Choices: map[string][]string{
 		"action":          {"match", "get", "get_many", "list", "publish", "retire", "vector_index"},
 		"template_status": {active, retired},
@@ -105,27 +104,27 @@ var manageTool = sdk.Tool{
 	},
 }
 
-const templateDescription = "For publish. Required: id and version (A-Z a-z 0-9 . - _), title, completion_conditions " +
-	"(1 to 10 strings) and steps (1 to 8 of {id, title, phase}; a phase is check, execute, verify or closeout). " +
-	"Optional: description, and match ({keywords: [...], devices: [...], type}), by which the action match finds it."
+const templateDescription = "{id, version, title, completion_conditions: [1-10 strings], " +
+	"steps: [1-8 {id, title, phase: check|execute|verify|closeout}], " +
+	"description?, match?: {keywords: [], devices: [], type}}"
 
 const compositionAdvice = "Merge these templates yourself: drop the steps that this goal does not need, " +
 	"remove repeats, put the rest in order and combine the completion conditions. " +
 	"Then call task_create (on older nodes, task_manage with action create) with source_template_ids."
 
 type input struct {
-	Action     string                     `json:"action" jsonschema:"What to do."`
+	Action     string                     `json:"action"`
 	Template   map[string]json.RawMessage `json:"template,omitempty"`
-	ID         string                     `json:"template_id,omitempty" jsonschema:"For get and retire."`
-	Version    string                     `json:"template_version,omitempty" jsonschema:"For retire, and for get, which without it returns the active version."`
-	IDs        []string                   `json:"template_ids,omitempty" jsonschema:"For get_many: 2 or 3 ids of active templates."`
-	Status     string                     `json:"template_status,omitempty" jsonschema:"For list: every version in this state. Without it, one entry for each id."`
-	Offset     int                        `json:"offset,omitempty" jsonschema:"For list: the next_offset of the previous page."`
-	AllowLong  *bool                      `json:"allow_long_template,omitempty" jsonschema:"For publish: allow more than 8 steps or 10 conditions."`
-	LongReason string                     `json:"long_template_reason,omitempty" jsonschema:"Why the template must be long, in 12 characters or more."`
-	Goal       string                     `json:"goal,omitempty" jsonschema:"For match: what is to be done, in a sentence or two."`
-	Device     string                     `json:"device,omitempty" jsonschema:"For match: the device to work on. It is a hint, not a filter."`
-	Type       string                     `json:"type,omitempty" jsonschema:"For match: the kind of task, as in a template's match.type."`
+	ID         string                     `json:"template_id,omitempty"`
+	Version    string                     `json:"template_version,omitempty"`
+	IDs        []string                   `json:"template_ids,omitempty"`
+	Status     string                     `json:"template_status,omitempty"`
+	Offset     int                        `json:"offset,omitempty"`
+	AllowLong  *bool                      `json:"allow_long_template,omitempty"`
+	LongReason string                     `json:"long_template_reason,omitempty"`
+	Goal       string                     `json:"goal,omitempty"`
+	Device     string                     `json:"device,omitempty"`
+	Type       string                     `json:"type,omitempty"`
 }
 
 // OnlyReads lets a read-only token use all but these two actions.

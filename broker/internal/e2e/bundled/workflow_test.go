@@ -30,7 +30,7 @@ func TestWorkflowActions(t *testing.T) {
 	}
 	check.Contains(t, string(d.ToolDefinitions()[workflowTool]), `"destructiveHint":true`, `"openWorldHint":false`,
 		`"required":["action"]`)
-	check.Contains(t, d.Call("agentdock_context", "{}").Text(t), `"workflow_templates":[]`, "source_template_ids")
+	check.Contains(t, d.Call("agentdock_context", "{}").Text(t), `"workflow_templates":[]`)
 
 	check.Contains(t, do(workflowPublishing("logs", "1.9.0")), `"template_id":"logs"`, `"step_count":1`)
 	check.Contains(t, do(workflowPublishing("logs", "1.10.0")), `"retired_version":"1.9.0"`)
@@ -53,7 +53,7 @@ func TestWorkflowActions(t *testing.T) {
 	check.Contains(t, do(`{"action":"vector_index"}`), `"vector_index_available":false`)
 	check.Contains(t, do(`{"action":"retire","template_id":"keys","template_version":"v1"}`), `"status":"retired"`)
 	check.Contains(t, d.Call("agentdock_context", "{}").Text(t),
-		`"workflow_templates":[{"name":"logs","description":"Title of logs"}]`)
+		`"workflow_templates":[{"name":"logs","description":"Title of logs"}]`, "source_template_ids")
 
 	reader := d.WithToken(d.NewToken("reader --read-only"))
 	for _, action := range []string{"match", "get", "list", "vector_index"} {

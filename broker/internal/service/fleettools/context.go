@@ -31,13 +31,6 @@ const (
 // partTimeout is how long one plugin or node may delay agentdock_context.
 const partTimeout = 2 * time.Second
 
-var sharedRules = []string{
-	"Pass a node's id or name as node_id. A node runs only the tools in its capabilities.",
-	"If a tool is not in your list, find it with " + toolset.SearchTool + " and run it with " + toolset.CallTool + ".",
-	"After OUTCOME_UNKNOWN or RESULT_LOST the call may have taken effect: check before repeating it.",
-	"A result with a url describes a file. Anyone who has that url can download the file until it expires.",
-}
-
 type contextQuery struct {
 	Filter string `json:"filter"`
 	Online *bool  `json:"online"`
@@ -294,7 +287,8 @@ func sharedContext(ctx context.Context, tools toolset.Set) mcp.Raw {
 	}
 	asking.Wait()
 
-	shared := mcp.Object{{Name: "rules", Value: mcp.Encode(sharedRules)}}
+	// The broker has no rules of its own: its instructions, descriptions and errors say what a model needs.
+	shared := mcp.Object{{Name: "rules", Value: mcp.Raw("[]")}}
 	for _, part := range parts {
 		members := mcp.AsObject(part)
 		for _, member := range members {

@@ -75,7 +75,7 @@ func definitions(readOnly bool, unlisted int) []mcp.Object {
 				"after wait_seconds (45) it returns a handle for " + toolset.ResultTool + ".",
 		}.with(
 			property("tool", `"string"`, ""),
-			property("arguments", `"object","properties":{},"additionalProperties":true`, ""),
+			property("arguments", `"object","properties":{},"additionalProperties":true`, "The tool's own"),
 			property("nodes", `"array","items":{"type":"string"}`,
 				"Ids, names, tag:NAME or *. Omit if the tool is central or on only one node"),
 			wait,
