@@ -121,7 +121,9 @@ func (b *Broker) open() (err error) {
 	b.docks = &agentdock.Hub{Host: links}
 	b.fleet, err = fleet.Open(fleet.Options{
 		Store: b.store, Audit: b.audit, NewLink: b.newLink, PairingTTL: c.Timing.PairingTTL, Log: c.Log,
-		Catalog: &catalog.Builder{Reserved: b.reservedTools(), MaxTools: c.Limits.NodeTools},
+		Catalog: &catalog.Catalog{
+			Reserved: b.reservedTools(), MaxTools: c.Limits.NodeTools, HoldChanged: c.HoldChangedTools,
+		},
 	})
 	if err != nil {
 		return err

@@ -49,6 +49,9 @@ type Config struct {
 	BundledOperations api.Routes
 	// Bundled are the plugins that come with the program.
 	Bundled []Bundled
+	// HoldChangedTools withholds a tool whose definition has changed, until the owner accepts it.
+	HoldChangedTools bool
+
 	Limits  Limits
 	Timing  Timing
 	Version string

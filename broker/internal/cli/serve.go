@@ -46,6 +46,8 @@ func (p Program) serveCommand() *cobra.Command {
 		"fetch no OAuth client's metadata document, so that clients register instead")
 	cmd.Flags().StringArrayVar(&config.ClientDocuments.Pinned, "oauth-client-document", nil,
 		"`file` that stands in for a client's metadata document (repeatable)")
+	cmd.Flags().BoolVar(&config.HoldChangedTools, "hold-changed-tools", false,
+		`withhold a tool whose definition has changed, until "nexusd tool accept"`)
 	cliutil.AddLogFlag(cmd, "info")
 	limitFlags(cmd.Flags(), &config.Limits)
 	timingFlags(cmd.Flags(), &config.Timing)

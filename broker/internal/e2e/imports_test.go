@@ -63,7 +63,7 @@ func forbids(file, target string) string {
 	case within(target, "github.com/caddyserver/certmagic") && !within(file, "broker/internal/transport/edge"):
 		return "only edge imports certmagic"
 	case within(target, "github.com/modelcontextprotocol/go-sdk") &&
-		!isTest && !within(file, "broker/internal/testbed"):
+		!isTest && !within(file, "broker/internal/testbed", "scripts/internal/peers"):
 		return "go-sdk is the tests' independent peer"
 	case !isTest && within(file, "broker/internal/transport/mcpserver") &&
 		within(ours, "broker/internal/core/fleet", "broker/internal/core/link"):

@@ -165,6 +165,7 @@ func (r *Registry) CreateGrant(grant Grant, ttls TokenTTLs) (Issued, error) {
 	grant.ID = NewID(grantIDPrefix)
 	grant.CreatedAt = time.Now().UTC().Truncate(time.Second)
 	family, familyHash := NewSecret(refreshPrefix)
+	grant.stampTools()
 	c := newCredential(record{grantRecord: grantRecord{Grant: grant, Family: familyHash}})
 	return r.issue(c, c.record, family, ttls, r.audit.Updater(c.principal.AuditRecord("grant.create", grant.Resource)))
 }

@@ -65,6 +65,7 @@ func newTokenPrincipal(token Token, resource string) (_ *Principal, revoke conte
 // apply gives the principal a token's scope and expiry. When it returns, all work that they do not allow is cancelled.
 func (p *Principal) apply(token Token) {
 	next := &limits{token.Scope(), token.ExpiresAt}
+	next.scope.NamesAsOf = token.ToolsSetAt
 	next.scope.OneServer = isOneServer(p.Resource)
 	p.mu.Lock()
 	defer p.mu.Unlock()

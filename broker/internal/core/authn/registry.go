@@ -167,6 +167,9 @@ func (r *Registry) edit(c *credential, edit Edit, update store.Updater) error {
 	if err := edit(&next.ScopeSpec, &next.ExpiresAt); err != nil {
 		return err
 	}
+	if !slices.Equal(next.Tools, c.Tools) {
+		next.stampTools()
+	}
 	if !next.ExpiresAt.Equal(c.ExpiresAt) {
 		next.ExpiresAt = next.ExpiresAt.UTC()
 		if err := checkExpiry(next.ExpiresAt); err != nil {
@@ -260,6 +263,16 @@ type Token struct {
 	authz.ScopeSpec
 	CreatedAt time.Time `json:"created_at"`
 	ExpiresAt time.Time `json:"expires_at,omitzero"`
+	// ToolsSetAt is when Tools was written. Its patterns mean the names that tools had then.
+	ToolsSetAt time.Time `json:"tools_set_at,omitzero"`
+}
+
+// stampTools must follow each change of Tools.
+func (t *Token) stampTools() {
+	t.ToolsSetAt = time.Time{}
+	if len(t.Tools) > 0 {
+		t.ToolsSetAt = time.Now().UTC()
+	}
 }
 
 // Tokens lists the MCP tokens by name.
@@ -302,7 +315,11 @@ func (r *Registry) Create(by *Principal, name string, scope authz.ScopeSpec, exp
 	}
 	secret, hash := NewSecret("nxm_")
 	next := record{Hash: hash}
-	next.Token = Token{NewID(tokenIDPrefix), name, scope, time.Now().UTC().Truncate(time.Second), expires.UTC()}
+	next.Token = Token{
+		ID: NewID(tokenIDPrefix), Name: name, ScopeSpec: scope,
+		CreatedAt: time.Now().UTC().Truncate(time.Second), ExpiresAt: expires.UTC(),
+	}
+	next.stampTools()
 	c := newCredential(next)
 	if err := r.save(c, next, r.audited(by, "token.create", c)); err != nil {
 		return Token{}, "", err

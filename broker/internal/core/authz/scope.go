@@ -5,6 +5,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -35,6 +36,22 @@ type ScopeSpec struct {
 	Approve bool `json:"approve"`
 	// Permissions holds plugins' permissions, as PLUGIN.NAME. Only the owner has them unasked.
 	Permissions []string `json:"permissions,omitempty"`
+	// List is the tool list that it gets on /mcp: FullList, which is the default, or CompactList. It allows nothing.
+	List string `json:"list,omitempty"`
+}
+
+// The tool lists of /mcp.
+const (
+	FullList    = "full"
+	CompactList = "compact"
+)
+
+// CheckList refuses a name that is neither empty nor a tool list's.
+func CheckList(name string) error {
+	if name != "" && name != FullList && name != CompactList {
+		return fault.New(fault.InvalidArgument, "The list must be %q or %q, not %.40q.", FullList, CompactList, name)
+	}
+	return nil
 }
 
 func parsePattern(text string) (pattern string, excludes bool) {
@@ -42,7 +59,7 @@ func parsePattern(text string) (pattern string, excludes bool) {
 	return strings.TrimSpace(pattern), excludes
 }
 
-// Check refuses a pattern that is malformed.
+// Check refuses a pattern that is malformed, and an unknown list.
 func (s ScopeSpec) Check() error {
 	for _, text := range s.Tools {
 		pattern, _ := parsePattern(text)
@@ -52,13 +69,13 @@ func (s ScopeSpec) Check() error {
 				"%q is not a tool name, a pattern such as read_*, or an exclusion such as !wipe.", text)
 		}
 	}
-	return nil
+	return CheckList(s.List)
 }
 
 // Scope returns what the spec allows.
 func (s ScopeSpec) Scope() Scope {
 	scope := Scope{
-		ReadOnly: s.ReadOnly, Approve: s.Approve, Permissions: s.Permissions,
+		ReadOnly: s.ReadOnly, Approve: s.Approve, Compact: s.List == CompactList, Permissions: s.Permissions,
 		nodes: s.Nodes, allNodes: len(s.Nodes) == 0,
 	}
 	for _, text := range s.Tools {
@@ -74,13 +91,16 @@ func (s ScopeSpec) Scope() Scope {
 
 // Scope decides what a credential may use. The zero Scope allows nothing.
 type Scope struct {
-	ReadOnly, Approve bool
-	Permissions       []string
+	ReadOnly, Approve, Compact bool
+	Permissions                []string
 
 	allNodes, allTools        bool
 	nodes, included, excluded []string
 	// OneServer is set for a grant that knows tools only by their server's names.
 	OneServer bool
+	// NamesAsOf is when the patterns were written. They mean the names that tools had then, whatever the owner has
+	// renamed since.
+	NamesAsOf time.Time
 }
 
 // FullScope allows every node and tool.
@@ -107,7 +127,8 @@ func (s Scope) AllowsTool(tool *catalog.Tool) bool {
 	case s.OneServer:
 		return matchesAny(s.included, tool.Original)
 	}
-	return matchesAny(s.included, tool.Name) || matchesAny(s.included, tool.Full)
+	named := tool.NamedAt(s.NamesAsOf)
+	return matchesAny(s.included, named.Name) || matchesAny(s.included, named.Full)
 }
 
 // AllowsOnNode is AllowsNode and AllowsTool together. A nil tool stands for every tool.
@@ -119,14 +140,19 @@ func (s Scope) AllowsOnNode(id string, tags []string, tool *catalog.Tool) bool {
 // means the central tool, so no pattern includes this one.
 func (s Scope) AllowsShadowedTool(tool *catalog.Tool) bool { return s.allTools && s.AllowsTool(tool) }
 
-// excludesTool tries each name that the tool has or could get. Its server's name is put before it only while
-// another server has the same tool, and an exclusion must outlast that change in either direction.
+// excludesTool tries each name that the tool has had or could have got, since which of them it is listed under
+// depends on the tools that came before it.
 func (s Scope) excludesTool(tool *catalog.Tool) bool {
 	if len(s.excluded) == 0 {
 		return false
 	}
-	if slices.ContainsFunc([]string{tool.Name, tool.Full, tool.Original, tool.Short}, s.Excludes) {
+	if s.Excludes(tool.Original) || s.Excludes(tool.Short) {
 		return true
+	}
+	for named := range tool.NamesUntil(s.NamesAsOf) {
+		if s.Excludes(named.Name) || s.Excludes(named.Full) {
+			return true
+		}
 	}
 	prefix := strings.ToLower(tool.ServerPrefix())
 	return slices.ContainsFunc(s.excluded, func(pattern string) bool {

@@ -18,22 +18,21 @@ func build(definitions ...string) *Set {
 	for _, definition := range definitions {
 		server.Tools = append(server.Tools, mcp.Raw(definition))
 	}
-	return (&Builder{MaxTools: 100}).Build([]wire.Server{server})
+	return (&Catalog{MaxTools: 100}).Build([]wire.Server{server}, nil)
 }
 
 // listed returns the one input schema for nodes that have these.
 func listed(t *testing.T, schemas ...string) mcp.Raw {
 	t.Helper()
-	var lister Lister
+	var variants []*Tool
 	for _, schema := range schemas {
 		set := build(`{"name":"t","inputSchema":` + schema + `}`)
 		if len(set.Tools) != 1 {
 			t.Fatalf("%s: %v", schema, set.Rejected)
 		}
-		lister.Add(set.Tools[0])
+		variants = append(variants, &set.Tools[0])
 	}
-	tools, _ := lister.Tools(1)
-	input := tools[0].Object("inputSchema")
+	input := Merge(variants, 2, "").Object("inputSchema")
 	for _, keyword := range []string{"$ref", "allOf", "anyOf", "oneOf", "not", "enum"} {
 		if input.Get(keyword) != nil || input.Text("type") != "object" {
 			t.Fatalf("not a flat object: %s", input.JSON())
@@ -240,7 +239,7 @@ func TestEveryToolGetsANameOfItsOwn(t *testing.T) {
 		}
 		servers = append(servers, server)
 	}
-	set := (&Builder{MaxTools: 100, Reserved: []string{"agentdock_context"}}).Build(servers)
+	set := (&Catalog{MaxTools: 100, Reserved: []string{"agentdock_context"}}).Build(servers, nil)
 	for i, tool := range set.Tools {
 		if set.Find(tool.Name) != &set.Tools[i] || len(tool.Name) > 40 || invalidInName.MatchString(tool.Name) ||
 			tool.Name == "agentdock_context" {

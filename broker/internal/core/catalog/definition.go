@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	"github.com/google/jsonschema-go/jsonschema"
 
@@ -41,7 +42,7 @@ func wellFormed(raw mcp.Raw) mcp.Raw {
 type Definition struct {
 	// Original is the name by which its server knows it.
 	Original string
-	// Short is its listed name on a node where no other server has such a tool.
+	// Short is Original made to fit clients.
 	Short    string
 	ReadOnly bool
 	// Destructive is what MCP assumes of a tool that does not say otherwise.
@@ -55,6 +56,7 @@ type Definition struct {
 
 	members  mcp.Object // with a flat input schema that lacks our node_id
 	ownInput mcp.Raw
+	shape    func() *shape
 }
 
 // Unmerged returns the definition with its own name and input schema, repaired only where clients would refuse it.
@@ -101,7 +103,9 @@ func parseDefinition(raw mcp.Raw) (*Definition, error) {
 	d.ownInput = repair(own.JSON())
 	d.Headers = mcp.ParamHeaders(input)
 	input, d.Aliases = prepareInput(input)
-	members.Set("inputSchema", input.JSON())
+	flat, ownInput := input.JSON(), d.ownInput
+	members.Set("inputSchema", flat)
+	d.shape = sync.OnceValue(func() *shape { return shapeOf(ownInput, flat) })
 	if output := safeOutput(members.Get("outputSchema")); output != nil {
 		members.Set("outputSchema", output)
 	} else {

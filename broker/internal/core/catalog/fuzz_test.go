@@ -8,7 +8,7 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// FuzzManifests checks that whatever two nodes announce, the fleet's list is valid JSON.
+// FuzzManifests checks that whatever is announced, the fleet's list is valid JSON.
 func FuzzManifests(f *testing.F) {
 	manifest := func(schema string) []byte {
 		return []byte(`{"servers":[{"name":"s","views":[{"uri":"ui://a"}],"tools":[{"name":"a.b","inputSchema":` +
@@ -25,22 +25,35 @@ func FuzzManifests(f *testing.F) {
 	f.Add(manifest(`{"allOf":[{"properties":{"p":{"items":[{"$ref":"#"}],"required":true}}}],"oneOf":[]}`),
 		[]byte(`{"servers":[{"tools":[1,null]}]}`))
 	f.Fuzz(func(t *testing.T, one, other []byte) {
-		builder := &Builder{Reserved: []string{"central"}, MaxTools: 10}
-		var lister Lister
+		catalog := &Catalog{Reserved: []string{"central"}, MaxTools: 10}
+		variants := map[string][]*Tool{}
 		var listed []mcp.Object
+		var set *Set
 		for _, payload := range [][]byte{one, other} {
 			announced, err := wire.Decode[wire.Manifest](wire.Frame{Kind: wire.KindManifest, Payload: payload})
 			if err != nil {
 				continue
 			}
 			mcp.Encode(announced) // as it is stored
-			for _, tool := range builder.Build(announced.Servers).Tools {
-				lister.Add(tool)
+			set = catalog.Build(announced.Servers, set)
+			if _, err := catalog.Restore(announced.Servers, set.Bindings()); err != nil {
+				t.Fatal(err)
+			}
+			for tool := range set.All {
+				variants[tool.Name] = append(variants[tool.Name], tool)
 				listed = append(listed, tool.Unmerged())
+				tool.UnknownArgument(tool.Unmerged(), func() []*Definition { return nil })
+				// A definition is remembered in this form, and must not then look changed.
+				if again, err := catalog.definition(tool.Unmerged().JSON()); err == nil && !again.sameAs(tool.Definition) {
+					t.Fatalf("%s became %s", tool.canonical(), again.canonical())
+				}
 			}
 		}
-		merged, _ := lister.Tools(100)
-		for _, tool := range append(listed, merged...) {
+		delete(variants, "")
+		for _, tools := range variants {
+			listed = append(listed, Merge(tools, len(tools), ""))
+		}
+		for _, tool := range listed {
 			if !json.Valid(tool.JSON()) || tool.Text("name") == "" {
 				t.Fatalf("listed %s", tool.JSON())
 			}

@@ -3,7 +3,6 @@ package catalog
 import (
 	"bytes"
 	"cmp"
-	"maps"
 	"slices"
 	"strconv"
 	"strings"
@@ -13,64 +12,6 @@ import (
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
-
-// Lister gathers the tools of many nodes, to list each name once.
-type Lister struct {
-	variants map[string][]mcp.Object
-	seen     map[variant]bool
-	// byServer has each name under the first server that had it.
-	byServer map[string][]string
-}
-
-type variant struct {
-	name       string
-	definition *Definition
-}
-
-// Add includes one node's tool. The list has the title and description of the first that is added.
-func (l *Lister) Add(tool Tool) {
-	if l.seen == nil {
-		*l = Lister{map[string][]mcp.Object{}, map[variant]bool{}, map[string][]string{}}
-	}
-	if key := (variant{tool.Name, tool.Definition}); !l.seen[key] {
-		l.seen[key] = true
-		if l.variants[tool.Name] == nil {
-			l.byServer[tool.Server] = append(l.byServer[tool.Server], tool.Name)
-		}
-		l.variants[tool.Name] = append(l.variants[tool.Name], tool.listedMembers())
-	}
-}
-
-// listedMembers keeps a name in another script before the description, since the listed name says nothing of it.
-func (d *Definition) listedMembers() mcp.Object {
-	if isASCII(d.Original) {
-		return d.members
-	}
-	members := slices.Clone(d.members)
-	description := strings.TrimSuffix(Clip(d.Original, maxName)+": "+members.Text("description"), ": ")
-	members.Set("description", mcp.Quote(description))
-	return members
-}
-
-// Tools returns up to limit merged definitions, by name, and how many are left out. The nodes' own
-// tools come first. Then each server has one in turn, so that a large one hides no small one.
-func (l *Lister) Tools(limit int) (tools []mcp.Object, omitted int) {
-	rank := map[string]int{}
-	for server, names := range l.byServer {
-		for i, name := range slices.Sorted(slices.Values(names)) {
-			rank[name] = i
-			if server == wire.BuiltinServer {
-				rank[name] = -1
-			}
-		}
-	}
-	byRank := func(a, b string) int { return cmp.Or(rank[a]-rank[b], cmp.Compare(a, b)) }
-	names := slices.SortedFunc(maps.Keys(rank), byRank)
-	for _, name := range slices.Sorted(slices.Values(names[:min(max(limit, 0), len(names))])) {
-		tools = append(tools, merge(name, l.variants[name]))
-	}
-	return tools, len(names) - len(tools)
-}
 
 // ListViews answers resources/list, or resources/templates/list, where the only resources are views.
 func ListViews(method string, views []wire.View) mcp.Raw {
@@ -90,14 +31,19 @@ func ErrNoView(uri string) error {
 	return mcp.Errorf(mcp.CodeResourceNotFound, "There is no resource %.200q.", uri)
 }
 
-// merge lists one tool for all its definitions. The first one's wording counts.
-func merge(name string, all []mcp.Object) mcp.Object {
-	return combine(all, func(member string, values []mcp.Raw) mcp.Raw {
+// Merge lists one tool for its definitions on all nodes, whose count decides whether node_id is required. The first
+// one's wording counts, unless the owner has described the tool. where ends the description.
+func Merge(variants []*Tool, nodes int, where string) mcp.Object {
+	all := make([]mcp.Object, len(variants))
+	for i, tool := range variants {
+		all[i] = tool.members
+	}
+	merged := combine(all, func(member string, values []mcp.Raw) mcp.Raw {
 		switch member {
 		case "name":
-			return mcp.Quote(name)
+			return mcp.Quote(variants[0].Name)
 		case "inputSchema":
-			return withNodeID(mcp.AsObject(widenInputs(values)))
+			return withNodeID(mcp.AsObject(widenInputs(values)), nodes > 1)
 		case "title", "description", "icons":
 			return values[0]
 		}
@@ -106,6 +52,13 @@ func merge(name string, all []mcp.Object) mcp.Object {
 		}
 		return mergeAnnotations(values, len(all))
 	})
+	description := merged.Text("description")
+	if own := variants[0].Original; !isASCII(own) { // the listed name says nothing of a name in another script
+		description = strings.TrimSuffix(Clip(own, maxName)+": "+description, ": ")
+	}
+	description = strings.TrimSpace(cmp.Or(variants[0].Description, description))
+	merged.Set("description", mcp.Quote(strings.TrimSpace(description+"\n"+where)))
+	return merged
 }
 
 // widenInputs widens whole input schemas. That widens what their references
@@ -138,10 +91,10 @@ func commonValue(values []mcp.Raw, count int) mcp.Raw {
 	return values[0]
 }
 
-// canonical orders members, and leaves numbers as they are spelt.
+// canonical orders members, spells each string one way, and leaves numbers as they are spelt.
 func canonical(raw mcp.Raw) mcp.Raw {
 	value := jsontext.Value(slices.Clone(raw))
-	if value.Compact(jsontext.ReorderRawObjects(true)) != nil {
+	if value.Compact(jsontext.ReorderRawObjects(true), jsontext.PreserveRawStrings(false)) != nil {
 		return raw
 	}
 	return mcp.Raw(value)

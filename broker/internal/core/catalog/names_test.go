@@ -30,12 +30,9 @@ func TestNamesAreFitted(t *testing.T) {
 			t.Errorf("%.40s is listed as %s", name, got)
 		}
 	}
-	var lister Lister
-	lister.Add(build(named("查询天气")).Tools[0])
-	lister.Add(build(named("删除文件")).Tools[0]) // on another node
-	tools, _ := lister.Tools(10)
-	if len(tools) != 2 || !strings.Contains(tools[0].Text("description")+tools[1].Text("description"), "查询天气") {
-		t.Errorf("two tools in another script are listed as %d, or without their names", len(tools))
+	one, other := &build(named("查询天气")).Tools[0], &build(named("删除文件")).Tools[0]
+	if got := Merge([]*Tool{one}, 1, "").Text("description"); one.Name == other.Name || got != "查询天气" {
+		t.Errorf("tools in another script are listed as %s and %s, the first described as %q", one.Name, other.Name, got)
 	}
 }
 

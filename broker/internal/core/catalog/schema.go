@@ -159,8 +159,7 @@ func flatMap[T any](values []mcp.Raw, expand func(mcp.Raw) []T) (all []T) {
 const NodeID = "node_id"
 
 // nodeIDSchema has no enum, because clients keep a schema for weeks.
-const nodeIDSchema = `{"type":"string",` +
-	`"description":"The id or name of the node to run this on, from agentdock_context."}`
+const nodeIDSchema = `{"type":"string","description":"The id or name of the node to run this on."}`
 
 const (
 	// maxBranches bounds the work of flattening one schema.
@@ -264,10 +263,14 @@ func intersect(schemas []mcp.Object) mcp.Object {
 	})
 }
 
-// withNodeID adds the required node_id to a prepared input schema.
-func withNodeID(schema mcp.Object) mcp.Raw {
+// withNodeID adds node_id to a prepared input schema.
+func withNodeID(schema mcp.Object, required bool) mcp.Raw {
 	schema.Set("properties",
 		append(mcp.Object{{Name: NodeID, Value: mcp.Raw(nodeIDSchema)}}, schema.Object("properties")...).JSON())
-	schema.Set("required", mcp.Encode(append([]string{NodeID}, names(schema.Get("required"))...)))
+	if others := names(schema.Get("required")); required {
+		schema.Set("required", mcp.Encode(append([]string{NodeID}, others...)))
+	} else if len(others) == 0 {
+		schema.Take("required")
+	}
 	return repair(schema.JSON())
 }

@@ -100,6 +100,9 @@ func (n *Node) edit(record audit.Record, change func(*storedNode) error) error {
 		return err
 	}
 	n.fleet.index(n, &stored)
+	if stored.removed {
+		n.fleet.opts.Catalog.Release(n.Offer().Set)
+	}
 	lost := slices.ContainsFunc(had, func(name string) bool { return !slices.Contains(stored.Permissions, name) })
 	if n.grantCtx != nil && (lost || !stored.Enabled) {
 		n.revokeGrant()
@@ -114,7 +117,8 @@ func (n *Node) edit(record audit.Record, change func(*storedNode) error) error {
 func (n *Node) save(stored *storedNode, update store.Updater) error {
 	return update(func(tx store.Tx) error {
 		if stored.removed {
-			return errors.Join(tx.Delete(nodeKeyPrefix+n.ID), tx.Delete(manifestKeyPrefix+n.ID))
+			return errors.Join(
+				tx.Delete(nodeKeyPrefix+n.ID), tx.Delete(manifestKeyPrefix+n.ID), tx.Delete(bindingsKeyPrefix+n.ID))
 		}
 		return store.SetJSON(tx, nodeKeyPrefix+n.ID, stored)
 	})

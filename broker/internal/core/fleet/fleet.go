@@ -3,7 +3,6 @@ package fleet
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"maps"
@@ -23,21 +22,19 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/signal"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/fault"
-	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
 const (
-	nodeKeyPrefix     = "node/"
-	manifestKeyPrefix = "manifest/"
-	nodeIDPrefix      = "node_"
+	nodeKeyPrefix = "node/"
+	nodeIDPrefix  = "node_"
 )
 
 // Options are a Fleet's parts.
 type Options struct {
 	Store      store.Store
 	Audit      *audit.Log
-	Catalog    *catalog.Builder
+	Catalog    *catalog.Catalog
 	NewLink    func(*Node) Link
 	PairingTTL time.Duration
 	Log        zerolog.Logger
@@ -62,22 +59,26 @@ type Fleet struct {
 // Open loads the nodes.
 func Open(opts Options) (*Fleet, error) {
 	f := &Fleet{opts: opts, byID: map[string]*Node{}, byName: map[string]*Node{}, byToken: map[authn.Hash]*Node{}}
-	return f, opts.Store.View(context.Background(), func(tx store.Tx) error {
-		return store.EachJSON(tx, nodeKeyPrefix, func(_ string, stored storedNode) error {
-			manifest, err := store.GetJSON[wire.Manifest](tx, manifestKeyPrefix+stored.ID)
-			if err != nil && !errors.Is(err, store.ErrNotFound) {
-				return err
-			}
-			f.add(&stored, manifest)
+	err := opts.Store.View(context.Background(), func(tx store.Tx) error {
+		err := store.EachJSON(tx, nodeKeyPrefix, func(_ string, stored storedNode) error {
+			f.add(&stored)
 			return nil
 		})
+		if err != nil {
+			return err
+		}
+		return f.loadOffers(tx)
 	})
+	if err != nil {
+		return nil, err
+	}
+	return f, opts.Catalog.Save(store.Detached(opts.Store))
 }
 
-func (f *Fleet) add(stored *storedNode, manifest wire.Manifest) *Node {
+func (f *Fleet) add(stored *storedNode) *Node {
 	node := &Node{ID: stored.ID, fleet: f}
 	node.stored.Store(stored)
-	node.setOffer(manifest, sha256.Sum256(mcp.Encode(manifest)))
+	node.offer.Store(&Offer{Set: f.opts.Catalog.Build(nil, nil)})
 	node.Link = f.opts.NewLink(node)
 	f.index(node, stored)
 	return node
@@ -253,7 +254,7 @@ func (f *Fleet) Pair(request wire.PairRequest) (*Node, string, error) {
 	if err != nil {
 		return nil, "", err
 	}
-	return f.add(stored, wire.Manifest{}), token, nil
+	return f.add(stored), token, nil
 }
 
 func newStoredNode(code string, request wire.PairRequest) (*storedNode, error) {

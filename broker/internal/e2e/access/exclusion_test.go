@@ -38,9 +38,10 @@ func TestAnExclusionHoldsUnderEveryNameOfATool(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	tools := mock.Definition("disk.wipe") + "," + mock.Definition("keep")
-	b.NewNode("two", testbed.WithServers(mock.StdioServer("a", "legacy", "TOOLS", tools),
-		mock.StdioServer("b", "legacy", "TOOLS", tools)))
 	b.NewNode("one", testbed.WithServers(mock.StdioServer("a", "legacy", "TOOLS", tools)))
+	b.AwaitTools("agentdock_context disk_wipe keep")
+	b.NewNode("two", testbed.WithServers(mock.StdioServer("a", "legacy", "TOOLS", tools, "PROGRAM", "another"),
+		mock.StdioServer("b", "legacy", "TOOLS", tools, "PROGRAM", "third")))
 	b.AwaitTools("agentdock_context a_disk_wipe a_keep b_disk_wipe b_keep disk_wipe keep")
 	owner := b.SignInOwner()
 	app := b.NewOAuthClient("editor")
@@ -52,7 +53,11 @@ func TestAnExclusionHoldsUnderEveryNameOfATool(t *testing.T) {
 		check.Equal(t, excluded, caller.ToolNames(), "agentdock_context a_keep "+left+"b_keep keep")
 		for _, node := range []string{"one", "two"} {
 			for _, name := range []string{"disk.wipe", "disk_wipe", "a_disk.wipe", "a_disk_wipe"} {
-				check.Contains(t, caller.Call(name, `{"node_id":"`+node+`"}`).Body, "no tool named")
+				refusal := "no tool named"
+				if name == "disk.wipe" && left != "" { // the own name of b's tool too
+					refusal = map[string]string{"one": "does not have", "two": "as b_disk_wipe"}[node]
+				}
+				check.Contains(t, caller.Call(name, `{"node_id":"`+node+`"}`).Body, refusal)
 			}
 			check.Equal(t, excluded+" at "+node, caller.AtServer(node, "a").AllToolNames(), "keep")
 

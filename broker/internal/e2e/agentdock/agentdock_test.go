@@ -41,7 +41,8 @@ func TestOlderAndNewerAgentDocksJoinAMixedFleet(t *testing.T) {
 	l.Send(map[string]any{"type": "of.tomorrow"})
 	l.Send(testbed.AgentDockMessage{Type: "tool.result", RequestID: "unknown", Result: map[string]any{}})
 
-	check.Equal(t, "one list", b.ToolNames(), "agentdock_context echo file_publish task_manage")
+	const listed = "agentdock_context agentdock_echo echo file_publish task_manage"
+	check.Equal(t, "one list", b.ToolNames(), listed)
 	check.Contains(t, b.Call("fleet_call", `{"tool":"echo","nodes":"*","arguments":{"n":1.50}}`).Text(t), `"ok":4`)
 	check.Equal(t, "as it was sent", string(b.Call("echo", `{"node_id":"newer","n":1.50}`).Result.StructuredContent),
 		`{"n":1.50}`)
@@ -62,7 +63,7 @@ func TestOlderAndNewerAgentDocksJoinAMixedFleet(t *testing.T) {
 	check.Contains(t, b.Call("file_publish", `{"node_id":"bare","path":"1"}`).Text(t), "its-own")
 
 	b.Restart()
-	check.Equal(t, "listed while offline", b.ToolNames(), "agentdock_context echo file_publish task_manage")
+	check.Equal(t, "listed while offline", b.ToolNames(), listed)
 	b.Call("echo", `{"node_id":"newer"}`).Fails(t, "NODE_OFFLINE", "Start AgentDock")
 }
 

@@ -20,7 +20,7 @@ func TestAToolsOwnNodeIDIsMappedBack(t *testing.T) {
 	graph.InputSchema = json.RawMessage(`{"type":"object","properties":{"node_id":{"type":"integer"}},` +
 		`"required":["node_id"],"additionalProperties":false}`)
 	b.NewNode("n", testbed.WithTools(graph))
-	check.Contains(t, b.ListTools(), `"tool_node_id":{"type":"integer"}`, `"required":["node_id","tool_node_id"]`)
+	check.Contains(t, b.ListTools(), `"tool_node_id":{"type":"integer"}`, `"required":["tool_node_id"]`)
 	check.Equal(t, "arguments", b.Call("echo", `{"tool_node_id":42,"node_id":"n"}`).Text(t), `{"node_id":42}`)
 	check.Equal(t, "a repeated node_id", b.Call("echo", `{"node_id":"x","node_id":"n"}`).Text(t), `{}`)
 }
@@ -48,7 +48,7 @@ func TestNodesWhoseSchemasDifferShareOneTool(t *testing.T) {
 		check.Equal(t, node, b.Call("echo", `{"node_id":"`+node+`","action":"get"}`).Text(t), `{"action":"get"}`)
 	}
 	b.ChangeNode("b", fleet.Change{Enabled: new(false)})
-	check.Contains(t, b.ListTools(), `"outputSchema":{"type":"object"}`, `"required":["node_id","action","path"]`)
+	check.Contains(t, b.ListTools(), `"outputSchema":{"type":"object"}`, `"required":["action","path"]`)
 }
 
 func TestOfflineNodesKeepTheirToolsListed(t *testing.T) {

@@ -23,9 +23,10 @@ import (
 func TestOfficialClientOfEachEraCallsTwoNodes(t *testing.T) {
 	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
 		laptop := b.NewNode("laptop", testbed.WithServers(mock.StdioServer("new", "sdk", "WHO", "laptop")))
-		b.NewNode("nas",
-			testbed.WithServers(mock.StdioServer("old", "legacy", "WHO", "nas", "TOOLS", mock.Definition("whoami"))))
 		b.AwaitTools(mock.SDKTools)
+		b.NewNode("nas", testbed.WithServers(mock.StdioServer("old", "legacy",
+			"WHO", "nas", "PROGRAM", "fixture", "TOOLS", `{"name":"whoami","inputSchema":{"properties":{"region":{}}}}`)))
+		check.Eventually(t, "both nodes", func() bool { return strings.Contains(b.ListTools(), "On laptop, nas.") })
 		for _, revision := range testbed.Revisions {
 			session := b.SDKSession(revision, nil)
 			listed := must.Get(session.ListTools(t.Context(), nil))

@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/http"
 	"net/http/httptest"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -130,7 +131,7 @@ func TestAServersEndpointKeepsItsOwnNames(t *testing.T) {
 	check.Contains(t, b.AtServer("n", "a").Call("agentdock_context", "{}").Text(t), `{"name":"agentdock_context"`)
 	check.Contains(t, b.AtServer("n", "a").ListTools(), `"$top":{"type":"array","items":{}}`)
 
-	short := strings.Fields(b.ToolNames())[3]
+	short := slices.MaxFunc(strings.Fields(b.ToolNames()), func(a, b string) int { return len(a) - len(b) })
 	check.Equal(t, "on /mcp", len(short) == 40 && !strings.Contains(short, "."), true)
 	for _, name := range []string{short, long} {
 		check.Contains(t, b.Call(name, `{"node_id":"n","_top":[1]}`).Text(t),

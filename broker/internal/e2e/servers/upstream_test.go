@@ -212,9 +212,13 @@ func TestServersWithTheSameToolBothStayReachable(t *testing.T) {
 	config := testbed.WithServers(mock.StdioServer("my docs", "legacy", "WHO", "docs", "TOOLS", tools),
 		mock.StdioServer("web", "legacy", "WHO", "web", "TOOLS", mock.Definition("search")))
 	config.Tools = append(config.Tools, mock.Echo)
-	b.NewNode("n", config)
-	b.AwaitTools("agentdock_context echo my_docs_echo my_docs_search web_search")
-	check.Contains(t, b.Call("my_docs_search", `{"node_id":"n"}`).Text(t), `docs{"name":"search"`)
+	first := config
+	first.Servers = config.Servers[:1]
+	n := b.NewNode("n", first)
+	b.AwaitTools("agentdock_context echo my_docs_echo search")
+	n.Restart(config)
+	b.AwaitTools("agentdock_context echo my_docs_echo search web_search")
+	check.Contains(t, b.Call("search", `{"node_id":"n"}`).Text(t), `docs{"name":"search"`)
 	check.Contains(t, b.Call("web_search", `{"node_id":"n"}`).Text(t), `web{"name":"search"`)
 	check.Equal(t, "the node's own", b.Call("echo", `{"node_id":"n"}`).Text(t), "{}")
 }

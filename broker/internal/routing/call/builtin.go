@@ -9,14 +9,14 @@ import (
 )
 
 // Builtin is a tool of the broker's own, such as fleet_call. It shows and does only what its caller's scope allows, so
-// only an exclusion withholds it, and only the calls that it makes need approval.
+// only an exclusion or hiding withholds it, and only the calls that it makes need approval.
 type Builtin func(ctx context.Context, tools toolset.Set, request Request, args mcp.Object) (mcp.Raw, error)
 
 // AddBuiltin serves a tool on /mcp. It must come before the first call.
 func (p *Pipeline) AddBuiltin(name string, tool Builtin) { p.builtins[name] = tool }
 
 func (Builtin) authorize(c *state) (Permit, error) {
-	if c.caller.Scope().Excludes(c.Tool) {
+	if !c.tools.MayUseBuiltin(c.Tool) {
 		return nil, toolset.ErrUnknownTool(c.Tool)
 	}
 	return permitAlways, nil

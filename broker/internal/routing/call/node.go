@@ -3,6 +3,7 @@ package call
 import (
 	"cmp"
 	"context"
+	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
@@ -22,36 +23,45 @@ type nodeTarget struct {
 	server string
 }
 
-// resolveNode finds the node that the argument node_id names, and the tool on it.
+// resolveNode finds the node that the argument node_id names, or else the only one that has the tool, and the tool on it.
 func resolveNode(nodes *fleet.Fleet, c *state) nodeTarget {
 	var t nodeTarget
 	if c.Node != nil {
 		t.nodeID = c.Node.ID
-	} else {
-		t.nodeID = mcp.Unquote(c.args.Take(catalog.NodeID))
+	} else if given := c.args.Take(catalog.NodeID); !mcp.Absent(given) {
+		t.nodeID = mcp.Unquote(given) // an empty one may be a script's unset variable, and chooses no node
+	} else if only := c.tools.OnlyProvider(c.Tool); only != nil {
+		t.nodeID = only.ID
 	}
 	if node, _ := nodes.Find(t.nodeID); node != nil {
 		c.setNode(node)
 		c.tool = node.Offer().Find(c.Tool)
 	}
-	c.restoreArgumentNames()
 	return t
 }
 
-// restoreArgumentNames gives the arguments the names that the tool's server knows.
-func (c *state) restoreArgumentNames() {
-	if c.tool == nil {
-		return
+// readArguments refuses an argument that the caller may have from another node's version of the tool, and gives the
+// rest the names that the tool's server knows.
+func (t nodeTarget) readArguments(c *state) error {
+	if c.tool == nil || t.atServer {
+		return nil
 	}
 	// A model may copy our node_id into fleet_call's arguments. It stays only if it can be the tool's own.
 	if alias := c.tool.NodeIDAlias(); c.Node != nil && (alias == "" || c.args.Get(alias) != nil) {
 		c.args.Take(catalog.NodeID)
+	}
+	others := func() []*catalog.Definition { return c.tools.Definitions(c.tool.Name, c.Tool) }
+	if path := c.tool.UnknownArgument(c.args, others); path != nil {
+		return fault.New(fault.InvalidArgument,
+			"%s on %q does not know the argument %.200q, which it has on other nodes. Nothing was run. "+
+				"%s shows each node's schema.", c.Tool, c.record.Node, strings.Join(path, "."), toolset.SearchTool)
 	}
 	for i, member := range c.args {
 		if original, renamed := c.tool.Aliases[member.Name]; renamed {
 			c.args[i].Name = original
 		}
 	}
+	return nil
 }
 
 func resolveServer(c *state) nodeTarget {

@@ -29,7 +29,7 @@ var stages = []stage{
 	(*Pipeline).resolve,
 	(*Pipeline).authorize,
 	(*Pipeline).limit,
-	(*Pipeline).readLeniently,
+	(*Pipeline).readArguments,
 	(*Pipeline).approve,
 	(*Pipeline).dispatch,
 	(*Pipeline).rewriteLinks,
@@ -137,25 +137,23 @@ func (p *Pipeline) limit(c *state) (err error) {
 		return ErrNotStarted
 	}
 	c.args, err = parseArguments(c.Arguments)
-	c.restoreArgumentNames()
-	return cmp.Or(err, c.recheckNode())
+	return cmp.Or(err, c.recheck())
 }
 
-// readLeniently settles what the arguments of a bundled plugin's tool mean, before the plugin or the owner judges them.
-// resolve has taken arguments that came in a string, to find their target; only our own tools may be called so.
-func (p *Pipeline) readLeniently(c *state) error {
-	plugin, ok := c.target.(*pluginTarget)
-	if !ok || plugin.tool.Lenient == nil {
-		_, builtin := c.target.(Builtin)
-		if mcp.Kind(c.Arguments) == '"' && !builtin && (c.tool == nil || c.tool.Server != wire.BuiltinServer) {
-			return errNotAnObject
-		}
-		return nil
+// readArguments settles what the arguments mean, before the target or the owner judges them. resolve has taken
+// arguments that came in a string, to find their target; only our own tools may be called so.
+func (p *Pipeline) readArguments(c *state) error {
+	plugin, isPlugin := c.target.(*pluginTarget)
+	node, isNode := c.target.(nodeTarget)
+	_, builtin := c.target.(Builtin)
+	switch {
+	case isPlugin && plugin.tool.Lenient != nil:
+		plugin.readLeniently(p, c)
+	case mcp.Kind(c.Arguments) == '"' && !builtin && (c.tool == nil || c.tool.Server != wire.BuiltinServer):
+		return errNotAnObject
+	case isNode:
+		return node.readArguments(c)
 	}
-	if c.SharesArguments && !plugin.tool.Lenient.Declares(catalog.NodeID) {
-		c.args.Take(catalog.NodeID) // a model may copy it into fleet_call's arguments
-	}
-	c.args = plugin.tool.Lenient.Read(c.args, p.MaxDepth)
 	return nil
 }
 
@@ -186,7 +184,7 @@ func (p *Pipeline) approve(c *state) error {
 	if err := p.Approvals.Hold(ctx, *shown); err != nil {
 		return err
 	}
-	return c.recheckNode()
+	return c.recheck()
 }
 
 // dispatch runs the call on its target.
@@ -235,10 +233,21 @@ func (c *state) setNode(node *fleet.Node) {
 	}
 }
 
-// recheckNode must follow a wait, during which the node may have been disabled or lost a tag.
-func (c *state) recheckNode() error {
+// recheck must follow a wait, during which the node may have been disabled or lost a tag, and the tool been hidden or
+// changed.
+func (c *state) recheck() error {
 	if c.node != nil && !c.tools.Sees(c.node) {
 		return toolset.ErrUnknownNode(c.node.ID)
+	}
+	if plugin, ok := c.target.(*pluginTarget); ok && !c.tools.MayUsePlugin(plugin.tool) {
+		return toolset.ErrUnknownTool(c.Tool)
+	}
+	if c.tool == nil {
+		return nil
+	}
+	now := c.node.Offer().FindOriginal(c.tool.Server, c.tool.Original)
+	if now != nil && !c.tools.MayUseAtServer(c.node, now) {
+		return toolset.ErrUnknownTool(c.Tool)
 	}
 	return nil
 }

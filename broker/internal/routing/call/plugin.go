@@ -2,6 +2,7 @@ package call
 
 import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
@@ -16,12 +17,20 @@ type pluginTarget struct {
 
 func (t *pluginTarget) authorize(c *state) (Permit, error) {
 	if t.tool != nil && t.tool.Name == c.Tool {
-		t.level = t.tool.Access(c.caller)
+		t.level = c.tools.PluginAccess(t.tool)
 	}
 	if t.level == authz.NoAccess {
 		return nil, toolset.ErrUnknownTool(c.Tool)
 	}
 	return t.tool.Permit(c.caller, t.level), nil
+}
+
+// readLeniently converts the arguments of a bundled plugin's tool to the types that it declares.
+func (t *pluginTarget) readLeniently(p *Pipeline, c *state) {
+	if c.SharesArguments && !t.tool.Lenient.Declares(catalog.NodeID) {
+		c.args.Take(catalog.NodeID) // a model may copy it into fleet_call's arguments
+	}
+	c.args = t.tool.Lenient.Read(c.args, p.MaxDepth)
 }
 
 func (t *pluginTarget) approval(c *state) (*approval.Call, error) {

@@ -17,11 +17,6 @@ import (
 // startTimeout is how long a request waits for a server's first start.
 const startTimeout = 10 * time.Second
 
-const instructions = "This server reaches several machines, called nodes. Call " + ContextTool +
-	" first to see them, then pass a node's id or name as node_id to each tool that asks for one. " +
-	"Your tool list may be incomplete: " + SearchTool + " finds every tool, and " + CallTool +
-	" runs any of them, on one node or many."
-
 // Endpoint is where an MCP client connects. The zero Endpoint is /mcp.
 type Endpoint struct {
 	// Path is set for a plugin's own endpoint.
@@ -29,10 +24,12 @@ type Endpoint struct {
 	// Node and Server are set for /nodes/NODE/SERVER/mcp, which presents one server as it is.
 	Node   *fleet.Node
 	Server string
+	// Compact is set for /mcp?list=compact, which differs from /mcp only in what it lists.
+	Compact bool
 }
 
 // IsFleet reports whether the endpoint is /mcp.
-func (e Endpoint) IsFleet() bool { return e == Endpoint{} }
+func (e Endpoint) IsFleet() bool { return e.Path == "" && e.Node == nil }
 
 // ID is the same for the same endpoint, also after a node is renamed.
 func (e Endpoint) ID() string {
@@ -92,12 +89,9 @@ func (s Set) serverTools(endpoint Endpoint) (usable []*catalog.Tool) {
 	if !s.Sees(endpoint.Node) {
 		return nil
 	}
-	offer := endpoint.Node.Offer()
-	for _, tools := range [][]catalog.Tool{offer.Tools, offer.Shadowed} {
-		for i := range tools {
-			if tools[i].Server == endpoint.Server && s.MayUseAtServer(endpoint.Node, &tools[i]) {
-				usable = append(usable, &tools[i])
-			}
+	for tool := range endpoint.Node.Offer().All {
+		if tool.Server == endpoint.Server && s.MayUseAtServer(endpoint.Node, tool) {
+			usable = append(usable, tool)
 		}
 	}
 	return usable
@@ -106,7 +100,7 @@ func (s Set) serverTools(endpoint Endpoint) (usable []*catalog.Tool) {
 // MayUseAtServer is MayUse for a server's own endpoint, which also has the tools that central ones hide on /mcp.
 func (s Set) MayUseAtServer(node *fleet.Node, tool *catalog.Tool) bool {
 	switch {
-	case tool == nil:
+	case tool == nil || !tool.Available():
 		return false
 	case tool.Name != "" && s.PluginTool("", tool.Name) == nil:
 		return s.Caller.Scope().AllowsTool(tool)
@@ -119,14 +113,14 @@ func (s Set) MayUseAtServer(node *fleet.Node, tool *catalog.Tool) bool {
 func (s Set) mayCallBack(tool *catalog.Tool) bool {
 	if tool.Original == ContextTool {
 		withheld := func(source ContextSource) bool { return source.Access(s.Caller) == authz.NoAccess }
-		return !slices.ContainsFunc(s.plugins.sources, withheld)
+		return !slices.ContainsFunc(s.plugins.sources, withheld) && !s.curation(ContextTool).Hidden
 	}
 	needed := authz.WriteAccess
 	if tool.ReadOnly {
 		needed = authz.ReadAccess
 	}
 	original := s.PluginTool("", tool.Original)
-	return original == nil || original.Access(s.Caller) >= needed
+	return original == nil || s.PluginAccess(original) >= needed
 }
 
 // ParamHeaders lists the headers that a modern call of a tool must have at an endpoint.
@@ -155,7 +149,7 @@ func (s Set) Describe(endpoint Endpoint) Description {
 	listChanged := mcp.Raw(`{"listChanged":true}`)
 	d := Description{Capabilities: mcp.Object{{Name: "tools", Value: listChanged}}}
 	if endpoint.IsFleet() {
-		d.Instructions = instructions
+		d.Instructions = s.List(endpoint).instructions
 	}
 	if !s.Caller.Scope().AllowsAnyTool() {
 		if endpoint.IsFleet() || directory.Find(endpoint.Node, endpoint.Server).Resources {

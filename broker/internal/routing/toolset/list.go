@@ -5,21 +5,20 @@ import (
 	"hash/maphash"
 	"maps"
 	"slices"
-	"strconv"
 	"strings"
-	"sync"
 
-	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
-	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
 const (
-	maxApps = 1_000
-	// maxProviders bounds the nodes that an error or a search result names.
-	maxProviders = 20
+	// maxCompactBytes bounds a compact list's definitions. With the notice and the reply around them, it is under 16 KB.
+	maxCompactBytes = 14_000
+	// maxEnumeration bounds a list of servers or tools within a text. Clients cut such texts at about 2 KB.
+	maxEnumeration = 1_000
+	// pluginsServer stands for the server of plugins' tools.
+	pluginsServer = "plugins"
 )
 
 var digestSeed = maphash.MakeSeed()
@@ -33,84 +32,200 @@ type List struct {
 	LegacyTools mcp.Raw
 	// Digest differs when Tools do, and is never zero.
 	Digest uint64
+	// Omitted has the tools that belong in the list, but for which it has no room.
+	Omitted []Omitted
 	// Apps are the pages in which a client shows these tools' results, and AppServers the servers of each, by URI.
 	Apps       []wire.View
 	AppServers map[string][]Endpoint
 
-	revision  uint64
-	plugins   *plugins
-	scope     *authz.Scope
-	build     sync.Once
-	providers map[string]*Providers
+	instructions string
 }
 
-// List returns the caller's tools at an endpoint. That of /mcp is cached until the fleet, the plugins or the caller's
-// scope change.
+// Omitted is the tools of one server that a List leaves out.
+type Omitted struct {
+	Server string   `json:"server"`
+	Tools  []string `json:"tools"`
+}
+
+// List returns the caller's tools at an endpoint.
 func (s Set) List(endpoint Endpoint) *List {
-	if endpoint.Path != "" {
-		return new(List).encode(s.PluginDefinitions(endpoint.Path))
-	}
-	if endpoint.Node != nil {
+	switch {
+	case endpoint.Path != "":
+		return new(List).encode(s.pluginDefinitions(endpoint.Path))
+	case endpoint.Node != nil:
 		var definitions []mcp.Object
 		byOriginal := func(a, b *catalog.Tool) int { return strings.Compare(a.Original, b.Original) }
 		for _, tool := range slices.SortedFunc(slices.Values(s.serverTools(endpoint)), byOriginal) {
 			definitions = append(definitions, tool.Unmerged())
 		}
 		return new(List).encode(definitions)
+	case endpoint.Compact || s.Caller.Scope().Compact:
+		return s.inventory().compact()
 	}
-	revision := s.registry.opts.Fleet.Revision()
-	scope := s.Caller.Scope()
-	list, ok := s.registry.lists.Get(s.Caller.ID)
-	if !ok || list.revision < revision || list.plugins != s.plugins || list.scope != scope {
-		list = &List{revision: revision, plugins: s.plugins, scope: scope}
-		s.registry.lists.Add(s.Caller.ID, list)
-	}
-	list.build.Do(func() { list.merge(s) })
-	return list
+	return s.inventory().full()
 }
 
-func (l *List) merge(s Set) {
-	var lister catalog.Lister
-	l.providers = map[string]*Providers{}
-	l.AppServers = map[string][]Endpoint{}
-	for _, node := range s.Nodes() {
-		l.addApps(s, node)
-		for tool := range s.Tools(node) {
-			lister.Add(*tool)
-			if l.providers[tool.Name] == nil {
-				l.providers[tool.Name] = &Providers{}
+const (
+	reachesNodes = "This server reaches several machines, called nodes. "
+	findAndRun   = SearchTool + " finds every tool from a request in everyday words, and " + CallTool +
+		" runs any of them, on one node or many."
+
+	fullInstructions = reachesNodes + "Call " + ContextTool + " first to see them. Pass a node's id or name as " +
+		"node_id to each tool that is on more than one. Your tool list may be incomplete: " + findAndRun
+	compactInstructions = reachesNodes + ContextTool + " lists them. Your tool list is kept short: " + findAndRun
+)
+
+// fullList has the central and the featured tools, and the others as far as the limit allows.
+func (all *inventory) fullList(s Set) *List {
+	builtins, ofPlugins := s.builtinDefinitions(true), s.pluginDefinitions("")
+	room := s.registry.opts.MaxListed - len(BuiltinNames()) - len(ofPlugins)
+	listed := map[*mergedTool]bool{}
+	for _, tool := range byPriority(all.tools) {
+		listed[tool] = room > 0 || tool.first().Featured
+		room--
+	}
+	var ofNodes []mcp.Object
+	omitted := map[string][]string{}
+	for _, tool := range all.tools {
+		if first := tool.first(); listed[tool] {
+			ofNodes = append(ofNodes, tool.definition())
+		} else {
+			omitted[first.Server] = append(omitted[first.Server], first.Name)
+		}
+	}
+	return all.newList(slices.Concat(builtins, ofPlugins, ofNodes), omitted, fullInstructions)
+}
+
+// byPriority puts featured tools first, and then the nodes' own. After those each server has one tool in turn, in the
+// order in which it lists them, so that a large server hides no small one.
+func byPriority(tools []*mergedTool) []*mergedTool {
+	tools = slices.Clone(tools)
+	slices.SortStableFunc(tools, func(a, b *mergedTool) int { return a.first().Position - b.first().Position })
+	ranks, turns := map[*mergedTool]int{}, map[string]int{}
+	for _, tool := range tools {
+		switch first := tool.first(); {
+		case first.Featured:
+			ranks[tool] = -2
+		case first.Server == wire.BuiltinServer:
+			ranks[tool] = -1
+		default:
+			ranks[tool] = turns[first.Server]
+			turns[first.Server]++
+		}
+	}
+	slices.SortStableFunc(tools, func(a, b *mergedTool) int { return ranks[a] - ranks[b] })
+	return tools
+}
+
+// compactList has the built-in tools, and the featured ones that fit.
+func (all *inventory) compactList(s Set) *List {
+	size := func(tools ...mcp.Object) (bytes int) {
+		for _, tool := range tools {
+			bytes += len(tool.JSON()) + len(",")
+		}
+		return bytes
+	}
+	listed := s.builtinDefinitions(true)
+	if size(listed...) > maxCompactBytes {
+		listed = s.builtinDefinitions(false)
+	}
+	room := maxCompactBytes - size(listed...)
+	omitted := map[string][]string{}
+	feature := func(server string, tool mcp.Object) {
+		if bytes := size(tool); bytes <= room {
+			listed = append(listed, tool)
+			room -= bytes
+		} else {
+			omitted[server] = append(omitted[server], tool.Text("name"))
+		}
+	}
+	var central, servers []string
+	for _, tool := range s.pluginDefinitions("") {
+		central = append(central, tool.Text("name"))
+		if s.curation(tool.Text("name")).Featured {
+			feature(pluginsServer, tool)
+		}
+	}
+	for _, tool := range all.tools {
+		if tool.first().Featured {
+			feature(tool.first().Server, tool.definition())
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(all.servers)) {
+		servers = append(servers, fmt.Sprintf("%s (on %s)", catalog.Clip(name, 64), all.servers[name].where()))
+	}
+	instructions := compactInstructions + enumerate(" Servers: ", servers) +
+		enumerate(" Central tools, which take no node: ", central)
+	return all.newList(listed, omitted, instructions)
+}
+
+// newList tells the model what is omitted, in the instructions and in the description of the tool that finds it.
+func (all *inventory) newList(tools []mcp.Object, omitted map[string][]string, instructions string) *List {
+	list := &List{Apps: all.apps, AppServers: all.appServers, instructions: instructions}
+	var servers []string
+	total := 0
+	for _, server := range slices.Sorted(maps.Keys(omitted)) {
+		list.Omitted = append(list.Omitted, Omitted{server, omitted[server]})
+		servers = append(servers, fmt.Sprintf("%s (%d)", catalog.Clip(server, 64), len(omitted[server])))
+		total += len(omitted[server])
+	}
+	notice := enumerate(fmt.Sprintf("%d more tools exist than this list shows, from the servers ", total), servers)
+	if notice != "" {
+		list.instructions += " " + notice
+		for i, tool := range tools {
+			if tool.Text("name") == SearchTool {
+				tools[i] = described(tool, notice+" "+tool.Text("description"))
 			}
-			l.providers[tool.Name].Add(node)
-			if l.providers[tool.Full] == nil {
-				l.providers[tool.Full] = l.providers[tool.Name]
-			}
 		}
 	}
-	ofPlugins := s.PluginDefinitions("")
-	ofNodes, unlisted := lister.Tools(s.registry.opts.MaxListed - len(BuiltinNames()) - len(ofPlugins))
-	l.encode(slices.Concat(s.builtinDefinitions(unlisted), ofPlugins, ofNodes))
+	return list.encode(tools)
 }
 
-func (s Set) builtinDefinitions(unlisted int) []mcp.Object {
-	return slices.DeleteFunc(s.registry.opts.Builtins(s.Caller, unlisted), func(tool mcp.Object) bool {
-		return s.Caller.Scope().Excludes(tool.Text("name"))
-	})
-}
-
-// addApps takes those of a node's pages that belong to a tool which the caller may use there.
-func (l *List) addApps(s Set, node *fleet.Node) {
-	offer := node.Offer()
-	for _, app := range offer.Views {
-		at := slices.IndexFunc(offer.Tools, func(t catalog.Tool) bool { return t.View == app.URI && s.MayUse(&t) })
-		isNew := l.AppServers[app.URI] == nil
-		if at < 0 || isNew && len(l.Apps) == maxApps {
-			continue
-		}
-		if isNew {
-			l.Apps = append(l.Apps, app)
-		}
-		l.AppServers[app.URI] = append(l.AppServers[app.URI], Endpoint{Node: node, Server: offer.Tools[at].Server})
+// enumerate makes a sentence of bounded size, or nothing if there are no items.
+func enumerate(lead string, items []string) string {
+	if len(items) == 0 {
+		return ""
 	}
+	size := 0
+	for i, item := range items {
+		if size += len(mcp.Quote(item)); size > maxEnumeration {
+			return fmt.Sprintf("%s%s and %d more.", lead, strings.Join(items[:i], ", "), len(items)-i)
+		}
+	}
+	return lead + strings.Join(items, ", ") + "."
+}
+
+// described returns a definition with another description, unless that is empty.
+func described(definition mcp.Object, description string) mcp.Object {
+	if description != "" {
+		definition = slices.Clone(definition)
+		definition.Set("description", mcp.Quote(description))
+	}
+	return definition
+}
+
+// builtinDefinitions lists the built-in tools that the caller may use, with or without the owner's descriptions.
+func (s Set) builtinDefinitions(curated bool) (definitions []mcp.Object) {
+	for _, tool := range s.registry.opts.Builtins(s.Caller) {
+		name := tool.Text("name")
+		if curated {
+			tool = described(tool, s.curation(name).Description)
+		}
+		if s.MayUseBuiltin(name) {
+			definitions = append(definitions, tool)
+		}
+	}
+	return definitions
+}
+
+// pluginDefinitions lists the plugins' tools that the caller may use at an endpoint.
+func (s Set) pluginDefinitions(endpoint string) (definitions []mcp.Object) {
+	for _, tool := range s.plugins.tools {
+		if tool.Endpoint == endpoint && s.MayUsePlugin(tool) {
+			definitions = append(definitions, described(tool.Definition, s.pluginCuration(tool).Description))
+		}
+	}
+	return definitions
 }
 
 func (l *List) encode(tools []mcp.Object) *List {
@@ -132,73 +247,8 @@ func (l *List) encode(tools []mcp.Object) *List {
 	return l
 }
 
-// Providers returns the nodes on which the caller may use a tool, or nil.
-func (s Set) Providers(tool string) *Providers { return s.List(Endpoint{}).providers[tool] }
-
-// Providers counts the nodes that have a tool, and keeps the first few.
-type Providers struct {
-	First []*fleet.Node
-	Count int
-}
-
-// Add counts a node.
-func (p *Providers) Add(node *fleet.Node) {
-	p.Count++
-	if p.Count <= maxProviders {
-		p.First = append(p.First, node)
-	}
-}
-
-func (p *Providers) String() string {
-	names := make([]string, len(p.First))
-	for i, node := range p.First {
-		names[i] = strconv.Quote(node.Record().Name)
-		if !node.Link.Status().Online {
-			names[i] += " (offline)"
-		}
-	}
-	if more := p.Count - len(p.First); more > 0 {
-		names = append(names, fmt.Sprintf("and %d more, which %s lists", more, ContextTool))
-	}
-	return "Nodes that have this tool: " + strings.Join(names, ", ") + "."
-}
-
-// Entry is one tool of /mcp, whether or not the List is long enough to hold it.
-type Entry struct {
-	Name string
-	// Nodes are those that have it, by name. A built-in tool or a plugin's has none.
-	Nodes []*fleet.Node
-
-	definition mcp.Object // nil for a node's tool
-}
-
-// Definition is the tool as it is listed.
-func (e Entry) Definition() mcp.Object {
-	var lister catalog.Lister
-	for _, node := range e.Nodes {
-		if tool := node.Offer().Find(e.Name); tool != nil {
-			lister.Add(*tool)
-		}
-	}
-	if merged, _ := lister.Tools(1); len(merged) > 0 {
-		return merged[0]
-	}
-	return e.definition
-}
-
-// Entries returns all that the caller may call: the built-in tools, the plugins', and then the nodes' by name.
-func (s Set) Entries() (entries []Entry) {
-	for _, definition := range slices.Concat(s.builtinDefinitions(0), s.PluginDefinitions("")) {
-		entries = append(entries, Entry{Name: definition.Text("name"), definition: definition})
-	}
-	nodes := map[string][]*fleet.Node{}
-	for _, node := range s.Nodes() {
-		for tool := range s.Tools(node) {
-			nodes[tool.Name] = append(nodes[tool.Name], node)
-		}
-	}
-	for _, name := range slices.Sorted(maps.Keys(nodes)) {
-		entries = append(entries, Entry{Name: name, Nodes: nodes[name]})
-	}
-	return entries
+// ServesAsApp reports whether /mcp answers a method, as it does those for resources if the caller has apps.
+func (s Set) ServesAsApp(method string) bool {
+	forResources := method == mcp.ListResources || method == mcp.ListTemplates || method == mcp.ReadResource
+	return forResources && len(s.List(Endpoint{}).Apps) > 0
 }

@@ -36,24 +36,24 @@ func BuiltinNames() []string { return []string{ContextTool, CallTool, ResultTool
 // Options are a Registry's parts and limits.
 type Options struct {
 	Fleet *fleet.Fleet
-	// MaxListed is how many tools /mcp lists, unless the built-in and the plugins' tools are more.
+	// MaxListed is how many tools /mcp lists, unless the central and the featured tools are more.
 	MaxListed int
-	// Builtins defines the built-in tools for a caller. unlisted counts the tools that its list leaves out.
-	Builtins func(caller *authn.Principal, unlisted int) []mcp.Object
+	// Builtins defines the built-in tools for a caller.
+	Builtins func(caller *authn.Principal) []mcp.Object
 }
 
 // Registry has the tools of all nodes and plugins.
 type Registry struct {
 	opts           Options
-	lists          *lru.Cache[string, *List] // of /mcp, by principal
+	inventories    *lru.Cache[string, *inventory] // by principal
 	plugins        atomic.Pointer[plugins]
 	pluginsChanged signal.Signal
 }
 
 // New returns a Registry with no plugins.
 func New(opts Options) *Registry {
-	lists, _ := lru.New[string, *List](128) // fails only for a size below 1
-	r := &Registry{opts: opts, lists: lists}
+	inventories, _ := lru.New[string, *inventory](128) // fails only for a size below 1
+	r := &Registry{opts: opts, inventories: inventories}
 	r.SetPlugins(nil, nil)
 	return r
 }
@@ -80,7 +80,23 @@ func (s Set) Sees(node *fleet.Node) bool {
 
 // MayUse reports whether the caller may call a node's tool on /mcp, where a plugin's tool of that name hides it.
 func (s Set) MayUse(tool *catalog.Tool) bool {
-	return tool != nil && s.Caller.Scope().AllowsTool(tool) && s.PluginTool("", tool.Name) == nil
+	return tool != nil && tool.Available() && s.Caller.Scope().AllowsTool(tool) && s.PluginTool("", tool.Name) == nil
+}
+
+// MayUseBuiltin reports whether the caller may call a built-in tool.
+func (s Set) MayUseBuiltin(name string) bool {
+	return !s.Caller.Scope().Excludes(name) && !s.curation(name).Hidden
+}
+
+// MayUsePlugin reports whether a plugin's tool exists, and the caller may call it.
+func (s Set) MayUsePlugin(tool *PluginTool) bool { return s.PluginAccess(tool) > authz.NoAccess }
+
+// PluginAccess returns how far the caller may use a plugin's tool, which may be nil.
+func (s Set) PluginAccess(tool *PluginTool) authz.Level {
+	if tool == nil || s.pluginCuration(tool).Hidden {
+		return authz.NoAccess
+	}
+	return tool.Access(s.Caller)
 }
 
 // InScope is the check for work that has begun, which only the caller's scope can end. A nil tool means all tools.
@@ -130,6 +146,9 @@ func ErrUnknownNode(name string) *fault.Error {
 func (s Set) Explain(tool, nodeID string, node *fleet.Node) error {
 	providers := s.Providers(tool)
 	switch {
+	case s.Sees(node) && s.waitsForOwner(node.Offer().Find(tool)):
+		return fault.New(fault.UnknownTool,
+			"%s has changed on %q, and is withheld until the owner accepts the change.", tool, node.Record().Name)
 	case providers == nil:
 		return ErrUnknownTool(tool)
 	case nodeID == "":
@@ -142,6 +161,10 @@ func (s Set) Explain(tool, nodeID string, node *fleet.Node) error {
 			"The node %q has %s as %s. Call one of those.", node.Record().Name, tool, strings.Join(listed, ", "))
 	}
 	return fault.New(fault.NotFound, "The node %q does not have %s. %s", node.Record().Name, tool, providers)
+}
+
+func (s Set) waitsForOwner(tool *catalog.Tool) bool {
+	return tool != nil && tool.Withheld() && !tool.Hidden && s.Caller.Scope().AllowsTool(tool)
 }
 
 // PluginTool is a central tool: one that a plugin serves for the whole fleet, and that takes no node_id.
@@ -161,11 +184,6 @@ type PluginTool struct {
 	Call     func(
 		ctx context.Context, caller *authn.Principal, level authz.Level, arguments mcp.Raw, progress func(mcp.Raw),
 	) (mcp.Raw, error)
-}
-
-// UsableBy reports whether the tool exists, and caller may see and call it.
-func (t *PluginTool) UsableBy(caller *authn.Principal) bool {
-	return t != nil && t.Access(caller) > authz.NoAccess
 }
 
 // ContextSource is a plugin that adds to the member "shared" of agentdock_context.
@@ -200,16 +218,6 @@ func (r *Registry) SetPlugins(tools []*PluginTool, sources []ContextSource) {
 // PluginTool returns the tool that has this name at an endpoint, in any letter case, whoever may use it; or nil.
 func (s Set) PluginTool(endpoint, name string) *PluginTool {
 	return s.plugins.byName[pluginKey{endpoint, strings.ToLower(name)}]
-}
-
-// PluginDefinitions lists the plugins' tools that the caller may use at an endpoint.
-func (s Set) PluginDefinitions(endpoint string) (definitions []mcp.Object) {
-	for _, tool := range s.plugins.tools {
-		if tool.Endpoint == endpoint && tool.UsableBy(s.Caller) {
-			definitions = append(definitions, tool.Definition)
-		}
-	}
-	return definitions
 }
 
 // ContextSources returns all of them, whoever may use them.

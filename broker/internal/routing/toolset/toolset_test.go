@@ -38,8 +38,9 @@ func TestACallerSeesExactlyWhatItCanCall(t *testing.T) {
 		caller := authn.NewPrincipal(t.Context(), authn.MCPToken, fmt.Sprint(i), "token", spec.Scope())
 		tools := b.Tools.For(caller)
 		listed := map[string][]*fleet.Node{}
-		for _, entry := range tools.Entries() {
-			listed[entry.Name] = entry.Nodes
+		found, _ := tools.Search(toolset.Query{Limit: 100})
+		for _, variant := range found {
+			listed[variant.Name] = variant.First
 		}
 		for _, name := range names {
 			quoted := mcp.Quote(name)

@@ -79,7 +79,7 @@ func TestALargeFleetIsCalledWithinBoundsAndSummarized(t *testing.T) {
 	}))
 	link := &fakeLink{}
 	nodes, err := fleet.Open(fleet.Options{
-		Store: db, Catalog: &catalog.Builder{}, NewLink: func(*fleet.Node) fleet.Link { return link },
+		Store: db, Catalog: &catalog.Catalog{}, NewLink: func(*fleet.Node) fleet.Link { return link },
 	})
 	must(t, err)
 	expect(t, callNodes(t.Context(), nodes.Nodes(), time.Minute).findings()[0], diag.OK, "5000 of 5000 nodes")

@@ -201,7 +201,7 @@ func (b builtins) rowsFor(tools toolset.Set, in callInput) (rows []*job.Row, err
 		return nil, fault.New(fault.InvalidArgument, "tool must name a tool that %s finds.", toolset.SearchTool)
 	case !mcp.Absent(in.Arguments) && mcp.Kind(in.Arguments) != '{':
 		return nil, fault.New(fault.InvalidArgument, "arguments must be a JSON object.")
-	case tools.PluginTool("", in.Tool).UsableBy(tools.Caller):
+	case tools.MayUsePlugin(tools.PluginTool("", in.Tool)):
 		return []*job.Row{{}}, nil // it runs once, on no node
 	}
 	providers := tools.Providers(in.Tool)
@@ -211,6 +211,10 @@ func (b builtins) rowsFor(tools toolset.Set, in callInput) (rows []*job.Row, err
 	}
 	fail := func(selector string, err *fault.Error) {
 		rows = append(rows, &job.Row{NodeID: catalog.Clip(selector, maxSelector), Status: job.Failed, Error: err})
+	}
+	// An empty list may be a script's that came out so, and selects nothing.
+	if only := tools.OnlyProvider(in.Tool); in.Nodes == nil && only != nil {
+		return []*job.Row{{NodeID: only.ID, Name: only.Record().Name, Node: only}}, nil
 	}
 	found := b.selectNodes(tools, in.Nodes)
 	hasRow := map[string]bool{} // by tag

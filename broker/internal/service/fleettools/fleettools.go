@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
@@ -25,7 +24,7 @@ type builtins struct {
 // inputs has each tool's input schema, which is the same for every caller.
 var inputs = func() map[string]*lenient.Schema {
 	byName := map[string]*lenient.Schema{}
-	for _, tool := range definitions(false, 0) {
+	for _, tool := range definitions(false) {
 		byName[tool.Text("name")] = lenient.Compile(tool.Get("inputSchema"))
 	}
 	return byName
@@ -47,16 +46,11 @@ func (b builtins) add(name string, tool call.Builtin) {
 		})
 }
 
-// Definitions describes the built-in tools to a caller. unlisted counts the tools that its list leaves out.
-func Definitions(caller *authn.Principal, unlisted int) []mcp.Object {
-	return definitions(caller.Scope().ReadOnly, unlisted)
-}
+// Definitions describes the built-in tools to a caller.
+func Definitions(caller *authn.Principal) []mcp.Object { return definitions(caller.Scope().ReadOnly) }
 
-func definitions(readOnly bool, unlisted int) []mcp.Object {
+func definitions(readOnly bool) []mcp.Object {
 	search := "Search all nodes' tools and get their input schemas. Run them with " + toolset.CallTool + "."
-	if unlisted > 0 {
-		search = fmt.Sprintf("%d more tools exist than this list shows; find them here. %s", unlisted, search)
-	}
 	wait := property("wait_seconds", `"number","minimum":0`, "")
 	offset := property("offset", `"integer","minimum":0`, "")
 	return []mcp.Object{

@@ -66,7 +66,7 @@ func Open(t testing.TB, db store.Store, newLink func(*fleet.Node) fleet.Link) *F
 		Credentials: credentials, Owner: credentials.Local(),
 		Options: fleet.Options{
 			Store: hooked, Audit: log, NewLink: newLink, PairingTTL: time.Hour,
-			Catalog: &catalog.Builder{MaxTools: 100},
+			Catalog: &catalog.Catalog{MaxTools: 100},
 		},
 	}
 	f.Reopen()

@@ -3,6 +3,7 @@ package mock
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -100,9 +101,8 @@ func NewSDKServer(who string) *sdk.Server {
 const SDKTools = "agentdock_context count grow hang hangs whoami"
 
 // serveLegacy is written without an SDK, to misbehave as real servers do. Before initialize, the role "silent" ignores
-// requests and "strict" exits. TOOLS holds its definitions; what a call does depends on the argument "do".
-// serveLegacy is written without an SDK, to misbehave as real servers do. Before initialize, the role "silent" ignores
-// requests and "strict" exits. TOOLS holds its definitions; what a call does depends on the argument "do".
+// requests and "strict" exits. TOOLS holds its definitions, and PROGRAM its name if that is not "old". What a call does
+// depends on the argument "do".
 func serveLegacy(role string) {
 	fmt.Println("Starting up... {not json")
 	in := bufio.NewScanner(os.Stdin)
@@ -120,7 +120,7 @@ func serveLegacy(role string) {
 		case m.Method == "initialize":
 			initialized = true
 			answer(`"result":{"protocolVersion":"2024-11-05","capabilities":{"tools":{}},` +
-				`"serverInfo":{"name":"old","version":"1"}}`)
+				`"serverInfo":{"name":"` + cmp.Or(os.Getenv("PROGRAM"), "old") + `","version":"1"}}`)
 		case !initialized && role == "strict":
 			os.Exit(1)
 		case !initialized && role == "silent":

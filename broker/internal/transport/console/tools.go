@@ -68,7 +68,7 @@ type rejectedTool struct {
 }
 
 func (r *request) tools() []toolset.Entry {
-	return r.console.Calls.Tools.For(r.SignIn.Principal).Entries()
+	return r.console.Calls.Tools.Entries()
 }
 
 func showTools(r *request) error {

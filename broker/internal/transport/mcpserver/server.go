@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/session"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
@@ -98,6 +99,16 @@ func (s *Server) ServeNodeServer(w http.ResponseWriter, r *http.Request, caller 
 
 // Serve answers one HTTP request of an authenticated caller.
 func (s *Server) Serve(w http.ResponseWriter, r *http.Request, caller *authn.Principal) {
+	if r.URL.RawQuery != "" && s.endpoint.IsFleet() {
+		list := r.URL.Query().Get("list")
+		if err := authz.CheckList(list); err != nil {
+			refuseWith(w, r, err)
+			return
+		}
+		at := *s
+		at.endpoint.Compact = list == authz.CompactList
+		s = &at
+	}
 	if r.Method == http.MethodPost {
 		s.post(w, r, caller)
 		return

@@ -1,0 +1,110 @@
+package toolset
+
+import (
+	"context"
+	"maps"
+	"slices"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/internal/mcp"
+)
+
+// Entry is one tool of /mcp as the owner manages it, whether or not a List holds it.
+type Entry struct {
+	// Name is listed, and Original is the name by which its servers know it.
+	Name, Original string
+	Servers        []string
+	// Nodes are the enabled ones that have it, by name. A built-in tool or a plugin's has none.
+	Nodes []*fleet.Node
+	catalog.Curation
+	// Changed is set if some node's definition has not been accepted, and Withheld if it cannot be called there.
+	Changed, Withheld bool
+
+	central mcp.Object
+	merged  mergedTool
+}
+
+// Definition is the tool as it is listed.
+func (e Entry) Definition() mcp.Object {
+	if e.central != nil {
+		return described(e.central, e.Description)
+	}
+	return e.merged.definition()
+}
+
+// Names returns all the names that the tool has had, the present one first.
+func (e Entry) Names() []string {
+	names := []string{e.Name}
+	if e.central == nil {
+		for _, naming := range e.merged.first().Former {
+			names = append(names, naming.Name)
+		}
+	}
+	return names
+}
+
+// Entries returns the built-in tools, the plugins', and then the nodes' by name, hidden and withheld ones too.
+func (r *Registry) Entries() (entries []Entry) {
+	s := r.For(authn.NewPrincipal(context.Background(), authn.Owner, "", "", authz.FullScope()))
+	central := r.opts.Builtins(s.Caller)
+	for _, tool := range s.plugins.tools {
+		if tool.Endpoint == "" && tool.Access(s.Caller) > authz.NoAccess {
+			central = append(central, tool.Definition)
+		}
+	}
+	for _, definition := range central {
+		name := definition.Text("name")
+		entries = append(entries, Entry{Name: name, Original: name, Curation: s.curation(name), central: definition})
+	}
+	byName, seen := map[string]*Entry{}, map[variantKey]bool{}
+	for _, node := range s.Nodes() {
+		tools := node.Offer().Tools
+		for i, tool := range tools {
+			if key := (variantKey{tool.Listing, tool.Definition}); s.PluginTool("", tool.Name) == nil {
+				getOrAdd(byName, tool.Name).add(node, &tools[i], !seen[key])
+				seen[key] = true
+			}
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(byName)) {
+		entries = append(entries, *byName[name])
+	}
+	return entries
+}
+
+func (e *Entry) add(node *fleet.Node, tool *catalog.Tool, isNew bool) {
+	e.Name, e.Original, e.Curation = tool.Name, tool.Original, tool.Curation
+	e.Changed = e.Changed || tool.Change != nil
+	e.Withheld = e.Withheld || tool.Withheld()
+	e.Nodes = append(e.Nodes, node)
+	e.merged.add(node, tool, isNew)
+	if len(e.Servers) < maxProviders && !slices.Contains(e.Servers, tool.Server) {
+		e.Servers = append(e.Servers, tool.Server)
+	}
+}
+
+// Curate changes a tool of /mcp. It takes effect at once, and clients are told.
+func (r *Registry) Curate(by *authn.Principal, name string, edit catalog.Edit) error {
+	s := r.For(by)
+	plugin := s.PluginTool("", name)
+	central := slices.Contains(BuiltinNames(), name) || plugin != nil && plugin.Name == name
+	if !central && edit.Name != nil && s.PluginTool("", *edit.Name) != nil {
+		return catalog.ErrNameTaken(*edit.Name)
+	}
+	return r.opts.Fleet.Curate(by, name, central, edit)
+}
+
+func (s Set) curation(central string) catalog.Curation {
+	return s.registry.opts.Fleet.CentralCuration(central)
+}
+
+// pluginCuration is empty for a tool at a plugin's own endpoint, whose name means nothing on /mcp.
+func (s Set) pluginCuration(tool *PluginTool) catalog.Curation {
+	if tool.Endpoint != "" {
+		return catalog.Curation{}
+	}
+	return s.curation(tool.Name)
+}

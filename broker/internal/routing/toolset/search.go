@@ -1,0 +1,138 @@
+package toolset
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+	"sync"
+	"unicode"
+
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/toolsearch"
+	"github.com/nexusd/nexusd/internal/mcp"
+)
+
+// Variant is a tool as some nodes have it, to the byte. A central tool has no providers.
+type Variant struct {
+	Name, Server string
+	// Definition has the tool's own name and input schema.
+	Definition mcp.Object
+	Providers
+
+	tool *catalog.Tool // nil for a central tool
+}
+
+// searchIndex is an inventory's variants, by name.
+type searchIndex struct {
+	variants []*Variant
+	byName   map[string][]*Variant // by listed, full and own name
+	ranked   func() *toolsearch.Index
+}
+
+func (all *inventory) newSearchIndex(s Set) *searchIndex {
+	index := &searchIndex{byName: map[string][]*Variant{}}
+	for _, definition := range s.pluginDefinitions("") {
+		index.variants = append(index.variants, &Variant{Name: definition.Text("name"), Definition: definition})
+	}
+	for _, merged := range all.tools {
+		for _, tool := range merged.variants {
+			variant := all.variants[variantKey{tool.Listing, tool.Definition}]
+			variant.Definition = described(tool.Unmerged(), tool.Description)
+			index.variants = append(index.variants, variant)
+		}
+	}
+	slices.SortStableFunc(index.variants, func(a, b *Variant) int { return strings.Compare(a.Name, b.Name) })
+	for _, variant := range index.variants {
+		names := []string{variant.Name}
+		if variant.tool != nil {
+			names = append(names, variant.tool.Full, variant.tool.Original)
+		}
+		for _, name := range slices.Compact(slices.Sorted(slices.Values(names))) {
+			index.byName[name] = append(index.byName[name], variant)
+		}
+	}
+	index.ranked = sync.OnceValue(index.rank)
+	return index
+}
+
+func (index *searchIndex) rank() *toolsearch.Index {
+	documents := make([]toolsearch.Document, len(index.variants))
+	for i, variant := range index.variants {
+		documents[i] = toolsearch.Document{Name: variant.Name, Definition: variant.Definition}
+		if variant.tool != nil {
+			program := variant.First[0].Offer().Program(variant.Server)
+			documents[i].Servers = slices.Compact([]string{variant.Server, program})
+		}
+	}
+	return toolsearch.NewIndex(documents)
+}
+
+// Query asks for tools. Each of its conditions is optional.
+type Query struct {
+	// Text is a request in everyday words.
+	Text string
+	// Name is a listed name or, where no such tool is found, a tool's own.
+	Name string
+	// Nodes limits the search to the tools of those nodes, unless it is nil.
+	Nodes []*fleet.Node
+	// Limit is how many are wanted.
+	Limit int
+}
+
+// Search returns the best tools, or without words the first by name, and counts all that match.
+func (s Set) Search(query Query) (found []Variant, total int) {
+	all := s.inventory()
+	index := all.search()
+	var onNodes map[*Variant]*Providers
+	matches := index.variants
+	if query.Name != "" {
+		matches = index.byName[query.Name]
+	}
+	if query.Nodes != nil {
+		onNodes = all.variantsOn(s, query.Nodes)
+		matches = slices.DeleteFunc(slices.Clone(matches), func(v *Variant) bool { return onNodes[v] == nil })
+	}
+	if query.Name != "" && slices.ContainsFunc(matches, func(v *Variant) bool { return v.Name == query.Name }) {
+		matches = slices.DeleteFunc(slices.Clone(matches), func(v *Variant) bool { return v.Name != query.Name })
+	}
+	total = len(matches)
+	if strings.ContainsFunc(query.Text, func(r rune) bool { return unicode.IsLetter(r) || unicode.IsDigit(r) }) {
+		matches, total = index.best(query, matches)
+	}
+	for _, variant := range matches[:min(len(matches), query.Limit)] {
+		shown := *variant
+		shown.Providers = *cmp.Or(onNodes[variant], &variant.Providers)
+		found = append(found, shown)
+	}
+	return found, total
+}
+
+func (all *inventory) variantsOn(s Set, nodes []*fleet.Node) map[*Variant]*Providers {
+	found := map[*Variant]*Providers{}
+	for _, node := range nodes {
+		for tool := range s.Tools(node) {
+			if variant := all.variants[variantKey{tool.Listing, tool.Definition}]; variant != nil {
+				getOrAdd(found, variant).Add(node)
+			}
+		}
+	}
+	return found
+}
+
+// best ranks the candidates.
+func (index *searchIndex) best(query Query, candidates []*Variant) (best []*Variant, total int) {
+	var keep func(document int) bool
+	if len(candidates) < len(index.variants) {
+		wanted := make(map[*Variant]bool, len(candidates))
+		for _, variant := range candidates {
+			wanted[variant] = true
+		}
+		keep = func(document int) bool { return wanted[index.variants[document]] }
+	}
+	documents, total := index.ranked().Search(query.Text, keep, query.Limit)
+	for _, document := range documents {
+		best = append(best, index.variants[document])
+	}
+	return best, total
+}
