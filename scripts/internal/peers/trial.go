@@ -8,6 +8,7 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"strings"
 
 	"github.com/nexusd/nexusd/scripts/internal/loopback"
 	"github.com/nexusd/nexusd/scripts/internal/peers/servers"
@@ -24,10 +25,17 @@ type trial struct {
 	// attached has the entries of the copies that agentlink uses.
 	attached             map[string]servers.Entry
 	token, readOnlyToken string
+	node                 listedNode
 	// reference has the first client's direct answers.
 	reference map[string]outcome
 	// verdicts has, for each server, one verdict per client.
 	verdicts map[string][]*verdict
+}
+
+// listedNode is the node as "nexusd node list" shows it.
+type listedNode struct {
+	ID    string
+	Tools []string
 }
 
 func (t *trial) run(ctx context.Context) error {
@@ -67,7 +75,13 @@ func (t *trial) startTunnel(ctx context.Context, group *proc.Group) (err error) 
 	if t.readOnlyToken, err = t.stack.Token(ctx, "reader", "--read-only"); err != nil {
 		return err
 	}
-	return t.stack.AwaitReady(ctx, slices.Collect(maps.Keys(t.attached))...)
+	if err := t.stack.AwaitReady(ctx, slices.Collect(maps.Keys(t.attached))...); err != nil {
+		return err
+	}
+	var nodes [1]listedNode
+	err = t.stack.Manage(ctx, &nodes, "node", "list")
+	t.node = nodes[0]
+	return err
 }
 
 // askDirectly opens the client's verdicts, and returns the answers that it should get through the tunnel.
@@ -156,6 +170,9 @@ func (t *trial) checkFleetEndpoint(ctx context.Context, c client, direct map[str
 		return err
 	}
 	for name := range direct {
+		for i, answer := range got[name].Answers {
+			got[name].Answers[i] = rewrite(answer, t.ownURI(name)).(object)
+		}
 		t.judge(name, c.name+" at /mcp", calls[name], want[name], got[name])
 	}
 	if err := got[listing].check(sessions[listing].Requests); err != nil {
@@ -164,14 +181,22 @@ func (t *trial) checkFleetEndpoint(ctx context.Context, c client, direct map[str
 	return nil
 }
 
-// addressed returns a call as /mcp takes it: with the node, and with the server if another has a tool of that name.
+// ownURI undoes the prefix with which /mcp names a server's resources.
+func (t *trial) ownURI(server string) func(scalar any) any {
+	return func(scalar any) any {
+		if text, ok := scalar.(string); ok {
+			return strings.TrimPrefix(text, "nexusd://"+t.node.ID+"/"+server+"/")
+		}
+		return scalar
+	}
+}
+
+// addressed returns a call as /mcp takes it: with the node, and with the server if another's tool has the bare name.
 func (t *trial) addressed(server string, r request) request {
 	tool, arguments := r.Params["name"].(string), maps.Clone(r.Params["arguments"].(object))
 	arguments["node_id"] = nodeName
-	for other, answers := range t.reference {
-		if other != server && toolsByName(answers.Answers[0])[tool] != nil {
-			return call(server+"_"+tool, arguments)
-		}
+	if prefixed := server + "_" + tool; slices.Contains(t.node.Tools, prefixed) {
+		return call(prefixed, arguments)
 	}
 	return call(tool, arguments)
 }
