@@ -197,6 +197,7 @@ func (b *Broker) wireMonitoring() {
 	b.doctor = &doctor.Doctor{
 		Version: c.Version, DataDir: c.DataDir, Fleet: b.fleet, Plugins: b.plugins, Audit: b.audit,
 		MaxRequest: c.Limits.RequestBytes, PluginQuota: c.Limits.PluginBytes, Resolver: c.Resolver,
+		Tools: func() toolset.Set { return b.calls.Tools.For(b.credentials.Local()) },
 		Network: doctor.Network{
 			Edge: b.edge, Addr: b.edge.Listener.Addr(), OwnCA: b.edge.OwnCA,
 			QUIC: b.edge.UDP != nil, Redirects: b.edge.Redirects != nil, Forwarded: edge.Forwarded, Hops: edge.Hops,
@@ -223,16 +224,17 @@ func (b *Broker) wireManagement() (err error) {
 		Documents: c.ClientDocuments,
 		TTLs:      authn.TokenTTLs{Access: c.Timing.AccessTokenTTL, Grace: c.Timing.RefreshGrace},
 	})
+	calls := trend.New()
+	b.audit.Observe(calls.Count)
 	management := &admin.Service{
 		Fleet: b.fleet, Credentials: b.credentials, Owner: b.owner, Calls: b.calls, Approvals: b.approvals,
-		Plugins: b.plugins, Audit: b.audit, Doctor: b.doctor.Run, PublicURL: b.URL(), CAPin: b.edge.CAPin,
+		Plugins: b.plugins, Audit: b.audit, Trend: calls, Doctor: b.doctor.Run, PublicURL: b.URL(),
+		CAPin: b.edge.CAPin,
 	}
 	b.api = &api.API{
 		Admin: management, Calls: b.calls, Fleet: b.fleet, BrokerID: b.id(), Log: c.Log, Limits: b.requests,
 		OpenAPI: func() []byte { return OpenAPI(c.BundledOperations) },
 	}
-	calls := trend.New()
-	b.audit.Observe(calls.Count)
 	b.console = console.New(console.Options{
 		Admin: management, Calls: b.calls, Owner: b.owner, OAuth: b.oauth, Edge: b.edge, Trend: calls,
 		Limits: b.requests, Version: c.Version, PublicURL: b.URL(), Timeout: c.Timing.PageTimeout,

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/internal/hostcore"
@@ -53,8 +54,8 @@ func Main(p Program) {
 	cliutil.AddJSONFlag(root)
 	root.AddCommand(
 		p.serveCommand(), p.demoCommand(), p.openAPICommand(), healthCommand(), doctorCommand(), auditCommand(),
-		pairCommand(), nodeCommand(), taskCommand(), skillCommand(), mcpCommand(), callCommand(), pluginCommand(),
-		adminCommand(), tokenCommand(), grantCommand(), approvalCommand(),
+		pairCommand(), nodeCommand(), taskCommand(), skillCommand(), mcpCommand(), toolCommand(), callCommand(),
+		pluginCommand(), adminCommand(), tokenCommand(), grantCommand(), approvalCommand(),
 		backupCommand(), restoreCommand(), archiveServiceCommand(),
 	)
 	root.AddCommand(p.Commands...)
@@ -119,15 +120,18 @@ func Names[T any](route api.Route[api.None, T], member string, args ...string) f
 func addCompletions(root *cobra.Command, bundled Completions) {
 	nodes := Names(api.ListNodes, "nodes")
 	tokens := Names(api.ListTokens, "tokens")
-	tools := Names(api.ListTools, "tools")
+	tools := Names(api.ListCatalog, "tools")
 	all := Completions{
 		"NODE": nodes, "--node": nodes, "TOKEN": tokens, "--who": tokens, "TOOL": tools, "--tool": tools,
 		"PLUGIN": Names(api.ListPlugins, "plugins"), "GRANT": grantIDs,
+		"CREDENTIAL":   func(c *Context) []string { return append(tokens(c), grantIDs(c)...) },
 		"--permission": permissionNames, "--without": permissionNames,
 		"SERVER": func(c *Context) []string { return Names(api.GetNode, "servers", c.Args[0])(c) },
 	}
 	maps.Copy(all, bundled)
-	sources := map[string]cliutil.Names{"--log-level": cliutil.LogLevels}
+	sources := map[string]cliutil.Names{
+		"--log-level": cliutil.LogLevels, "--list": cliutil.OneOf(authz.FullList, authz.CompactList),
+	}
 	for placeholder, list := range all {
 		sources[placeholder] = func(ctx context.Context, args []string) []string {
 			return list(newContext(ctx, root, args))

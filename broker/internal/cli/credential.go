@@ -147,6 +147,9 @@ func tokenRow(token authn.Token, known []fleet.Info) []string {
 	if token.Approve {
 		tools += " (with approval)"
 	}
+	if token.List == authz.CompactList {
+		tools += " (compact list)"
+	}
 	for _, permission := range token.Permissions {
 		tools += " +" + permission
 	}
@@ -182,6 +185,8 @@ func (f *scopeFlags) add(cmd *cobra.Command) {
 		"allow only this tool, or a `pattern` such as 'read_*'; '!wipe' excludes (repeatable)")
 	flags.BoolVar(&f.ReadOnly, "read-only", false, "allow only tools that their node marks as read-only")
 	flags.BoolVar(&f.Approve, "approve", false, `hold each destructive call until "nexusd approval allow"`)
+	flags.StringVar(&f.List, "list", "",
+		"the `kind` of tool list: full (a new token's), or compact, with only the fleet tools and featured tools")
 	flags.StringSliceVar(&f.Permissions, "permission", nil,
 		"grant a plugin's permission, as `PLUGIN.NAME`, such as recall.read or recall.write (repeatable)")
 	flags.StringSliceVar(&f.without, "without", nil,
@@ -203,7 +208,7 @@ func (f *scopeFlags) read(cmd *cobra.Command) (time.Time, error) {
 	// An unset shell variable must not turn into a credential for everything.
 	for flag, empty := range map[string]bool{
 		"node": len(f.Nodes) == 0, "tool": len(f.Tools) == 0, "without": len(f.without) == 0,
-		"expires": f.expires == "",
+		"expires": f.expires == "", "list": f.List == "",
 	} {
 		if empty && cmd.Flags().Changed(flag) {
 			return time.Time{}, fmt.Errorf("--%s is empty; give it a value, or leave it out", flag)
@@ -219,7 +224,7 @@ func (f *scopeFlags) change(cmd *cobra.Command) (admin.ScopeChange, error) {
 	expires, err := f.read(cmd)
 	change := admin.ScopeChange{
 		Nodes: f.Nodes, AllNodes: f.allNodes, Tools: f.Tools, AllTools: f.allTools, Permissions: f.Permissions,
-		Without: f.without, ExpiresAt: expires, NeverExpires: strings.EqualFold(f.expires, never),
+		List: f.List, Without: f.without, ExpiresAt: expires, NeverExpires: strings.EqualFold(f.expires, never),
 	}
 	if cmd.Flags().Changed("read-only") {
 		change.ReadOnly = &f.ReadOnly

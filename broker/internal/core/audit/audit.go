@@ -60,8 +60,14 @@ type Record struct {
 	DurationMS   float64 `json:"duration_ms,omitzero"`
 	RequestBytes int64   `json:"request_bytes,omitzero"`
 	ResultBytes  int64   `json:"result_bytes,omitzero"`
-	// Listed is the name on /mcp of the tool that an allowed call reached, by whatever name. Only observers see it.
-	Listed string `json:"-"`
+	// Listed is the tool of /mcp that an allowed call reached, by whatever name. Only observers see it.
+	Listed ToolKey `json:"-"`
+}
+
+// ToolKey identifies a tool of /mcp across renames: a node's by its listing, and a central one by its name.
+type ToolKey struct {
+	Listing uint64
+	Central string
 }
 
 // Failed reports whether the outcome is a failure.

@@ -5,6 +5,7 @@ import (
 	"crypto/hmac"
 	"encoding/hex"
 	"errors"
+	"net/url"
 	"slices"
 	"strconv"
 	"strings"
@@ -49,6 +50,13 @@ type Grant struct {
 
 // ForOneServer reports whether the grant is for a single server's endpoint.
 func (g Grant) ForOneServer() bool { return isOneServer(g.Resource) }
+
+// Server returns the node and the server of a grant that is ForOneServer.
+func (g Grant) Server() (nodeID, name string) {
+	segments := strings.Split(g.Resource, "/") // of /nodes/NODE/SERVER/mcp
+	name, _ = url.PathUnescape(segments[3])    // the broker has escaped it
+	return segments[2], name
+}
 
 // IsGrantID tells a grant's id from that of any other credential.
 func IsGrantID(id string) bool { return strings.HasPrefix(id, grantIDPrefix) }

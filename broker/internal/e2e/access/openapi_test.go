@@ -129,6 +129,7 @@ func TestTheAPIDescriptionIsTrue(t *testing.T) {
 		`PATCH /v1/nodes/{node} < {"add_tags":["lab"]}`,
 		`POST /v1/nodes/{node}/mcp < {"name":"x","command":"true","enabled":false}`,
 		`PUT /v1/nodes/{node}/mcp/{server}/env/{key} < {"value":"v"}`, `POST /v1/tools/{tool}/call < {}`,
+		`PATCH /v1/tools/{tool} < {"featured":true}`, `GET /v1/tools/preview/{credential}`,
 		`POST /v1/doctor < {"wait_ms":60000}`,
 		`POST /v1/plugins/{plugin}/{action}`,
 		`PATCH /v1/plugins/{plugin}/settings < {"model":"m"}`, `POST /v1/vector/test`,

@@ -176,7 +176,7 @@ func TestAToolsFormSendsWhatWasTypedAndEscapesANodesText(t *testing.T) {
 
 	for _, page := range []string{
 		"", "/tools", "/tools/echo", "/activity", "/nodes", "/nodes/" + n.NodeID, "/access", "/access/token",
-		"/pair/arrivals",
+		"/pair/arrivals", "/tool-preview",
 	} {
 		shown := web.Get("/console" + page)
 		shown.Contains(t, http.StatusOK, "&lt;i x=")

@@ -30,7 +30,9 @@ func TestTheShellCompletesNames(t *testing.T) {
 		"nexusd plugin config ''": "alpha :4",
 		"nexusd call ec":          "echo :4", "nexusd mcp env list laptop ''": "agentlink :4",
 		"nexusd plugin install ''": ":0", "nexusd recall import ''": ":16",
-		"agentlink run --transport q": "quic :4", "agentlink run --share ''": ":16",
+		"nexusd tool hide ec": "echo :4", "nexusd tool preview e": "everything :4",
+		"nexusd token create t --list c": "compact :4",
+		"agentlink run --transport q":    "quic :4", "agentlink run --share ''": ":16",
 		"agentlink status --state-dir ''": ":16", "agentlink run -- cat ''": ":0",
 	} {
 		check.Equal(t, line, offered(line), want)

@@ -23,7 +23,7 @@ import (
 )
 
 // firstFormat has the first format of each entry of recordKinds that format 1 lacks.
-var firstFormat = map[string]int{"receipts of imports": 2, "deleted sessions": 2}
+var firstFormat = map[string]int{"receipts of imports": 2, "deleted sessions": 2, "curated tools": 2}
 
 // recordKinds has every kind of record: how a broker is made to store it, and how a later one proves that it still
 // works. The steps run in this order. What make learns, such as a secret, reaches use through archivedBroker.secrets.
@@ -45,6 +45,7 @@ var recordKinds = []struct {
 			d.WithToken(d.secrets["narrow token"]).ToolNames(), "agentdock_context chatter counts")
 		check.Contains(d.T, d.Sh("nexusd token list --json"), `"expires_at": "21`)
 	}},
+	{"curated tools", makeCuration, useCuration},
 	{"sessions", func(d *archivedBroker) {
 		session := d.AtServer("n", "s").Initialize("{}")
 		check.Contains(d.T, d.AtServer("n", "s").PostMCP(
@@ -162,6 +163,19 @@ func useNodes(d *archivedBroker) {
 	ad.Connect()
 	d.checkCall("echo", `{"node_id":"dock","say":"hello"}`, "hello")
 	d.Callback(ad.Client, "POST /v1/private-notes/status", "{}", 200)
+}
+
+func makeCuration(d *archivedBroker) {
+	d.secrets["compact token"] = d.NewToken("brief --list compact --tool ask --tool recall_search")
+	d.Sh("nexusd tool rename ask cross_examine && nexusd tool describe cross_examine 'Asks me.' && " +
+		"nexusd tool feature cross_examine && nexusd tool feature recall_search && nexusd tool hide sample")
+}
+
+func useCuration(d *archivedBroker) {
+	brief := d.WithToken(d.secrets["compact token"])
+	check.Equal(d.T, "a compact list", brief.ToolNames(), "agentdock_context recall_search cross_examine")
+	check.Contains(d.T, brief.ListTools(), "Asks me.")
+	check.Contains(d.T, d.Call("sample", `{"node_id":"n"}`).Body, "UNKNOWN_TOOL")
 }
 
 func makeOwner(d *archivedBroker) {

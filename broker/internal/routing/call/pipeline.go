@@ -116,9 +116,9 @@ func (p *Pipeline) authorize(c *state) error {
 		return err
 	}
 	if c.tool != nil {
-		c.record.Listed = c.tool.Name
+		c.record.Listed.Listing = c.tool.ID
 	} else if c.Endpoint.IsFleet() {
-		c.record.Listed = c.Tool
+		c.record.Listed.Central = c.Tool
 	}
 	if c.Authorized != nil {
 		c.Authorized(permit)

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
@@ -35,15 +36,12 @@ func (e Entry) Definition() mcp.Object {
 	return e.merged.definition()
 }
 
-// Names returns all the names that the tool has had, the present one first.
-func (e Entry) Names() []string {
-	names := []string{e.Name}
-	if e.central == nil {
-		for _, naming := range e.merged.first().Former {
-			names = append(names, naming.Name)
-		}
+// Key is the tool's in audit records.
+func (e Entry) Key() audit.ToolKey {
+	if e.central != nil {
+		return audit.ToolKey{Central: e.Name}
 	}
-	return names
+	return audit.ToolKey{Listing: e.merged.first().ID}
 }
 
 // Entries returns the built-in tools, the plugins', and then the nodes' by name, hidden and withheld ones too.

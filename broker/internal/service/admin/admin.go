@@ -19,6 +19,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/service/trend"
 	"github.com/nexusd/nexusd/internal/diag"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
@@ -34,6 +35,7 @@ type Service struct {
 	Approvals   *approval.Queue
 	Plugins     *pluginhost.Host
 	Audit       *audit.Log
+	Trend       *trend.Trend
 	// Doctor checks the broker, and waits so long where a fault shows only as silence.
 	Doctor    func(ctx context.Context, wait time.Duration) (diag.Report, error)
 	PublicURL string

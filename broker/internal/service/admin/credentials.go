@@ -1,7 +1,9 @@
 package admin
 
 import (
+	"cmp"
 	"reflect"
+	"strings"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
@@ -14,6 +16,22 @@ func (s *Session) Tokens() []authn.Token { return s.parts.Credentials.Tokens() }
 
 // Grants lists the OAuth grants.
 func (s *Session) Grants() []authn.Grant { return s.parts.Credentials.Grants() }
+
+// Credential finds a token or a grant by its id, or a token by its name.
+func (s *Session) Credential(idOrName string) (authn.Grant, error) {
+	for _, grant := range s.Grants() {
+		if grant.ID == idOrName {
+			return grant, nil
+		}
+	}
+	for _, token := range s.Tokens() {
+		if token.ID == idOrName || strings.EqualFold(token.Name, idOrName) {
+			return authn.Grant{Token: token}, nil
+		}
+	}
+	return authn.Grant{}, fault.New(fault.NotFound, "No token or grant has that id or name. "+
+		`It may have been revoked. "nexusd token list" and "nexusd grant list" show them.`)
+}
 
 // TokenRequest asks for an MCP token. Its Nodes may be names.
 type TokenRequest struct {
@@ -99,6 +117,8 @@ type ScopeChange struct {
 	AllTools bool     `json:"all_tools,omitempty"`
 	ReadOnly *bool    `json:"read_only,omitempty"`
 	Approve  *bool    `json:"approve,omitempty"`
+	// List is "full" or "compact".
+	List string `json:"list,omitempty"`
 	// Permissions adds to those that it has. Without takes some away, and wins.
 	Permissions  []string  `json:"permissions,omitempty"`
 	Without      []string  `json:"without,omitempty"`
@@ -119,7 +139,7 @@ func (c ScopeChange) check() error {
 	case c.AllNodes && c.Nodes != nil, c.AllTools && c.Tools != nil, c.NeverExpires && !c.ExpiresAt.IsZero():
 		return fault.New(fault.InvalidArgument, "The request both sets and lifts the limit on nodes, tools or time.")
 	}
-	return authz.ScopeSpec{Tools: c.Tools}.Check()
+	return authz.ScopeSpec{Tools: c.Tools, List: c.List}.Check()
 }
 
 func (s *Session) newEdit(change ScopeChange) (authn.Edit, error) {
@@ -143,6 +163,7 @@ func (s *Session) newEdit(change ScopeChange) (authn.Edit, error) {
 		if change.Approve != nil {
 			scope.Approve = *change.Approve
 		}
+		scope.List = cmp.Or(change.List, scope.List)
 		if change.NeverExpires || !change.ExpiresAt.IsZero() {
 			*expires = change.ExpiresAt
 		}

@@ -23,6 +23,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
+	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/internal/diag"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -42,6 +43,7 @@ const (
 	proxyCheck       diag.Check = "proxy"
 	diskCheck        diag.Check = "disk"
 	pluginCheck      diag.Check = "plugins"
+	toolCheck        diag.Check = "tools"
 	nodeCheck        diag.Check = "nodes"
 )
 
@@ -76,6 +78,8 @@ type Doctor struct {
 	Plugins                 *pluginhost.Host
 	Audit                   *audit.Log
 	MaxRequest, PluginQuota int64
+	// Tools returns those of a credential for everything.
+	Tools func() toolset.Set
 	// Resolver defaults to the system's.
 	Resolver diag.Resolver
 
@@ -101,6 +105,7 @@ func (d *Doctor) Run(ctx context.Context, wait time.Duration) (diag.Report, erro
 		findings{d.describe(), checkCertificate(d.Network)}, outside,
 		findings{checkDisk(d.DataDir)}, checkClock(lastWrite(d.Audit), nodes.offsets),
 		checkPlugins(d.Plugins.List(), d.PluginQuota), nodes.findings(),
+		checkToolLists(d.Tools()), checkToolChanges(d.Fleet.ToolChanges()),
 	), ctx.Err()
 }
 

@@ -19,7 +19,7 @@ func hourOf(at time.Time) uint32 { return uint32(at.Unix() / 3600) }
 
 // countTool counts a call that asked questions only in its last round.
 func (t *Trend) countTool(record *audit.Record, ended time.Time) {
-	if record.Listed == "" || record.Outcome == audit.InputRequired {
+	if record.Listed == (audit.ToolKey{}) || record.Outcome == audit.InputRequired {
 		return
 	}
 	ring, ok := t.tools.Get(record.Listed)
@@ -35,16 +35,14 @@ func (t *Trend) countTool(record *audit.Record, ended time.Time) {
 	counted.calls++
 }
 
-// ToolCalls counts the calls of the tool that has had these names, in this hour and the 23 before it.
-func (t *Trend) ToolCalls(now time.Time, names []string) (calls int) {
+// ToolCalls counts a tool's calls in this hour and the 23 before it.
+func (t *Trend) ToolCalls(now time.Time, tool audit.ToolKey) (calls int) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for _, name := range names {
-		if ring, ok := t.tools.Peek(name); ok {
-			for _, counted := range ring {
-				if counted.hour+hours > hourOf(now) {
-					calls += int(counted.calls)
-				}
+	if ring, ok := t.tools.Peek(tool); ok {
+		for _, counted := range ring {
+			if counted.hour+hours > hourOf(now) {
+				calls += int(counted.calls)
 			}
 		}
 	}

@@ -53,12 +53,12 @@ type Trend struct {
 
 	mu    sync.Mutex
 	ring  [minutes]*Period
-	tools *simplelru.LRU[string, *toolCalls] // by name on /mcp
+	tools *simplelru.LRU[audit.ToolKey, *toolCalls]
 }
 
 // New begins to count.
 func New() *Trend {
-	tools, _ := simplelru.NewLRU[string, *toolCalls](maxTools, nil) // fails only for a size below 1
+	tools, _ := simplelru.NewLRU[audit.ToolKey, *toolCalls](maxTools, nil) // fails only for a size below 1
 	return &Trend{Began: time.Now(), tools: tools}
 }
 

@@ -54,7 +54,7 @@ var ownRoutes = Routes{
 		ListTokens, CreateToken, EditToken, RevokeToken, ListGrants, EditGrant, RevokeGrant,
 		ListApprovals, AllowCall, DenyCall, GetOwner, ResetOwner, EndSignIn,
 	},
-	"tools":   {ListTools, CallTool},
+	"tools":   {ListTools, CallTool, ListCatalog, EditTool, ListToolChanges, AcceptTool, PreviewTools},
 	"plugins": {ListPlugins, InstallPlugin, GetPlugin, RemovePlugin, ControlPlugin, GetSettings, ChangeSettings},
 	"broker":  {ListAudit, RunDoctor, GetOpenAPI},
 	"link":    {PairNode, GetLinkStatus, LinkAgentlink, LinkAgentDock, ProbeLink},

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
-	"slices"
 	"strings"
 	"time"
 
@@ -90,20 +89,8 @@ func createToken(r *request) error {
 // keepExpiry is the value of the field "life" that leaves the expiry alone.
 const keepExpiry = "keep"
 
-func (r *request) findCredential(id string) (authn.Grant, error) {
-	all := r.admin.Grants()
-	for _, token := range r.admin.Tokens() {
-		all = append(all, authn.Grant{Token: token})
-	}
-	at := slices.IndexFunc(all, func(grant authn.Grant) bool { return grant.ID == id })
-	if at < 0 {
-		return authn.Grant{}, fault.New(fault.NotFound, "This token or grant has been revoked, or has ended.")
-	}
-	return all[at], nil
-}
-
 func showCredential(r *request) error {
-	grant, err := r.findCredential(r.PathValue("id"))
+	grant, err := r.admin.Credential(r.PathValue("id"))
 	if err != nil {
 		return err
 	}
@@ -121,7 +108,7 @@ func showCredential(r *request) error {
 
 // editCredential sends only what differs from the form as it was opened, so that it undoes no other edit.
 func editCredential(r *request) error {
-	grant, err := r.findCredential(r.PathValue("id"))
+	grant, err := r.admin.Credential(r.PathValue("id"))
 	if err != nil {
 		return err
 	}
@@ -131,7 +118,7 @@ func editCredential(r *request) error {
 	}
 	form := readScopeForm(r.PostForm)
 	if grant.ForOneServer() { // its form has no such fields
-		form.Nodes, form.Permissions = was.Nodes, was.Permissions
+		form.Nodes, form.Permissions, form.Compact = was.Nodes, was.Permissions, was.Compact
 	}
 	change, err := form.changeFrom(was)
 	if err := cmp.Or(err, r.admit(&change)); err != nil {
@@ -210,7 +197,7 @@ func (r *request) choiceName() string {
 // keepChoice lets the page show the choice again after a sign-in, a reload or the Back button.
 func keepChoice(r *request) {
 	fields := url.Values{}
-	for _, name := range []string{"level", "reach", "node", "more_nodes", "permission", "tools", "life"} {
+	for _, name := range []string{"level", "reach", "node", "more_nodes", "permission", "tools", "list", "life"} {
 		fields[name] = r.PostForm[name]
 	}
 	kept := fields.Encode()
@@ -293,6 +280,7 @@ func allowGrant(r *request, authRequest *oauth.Request, form scopeForm) (callbac
 		form.Nodes = []string{authRequest.NodeID}
 		form.MoreNodes = ""
 		form.Permissions = nil
+		form.Compact = false
 	}
 	spec, err := form.spec()
 	if err != nil {

@@ -39,6 +39,8 @@ const (
 	accessPath   = homePath + "/access"
 	activityPath = homePath + "/activity"
 	toolsPath    = homePath + "/tools"
+	changesPath  = homePath + "/tool-changes"
+	previewPath  = homePath + "/tool-preview"
 	nodesPath    = homePath + "/nodes"
 	pairPath     = homePath + "/pair"
 	pluginsPath  = homePath + "/plugins"
@@ -111,7 +113,12 @@ func (c *Console) Register(mux *web.Mux) {
 	page(activityPath, showActivity, approvals)
 	page(activityPath+"/waiting", func(r *request) error { return r.show("waiting.html", nil) }, nil)
 	page(toolsPath, showTools, nil)
-	page(toolsPath+"/{tool}", showTool, actions{"call": callTool})
+	page(toolsPath+"/{tool}", showTool, actions{
+		"call": callTool, "save": saveTool,
+		"hide": switchTool, "unhide": switchTool, "feature": switchTool, "unfeature": switchTool,
+	})
+	page(changesPath, showToolChanges, actions{"accept": acceptToolChanges})
+	page(previewPath, showToolPreview, nil)
 	registerNodePages(page)
 	page(accountPath, showAccount,
 		actions{"password": changePassword, "end": endSignIn, "second-factor-off": disableSecondFactor})

@@ -46,6 +46,7 @@ func showOverview(r *request) error {
 		"Version": r.console.Version, "URL": r.console.PublicURL, "Began": r.console.Trend.Began,
 		"Certificate": r.console.certificate(), "Nodes": nodes, "Approvals": r.admin.Approvals(),
 		"Charts": r.console.charts(r.Query("period") == "day"), "Plugins": len(plugins),
+		"Tools": r.toolWarnings(),
 		"Failing": slices.DeleteFunc(plugins, func(p pluginhost.Info) bool {
 			return p.State == pluginhost.Running || p.State == pluginhost.Disabled
 		}),

@@ -35,7 +35,7 @@ const contentPolicy = "default-src 'none'; script-src 'nonce-%s'; connect-src 's
 
 // commandHint is an error's last sentence, if that names a command whose work a page does too.
 var commandHint = regexp.MustCompile(
-	`\. [^."]*"nexusd (?:node|token|grant|approval|plugin (?:list|enable)|admin sign-ins)[^"]*"[^."]*\.$`)
+	`\. [^."]*"nexusd (?:node|tool|token|grant|approval|plugin (?:list|enable)|admin sign-ins)[^"]*"[^."]*\.$`)
 
 // templates has each page, by its file's name, with the frame and the parts that pages share.
 var templates = sync.OnceValue(func() map[string]*template.Template {
@@ -201,8 +201,9 @@ func (c *Console) menu(path string) *menu {
 		single("Account & Sessions", accountPath), single("MCP Access", accessPath),
 		{"System & Nodes", []*tab{{"Nodes", nodesPath}, {"Pair device", pairPath}, {"Plugins", pluginsPath}}},
 	}}
+	tools := &entry{"Tools", []*tab{{"Tools", toolsPath}, {"Changes", changesPath}, {"Preview", previewPath}}}
 	m := &menu{Groups: []*group{
-		{"", []*entry{single("Overview", homePath), single("Tools", toolsPath), single("Activity", activityPath)}},
+		{"", []*entry{single("Overview", homePath), tools, single("Activity", activityPath)}},
 		shared,
 		{"On a node", []*entry{
 			single("Tasks", tasksPath), single("Skills", skillsPath), single("MCP servers", serversPath),

@@ -67,7 +67,8 @@ func TestTemplatesUseOnlyNamesThatExist(t *testing.T) {
 		view{}, nodeRequest{}, nodeList{}, nodePermission{}, object{}, state{}, summaryRegion{}, skillFile{},
 		credential{}, scopeForm{}, snippet{}, settingsForm{}, toolPage{}, rejectedTool{}, certificate{}, chart{},
 		admin.NewToken{}, admin.Pairing{}, approval.Call{}, audit.BrowseResult{}, owner.Summary{}, oauth.Request{},
-		pluginhost.Info{}, pluginhost.Offer{}, otp.Key{},
+		pluginhost.Info{}, pluginhost.Offer{}, otp.Key{}, toolChange{}, toolWarnings{}, previewedTool{},
+		admin.ToolPreview{},
 	} {
 		addNames(names, seen, reflect.TypeOf(shown))
 	}

@@ -1,6 +1,7 @@
 package console
 
 import (
+	"cmp"
 	"maps"
 	"net/url"
 	"slices"
@@ -35,7 +36,7 @@ const (
 // scopeForm is the state of the part "scope". It is both shown and granted, so the two cannot differ.
 type scopeForm struct {
 	Level, MoreNodes, Tools, Life string
-	SomeNodes                     bool
+	SomeNodes, Compact            bool
 	Nodes, Permissions            []string
 }
 
@@ -44,7 +45,7 @@ func readScopeForm(fields url.Values) scopeForm {
 	form := scopeForm{
 		Level: fields.Get("level"), Tools: fields.Get("tools"), Life: fields.Get("life"),
 		Nodes: fields["node"], MoreNodes: strings.TrimSpace(fields.Get("more_nodes")),
-		Permissions: without(fields["permission"], []string{""}),
+		Permissions: without(fields["permission"], []string{""}), Compact: fields.Get("list") == authz.CompactList,
 	}
 	if form.Level != levelFull && form.Level != levelApprove {
 		form.Level = levelRead
@@ -56,7 +57,7 @@ func readScopeForm(fields url.Values) scopeForm {
 // scopeFormOf returns the form that shows spec.
 func scopeFormOf(spec authz.ScopeSpec) scopeForm {
 	form := scopeForm{
-		Level: levelFull, Tools: strings.Join(spec.Tools, ", "),
+		Level: levelFull, Tools: strings.Join(spec.Tools, ", "), Compact: spec.List == authz.CompactList,
 		SomeNodes: len(spec.Nodes) > 0, Nodes: spec.Nodes, Permissions: spec.Permissions,
 	}
 	if spec.ReadOnly {
@@ -77,6 +78,9 @@ func (f scopeForm) spec() (authz.ScopeSpec, error) {
 	spec := authz.ScopeSpec{
 		Nodes: slices.Concat(f.Nodes, splitList(f.MoreNodes, ",")), Tools: splitList(f.Tools, ", \t\r\n"),
 		ReadOnly: f.Level == levelRead, Approve: f.Level == levelApprove, Permissions: f.Permissions,
+	}
+	if f.Compact {
+		spec.List = authz.CompactList
 	}
 	if f.SomeNodes && len(spec.Nodes) == 0 {
 		return spec, fault.New(fault.InvalidArgument, "Tick at least one machine or tag, or choose all machines.")
@@ -176,6 +180,9 @@ func (f scopeForm) changeFrom(was scopeForm) (change admin.ScopeChange, err erro
 	}
 	if f.Level != was.Level {
 		change.ReadOnly, change.Approve = &now.ReadOnly, &now.Approve
+	}
+	if f.Compact != was.Compact {
+		change.List = cmp.Or(now.List, authz.FullList)
 	}
 	if f.Life != keepExpiry {
 		change.ExpiresAt = f.expires()

@@ -12,11 +12,13 @@ import (
 	"strings"
 	"time"
 
+	"github.com/dustin/go-humanize"
+
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
-	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/internal/bounds"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -29,21 +31,24 @@ const (
 
 // tool is an entry of the catalogue, with what its definition says.
 type tool struct {
-	toolset.Entry
-	Description, Summary  string
+	admin.Tool
+	// Listed is the description that clients get.
+	Listed, Summary       string
+	Bytes                 int
 	ReadOnly, Destructive bool
 
 	definition mcp.Object
 }
 
-func describeTool(entry toolset.Entry) tool {
+func describeTool(entry admin.Tool) tool {
 	definition := entry.Definition()
 	hints := definition.Object("annotations")
 	description := definition.Text("description")
 	summary, _, _ := strings.Cut(strings.Replace(description, ". ", ".\n", 1), "\n")
 	readOnly := hints.Flag("readOnlyHint")
 	return tool{
-		Entry: entry, Description: description, Summary: catalog.Clip(summary, 160), definition: definition,
+		Tool: entry, Listed: description, Summary: catalog.Clip(summary, 160), definition: definition,
+		Bytes:    len(definition.JSON()),
 		ReadOnly: readOnly, Destructive: !readOnly && string(hints.Get("destructiveHint")) != "false",
 	}
 }
@@ -54,11 +59,17 @@ func (t tool) Where() string {
 	for _, node := range t.Nodes[:min(len(t.Nodes), maxNamedNodes)] {
 		names = append(names, node.Record().Name)
 	}
-	return cmp.Or(strings.Join(names, ", "), "The broker")
+	return cmp.Or(nameSome(names, len(t.Nodes)), "The broker")
 }
 
-// Unnamed counts the nodes that Where leaves out.
-func (t tool) Unnamed() int { return max(len(t.Nodes)-maxNamedNodes, 0) }
+// nameSome names the first few of count nodes.
+func nameSome(names []string, count int) string {
+	names = names[:min(len(names), maxNamedNodes)]
+	if more := count - len(names); more > 0 {
+		return strings.Join(names, ", ") + " and " + humanize.Comma(int64(more)) + " more"
+	}
+	return strings.Join(names, ", ")
+}
 
 // rejectedTool is one reason, and the nodes that it holds for.
 type rejectedTool struct {
@@ -67,14 +78,24 @@ type rejectedTool struct {
 	Others int
 }
 
-func (r *request) tools() []toolset.Entry {
-	return r.console.Calls.Tools.Entries()
+// toolStates filter the catalogue, by the query's "state".
+var toolStates = map[string]func(admin.Tool) bool{
+	"featured": func(t admin.Tool) bool { return t.Featured },
+	"hidden":   func(t admin.Tool) bool { return t.Hidden },
+	"changed":  func(t admin.Tool) bool { return t.Changed },
+	"left-out": func(t admin.Tool) bool { return t.LeftOut },
+}
+
+var stateChoices = []choice{
+	{"", "All"}, {"featured", "Featured"}, {"hidden", "Hidden"}, {"changed", "Changed"}, {"left-out", "Left out"},
 }
 
 func showTools(r *request) error {
-	words := r.search()
-	unwanted := func(e toolset.Entry) bool { return !strings.Contains(strings.ToLower(e.Name), words) }
-	entries, pager := paginate(r, slices.DeleteFunc(r.tools(), unwanted), 50)
+	words, inState := r.search(), toolStates[r.Query("state")]
+	unwanted := func(t admin.Tool) bool {
+		return !strings.Contains(strings.ToLower(t.Name), words) || inState != nil && !inState(t)
+	}
+	entries, pager := paginate(r, slices.DeleteFunc(r.admin.Tools(), unwanted), 50)
 	var shown []tool
 	for _, entry := range entries {
 		shown = append(shown, describeTool(entry))
@@ -83,6 +104,7 @@ func showTools(r *request) error {
 	return r.show("tools.html", map[string]any{
 		"Tools": shown, "Pager": pager, "Rejected": reasons[:min(len(reasons), maxRejected)],
 		"MoreRejected": max(len(reasons)-maxRejected, 0), "HasNodes": len(r.admin.Nodes()) > 0,
+		"Warnings": r.toolWarnings(), "States": stateChoices,
 	})
 }
 
@@ -115,16 +137,15 @@ type toolPage struct {
 }
 
 func findToolPage(r *request) (toolPage, error) {
-	entries := r.tools()
-	at := slices.IndexFunc(entries, func(e toolset.Entry) bool { return e.Name == r.PathValue("tool") })
+	entry, err := r.admin.Tool(r.PathValue("tool"))
 	chosen := chosenNode(r)
 	switch {
-	case at < 0 && chosen != "":
+	case err != nil && chosen != "":
 		return toolPage{}, r.errNodeGone(chosen)
-	case at < 0:
-		return toolPage{}, fault.New(fault.UnknownTool, "No node or plugin has a tool of that name.")
+	case err != nil:
+		return toolPage{}, err
 	}
-	t := toolPage{tool: describeTool(entries[at])}
+	t := toolPage{tool: describeTool(entry)}
 	t.Fields = fieldsOf(t.definition.Object("inputSchema"))
 	slices.SortStableFunc(t.Fields, func(a, b field) int { return t.rank(a) - t.rank(b) })
 	for i := range t.Fields {
