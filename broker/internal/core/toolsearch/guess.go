@@ -16,8 +16,8 @@ const (
 	maxTypoBytes = 20
 )
 
-// guess finds the terms that an unknown word may be the beginning or a misspelling of. Its cost does not grow with
-// the vocabulary.
+// guess finds the terms that an unknown word may begin, join or misspell. Its cost does not grow with the
+// vocabulary.
 func (ix *Index) guess(word string, found func(t *term, weight float32)) {
 	if len(word) >= minPrefixBytes {
 		at, _ := slices.BinarySearch(ix.sorted, word)
@@ -30,6 +30,12 @@ func (ix *Index) guess(word string, found func(t *term, weight float32)) {
 	if len(word) < minTypoBytes || len(word) > maxTypoBytes ||
 		strings.ContainsFunc(word, func(r rune) bool { return r < 'a' || r > 'z' }) {
 		return
+	}
+	for at := minPrefixBytes; at <= len(word)-minPrefixBytes; at++ { // "keypress" is "key press"
+		if head, tail := ix.spellings[word[:at]], ix.spellings[word[at:]]; head != nil && tail != nil {
+			found(head, correctionWeight)
+			found(tail, correctionWeight)
+		}
 	}
 	edited := make([]byte, 0, maxTypoBytes+1)
 	try := func(head, middle, tail string) {

@@ -76,6 +76,7 @@ func TestTheRightToolIsFirst(t *testing.T) {
 		{"its description", "barcode", "manage"},
 		{"a beginning", "brightn", "set_light"},
 		{"a missing letter", "temperture", "set_climate"},
+		{"words run together", "lightbrightness", "set_light"},
 		{"swapped letters", "reactoin", "addReaction"},
 		{"full-width letters", "ＥＭＡＩＬ", "send_email"},
 		{"neighbouring characters", "天气", "yubao"},
