@@ -109,7 +109,7 @@ func (p *parser) readPiece(piece string) {
 	// A query that starts with a quotation mark is no quotation within a request.
 	quoted := p.quoted || len(p.words) > 0 && strings.ContainsRune(opening, first)
 	p.quoted = quoted && !strings.ContainsRune(closing, last)
-	piece = strings.Trim(piece, opening+closing)
+	piece = strings.TrimRight(strings.TrimLeft(piece, opening), closing)
 
 	kind, extension := kindOfValue(piece)
 	if kind != "" {
