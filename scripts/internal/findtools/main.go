@@ -8,6 +8,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"flag"
 	"fmt"
 	"os"
@@ -21,11 +22,8 @@ import (
 	"github.com/nexusd/nexusd/scripts/internal/script"
 )
 
-// The right tool must be in the first shortlist results for target percent of the untuned requests.
-const (
-	shortlist = 5
-	target    = 95
-)
+// shortlist is how many results a model is taken to read.
+const shortlist = 5
 
 // published are the servers that people use. The others of scripts/peers exist to test an SDK or a transport.
 var published = []string{
@@ -35,15 +33,15 @@ var published = []string{
 func main() { script.Main("find-tools", nil, run) }
 
 func run(ctx context.Context, _ []string) error {
-	showMisses := flag.Bool("misses", false, "print the misses of every set but the untuned one")
+	showMisses := flag.Bool("misses", false, "print the misses of every set but the untuned ones")
 	flag.Parse()
-	sets := []struct{ name, text string }{{"tuning", tuningSet}, {"untuned", untunedSet}}
+	sets := ownSets()
 	for _, path := range flag.Args() {
 		text, err := os.ReadFile(path)
 		if err != nil {
 			return err
 		}
-		sets = append(sets, struct{ name, text string }{path, string(text)})
+		sets = append(sets, set{name: path, text: string(text)})
 	}
 
 	var stack loopback.Stack
@@ -61,14 +59,13 @@ func run(ctx context.Context, _ []string) error {
 	fmt.Printf("%d tools\n\n| Set | Requests | First | In the first %d |\n|---|--:|--:|--:|\n", len(all), shortlist)
 	var failure error
 	for _, set := range sets {
-		untuned := set.text == untunedSet
-		s, err := broker.measure(ctx, parseSet(set.text), all, *showMisses && !untuned)
+		s, err := broker.measure(ctx, parseSet(set.text), all, *showMisses && set.least == 0)
 		if err != nil {
 			return fmt.Errorf("%s: %w", set.name, err)
 		}
 		fmt.Printf("| %s | %d | %.1f%% | %.1f%% |\n", set.name, s.requests, s.percent(s.first), s.percent(s.listed))
-		if untuned && s.percent(s.listed) < target {
-			failure = fmt.Errorf("the untuned set is below %d%%; see docs/internals/ranking.md", target)
+		if s.percent(s.listed) < set.least {
+			failure = errors.Join(failure, fmt.Errorf("the set %q is below %g%%", set.name, set.least))
 		}
 	}
 	return failure

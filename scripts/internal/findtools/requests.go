@@ -10,9 +10,22 @@ import (
 var (
 	//go:embed tuning.txt
 	tuningSet string
-	//go:embed untuned.txt
-	untunedSet string
+	//go:embed direct.txt
+	directSet string
+	//go:embed indirect.txt
+	indirectSet string
 )
+
+type set struct {
+	name, text string
+	// least is the percentage of its requests whose tool must be in the shortlist. A set that has one is not for
+	// tuning, so its misses are never shown.
+	least float64
+}
+
+func ownSets() []set {
+	return []set{{"tuning", tuningSet, 0}, {"untuned, direct", directSet, 95}, {"untuned, indirect", indirectSet, 92}}
+}
 
 // request is something that a person might ask for, and the listed names of the tools that are right for it.
 type request struct {

@@ -43,7 +43,7 @@ func ToolRequests() []string {
 	return []string{
 		"show me the files in my downloads folder",
 		"open a new ticket about the broken login page",
-		"tell the team that the meeting has moved",
+		"send the team a message that the meeting has moved",
 		"get rid of the old pictures",
 		"which customers placed an order last week",
 	}
