@@ -184,3 +184,16 @@ func TestAChangedToolWidensNoScope(t *testing.T) {
 		check.Contains(t, (<-held).Text(t), `s{"name":"wipe"`)
 	}
 }
+
+func TestAFilterShowsMoreOfAServersDescription(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t)
+	server := program("s", "disks", "wipe")
+	server.Description = "Disks. " + strings.Repeat("More. ", 50) + "The end."
+	b.NewNode("n", testbed.WithServers(server))
+	b.AwaitTools("agentdock_context wipe")
+	overview := b.Call("agentdock_context", "{}").Text(t)
+	check.Contains(t, overview, `"description":"Disks. More.`)
+	check.Lacks(t, overview, "The end.")
+	check.Contains(t, b.Call("agentdock_context", `{"filter":"n"}`).Text(t), "The end.")
+}

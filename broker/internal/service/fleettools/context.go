@@ -26,6 +26,7 @@ const (
 	maxContextTools    = 100 // of one node
 	maxContextServers  = 20
 	maxContextWarnings = 10
+	maxOverviewText    = 160
 )
 
 // partTimeout is how long one plugin or node may delay agentdock_context.
@@ -103,6 +104,9 @@ func (q contextQuery) run(ctx context.Context, tools toolset.Set) mcp.Raw {
 			continue
 		}
 		entry := describeNode(tools, node)
+		if q.Filter == "" {
+			entry.abridge()
+		}
 		entries = append(entries, entry)
 		// A node's own text may name tools that a narrowed caller does not see.
 		link, describes := node.Link.(fleet.SelfDescribing)
@@ -169,6 +173,15 @@ func describeNode(tools toolset.Set, node *fleet.Node) *nodeEntry {
 		entry.Error = "node is offline"
 	}
 	return entry
+}
+
+// abridge keeps the start of each server's description, which is often a whole manual. A filter shows more of it.
+func (e *nodeEntry) abridge() {
+	if local, ok := e.Context.(*nodeContext); ok {
+		for i, server := range local.DynamicMCP {
+			local.DynamicMCP[i].Description = catalog.Clip(server.Description, maxOverviewText)
+		}
+	}
 }
 
 func describeServers(set *catalog.Set, usable map[string]int, unrestricted bool) *nodeContext {
