@@ -115,7 +115,8 @@ type Node struct {
 	Online   bool
 	OS, Arch string
 	Tags     []string
-	// Tools are those that the plugin may call there for this caller.
+	// Tools are those that the plugin may call there for this caller, by their servers' own names where those are
+	// unambiguous on the node.
 	Tools []string
 }
 

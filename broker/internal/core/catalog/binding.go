@@ -75,7 +75,7 @@ func (c *Catalog) bind(set *Set, past []binding) {
 		}
 	}
 	all, unlock := c.lock()
-	(&binder{all, set, byKey, held}).assign()
+	(&binder{all, set, byKey, held, map[string]bool{}}).assign()
 	set.absent = c.stillAbsent(set, past)
 	all.count(set, 1)
 	unlock()
@@ -121,6 +121,8 @@ type binder struct {
 	past map[toolKey]binding
 	// held are the listings that belong to one of the node's servers.
 	held map[uint64]bool
+	// ownNames are those of the node's tools that have their listings, under whatever name.
+	ownNames map[string]bool
 }
 
 // assign tries each rule on all tools before the next, so that the order of servers matters only among new tools.
@@ -129,7 +131,7 @@ func (b *binder) assign() {
 		for i := range b.set.Tools {
 			if tool := &b.set.Tools[i]; tool.Listing == unlisted {
 				if listing := rule(tool); listing != nil {
-					tool.Listing, b.held[listing.ID] = listing, true
+					tool.Listing, b.held[listing.ID], b.ownNames[tool.Original] = listing, true, true
 				}
 			}
 		}
@@ -169,7 +171,7 @@ func (b *binder) moved(tool *Tool) *Listing {
 	case listing == nil:
 		return nil
 	case b.bound[listing.ID] > 1:
-		return b.create(b.set, tool, listing.renamed(b.freeName(tool.Server, tool.Original)))
+		return b.create(b.set, tool, listing.renamed(b.prefixedName(tool.Server, tool.Original)))
 	}
 	next := *listing
 	next.Identity = b.set.identity(tool)
@@ -178,12 +180,17 @@ func (b *binder) moved(tool *Tool) *Listing {
 
 // exact comes before fitted, so that "a.b" does not take the name of a tool "a_b".
 func (b *binder) exact(tool *Tool) *Listing {
-	if tool.Short != tool.Original || b.taken(tool.Original) {
+	if tool.Short != tool.Original || b.clashes(tool) {
 		return nil
 	}
 	return b.fitted(tool)
 }
 
 func (b *binder) fitted(tool *Tool) *Listing {
-	return b.create(b.set, tool, &Listing{Naming: b.freeName(tool.Server, tool.Original)})
+	if b.clashes(tool) {
+		return b.create(b.set, tool, &Listing{Naming: b.prefixedName(tool.Server, tool.Original)})
+	}
+	return b.create(b.set, tool, &Listing{Naming: b.freeName(tool.Original)})
 }
+
+func (b *binder) clashes(tool *Tool) bool { return b.taken(tool.Original) || b.ownNames[tool.Original] }

@@ -144,7 +144,7 @@ func (all *listings) rename(listing *Listing, name string) (changed []*Listing, 
 	case len(listing.Former) >= maxRenames:
 		return nil, fault.New(fault.InvalidArgument, "A tool can be renamed %d times at most.", maxRenames)
 	case holder != nil:
-		changed = append(changed, holder.renamed(all.freeName(holder.FirstServer, name)))
+		changed = append(changed, holder.renamed(all.prefixedName(holder.FirstServer, name)))
 	}
 	return append(changed, listing.renamed(Naming{Name: name, Full: name})), nil
 }

@@ -156,12 +156,13 @@ func (all *listings) create(set *Set, tool *Tool, listing *Listing) *Listing {
 
 func (all *listings) taken(name string) bool { return all.uses[name] > 0 || all.reserved(name) }
 
-// freeName returns a tool's own name or, if another has that, SERVER_TOOL.
-func (all *listings) freeName(server, own string) Naming {
-	full := own
-	if all.taken(full) {
-		full = serverPrefix(server) + own
-	}
+// prefixedName returns SERVER_TOOL, made free.
+func (all *listings) prefixedName(server, own string) Naming {
+	return all.freeName(serverPrefix(server) + own)
+}
+
+// freeName fits a name to clients, and adds a hash if it is taken.
+func (all *listings) freeName(full string) Naming {
 	name := fitToolName(full, all.taken)
 	if all.taken(full) {
 		full = name

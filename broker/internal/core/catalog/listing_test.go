@@ -166,6 +166,23 @@ func TestFormat1NamesStayAndSplitByAge(t *testing.T) {
 	}
 }
 
+func TestATakenNameStillReachesItsToolOnItsNode(t *testing.T) {
+	c := &Catalog{MaxTools: 100}
+	node := func(program string) []wire.Server {
+		return servers(serverOf("a", program, "disk.wipe", "both"), serverOf("b", "other", "both"))
+	}
+	set := c.Adopt([][]wire.Server{node("first"), node("second")})[1]
+	for name, own := range map[string]string{"disk.wipe": "disk.wipe", "disk_wipe": "disk.wipe", "a_both": "both"} {
+		tool := set.FindOriginal("a", own)
+		check.Equal(t, name, tool.Name != name && set.Find(name) == tool, true)
+	}
+	check.Equal(t, "an ambiguous name", set.Find("both") == nil, true)
+	check.Equal(t, "for plugins", set.PlainName(set.Find("disk.wipe"))+" "+set.PlainName(set.Find("b_both")),
+		"disk_wipe b_both")
+	set = c.Build(append(node("second"), serverOf("c", "third", "both")), set)
+	check.Equal(t, "a later clash", set.FindOriginal("c", "both").Name, "c_both")
+}
+
 func TestRenaming(t *testing.T) {
 	c := &Catalog{MaxTools: 100, Reserved: []string{"fleet_call"}}
 	a, b := serverOf("a", "p", "wipe", "keep"), serverOf("b", "q", "wipe")

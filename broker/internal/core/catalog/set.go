@@ -38,6 +38,12 @@ type Tool struct {
 // Withheld reports whether the tool has changed, and waits for the owner.
 func (t *Tool) Withheld() bool { return t.Change != nil && t.Change.Withheld }
 
+// IsAlso reports whether a name is the tool's own, or one that it was listed under before.
+func (t *Tool) IsAlso(name string) bool {
+	was := func(former Naming) bool { return name == former.Name || name == former.Full }
+	return name == t.Original || name == t.Short || slices.ContainsFunc(t.Former, was)
+}
+
 // Available reports whether anyone may see and call the tool.
 func (t *Tool) Available() bool { return !t.Hidden && !t.Withheld() }
 
@@ -96,7 +102,7 @@ func (s *Set) All(yield func(*Tool) bool) {
 	}
 }
 
-// Find returns the tool with this listed or full name, or else the only one that has it as its own name, or nil.
+// Find returns the tool with this listed or full name, or else the only one that IsAlso named so, or nil.
 func (s *Set) Find(name string) *Tool {
 	byName := func(t Tool, name string) int { return cmp.Compare(t.Name, name) }
 	if i, found := slices.BinarySearchFunc(s.Tools, name, byName); found {
@@ -105,10 +111,9 @@ func (s *Set) Find(name string) *Tool {
 	var own *Tool
 	owners := 0
 	for i := range s.Tools {
-		switch tool := &s.Tools[i]; name {
-		case tool.Full:
+		if tool := &s.Tools[i]; name == tool.Full {
 			return tool
-		case tool.Original:
+		} else if tool.IsAlso(name) {
 			own = tool
 			owners++
 		}
@@ -117,6 +122,15 @@ func (s *Set) Find(name string) *Tool {
 		return nil
 	}
 	return own
+}
+
+// PlainName is the name by which a program would look for a tool on this node: its own if that reaches it, whatever
+// other nodes have and the owner calls it.
+func (s *Set) PlainName(tool *Tool) string {
+	if s.Find(tool.Short) == tool {
+		return tool.Short
+	}
+	return tool.Name
 }
 
 // FindOriginal returns the tool that a server has under this name, or nil.

@@ -23,7 +23,7 @@ type nodeTarget struct {
 	server string
 }
 
-// resolveNode finds the node that the argument node_id names, or else the only one that has the tool, and the tool on it.
+// resolveNode finds the tool on the node that the argument node_id names, or else on the only one that has it.
 func resolveNode(nodes *fleet.Fleet, c *state) nodeTarget {
 	var t nodeTarget
 	if c.Node != nil {

@@ -11,8 +11,8 @@ import (
 )
 
 const (
-	// patience is how long clients wait for a server. Followers are told when it answers later.
-	patience = 5 * time.Second
+	// answerTimeout is how long clients wait for a server. Followers are told when it answers later.
+	answerTimeout = 5 * time.Second
 	// maxAsking servers are asked at a time. One that is slow gives up its turn after turnLength.
 	maxAsking  = 256
 	turnLength = 500 * time.Millisecond
@@ -91,12 +91,12 @@ func (d *Directory) refreshAll(method string, servers []Server) (running []*refr
 	return running
 }
 
-// await counts patience from each request's start, so that a server that hangs delays only the first clients.
+// await counts answerTimeout from each request's start, so that a server that hangs delays only the first clients.
 func (d *Directory) await(ctx context.Context, running []*refresh) {
 	for _, r := range running {
 		select {
 		case <-r.done:
-		case <-time.After(time.Until(r.began.Add(patience))):
+		case <-time.After(time.Until(r.began.Add(answerTimeout))):
 		case <-ctx.Done():
 			return
 		}

@@ -43,7 +43,7 @@ func describe(node *fleet.Node, offer *fleet.Offer, server catalog.Server) Serve
 	declared := mcp.AsObject(mcp.Raw(server.Capabilities))
 	return Server{
 		Node: node, Name: server.Name,
-		Program: programLabel(cmp.Or(mcp.AsObject(mcp.Raw(server.Info)).Text("name"), server.Name)),
+		Program: programLabel(server.Program),
 		Prompts: declared.Object("prompts") != nil,
 		// A node that announces views has no other resources, and those are served under their own URIs.
 		Resources:     declared.Object("resources") != nil && len(offer.Views) == 0,

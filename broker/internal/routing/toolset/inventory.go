@@ -147,14 +147,13 @@ func (s Set) OnlyProvider(name string) *fleet.Node {
 	return nil
 }
 
-// Providers returns the nodes on which the caller may use a listed tool, or else a tool with that name of its own;
-// or nil.
+// Providers returns the nodes on which the caller may use a listed tool, or else one that is also named so; or nil.
 func (s Set) Providers(name string) *Providers {
 	all := s.inventory()
 	if tool := all.byName[name]; tool != nil {
 		return &tool.Providers
 	}
-	if !slices.ContainsFunc(all.tools, func(t *mergedTool) bool { return t.first().Original == name }) {
+	if !slices.ContainsFunc(all.tools, func(t *mergedTool) bool { return t.first().IsAlso(name) }) {
 		return nil
 	}
 	var providers Providers

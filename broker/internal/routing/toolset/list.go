@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// maxCompactBytes bounds a compact list's definitions. With the notice and the reply around them, it is under 16 KB.
+	// maxCompactBytes bounds a compact list's definitions. With the notice and the reply, it is under 16 KB.
 	maxCompactBytes = 14_000
 	// maxEnumeration bounds a list of servers or tools within a text. Clients cut such texts at about 2 KB.
 	maxEnumeration = 1_000

@@ -46,7 +46,7 @@ func (all *inventory) newSearchIndex(s Set) *searchIndex {
 	for _, variant := range index.variants {
 		names := []string{variant.Name}
 		if variant.tool != nil {
-			names = append(names, variant.tool.Full, variant.tool.Original)
+			names = append(names, variant.tool.Full, variant.tool.Original, variant.tool.Short)
 		}
 		for _, name := range slices.Compact(slices.Sorted(slices.Values(names))) {
 			index.byName[name] = append(index.byName[name], variant)

@@ -122,10 +122,10 @@ func (s Set) Tools(node *fleet.Node) iter.Seq[*catalog.Tool] {
 	}
 }
 
-// ListedAs returns the names under which the caller may use a node's tools that their servers call original.
-func (s Set) ListedAs(node *fleet.Node, original string) (names []string) {
+// ListedAs returns the names under which the caller may use a node's tools that are also named so.
+func (s Set) ListedAs(node *fleet.Node, name string) (names []string) {
 	for tool := range s.Tools(node) {
-		if tool.Original == original {
+		if tool.IsAlso(name) {
 			names = append(names, tool.Name)
 		}
 	}

@@ -73,11 +73,13 @@ func (b brokerView) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
 	tools := b.host.opts.Calls.Tools.For(principalOf(caller))
 	for _, node := range tools.Nodes() {
 		var names []string
-		for tool := range tools.Tools(node) {
-			names = append(names, tool.Name)
-		}
 		record := node.Record()
 		offer := node.Offer()
+		for tool := range offer.All {
+			if tool.Name != "" && tools.MayUse(tool) {
+				names = append(names, offer.PlainName(tool))
+			}
+		}
 		nodes = append(nodes, &pb.Node{
 			Id: node.ID, Name: record.Name, Online: node.Link.Status().Online, Os: offer.OS, Arch: offer.Arch,
 			Tags: record.Tags, Tools: names,
