@@ -3,8 +3,11 @@ package protocol
 import (
 	"fmt"
 	"net/http"
+	"net/http/httptest"
 	"strings"
 	"testing"
+
+	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/broker"
@@ -188,12 +191,15 @@ func TestAChangedToolWidensNoScope(t *testing.T) {
 func TestAFilterShowsMoreOfAServersDescription(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	server := program("s", "disks", "wipe")
-	server.Description = "Disks. " + strings.Repeat("More. ", 50) + "The end."
-	b.NewNode("n", testbed.WithServers(server))
-	b.AwaitTools("agentdock_context wipe")
+	manual := "Disks. " + strings.Repeat("More. ", 50) + "The end."
+	server := sdk.NewServer(&sdk.Implementation{Name: "disks"}, &sdk.ServerOptions{Instructions: manual})
+	web := httptest.NewServer(sdk.NewStreamableHTTPHandler(func(*http.Request) *sdk.Server { return server }, nil))
+	t.Cleanup(web.Close)
+	b.NewNode("n", testbed.WithServers(mcpconfig.Server{Name: "s", URL: web.URL}))
+	check.Eventually(t, "the whole description", func() bool {
+		return strings.Contains(b.Call("agentdock_context", `{"filter":"n"}`).Text(t), manual)
+	})
 	overview := b.Call("agentdock_context", "{}").Text(t)
 	check.Contains(t, overview, `"description":"Disks. More.`)
 	check.Lacks(t, overview, "The end.")
-	check.Contains(t, b.Call("agentdock_context", `{"filter":"n"}`).Text(t), "The end.")
 }
