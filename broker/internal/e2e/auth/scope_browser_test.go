@@ -11,6 +11,7 @@ import (
 	"github.com/chromedp/chromedp"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/browser"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
@@ -55,13 +56,14 @@ func TestInABrowserTheConsentPageSaysAndKeepsWhatIsChosen(t *testing.T) {
 	check.Lacks(t, tab.Text("main"), "all of this")
 
 	tab.Tick("All machines")
-	check.Equal(t, "back at all machines", chosenScope(tab), "read all")
+	check.Equal(t, "back at all machines", chosenScope(tab), "read all full")
 	tab.Fill("[name=tools]", "!wipe")
 	tab.Shows("Included where the tools above match it")
 	tab.Tick("Only some")
 	tab.Tick("nas")
 	tab.Set("#shared-recall", "recall.read", "[name=life]", "24h")
-	chosen := "read some " + nas + " !wipe recall.read 24h"
+	tab.Tick("Compact")
+	chosen := "read some " + nas + " !wipe recall.read compact 24h"
 	check.Equal(t, "the choice", chosenScope(tab), chosen)
 
 	signIns := must.Decode[[]struct{ ID string }](d.Sh("nexusd admin sign-ins --json"))
@@ -76,8 +78,12 @@ func TestInABrowserTheConsentPageSaysAndKeepsWhatIsChosen(t *testing.T) {
 	tab.Click("Allow")
 	granted := d.WithToken(app.Exchange(check.Receive(t, codes), "redirect_uri", redirect).Access)
 	grant := must.Decode[[]authn.Grant](d.Sh("nexusd grant list --json"))[0]
-	check.Equal(t, "the grant", must.Encode(grant.ScopeSpec),
-		`{"nodes":["`+nas+`"],"tools":["!wipe"],"read_only":true,"approve":false,"permissions":["recall.read"]}`)
+	check.Equal(t, "the grant", must.Encode(grant.ScopeSpec), must.Encode(authz.ScopeSpec{
+		Nodes: []string{nas}, Tools: []string{"!wipe"}, ReadOnly: true, Permissions: []string{"recall.read"},
+		List: authz.CompactList,
+	}))
+	check.Equal(t, "its list", granted.ToolNames(), "agentdock_context")
+	d.Sh("nexusd grant edit --list full " + grant.ID)
 	check.Equal(t, "Recall and Workflow",
 		must.Encode([]bool{granted.HasTool("recall_read"), granted.HasTool("workflow_template_manage")}),
 		"[true,false]")
@@ -95,7 +101,7 @@ func TestInABrowserTheOwnerEditsAToken(t *testing.T) {
 	tab.Shows("Tools: !wipe")
 	tab.Press("Edit")
 	tab.Shows("Edit agent", "Not included,")
-	check.Equal(t, "the form", chosenScope(tab), "full some "+nas+" !wipe keep")
+	check.Equal(t, "the form", chosenScope(tab), "full some "+nas+" !wipe full keep")
 	tab.Set("#shared-recall", "recall.read")
 	tab.Tick("Ask me first")
 	tab.Press("Save")
