@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/url"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -91,5 +92,9 @@ func auditRow(r audit.Record) []string {
 		took = fmt.Sprintf("%.1fms", r.DurationMS)
 		size = humanize.IBytes(uint64(r.ResultBytes))
 	}
-	return []string{LocalTime(r.Time), who, r.Action, cmp.Or(r.Tool, r.Subject), r.Node, r.Outcome, took, size}
+	what := cmp.Or(r.Tool, r.Subject)
+	if strings.HasPrefix(r.Action, "tool.") && r.Subject != "" {
+		what = fmt.Sprintf("%s (%s)", r.Tool, r.Subject)
+	}
+	return []string{LocalTime(r.Time), who, r.Action, what, r.Node, r.Outcome, took, size}
 }

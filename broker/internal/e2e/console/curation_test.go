@@ -79,6 +79,8 @@ func TestTheConsoleAcceptsOnlyTheChangesThatItShowed(t *testing.T) {
 	accepted := web.Submit(page, append(asOpened(web.Get(page+"?tool=echo").Body), "do", "accept")...)
 	check.Contains(t, web.Follow(accepted), "You have accepted 1 change.", "mirror")
 	check.Equal(t, "the tools", b.ToolNames(), "agentdock_context echo")
+	check.Contains(t, web.Follow(web.Submit(page, append(asOpened(web.Get(page).Body+web.Get(page).Body),
+		"do", "accept")...)), "You have accepted 1 change.", "No change is waiting")
 }
 
 func TestTheConsoleSaysWhatIsLeftOutAndPreviewsACredential(t *testing.T) {

@@ -73,6 +73,7 @@ func TestTheOwnerCuratesToolsByCommand(t *testing.T) {
 	b.WithToken(testbed.APIToken).Do(http.MethodPatch, "/v1/tools/echo", `{}`).Contains(t, 400, "nothing to change")
 	b.WithToken(testbed.APIToken).Do(http.MethodPatch, "/v1/tools/echo", `{"hide":true}`).Contains(t, 400, "hide")
 	check.Equal(t, "audited edits", len(b.AuditRecords("action=tool.change")), 5)
+	check.Contains(t, m.Sh("nexusd audit --action tool"), "echo (hide)", "wipe (rename to erase)")
 }
 
 func TestAToolsRecentCallsAreCountedOnceByWhateverWayAndName(t *testing.T) {

@@ -83,7 +83,7 @@ func (s *Session) Tool(name string) (Tool, error) {
 		}
 	}
 	return Tool{}, fault.New(fault.UnknownTool,
-		`No node or plugin has a tool named %.128q. "nexusd tool list" shows them.`, name)
+		`No node or plugin has a tool named %.128q; disabled nodes do not count. "nexusd tool list" shows them.`, name)
 }
 
 // OmittedTools lists, by server, the tools for which the full or the compact list of a credential for everything has

@@ -139,12 +139,16 @@ func acceptToolChanges(r *request) error {
 	if len(tools) == 0 || len(tools) != len(ids) {
 		return errBadForm
 	}
+	accepted := map[[2]string]bool{} // nodes that write one change differently are listed apart, under one id
 	for i, tool := range tools {
-		if _, err := r.admin.AcceptTool(tool, &ids[i]); err != nil {
-			return err
+		if change := [2]string{tool, ids[i]}; !accepted[change] {
+			if _, err := r.admin.AcceptTool(tool, &ids[i]); err != nil {
+				return err
+			}
+			accepted[change] = true
 		}
 	}
-	return r.reload(nil, "You have accepted "+english.Plural(len(tools), "change", "")+".")
+	return r.reload(nil, "You have accepted "+english.Plural(len(accepted), "change", "")+".")
 }
 
 // previewedTool is a definition as a client gets it.
