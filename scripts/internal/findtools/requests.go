@@ -14,6 +14,8 @@ var (
 	directSet string
 	//go:embed indirect.txt
 	indirectSet string
+	//go:embed blind.txt
+	blindSet string
 )
 
 type set struct {
@@ -24,7 +26,10 @@ type set struct {
 }
 
 func ownSets() []set {
-	return []set{{"tuning", tuningSet, 0}, {"untuned, direct", directSet, 95}, {"untuned, indirect", indirectSet, 92}}
+	return []set{
+		{"tuning", tuningSet, 0}, {"untuned, blind", blindSet, 95}, {"untuned, direct", directSet, 95},
+		{"untuned, indirect", indirectSet, 92},
+	}
 }
 
 // request is something that a person might ask for, and the listed names of the tools that are right for it.
