@@ -75,7 +75,7 @@ func (c *Catalog) bind(set *Set, past []binding) {
 		}
 	}
 	all, unlock := c.lock()
-	(&binder{all, set, byKey, held, map[string]bool{}}).assign()
+	(&binder{all, set, byKey, held, vacated, map[string]bool{}}).assign()
 	set.absent = c.stillAbsent(set, past)
 	all.count(set, 1)
 	unlock()
@@ -121,6 +121,8 @@ type binder struct {
 	past map[toolKey]binding
 	// held are the listings that belong to one of the node's servers.
 	held map[uint64]bool
+	// vacated are those of the servers that have left it.
+	vacated map[uint64]binding
 	// ownNames are those of the node's tools that have their listings, under whatever name.
 	ownNames map[string]bool
 }
@@ -156,11 +158,26 @@ func (b *binder) ofSameServer(tool *Tool) *Listing {
 	return nil
 }
 
-func (b *binder) ofSameProgram(tool *Tool) *Listing {
-	if same := b.byIdentity[b.set.identity(tool)]; same != nil && !b.held[same[0]] {
-		return b.byID[same[0]]
+// ofSameProgram has a choice if format 1 gave the tool several names: the one that this node had, or else the tool's
+// own, or else the oldest. A node that has one of them already is getting a second copy.
+func (b *binder) ofSameProgram(tool *Tool) (best *Listing) {
+	second := false
+	for _, id := range b.byIdentity[b.set.identity(tool)] {
+		_, had := b.vacated[id]
+		switch listing := b.byID[id]; {
+		case listing.Copy:
+		case b.held[id]:
+			second = true
+		case had:
+			return listing
+		case best == nil || listing.beganAs(tool.Original) && !best.beganAs(tool.Original):
+			best = listing
+		}
 	}
-	return nil
+	if second {
+		return nil
+	}
+	return best
 }
 
 // moved is for a server whose program has another name now. If other nodes still run the old one, the tool gets a new

@@ -25,6 +25,9 @@ type Listing struct {
 	Identity string `json:"identity"`
 	// FirstServer is the server for which it was made. It tells apart two copies of a program on one node.
 	FirstServer string `json:"server"`
+	// Copy is set if its name was made to tell such copies apart. It then goes to no server of another name, which a
+	// scope such as "photos_*" does not mean.
+	Copy bool `json:"copy,omitempty"`
 	Curation
 }
 
@@ -61,6 +64,9 @@ func (l *Listing) NamedAt(when time.Time) Naming {
 	}
 	return l.Naming
 }
+
+// beganAs reports whether the tool's first name was this one.
+func (l *Listing) beganAs(name string) bool { return l.NamedAt(time.Time{}).Full == name }
 
 // renamed returns a copy with another name from now on.
 func (l *Listing) renamed(naming Naming) *Listing {
@@ -151,6 +157,7 @@ func (all *listings) put(listing *Listing) *Listing {
 // create lists a tool under listing's names.
 func (all *listings) create(set *Set, tool *Tool, listing *Listing) *Listing {
 	listing.ID, listing.Identity, listing.FirstServer = all.lastID+1, set.identity(tool), Clip(tool.Server, maxName)
+	listing.Copy = listing.Copy || !listing.beganAs(tool.Original) && set.runsTwice(tool.Server)
 	return all.put(listing)
 }
 

@@ -153,6 +153,14 @@ func (s *Set) Program(server string) string {
 	return server
 }
 
+// runsTwice reports whether another of the node's servers runs the same program as this one.
+func (s *Set) runsTwice(server string) bool {
+	program := s.Program(server)
+	return slices.ContainsFunc(s.Servers, func(other Server) bool {
+		return other.Name != server && other.Program == program
+	})
+}
+
 func (s *Set) sort() *Set {
 	slices.SortFunc(s.Tools, func(x, y Tool) int { return cmp.Compare(x.Name, y.Name) })
 	return s
