@@ -16,6 +16,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/throttle"
@@ -90,7 +91,9 @@ func (s *Server) Register(mux *web.Mux) {
 			w.Header().Set("Cache-Control", "no-store")
 			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(bodyTimeout)) // Read reports a failure
 			r.Body = http.MaxBytesReader(w, r.Body, maxBody)
-			r.URL.RawQuery = "" // the library would take a secret from the query, which proxies log
+			if method == http.MethodPost {
+				r.URL.RawQuery = "" // the library would take a secret from the query, which proxies log
+			}
 			serve(w, r)
 		})
 		mux.Handle(http.MethodOptions+" "+path, func(w http.ResponseWriter, _ *http.Request) {
@@ -188,13 +191,22 @@ func (s *Server) Authenticate(w http.ResponseWriter, r *http.Request) *authn.Pri
 		return caller
 	}
 	challenge := fmt.Sprintf(`Bearer resource_metadata=%q, scope=%q`,
-		s.originOf(r)+resourceMetadata+r.URL.EscapedPath(), scope)
+		s.originOf(r)+resourceMetadata+r.URL.EscapedPath()+listQuery(r), scope)
 	if token != "" {
 		challenge += `, error="invalid_token"`
 	}
 	w.Header().Set("WWW-Authenticate", challenge)
 	web.Error(w, r, err)
 	return nil
+}
+
+// listQuery is the query by which a client chose a tool list, or empty. Some clients take a resource's metadata only if
+// it names their whole URL.
+func listQuery(r *http.Request) string {
+	if list, ok := strings.CutPrefix(r.URL.RawQuery, "list="); ok && authz.CheckList(list) == nil {
+		return "?" + r.URL.RawQuery
+	}
+	return ""
 }
 
 // describedPath returns the endpoint that a metadata request is about. Whether its node exists is not told.
@@ -212,7 +224,7 @@ func describedPath(w http.ResponseWriter, r *http.Request, wellKnown string) (st
 func (s *Server) describeResource(w http.ResponseWriter, r *http.Request) {
 	if path, ok := describedPath(w, r, resourceMetadata); ok {
 		web.JSON(w, http.StatusOK, map[string]any{
-			"resource": s.originOf(r) + path, "resource_name": "Nexusd",
+			"resource": s.originOf(r) + path + listQuery(r), "resource_name": "Nexusd",
 			"authorization_servers": []string{s.opts.PublicURL}, "scopes_supported": []string{scope},
 			"bearer_methods_supported": []string{"header"},
 		})
