@@ -79,9 +79,7 @@ func (e *Entry) add(node *fleet.Node, tool *catalog.Tool, isNew bool) {
 	e.Withheld = e.Withheld || tool.Withheld()
 	e.Nodes = append(e.Nodes, node)
 	e.merged.add(node, tool, isNew)
-	if len(e.Servers) < maxProviders && !slices.Contains(e.Servers, tool.Server) {
-		e.Servers = append(e.Servers, tool.Server)
-	}
+	e.Servers = addServer(e.Servers, tool.Server)
 }
 
 // Curate changes a tool of /mcp. It takes effect at once, and clients are told.

@@ -106,9 +106,9 @@ func (all *inventory) addTool(node *fleet.Node, tool *catalog.Tool) {
 	key := variantKey{tool.Listing, tool.Definition}
 	isNew := all.variants[key] == nil
 	if isNew {
-		all.variants[key] = &Variant{Name: tool.Name, Server: tool.Server, tool: tool}
+		all.variants[key] = &Variant{Name: tool.Name, tool: tool}
 	}
-	all.variants[key].Add(node)
+	all.variants[key].add(node, tool)
 	getOrAdd(all.byName, tool.Name).add(node, tool, isNew)
 	getOrAdd(all.servers, tool.Server).Add(node)
 }

@@ -1,7 +1,6 @@
 package toolset
 
 import (
-	"cmp"
 	"slices"
 	"strings"
 	"sync"
@@ -15,12 +14,26 @@ import (
 
 // Variant is a tool as some nodes have it, to the byte. A central tool has no providers.
 type Variant struct {
-	Name, Server string
+	Name string
+	// Servers has the first few of the names that those nodes give its server.
+	Servers []string
 	// Definition has the tool's own name and input schema.
 	Definition mcp.Object
 	Providers
 
 	tool *catalog.Tool // nil for a central tool
+}
+
+func (v *Variant) add(node *fleet.Node, tool *catalog.Tool) {
+	v.Add(node)
+	v.Servers = addServer(v.Servers, tool.Server)
+}
+
+func addServer(servers []string, name string) []string {
+	if len(servers) == maxProviders || slices.Contains(servers, name) {
+		return servers
+	}
+	return append(servers, name)
 }
 
 // searchIndex is an inventory's variants, by name.
@@ -61,8 +74,11 @@ func (index *searchIndex) rank() *toolsearch.Index {
 	for i, variant := range index.variants {
 		documents[i] = toolsearch.Document{Name: variant.Name, Definition: variant.Definition}
 		if variant.tool != nil {
-			program := variant.First[0].Offer().Program(variant.Server)
-			documents[i].Servers = slices.Compact([]string{variant.Server, program})
+			program := variant.First[0].Offer().Program(variant.Servers[0])
+			documents[i].Servers = slices.Clone(variant.Servers)
+			if !slices.Contains(variant.Servers, program) {
+				documents[i].Servers = append(documents[i].Servers, program)
+			}
 		}
 	}
 	return toolsearch.NewIndex(documents)
@@ -84,7 +100,7 @@ type Query struct {
 func (s Set) Search(query Query) (found []Variant, total int) {
 	all := s.inventory()
 	index := all.search()
-	var onNodes map[*Variant]*Providers
+	var onNodes map[*Variant]*Variant
 	matches := index.variants
 	if query.Name != "" {
 		matches = index.byName[query.Name]
@@ -102,18 +118,21 @@ func (s Set) Search(query Query) (found []Variant, total int) {
 	}
 	for _, variant := range matches[:min(len(matches), query.Limit)] {
 		shown := *variant
-		shown.Providers = *cmp.Or(onNodes[variant], &variant.Providers)
+		if there := onNodes[variant]; there != nil {
+			shown.Providers, shown.Servers = there.Providers, there.Servers
+		}
 		found = append(found, shown)
 	}
 	return found, total
 }
 
-func (all *inventory) variantsOn(s Set, nodes []*fleet.Node) map[*Variant]*Providers {
-	found := map[*Variant]*Providers{}
+// variantsOn returns the providers and servers that each variant has among these nodes.
+func (all *inventory) variantsOn(s Set, nodes []*fleet.Node) map[*Variant]*Variant {
+	found := map[*Variant]*Variant{}
 	for _, node := range nodes {
 		for tool := range s.Tools(node) {
 			if variant := all.variants[variantKey{tool.Listing, tool.Definition}]; variant != nil {
-				getOrAdd(found, variant).Add(node)
+				getOrAdd(found, variant).add(node, tool)
 			}
 		}
 	}

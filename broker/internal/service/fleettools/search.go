@@ -82,7 +82,7 @@ func describeVariant(v toolset.Variant) mcp.Raw {
 	for i, node := range v.First {
 		nodes[i] = foundNode{node.ID, node.Record().Name, node.Link.Status().Online}
 	}
-	entry.Set("server", mcp.Quote(v.Server))
+	entry.Set("server", mcp.Quote(v.Servers[0]))
 	entry.Set("nodes", mcp.Encode(nodes))
 	entry.Set("node_count", mcp.Encode(v.Count))
 	return entry.JSON()
