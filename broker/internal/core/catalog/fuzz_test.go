@@ -44,7 +44,8 @@ func FuzzManifests(f *testing.F) {
 				listed = append(listed, tool.Unmerged())
 				tool.UnknownArgument(tool.Unmerged(), func() []*Definition { return nil })
 				// A definition is remembered in this form, and must not then look changed.
-				if again, err := catalog.definition(tool.Unmerged().JSON()); err == nil && !again.sameAs(tool.Definition) {
+				again, err := catalog.definition(tool.Unmerged().JSON())
+				if err == nil && !again.sameAs(tool.Definition) {
 					t.Fatalf("%s became %s", tool.canonical(), again.canonical())
 				}
 			}

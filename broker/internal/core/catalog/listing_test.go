@@ -56,7 +56,8 @@ func TestNamesOutlastTheServersAroundThem(t *testing.T) {
 		{servers(mail, photos, docs), "mail_read@mail photos_read@photos read@docs"},
 		{servers(mail, photos), "mail_read@mail photos_read@photos"},
 		{servers(photos, docs), "photos_read@photos read@docs"},
-		{servers(serverOf("docs", "files"), serverOf("music", "files", "read")), "music_read@music"}, // docs is disabled
+		// docs is disabled.
+		{servers(serverOf("docs", "files"), serverOf("music", "files", "read")), "music_read@music"},
 		{servers(docs), "read@docs"},
 		{servers(serverOf("papers", "files", "read"), serverOf("post", "imap", "read")), "mail_read@post read@papers"},
 		{servers(serverOf("papers", "files-2", "read")), "read@papers"},
@@ -157,7 +158,8 @@ func TestFormat1NamesStayAndSplitByAge(t *testing.T) {
 	for range 2 { // a node that has not changed is adopted at each start
 		sets := c.Adopt(nodes)
 		check.Equal(t, "the oldest", namesOf(sets[0]), "fs_read_file@fs list@fs status@git")
-		check.Equal(t, "the next", namesOf(sets[1]), "read_file@agentlink "+sets[1].Find("list").Name+"@svn svn_status@svn")
+		check.Equal(t, "the next",
+			namesOf(sets[1]), "read_file@agentlink "+sets[1].Find("list").Name+"@svn svn_status@svn")
 		check.Equal(t, "the youngest", namesOf(sets[2]), "git_status@git hg_status@hg svn_list@x")
 		check.Contains(t, sets[1].Find("list").Name, "svn_list_")
 		split := sets[0].Find("read_file")
@@ -189,7 +191,8 @@ func TestRenaming(t *testing.T) {
 	set := c.Build(servers(a, b), nil)
 	rename := func(from, to string) string { return fmt.Sprint(c.Curate(from, Edit{Name: &to}, noStore)) }
 	for to, refusal := range map[string]string{
-		"wipe": "CONFLICT", "FLEET_CALL": "CONFLICT", "": "1 to 40", "a.b": "1 to 40", strings.Repeat("n", 41): "1 to 40",
+		"wipe": "CONFLICT", "FLEET_CALL": "CONFLICT", "": "1 to 40", "a.b": "1 to 40",
+		strings.Repeat("n", 41): "1 to 40",
 	} {
 		check.Contains(t, rename("b_wipe", to), refusal)
 	}
@@ -201,7 +204,8 @@ func TestRenaming(t *testing.T) {
 	check.Equal(t, "after its return", namesOf(set), "a_wipe@a keep@a wipe@b")
 
 	check.Equal(t, "freeing a name", rename("keep", "hold"), "<nil>")
-	check.Equal(t, "which a scope may still mean", namesOf(c.Build(servers(serverOf("c", "r", "keep")), nil)), "c_keep@c")
+	check.Equal(t, "which a scope may still mean",
+		namesOf(c.Build(servers(serverOf("c", "r", "keep")), nil)), "c_keep@c")
 }
 
 func TestUnusedNamesAreBounded(t *testing.T) {

@@ -32,7 +32,8 @@ func TestNamesAreFitted(t *testing.T) {
 	}
 	one, other := &build(named("查询天气")).Tools[0], &build(named("删除文件")).Tools[0]
 	if got := Merge([]*Tool{one}, 1, "").Text("description"); one.Name == other.Name || got != "查询天气" {
-		t.Errorf("tools in another script are listed as %s and %s, the first described as %q", one.Name, other.Name, got)
+		t.Errorf("tools in another script are listed as %s and %s, the first described as %q",
+			one.Name, other.Name, got)
 	}
 }
 

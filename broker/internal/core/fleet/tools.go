@@ -182,22 +182,26 @@ func changeName(tool *catalog.Tool) string { return cmp.Or(tool.Name, tool.Origi
 // ToolChanges lists the changes that have not been accepted, by name.
 func (f *Fleet) ToolChanges() (changes []ToolChange) {
 	type key struct {
-		name   string
-		change catalog.Change
+		name, id string
+		loosens  bool
 	}
-	positions := map[key]int{}
+	positions, ids := map[key]int{}, map[catalog.Change]string{}
 	for _, node := range f.Nodes() {
 		for tool := range node.Offer().All {
 			if tool.Change == nil {
 				continue
 			}
-			k := key{changeName(tool), *tool.Change}
+			change := *tool.Change
+			if ids[change] == "" {
+				ids[change] = change.ID()
+			}
+			k := key{changeName(tool), ids[change], change.Loosens}
 			if _, known := positions[k]; !known {
 				positions[k] = len(changes)
 				changes = append(changes, ToolChange{
-					ID: k.change.ID(), Name: k.name, Server: tool.Server,
-					Before: k.change.Before.Unmerged().JSON(), After: k.change.After.Unmerged().JSON(),
-					Loosens: k.change.Loosens, Withheld: k.change.Withheld,
+					ID: k.id, Name: k.name, Server: tool.Server,
+					Before: change.Before.Unmerged().JSON(), After: change.After.Unmerged().JSON(),
+					Loosens: change.Loosens, Withheld: change.Withheld,
 				})
 			}
 			changes[positions[k]].Nodes = append(changes[positions[k]].Nodes, node)

@@ -54,7 +54,7 @@ func TestAnExclusionHoldsUnderEveryNameOfATool(t *testing.T) {
 		for _, node := range []string{"one", "two"} {
 			for _, name := range []string{"disk.wipe", "disk_wipe", "a_disk.wipe", "a_disk_wipe"} {
 				refusal := "no tool named"
-				if name == "disk.wipe" && left != "" { // the own name of b's tool too
+				if !strings.HasPrefix(name, "a_") && left != "" { // the own name of b's tool too
 					refusal = map[string]string{"one": "does not have", "two": "as b_disk_wipe"}[node]
 				}
 				check.Contains(t, caller.Call(name, `{"node_id":"`+node+`"}`).Body, refusal)

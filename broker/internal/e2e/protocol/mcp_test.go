@@ -25,7 +25,8 @@ func TestOfficialClientOfEachEraCallsTwoNodes(t *testing.T) {
 		laptop := b.NewNode("laptop", testbed.WithServers(mock.StdioServer("new", "sdk", "WHO", "laptop")))
 		b.AwaitTools(mock.SDKTools)
 		b.NewNode("nas", testbed.WithServers(mock.StdioServer("old", "legacy",
-			"WHO", "nas", "PROGRAM", "fixture", "TOOLS", `{"name":"whoami","inputSchema":{"properties":{"region":{}}}}`)))
+			"WHO", "nas",
+			"PROGRAM", "fixture", "TOOLS", `{"name":"whoami","inputSchema":{"properties":{"region":{}}}}`)))
 		check.Eventually(t, "both nodes", func() bool { return strings.Contains(b.ListTools(), "On laptop, nas.") })
 		for _, revision := range testbed.Revisions {
 			session := b.SDKSession(revision, nil)

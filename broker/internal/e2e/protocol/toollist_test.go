@@ -106,7 +106,8 @@ func TestAnArgumentOfAnotherVersionIsRefused(t *testing.T) {
 	awaitListed(b.Client, "On other.")
 	check.Contains(t, b.Call("wipe", `{"node_id":"new","dry_run":true}`).Text(t), `"dry_run":true`)
 	for _, node := range []string{"old", "other"} {
-		b.Call("wipe", `{"node_id":"`+node+`","dry_run":true}`).Fails(t, "INVALID_ARGUMENT", `"dry_run"`, "Nothing was run")
+		b.Call("wipe", `{"node_id":"`+node+`","dry_run":true}`).
+			Fails(t, "INVALID_ARGUMENT", `"dry_run"`, "Nothing was run")
 	}
 	check.Contains(t, b.Call("fleet_call", `{"tool":"wipe","nodes":"*","arguments":{"dry_run":true}}`).Text(t),
 		`"error":2,"ok":1`)
@@ -133,6 +134,9 @@ func TestTheCompactListIsSmallWhateverTheFleet(t *testing.T) {
 	check.Contains(t, instructions(compact, "/mcp"), "Servers: git (on laptop).", "fleet_tools", "fleet_call")
 	check.Contains(t, compact.Call("fleet_tools", `{"query":"status"}`).Text(t), `"name":"git_status"`)
 	check.Contains(t, compact.Call("git_status", "{}").Text(t), `git{`)
+
+	direct := b.ScopedToken("direct", authz.ScopeSpec{Tools: []string{"!fleet_call"}})
+	check.Lacks(t, instructions(direct, "/mcp"), "fleet_call")
 
 	list := testbed.RPC("1", "tools/list", "{}")
 	check.Lacks(t, b.Do(http.MethodPost, "/mcp?list=compact", list).Body, "git_status")
@@ -174,7 +178,8 @@ func TestAChangedToolWidensNoScope(t *testing.T) {
 
 		check.Equal(t, "a reader's tools", reader.ToolNames(), "agentdock_context")
 		check.Contains(t, reader.Call("wipe", `{"node_id":"n"}`).Body, "no tool named")
-		check.Equal(t, "at the server", reader.AtServer("n", "s").PostMCP(testbed.ToolCall("1", "wipe", "{}")).Status, 404)
+		check.Equal(t, "at the server",
+			reader.AtServer("n", "s").PostMCP(testbed.ToolCall("1", "wipe", "{}")).Status, 404)
 		if hold {
 			check.Equal(t, "withheld", b.ToolNames(), "agentdock_context keep new")
 			check.Contains(t, b.Call("wipe", `{"node_id":"n"}`).Body, "until the owner accepts")

@@ -65,15 +65,21 @@ func (s Set) List(endpoint Endpoint) *List {
 	return s.inventory().full()
 }
 
-const (
-	reachesNodes = "This server reaches several machines, called nodes. "
-	findAndRun   = SearchTool + " finds every tool from a request in everyday words, and " + CallTool +
-		" runs any of them, on one node or many."
-
-	fullInstructions = reachesNodes + "Call " + ContextTool + " first to see them. Pass a node's id or name as " +
-		"node_id to each tool that is on more than one. Your tool list may be incomplete: " + findAndRun
-	compactInstructions = reachesNodes + ContextTool + " lists them. Your tool list is kept short: " + findAndRun
-)
+// instructions names no built-in tool that the caller lacks. aboutList says what the caller's list holds.
+func (s Set) instructions(aboutList string) string {
+	text := "This server reaches several machines, called nodes. " +
+		"Pass a node's id or name as node_id to each tool that is on more than one. " + aboutList
+	for _, builtin := range [][2]string{
+		{ContextTool, "lists the nodes; call it first."},
+		{SearchTool, "finds every tool from a request in everyday words."},
+		{CallTool, "runs any tool, listed or not, on one node or many."},
+	} {
+		if s.MayUseBuiltin(builtin[0]) {
+			text += " " + builtin[0] + " " + builtin[1]
+		}
+	}
+	return text
+}
 
 // fullList has the central and the featured tools, and the others as far as the limit allows.
 func (all *inventory) fullList(s Set) *List {
@@ -93,7 +99,8 @@ func (all *inventory) fullList(s Set) *List {
 			omitted[first.Server] = append(omitted[first.Server], first.Name)
 		}
 	}
-	return all.newList(slices.Concat(builtins, ofPlugins, ofNodes), omitted, fullInstructions)
+	instructions := s.instructions("Your tool list may be incomplete.")
+	return all.newList(slices.Concat(builtins, ofPlugins, ofNodes), omitted, instructions)
 }
 
 // byPriority puts featured tools first, and then the nodes' own. After those each server has one tool in turn, in the
@@ -154,7 +161,7 @@ func (all *inventory) compactList(s Set) *List {
 	for _, name := range slices.Sorted(maps.Keys(all.servers)) {
 		servers = append(servers, fmt.Sprintf("%s (on %s)", catalog.Clip(name, 64), all.servers[name].where()))
 	}
-	instructions := compactInstructions + enumerate(" Servers: ", servers) +
+	instructions := s.instructions("Your tool list is kept short.") + enumerate(" Servers: ", servers) +
 		enumerate(" Central tools, which take no node: ", central)
 	return all.newList(listed, omitted, instructions)
 }
