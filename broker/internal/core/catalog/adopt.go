@@ -1,10 +1,19 @@
 package catalog
 
 import (
+	"regexp"
+	"slices"
 	"time"
 
 	"github.com/nexusd/nexusd/internal/wire"
 )
+
+// format1Name matches the names that format 1 took. A tool with any other was not listed, and so is named last.
+var format1Name = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,128}$`)
+
+func wasRefused(tool Tool) bool { return !format1Name.MatchString(tool.Original) }
+
+func wasListed(tool Tool) bool { return !wasRefused(tool) }
 
 // Adopt returns the Sets of nodes whose manifests were stored in format 1, which stored no names. Each tool keeps the
 // name that it had. If several programs shared a name, agentlink's tool keeps it, or else that of the node which comes
@@ -14,6 +23,9 @@ func (c *Catalog) Adopt(nodes [][]wire.Server) []*Set {
 	names := make([][]Naming, len(nodes))
 	for i, servers := range nodes {
 		sets[i] = c.check(servers)
+		tools := sets[i].Tools
+		refused := slices.DeleteFunc(slices.Clone(tools), wasListed)
+		sets[i].Tools = append(slices.DeleteFunc(tools, wasRefused), refused...)
 		names[i] = c.format1Names(sets[i].Tools)
 	}
 	all, unlock := c.lock()
@@ -23,7 +35,8 @@ func (c *Catalog) Adopt(nodes [][]wire.Server) []*Set {
 		for i, set := range sets {
 			for j := range set.Tools {
 				tool, naming := &set.Tools[j], names[i][j]
-				if tool.Listing != unlisted || pass == agentlinkKeeps && tool.Server != wire.BuiltinServer {
+				if tool.Listing != unlisted || pass == agentlinkKeeps && tool.Server != wire.BuiltinServer ||
+					pass < restSplit && wasRefused(*tool) {
 					continue
 				}
 				listing := &Listing{Naming: naming}

@@ -34,3 +34,15 @@ func TestAToolWithSeveralFormat1Names(t *testing.T) {
 		"docs_read@papers mail_read@mail")
 	check.Equal(t, "another", namesOf(c.Build(servers(files("drive")), sets[1])), "read@drive")
 }
+
+func TestAToolThatFormat1RefusedTakesNoNameInUse(t *testing.T) {
+	c := &Catalog{MaxTools: 100}
+	nodes := [][]wire.Server{
+		servers(serverOf("old", "p", "team/push", "a/b", "a.b")), servers(serverOf("young", "q", "team_push")),
+	}
+	for range 2 {
+		sets := c.Adopt(nodes)
+		check.Equal(t, "on another node", namesOf(sets[1]), "team_push@young")
+		check.Equal(t, "on its own", sets[0].Find("a_b").Original, "a.b")
+	}
+}
