@@ -239,6 +239,9 @@ func (n *Node) acceptTool(by *authn.Principal, name, id string) (bool, error) {
 	if set == nil || n.stored.Load().removed {
 		return false, nil
 	}
+	if err := n.fleet.opts.Catalog.Save(store.Detached(n.fleet.opts.Store)); err != nil {
+		return false, err
+	}
 	record := by.AuditRecord("tool.accept", id)
 	record.Tool, record.Node, record.NodeID = name, n.Record().Name, n.ID
 	err := n.fleet.opts.Audit.Commit(record, func(tx store.Tx) error {

@@ -120,6 +120,8 @@ func newConnectProxy(t *testing.T, target string) (url string, tunnels *atomic.I
 			return
 		}
 		tunnels.Add(1)
+		copying.Add(1) // now, since Close does not wait for a handler once it has hijacked its connection
+		defer copying.Done()
 		near, _, err := http.NewResponseController(w).Hijack()
 		must.Do(err)
 		fmt.Fprint(near, "HTTP/1.1 200 OK\r\n\r\n")
