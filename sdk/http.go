@@ -40,6 +40,10 @@ func readJSON[In any](r *http.Request) (in In, err error) {
 		return in, Invalidf(
 			"The request's JSON is not what this route takes: %s.", strings.TrimPrefix(err.Error(), "json: "))
 	}
+	// An answer before the end of a chunked body closes the connection, and its client may then never read it.
+	if _, err := io.Copy(io.Discard, r.Body); err != nil {
+		return in, Invalidf("The request's body did not arrive whole.")
+	}
 	return in, nil
 }
 
