@@ -127,9 +127,9 @@ type writeInput struct {
 	ToRevision int `json:"to_revision,omitempty"`
 	MaxBytes   int `json:"max_bytes,omitempty"`
 
-	Title         string   `json:"title,omitempty"`
-	Summary       string   `json:"summary,omitempty"`
-	Overwrite     bool     `json:"overwrite,omitempty"`
+	Title         string   `json:"title,omitempty" jsonschema:"cards only; start a document with a # heading"`
+	Summary       string   `json:"summary,omitempty" jsonschema:"cards only"`
+	Overwrite     bool     `json:"overwrite,omitempty" jsonschema:"cards only"`
 	AllowWarnings bool     `json:"allow_warnings,omitempty"`
 	CardType      string   `json:"card_type,omitempty"`
 	Type          string   `json:"type,omitempty"`

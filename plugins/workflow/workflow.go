@@ -104,7 +104,7 @@ var manageTool = sdk.Tool{
 	},
 }
 
-const templateDescription = "{id, version, title, completion_conditions: [1-10 strings], " +
+const templateDescription = "{id, version: string, title, completion_conditions: [1-10 strings], " +
 	"steps: [1-8 {id, title, phase: check|execute|verify|closeout}], " +
 	"description?, match?: {keywords: [], devices: [], type}}"
 

@@ -139,6 +139,13 @@ func TestDefinitionsKeepTheirContracts(t *testing.T) {
 		check.Equal(t, name, must.Decode[contract](string(definitions[name])).meaning(), released.meaning())
 	}
 
+	// A call that guessed these wrongly would lose an argument unnoticed, or be refused.
+	for _, name := range []string{"title", "summary", "overwrite"} {
+		write := must.Decode[contract](string(definitions["recall_write"]))
+		check.Contains(t, write.InputSchema.Properties[name].Description, "cards only")
+	}
+	check.Contains(t, string(definitions[workflowTool]), "version: string")
+
 	const file, plan = `"node_id":"laptop","path":"a.txt"`, `"target":"markdown","action":"plan","content":"x"`
 	d.RecallEdit("create", "profile.md", `"content":"x"`).Text(t)
 	for _, c := range []struct {
