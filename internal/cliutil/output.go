@@ -52,8 +52,16 @@ func Printable(text string) string {
 	}, text)
 }
 
-// OneLine is Printable for text that must also keep to its line.
-func OneLine(text string) string { return strings.Join(strings.Fields(Printable(text)), " ") }
+// OneLine is Printable for text that must also keep to its line, and must not reverse the rest of that line.
+func OneLine(text string) string {
+	text = strings.Map(func(r rune) rune {
+		if unicode.Is(unicode.Bidi_Control, r) {
+			return -1
+		}
+		return r
+	}, Printable(text))
+	return strings.Join(strings.Fields(text), " ")
+}
 
 // LogLevels completes --log-level.
 var LogLevels = OneOf("debug", "info", "warn", "error")

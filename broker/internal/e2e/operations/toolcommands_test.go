@@ -67,6 +67,7 @@ func TestTheOwnerCuratesToolsByCommand(t *testing.T) {
 		"hide none": `named "none"`, "rename erase echo": "Another tool", "rename erase 'a b'": "letters, digits",
 		"rename erase ''": "letters, digits", "rename fleet_call run": "cannot be renamed", "accept echo": "change",
 		"describe erase": "TEXT", "preview nobody": "No token or grant",
+		"hide ''": "no name or id", "preview ''": "no name or id",
 	} {
 		check.Contains(t, m.ShFails("nexusd tool "+command), words)
 	}
@@ -165,6 +166,9 @@ func TestTheOwnerReadsAndAcceptsAToolsChangeByCommand(t *testing.T) {
 	check.Equal(t, "the reader has it before", reader.HasTool("wipe"), false)
 	check.Equal(t, "accepting", m.Sh(advised.FindStringSubmatch(m.Sh("nexusd tool changes"))[1]), "Accepted wipe.\n")
 	check.Equal(t, "the reader has it after", reader.HasTool("wipe"), true)
+
+	n.Restart(offer("Looks\x1b[2J\u202e ahead.", true))
+	check.Contains(t, m.Sh("nexusd tool preview reader"), "Looks\ufffd[2J ahead. On n.")
 
 	n.Restart(offer("Only looks.", true))
 	harmless := reported(runDoctor(b, check.Timeout), "tools")

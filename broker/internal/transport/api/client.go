@@ -23,6 +23,8 @@ import (
 // ErrNoBroker is a data directory on which none runs.
 var ErrNoBroker = errors.New("no broker is running")
 
+var errNoName = fault.New(fault.InvalidArgument, "An empty text, or dots, are no name or id.")
+
 // ErrOtherUser refuses a command on another user's data directory.
 func ErrOtherUser(dataDir string) error {
 	if sysdir.Of("nexusd").Owns(dataDir) {
@@ -61,7 +63,7 @@ func (c Client) Open(ctx context.Context, method, target string, body any) (io.R
 	if resp.StatusCode/100 != 2 {
 		defer resp.Body.Close()
 		if resp.StatusCode/100 == 3 { // the mux has cleaned the path
-			return nil, fault.New(fault.InvalidArgument, "An empty text, or dots, are no name or id.")
+			return nil, errNoName
 		}
 		return nil, fault.FromResponse(resp)
 	}
@@ -121,6 +123,9 @@ func (route Route[Body, Answer]) open(ctx context.Context, c *Client, body any, 
 		return nil, fmt.Errorf("%s takes %d arguments, not %d", route.Pattern, len(wildcards), len(args))
 	}
 	for i, wildcard := range wildcards {
+		if args[i] == "" { // the path would be another route's, or none
+			return nil, errNoName
+		}
 		target = strings.Replace(target, wildcard, url.PathEscape(args[i]), 1)
 	}
 	if len(route.query) > 0 {
