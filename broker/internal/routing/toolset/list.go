@@ -253,9 +253,3 @@ func (l *List) encode(tools []mcp.Object) *List {
 	}
 	return l
 }
-
-// ServesAsApp reports whether /mcp answers a method, as it does those for resources if the caller has apps.
-func (s Set) ServesAsApp(method string) bool {
-	forResources := method == mcp.ListResources || method == mcp.ListTemplates || method == mcp.ReadResource
-	return forResources && len(s.List(Endpoint{}).Apps) > 0
-}
