@@ -57,8 +57,21 @@ type Queue struct {
 	closed       bool
 }
 
+// Waiter is who waits for a call. All of its fields are optional.
+type Waiter struct {
+	// Connection ends when the client has left.
+	Connection context.Context
+	// Progress gets the params of a progress notification, without its token.
+	Progress func(params mcp.Raw)
+	// Patient reports whether the call is now a task or a handle, which may wait for hours. It must not block.
+	Patient func() bool
+}
+
+var errClientLeft = fault.New(fault.NotApproved,
+	"The client left before the owner had approved the call. It did not run.")
+
 // Hold returns nil only if the owner has allowed the call.
-func (q *Queue) Hold(ctx context.Context, call Call) error {
+func (q *Queue) Hold(ctx context.Context, call Call, waiter Waiter) error {
 	if !utf8.Valid(call.Arguments) || !utf8.Valid(call.Extra) {
 		return fault.New(fault.InvalidArgument,
 			"The arguments are not UTF-8, so the owner cannot be shown them. The call did not run.")
@@ -68,6 +81,11 @@ func (q *Queue) Hold(ctx context.Context, call Call) error {
 	call.decision = make(chan error, 1)
 	if err := q.add(call); err != nil {
 		return err
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	if waiter.Connection != nil { // a legacy call outlives its connection, but one that nobody waits for must not begin
+		defer context.AfterFunc(waiter.Connection, func() { cancel(errClientLeft) })()
 	}
 	select {
 	case decision := <-call.decision:
@@ -92,7 +110,7 @@ func (q *Queue) add(call Call) error {
 	defer q.mu.Unlock()
 	switch {
 	case q.closed:
-		return errClosed
+		return ErrClosed
 	case !q.count.Allows(maxCalls, call.WhoID, 1) || !q.bytes.Allows(maxBytes, call.WhoID, call.size()):
 		return fault.New(fault.RateLimited,
 			"Too many calls, or too large ones, are waiting for the owner's approval. This one did not run.")
@@ -103,7 +121,8 @@ func (q *Queue) add(call Call) error {
 	return nil
 }
 
-var errClosed = fault.New(fault.NotApproved,
+// ErrClosed is what Hold returns once the broker is stopping.
+var ErrClosed = fault.New(fault.NotApproved,
 	"The broker is stopping, so the owner cannot approve this call. It did not run.")
 
 // Close fails the calls that wait, and all later ones.
@@ -111,7 +130,7 @@ func (q *Queue) Close() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	for _, call := range q.calls {
-		call.decision <- errClosed
+		call.decision <- ErrClosed
 	}
 	q.calls = nil
 	q.closed = true

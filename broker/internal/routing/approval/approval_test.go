@@ -14,7 +14,7 @@ func TestWaitingCallsAreSharedFairlyAndExpire(t *testing.T) {
 		q := &Queue{Timeout: time.Minute}
 		outcomes := make(chan error, 2*maxCalls+1)
 		hold := func(who string) {
-			go func() { outcomes <- q.Hold(t.Context(), Call{WhoID: who, Arguments: mcp.Raw("{}")}) }()
+			go func() { outcomes <- q.Hold(t.Context(), Call{WhoID: who, Arguments: mcp.Raw("{}")}, Waiter{}) }()
 			synctest.Wait()
 		}
 		for range 2 * maxCalls {

@@ -26,9 +26,6 @@ import (
 // ErrNotStarted is the outcome of a call that was cancelled while it waited for its turn.
 var ErrNotStarted = fault.New(fault.Cancelled, "The call was cancelled before its turn. It did not run.")
 
-var errClientLeft = fault.New(fault.NotApproved,
-	"The client left before the owner had approved the call. It did not run.")
-
 // Options are a Pipeline's parts and limits.
 type Options struct {
 	Fleet     *fleet.Fleet

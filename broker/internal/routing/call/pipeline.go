@@ -157,36 +157,6 @@ func (p *Pipeline) readArguments(c *state) error {
 	return nil
 }
 
-// approve holds a destructive call until the owner decides, if the caller's credential demands that.
-func (p *Pipeline) approve(c *state) error {
-	if !c.caller.Scope().Approve {
-		return nil
-	}
-	shown, err := c.target.approval(c)
-	if err != nil || shown == nil {
-		return err
-	}
-	shown.Who = c.caller.Name
-	shown.WhoID = c.caller.ID
-	shown.Via = c.Via
-	shown.Node = c.record.Node
-	shown.NodeID = c.record.NodeID
-	shown.Extra = withInput(c.Extra, nil, c.Questions.Responses)
-
-	ctx, release := c.caller.BindUntilExpiry(c.ctx)
-	defer release()
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	if c.Connection != nil { // a legacy call outlives its connection, but one that nobody waits for must not begin
-		stop := context.AfterFunc(c.Connection, func() { cancel(errClientLeft) })
-		defer stop()
-	}
-	if err := p.Approvals.Hold(ctx, *shown); err != nil {
-		return err
-	}
-	return c.recheck()
-}
-
 // dispatch runs the call on its target.
 func (p *Pipeline) dispatch(c *state) (err error) {
 	c.result, err = c.target.dispatch(p, c)
