@@ -253,7 +253,19 @@ type Client struct {
 	Session string
 	// Credential is the id of the caller's. It stays on the node.
 	Credential string
+	// Tasks is set for a client that has declared MCP's tasks extension, which Capabilities never has.
+	Tasks bool
 }
+
+// TaskStarted is the method of a notice without params: the server has made the call a task. It is sent if the call
+// has Client.Tasks, before the call's outcome, and is not dropped as other notices may be.
+const TaskStarted = "nexusd/task"
+
+// The bits of a Call's first byte.
+const (
+	flagProgress = 1 << iota
+	flagTasks
+)
 
 // IsSharedList reports whether the broker asks for a list in its own name, to show it to all credentials.
 func (c Call) IsSharedList() bool { return c.Credential == "" && mcp.IsList(c.Method) }
@@ -262,7 +274,10 @@ func (c Call) IsSharedList() bool { return c.Credential == "" && mcp.IsList(c.Me
 func (c Call) Encode() []byte {
 	out := make([]byte, 1, 128+len(c.Server)+len(c.Tool)+len(c.Capabilities)+len(c.Extra)+len(c.Arguments))
 	if c.WantProgress {
-		out[0] = 1
+		out[0] |= flagProgress
+	}
+	if c.Tasks {
+		out[0] |= flagTasks
 	}
 	for _, text := range [...]string{c.Server, c.Method, c.Tool, c.LogLevel, c.Session, c.Credential} {
 		out = appendField(out, text)
@@ -285,11 +300,11 @@ func DecodeCall(payload []byte) (Call, error) {
 		fields[i], rest = rest[n:n+int(length)], rest[n+int(length):]
 	}
 	return Call{
-		Server: string(fields[0]), Method: string(fields[1]), Tool: string(fields[2]), WantProgress: payload[0]&1 != 0,
-		Arguments: rest, Extra: fields[7],
+		Server: string(fields[0]), Method: string(fields[1]), Tool: string(fields[2]),
+		WantProgress: payload[0]&flagProgress != 0, Arguments: rest, Extra: fields[7],
 		Client: Client{
 			LogLevel: string(fields[3]), Session: string(fields[4]), Credential: string(fields[5]),
-			Capabilities: fields[6],
+			Capabilities: fields[6], Tasks: payload[0]&flagTasks != 0,
 		},
 	}, nil
 }

@@ -179,7 +179,7 @@ func (t *callTable) start(conn *wire.Conn, id uint64, request wire.Call) {
 		return
 	}
 	var notify wire.Notify
-	if request.WantProgress || request.LogLevel != "" || call.listener {
+	if request.WantProgress || request.LogLevel != "" || request.Tasks || call.listener {
 		notify = func(method string, params mcp.Raw) {
 			t.sendNotice(call, method, wire.NoticeFrame(id, method, params))
 		}
@@ -206,7 +206,7 @@ func (t *callTable) sendNotice(call *heldCall, method string, notice wire.Frame)
 	defer t.mu.Unlock()
 	switch {
 	case t.conn == nil || !t.isRunning(notice.ID, call) || notice.Large():
-	case method == mcp.Acknowledged: // it comes once, and is waited for
+	case method == mcp.Acknowledged || method == wire.TaskStarted: // each comes once, and is waited for
 		t.conn.Send(notice)
 	default:
 		t.conn.OfferFor(call.credential, notice)
