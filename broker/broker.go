@@ -13,6 +13,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/core/event"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/core/link"
 	"github.com/nexusd/nexusd/broker/internal/core/link/agentdock"
@@ -56,6 +57,7 @@ type Broker struct {
 	edge        *edge.Edge
 	local       net.Listener
 	audit       *audit.Log
+	events      *event.Bus
 	credentials *authn.Registry
 	fleet       *fleet.Fleet
 	nodes       agentlink.Handler
@@ -80,7 +82,7 @@ func New(config Config) (*Broker, error) {
 	if err := config.check(); err != nil {
 		return nil, err
 	}
-	b := &Broker{config: config}
+	b := &Broker{config: config, events: event.NewBus(config.Log)}
 	b.lifetime, b.end = context.WithCancelCause(config.Log.WithContext(context.Background()))
 	if err := b.open(); err != nil {
 		return nil, errors.Join(err, b.close())
