@@ -4,18 +4,16 @@ package chaos
 
 import (
 	"context"
-	"debug/dwarf"
-	"debug/elf"
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"io"
 	"maps"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -54,6 +52,13 @@ func (s *soak) sample(ctx context.Context) error {
 	}
 	s.CloseIdleConnections()
 	processes := s.processes(plugins)
+	collections, collecting := errgroup.WithContext(ctx)
+	for _, process := range processes {
+		collections.Go(func() error { return s.layouts[process.program].collect(collecting, process.pid) })
+	}
+	if err := collections.Wait(); err != nil {
+		return fmt.Errorf("cannot have the garbage collected: %w", err)
+	}
 	lowest := make([]usage, len(processes))
 	for reading := range readings {
 		if err := proc.Sleep(ctx, readEvery); err != nil {
@@ -195,87 +200,4 @@ func (s *series) checkFlat(l *ledger) {
 			l.addFinding("a process does not end flat", "%s, %s: %s", s.name, gauge.name, s.text(g))
 		}
 	}
-}
-
-// layout says where a Go program's runtime keeps its figures. Only the broker has /metrics,
-// so they are read as a debugger would, which needs a 64-bit build with symbols.
-type layout struct {
-	// goroutines is the address of their list, and status the offset of one's state.
-	goroutines, status int64
-	// liveHeap is the address of what the last collection found in use.
-	liveHeap int64
-}
-
-// dead is the runtime's state for a goroutine that has ended, and waits to be used again.
-const dead = 6
-
-func layoutOf(program string) (layout, error) {
-	file, err := elf.Open(program)
-	if err != nil {
-		return layout{}, err
-	}
-	defer file.Close()
-	symbols, _ := file.Symbols() // they are found missing below
-	types, err := file.DWARF()
-	if err != nil || file.Type != elf.ET_EXEC || file.Class != elf.ELFCLASS64 {
-		return layout{}, errors.New(
-			"the samples need 64-bit programs that are neither stripped nor position-independent")
-	}
-	offsets := map[string]int64{}
-	for _, symbol := range symbols {
-		offsets[symbol.Name] = int64(symbol.Value)
-	}
-	var within any
-	entries := types.Reader()
-	for entry, _ := entries.Next(); entry != nil; entry, _ = entries.Next() { // likewise
-		if entry.Tag == dwarf.TagStructType {
-			within = entry.Val(dwarf.AttrName)
-		}
-		offset, isMember := entry.Val(dwarf.AttrDataMemberLoc).(int64)
-		if isMember && (within == "runtime.g" || within == "runtime.gcControllerState") {
-			offsets[fmt.Sprint(within, ".", entry.Val(dwarf.AttrName))] = offset
-		}
-	}
-	offsetOf := func(name string) int64 {
-		at, found := offsets["runtime."+name]
-		if !found {
-			err = fmt.Errorf("this Go runtime has no %s", name)
-		}
-		return at
-	}
-	found := layout{
-		offsetOf("allgs"), offsetOf("g.atomicstatus"),
-		offsetOf("gcController") + offsetOf("gcControllerState.heapMarked"),
-	}
-	return found, err
-}
-
-// read sets the live heap, and the goroutines with the dozen that the runtime has for itself.
-func (l layout) read(pid int, u *usage) error {
-	process, err := os.Open(fmt.Sprintf("/proc/%d/mem", pid))
-	if err != nil {
-		return err
-	}
-	defer process.Close()
-	read := func(address int64, into any) {
-		if err == nil {
-			memory := io.NewSectionReader(process, address, int64(binary.Size(into)))
-			err = binary.Read(memory, binary.NativeEndian, into)
-		}
-	}
-	var live int64
-	read(l.liveHeap, &live)
-	u[liveHeap] = float64(live) / (1 << 20)
-	var slice struct{ Start, Length int64 }
-	read(l.goroutines, &slice)
-	all := make([]int64, slice.Length)
-	read(slice.Start, all)
-	for _, address := range all {
-		var status uint32
-		read(address+l.status, &status)
-		if status != dead {
-			u[goroutines]++
-		}
-	}
-	return err
 }
