@@ -6,11 +6,11 @@
 //
 //	node → broker                      broker → node
 //	Auth (QUIC only)
-//	Hello                              Welcome, or Goodbye
+//	Hello                              Claim... and Welcome, or Goodbye
 //	Manifest, when its tools change    FleetHints, WantLanes
 //	                                   Call
 //	Notice..., then one of             Ack, once the outcome has arrived
-//	  Result, RPCError or Failure      Cancel, Hold, Resend
+//	  Result, RPCError or Failure      Cancel, Hold, Resend, Keep
 //	Ping, Pong, Goodbye                Ping, Pong, Goodbye
 //
 //	Chunk or Failure                   Read        (files stream, in order)
@@ -57,6 +57,8 @@ const (
 	kindChunk                      // the bytes that were asked for
 	KindHold                       // there is no memory for the outcome; stop sending it, and keep it
 	KindResend                     // now there is
+	KindKeep                       // keep the call for Timing.Keep without a link; it may overtake its Call
+	KindClaim                      // Origin: this id now stands for that kept call of an earlier broker process
 	endRequired
 )
 

@@ -115,12 +115,23 @@ type Timing struct {
 	Silence time.Duration `json:"silence_ns"`
 	// Grace is how long calls outlive a lost link.
 	Grace time.Duration `json:"grace_ns"`
+	// Keep is the Grace of the calls that the broker has recorded.
+	Keep time.Duration `json:"keep_ns,omitempty"`
 }
 
 // DefaultTiming holds until a Welcome says otherwise.
 func DefaultTiming() Timing {
-	return Timing{Heartbeat: 10 * time.Second, Silence: 25 * time.Second, Grace: time.Minute}
+	return Timing{Heartbeat: 10 * time.Second, Silence: 25 * time.Second, Grace: time.Minute, Keep: 24 * time.Hour}
 }
+
+// Origin names a call for all broker processes, by the one that sent it and the id that it had there.
+type Origin struct {
+	Epoch string `json:"epoch"`
+	ID    uint64 `json:"id"`
+}
+
+// NeverArrived is the code with which a node answers a Claim if it is certain that it never got the call.
+const NeverArrived fault.Code = "NEVER_ARRIVED"
 
 // Manifest says what a node is and offers.
 type Manifest struct {

@@ -55,19 +55,31 @@ type callTable struct {
 	conn         *wire.Conn // nil between links
 	held         map[uint64]*heldCall
 	outcomeBytes fair.Usage // bytes of outcomes, by credential
-	grace        clock.Timer
-	draining     bool
+	// grace ends the calls when no link returns, and keptGrace those that the broker asked to keep.
+	grace, keptGrace clock.Timer
+	draining         bool
+	// keptEarly has the ids whose Keep has overtaken their Call.
+	keptEarly map[uint64]bool
+	// lastForgotten is the highest id of this epoch that a broker may have recorded, and that is no longer held.
+	lastForgotten uint64
 }
 
 type heldCall struct {
+	// id changes when another broker process claims the call, and origin never does.
+	id                 uint64
+	origin             wire.Origin
 	cancel             context.CancelFunc
 	server, credential string
-	listener           bool
+	listener, kept     bool
+	progress           []byte     // the latest notice of that kind
 	outcome            wire.Frame // of kind zero while the call runs
 }
 
 func newCallTable(execute executor, log zerolog.Logger) *callTable {
-	return &callTable{execute: execute, base: log.WithContext(context.Background()), held: map[uint64]*heldCall{}}
+	return &callTable{
+		execute: execute, base: log.WithContext(context.Background()),
+		held: map[uint64]*heldCall{}, keptEarly: map[uint64]bool{},
+	}
 }
 
 // snapshot is for a Hello. No link may be read while it is taken.
@@ -77,55 +89,19 @@ func (t *callTable) snapshot() (epoch string, held []uint64) {
 	return t.epoch, slices.Collect(maps.Keys(t.held))
 }
 
-// attach sends the outcomes that the broker still wants, and cancels the rest.
-func (t *callTable) attach(conn *wire.Conn, welcome wire.Welcome) {
-	t.maxResult.Store(welcome.MaxResult)
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.grace.Stop()
-	t.conn = conn
-	t.epoch = welcome.Epoch
-	slices.Sort(welcome.Wanted)
-	for id, call := range t.held {
-		if _, wanted := slices.BinarySearch(welcome.Wanted, id); !wanted {
-			t.drop(id)
-		} else if call.outcome.Kind != 0 {
-			conn.SendFor(call.credential, call.outcome)
-		}
-	}
-}
-
-// detach gives the calls grace in which to be attached again.
-func (t *callTable) detach(grace time.Duration) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.conn = nil
-	t.trim()
-	t.grace.Start(grace, &t.mu, t.abandon)
-}
-
-// abandon leaves tombstones, because the broker's grace may end later than ours.
-func (t *callTable) abandon() {
-	for id, call := range t.held {
-		call.cancel()
-		if call.outcome.Kind == 0 {
-			t.setOutcome(call, wire.FailureFrame(id, errAbandoned))
-		} else if call.outcome.Kind != wire.KindFailure {
-			t.setOutcome(call, wire.FailureFrame(id, errEvicted))
-		}
-	}
-}
-
 func (t *callTable) setOutcome(call *heldCall, outcome wire.Frame) {
+	outcome.ID = call.id
 	t.outcomeBytes.Add(call.credential, int64(len(outcome.Payload)-len(call.outcome.Payload)))
 	call.outcome = outcome
 }
 
-func (t *callTable) drop(id uint64) {
-	if call := t.held[id]; call != nil {
-		call.cancel()
-		t.setOutcome(call, wire.Frame{})
-		delete(t.held, id)
+// drop forgets a call. recorded says that a broker may have a record of it, and so may claim it.
+func (t *callTable) drop(call *heldCall, recorded bool) {
+	call.cancel()
+	t.setOutcome(call, wire.Frame{})
+	delete(t.held, call.id)
+	if recorded && call.origin.Epoch == t.epoch {
+		t.lastForgotten = max(t.lastForgotten, call.origin.ID)
 	}
 }
 
@@ -133,7 +109,10 @@ func (t *callTable) drop(id uint64) {
 func (t *callTable) forget(conn *wire.Conn, id uint64) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.drop(id)
+	if call := t.held[id]; call != nil {
+		t.drop(call, call.kept)
+	}
+	delete(t.keptEarly, id)
 	conn.Abort(id)
 }
 
@@ -164,12 +143,15 @@ func (t *callTable) start(conn *wire.Conn, id uint64, request wire.Call) {
 	if t.held[id] != nil {
 		return
 	}
+	kept := t.keptEarly[id]
+	delete(t.keptEarly, id)
 	if t.draining {
 		conn.Send(wire.FailureFrame(id, errStopping))
 		return
 	}
 	ctx, cancel := context.WithCancel(t.base)
 	call := &heldCall{
+		id: id, origin: wire.Origin{Epoch: t.epoch, ID: id}, kept: kept,
 		cancel: cancel, server: request.Server, credential: request.Credential, listener: request.Method == mcp.Listen,
 	}
 	t.held[id] = call
@@ -197,15 +179,22 @@ func (t *callTable) run(ctx context.Context, request wire.Call, notify wire.Noti
 }
 
 // isRunning reports whether the call runs and is wanted. Ids repeat across epochs.
-func (t *callTable) isRunning(id uint64, call *heldCall) bool {
-	return t.held[id] == call && call.outcome.Kind == 0
+func (t *callTable) isRunning(call *heldCall) bool {
+	return t.held[call.id] == call && call.outcome.Kind == 0
 }
 
 func (t *callTable) sendNotice(call *heldCall, method string, notice wire.Frame) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	if !t.isRunning(call) || notice.Large() {
+		return
+	}
+	notice.ID = call.id
+	if method == mcp.Progress {
+		call.progress = notice.Payload
+	}
 	switch {
-	case t.conn == nil || !t.isRunning(notice.ID, call) || notice.Large():
+	case t.conn == nil:
 	case method == mcp.Acknowledged || method == wire.TaskStarted: // each comes once, and is waited for
 		t.conn.Send(notice)
 	default:
@@ -229,7 +218,7 @@ func (t *callTable) outcome(id uint64, result mcp.Raw, err error) wire.Frame {
 func (t *callTable) finish(call *heldCall, outcome wire.Frame) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.isRunning(outcome.ID, call) {
+	if t.isRunning(call) {
 		t.complete(call, outcome)
 	}
 }
@@ -237,7 +226,7 @@ func (t *callTable) finish(call *heldCall, outcome wire.Frame) {
 func (t *callTable) complete(call *heldCall, outcome wire.Frame) {
 	t.setOutcome(call, outcome)
 	if t.conn != nil {
-		t.conn.SendFor(call.credential, outcome)
+		t.conn.SendFor(call.credential, call.outcome)
 	} else {
 		t.trim()
 	}
@@ -260,7 +249,6 @@ func (t *callTable) trim() {
 				cmp.Compare(t.outcomeBytes.Held(a.credential), t.outcomeBytes.Held(b.credential)),
 				cmp.Compare(len(a.outcome.Payload), len(b.outcome.Payload)))
 		})
-		tombstone.ID = largest.outcome.ID
 		t.setOutcome(largest, tombstone)
 	}
 }
@@ -292,7 +280,8 @@ func (t *callTable) markDraining() (busy bool) {
 func (t *callTable) close() {
 	t.mu.Lock()
 	t.grace.Stop()
-	t.abandon()
+	t.keptGrace.Stop()
+	t.abandon(true)
 	t.mu.Unlock()
 	t.running.Wait()
 }

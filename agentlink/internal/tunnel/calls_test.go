@@ -7,6 +7,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -45,5 +46,26 @@ func TestARefusedCallStaysRefusedWhenItComesAgain(t *testing.T) {
 	table.running.Wait()
 	if _, held := table.snapshot(); len(held) != 1 || table.held[1].outcome.Kind != wire.KindFailure {
 		t.Errorf("the node holds %v", held)
+	}
+}
+
+// The broker sends a call again if it never arrived, so the node must not say that of one that it has forgotten.
+func TestOnlyACallThatCannotHaveRunIsSaidNeverToHaveArrived(t *testing.T) {
+	table := newCallTable(func(context.Context, wire.Call, wire.Notify) (mcp.Raw, error) { return nil, nil }, zerolog.Nop())
+	table.epoch = "last"
+	table.keep(5) // it overtakes its call
+	for _, id := range []uint64{5, 9} {
+		table.start(nil, id, wire.Call{})
+		table.running.Wait()
+		table.drop(table.held[id], table.held[id].kept)
+	}
+	for origin, want := range map[wire.Origin]fault.Code{
+		{Epoch: "last", ID: 5}:    fault.OutcomeUnknown,
+		{Epoch: "last", ID: 6}:    wire.NeverArrived, // a quick call has overtaken it
+		{Epoch: "earlier", ID: 6}: fault.OutcomeUnknown,
+	} {
+		if err := wire.DecodeFailure(table.lostCall(origin, 1).outcome); !fault.Is(err, want) {
+			t.Errorf("%v: got %v", origin, err)
+		}
 	}
 }

@@ -175,7 +175,7 @@ func (l *link) run(ctx context.Context, session wire.Session) (err error) {
 	l.workers.Go(func() { l.watchTransport(ctx) })
 
 	manifest := l.manifest()
-	welcome, err := l.handshake(ctx, manifest)
+	welcome, claims, err := l.handshake(ctx, manifest)
 	if err != nil {
 		return err
 	}
@@ -188,15 +188,15 @@ func (l *link) run(ctx context.Context, session wire.Session) (err error) {
 	l.conn.SetPeerFeatures(welcome.Features)
 	l.conn.SetTiming(welcome.Timing)
 	l.conn.SetLimit(welcome.MaxRequest + wire.Slack)
-	l.calls.attach(l.conn, welcome)
+	l.calls.attach(l.conn, welcome, claims)
 	l.serveStreams(l.conn)
 	l.workers.Go(func() { l.sendUpdates(ctx, manifest) })
 
 	err = l.receive()
 	if fault.Is(err, fault.NodeDisabled) || fault.Is(err, fault.Unauthorized) {
-		welcome.Timing.Grace = 0 // the owner has cut this node off: stop its work
+		welcome.Timing = wire.Timing{} // the owner has cut this node off: stop its work
 	}
-	l.calls.detach(welcome.Timing.Grace)
+	l.calls.detach(welcome.Timing)
 	return err
 }
 
@@ -211,7 +211,7 @@ func openConn(ctx context.Context, session wire.Session, timing wire.Timing) (*w
 	return wire.NewConn(session, stream, timing, maxWelcome), nil
 }
 
-func (l *link) handshake(ctx context.Context, manifest mcp.Raw) (wire.Welcome, error) {
+func (l *link) handshake(ctx context.Context, manifest mcp.Raw) (wire.Welcome, claims, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, wire.HandshakeTimeout,
 		errors.New("the broker did not answer the hello"))
 	defer cancel()
@@ -227,7 +227,7 @@ func (l *link) handshake(ctx context.Context, manifest mcp.Raw) (wire.Welcome, e
 	}
 	hello.Epoch, hello.Held = l.calls.snapshot()
 	l.conn.Send(wire.Frame{Kind: wire.KindHello, Payload: mcp.Encode(hello)})
-	return wire.Expect[wire.Welcome](l.conn, wire.KindWelcome)
+	return readWelcome(l.conn)
 }
 
 func (l *link) receive() error {
@@ -245,6 +245,8 @@ func (l *link) receive() error {
 			l.calls.start(l.conn, frame.ID, call)
 		case wire.KindAck, wire.KindCancel:
 			l.calls.forget(l.conn, frame.ID)
+		case wire.KindKeep:
+			l.calls.keep(frame.ID)
 		case wire.KindHold:
 			l.conn.Abort(frame.ID)
 		case wire.KindResend:

@@ -51,6 +51,8 @@ type Caller struct {
 	Connection context.Context
 	// Memory gets the result's reservation, for the caller to release when it has passed that on.
 	Memory *memory.Reservation
+	// Recorder is told of the call before a Keeping link sends it.
+	Recorder Recorder
 }
 
 // Gone reports whether the call's client has left.

@@ -2,8 +2,7 @@ package agentlink
 
 import (
 	"context"
-	"slices"
-	"sync"
+	"errors"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
@@ -20,15 +19,21 @@ import (
 // maxListeners is the limit of the mcp.Listen calls, which do not count against MaxCalls.
 const maxListeners = 256
 
-// call is one tool call, from its start until its caller has the outcome.
+// call is one tool call, from its start until its caller has the outcome. One that is kept lasts until it is released.
 type call struct {
+	peer       *peer
 	frame      wire.Frame // kept, in case the node never receives it
 	credential string
-	caller     fleet.Caller
 	listener   bool
 	wake       chan struct{} // never closed
 
 	// Guarded by peer.mu.
+	caller fleet.Caller
+	// claim is set once there is a link to send the call on.
+	claim          fleet.Claim
+	keepable, kept bool
+	// away is set for a kept call until its caller has been told fleet.ErrAway.
+	away        bool
 	sent        bool
 	notices     []notice
 	done        bool
@@ -40,48 +45,103 @@ type call struct {
 	cancelWait context.CancelFunc
 }
 
-func (c *call) sendOn(conn *connection) {
-	c.sent = true
-	conn.SendFor(c.credential, c.frame)
-}
-
 // Call implements fleet.Link.
 func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller) (mcp.Raw, error) {
 	c := &call{
-		frame: wire.Frame{Kind: wire.KindCall, Payload: request.Encode()}, credential: request.Credential,
+		peer: p, frame: wire.Frame{Kind: wire.KindCall, Payload: request.Encode()}, credential: request.Credential,
 		caller: caller, listener: request.Method == mcp.Listen, wake: make(chan struct{}, 1),
 	}
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
 	caller.Memory.Release() // that of an earlier round
-	sent, err := p.begin(c)
+	linked, err := p.begin(c)
 	if err != nil {
 		return nil, err
 	}
-	defer p.end(c)
-	var timeout <-chan time.Time
-	if !sent {
-		timeout = time.After(p.hub.ReconnectWait)
+	if !linked {
+		err = c.awaitLink(ctx)
 	}
+	if err == nil && caller.Recorder != nil {
+		err = caller.Recorder.Sending(c)
+	}
+	for err == nil && !c.send() {
+		err = c.awaitLink(ctx)
+	}
+	if err != nil {
+		return nil, c.end(err)
+	}
+	return c.await(ctx, caller)
+}
+
+// awaitLink waits for a node that is reconnecting.
+func (c *call) awaitLink(ctx context.Context) error {
+	p := c.peer
+	timeout := time.After(p.hub.ReconnectWait)
 	for {
+		p.mu.Lock()
+		done, linked := c.done, p.address(c)
+		p.mu.Unlock()
+		if done {
+			return c.err
+		} else if linked {
+			return nil
+		}
 		select {
 		case <-c.wake:
 		case <-timeout:
-			p.failIfUnsent(c)
+			return p.offline()
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
+// address ties a call to the node's process, and reports whether there is a link. The caller holds p.mu.
+func (p *peer) address(c *call) bool {
+	if p.current != nil && c.claim.Boot == "" {
+		c.claim = fleet.Claim{Boot: p.boot, Origin: wire.Origin{Epoch: p.hub.epoch, ID: c.frame.ID}}
+		c.keepable = p.current.Supports(wire.FeatureKeptCalls)
+	}
+	return p.current != nil
+}
+
+// send reports whether there was still a link.
+func (c *call) send() bool {
+	p := c.peer
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.current != nil && !c.done {
+		c.sent = true
+		p.current.SendFor(c.credential, c.frame)
+	}
+	return c.sent
+}
+
+// await passes on the notices of a call that was sent, and returns its outcome.
+func (c *call) await(ctx context.Context, caller fleet.Caller) (_ mcp.Raw, err error) {
+	p := c.peer
+	defer func() { _ = c.end(err) }() // also after a panic in Notify
+	for {
+		select {
+		case <-c.wake:
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
 		}
 		p.mu.Lock()
 		notice, hasNotice := p.nextNotice(c)
-		done, held := c.done, c.heldSize > 0
+		done, held, away := c.done, c.heldSize > 0, c.away
 		p.mu.Unlock()
 		switch {
 		case hasNotice:
-			caller.Notify(wire.DecodeNotice(notice))
+			if caller.Notify != nil {
+				caller.Notify(wire.DecodeNotice(notice))
+			}
 			clock.Wake(c.wake) // more may wait
 		case done:
 			return c.result, c.err
+		case away:
+			return nil, fleet.ErrAway
 		case held:
 			p.requestHeldOutcome(ctx, c)
 		}
@@ -95,7 +155,7 @@ func (p *peer) Request(ctx context.Context, credential, method, target string, b
 	return p.Call(ctx, call, fleet.Caller{})
 }
 
-func (p *peer) begin(c *call) (sent bool, err error) {
+func (p *peer) begin(c *call) (linked bool, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	switch {
@@ -111,17 +171,36 @@ func (p *peer) begin(c *call) (sent bool, err error) {
 			p.listeners.Held(c.credential), p.node.Record().Name)
 	case !c.listener && !p.hasCapacity(c.credential) && !p.evictOrphan(c.credential):
 		return false, link.Busy(p.node, p.running.Held(c.credential))
-	case p.calls == nil:
+	}
+	p.add(c)
+	return p.address(c), nil
+}
+
+// add gives a call its id. The caller holds p.mu.
+func (p *peer) add(c *call) {
+	if p.calls == nil {
 		p.calls = map[uint64]*call{}
 	}
 	p.lastID++
 	p.usageOf(c).Add(c.credential, 1)
 	c.frame.ID = p.lastID
 	p.calls[p.lastID] = c
-	if p.current != nil {
-		c.sendOn(p.current)
+}
+
+// remove undoes add, and may be repeated. The caller holds p.mu.
+func (p *peer) remove(c *call) {
+	if p.calls[c.frame.ID] == c {
+		delete(p.calls, c.frame.ID)
+		p.usageOf(c).Release(c.credential, 1)
 	}
-	return c.sent, nil
+}
+
+// open returns the call with this id if it has no outcome yet. The caller holds p.mu.
+func (p *peer) open(id uint64) *call {
+	if c := p.calls[id]; c != nil && !c.done {
+		return c
+	}
+	return nil
 }
 
 func (p *peer) hasCapacity(credential string) bool {
@@ -135,26 +214,23 @@ func (p *peer) usageOf(c *call) *fair.Usage {
 	return &p.running
 }
 
-func (p *peer) failIfUnsent(c *call) {
+// end is for a call whose caller returns with err, which it returns. A cancel needs no memory of an outage: the next
+// Welcome will not want the call.
+func (c *call) end(err error) error {
+	p := c.peer
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if !c.sent {
-		p.settle(c.frame.ID, nil, p.offline())
+	if errors.Is(err, fleet.ErrAway) {
+		c.away, c.caller = false, fleet.Caller{}
+		return err
 	}
-}
-
-// end is for a call whose caller returns, for whatever reason. A cancel needs no
-// memory of an outage: the next Welcome will not want the call.
-func (p *peer) end(c *call) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
 	if !c.done {
 		p.cancel(c, nil)
 	}
-	for _, unread := range c.notices {
-		p.hub.notices.release(c.credential, unread)
-	}
+	c.dropNotices()
 	c.caller.Memory.Replace(&c.reservation)
+	c.frame.Payload, c.result, c.caller = nil, nil, fleet.Caller{} // a record may keep the call for long
+	return err
 }
 
 var errEvicted = fault.New(fault.Cancelled, "The client had gone, and a new call needed this one's place.")
@@ -163,7 +239,7 @@ var errEvicted = fault.New(fault.Cancelled, "The client had gone, and a new call
 func (p *peer) evictOrphan(credential string) bool {
 	var oldest *call
 	for id, c := range p.calls {
-		if c.credential == credential && c.caller.Gone() && (oldest == nil || id < oldest.frame.ID) {
+		if c.credential == credential && !c.done && c.caller.Gone() && (oldest == nil || id < oldest.frame.ID) {
 			oldest = c
 		}
 	}
@@ -174,28 +250,32 @@ func (p *peer) evictOrphan(credential string) bool {
 }
 
 func (p *peer) cancel(c *call, reason error) {
-	if p.current != nil && c.sent {
+	if p.current != nil && (c.sent || c.kept) {
 		p.current.Abort(c.frame.ID)
 		p.current.Send(wire.Frame{Kind: wire.KindCancel, ID: c.frame.ID})
 	}
-	p.settle(c.frame.ID, nil, reason)
+	p.fail(c, reason)
 }
 
-func (p *peer) settle(id uint64, result mcp.Raw, err error) {
-	if c := p.calls[id]; c != nil {
-		delete(p.calls, id)
-		p.usageOf(c).Release(c.credential, 1)
-		c.done = true
-		c.result, c.err = result, err
-		if p.current != nil {
-			p.current.Abort(id) // a node that answers calls unread must not leave them queued
-			p.current.transferReservation(id, &c.reservation)
-		}
-		if c.cancelWait != nil {
-			c.cancelWait()
-		}
-		clock.Wake(c.wake)
+// fail ends a call without an outcome from its node. One that has an outcome keeps it.
+func (p *peer) fail(c *call, err error) {
+	if !c.done {
+		p.settle(c, nil, err)
 	}
+	p.remove(c)
+}
+
+func (p *peer) settle(c *call, result mcp.Raw, err error) {
+	c.done = true
+	c.result, c.err = result, err
+	if p.current != nil {
+		p.current.Abort(c.frame.ID) // a node that answers calls unread must not leave them queued
+		p.current.transferReservation(c.frame.ID, &c.reservation)
+	}
+	if c.cancelWait != nil {
+		c.cancelWait()
+	}
+	clock.Wake(c.wake)
 }
 
 // handleOutcome takes a call's outcome from the node, and lets the node forget it.
@@ -217,76 +297,21 @@ func (p *peer) handleOutcome(from *connection, frame wire.Frame) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	ack := wire.Frame{Kind: wire.KindAck, ID: frame.ID}
+	c := p.calls[frame.ID]
 	switch {
-	case p.calls[frame.ID] == nil:
+	case c == nil:
 		from.Offer(ack) // the node has been told to forget it already
+		return
+	case c.done: // a new link has brought it again
+		return
+	case c.kept: // Release acknowledges it, once the record has it
 	case frame.Large():
 		from.Send(ack)
 	default: // a small outcome costs the node little to keep, so its Ack leaves with the next frame
 		from.SendLater(ack)
 	}
-	p.settle(frame.ID, result, err)
-}
-
-const (
-	maxNotices     = 256     // that wait for one slow caller
-	maxNoticeBytes = 8 << 20 // that wait for one credential
-	// freeNotices of a call are not counted, so that one slow client silences no other of its credential.
-	freeNotices = 2
-)
-
-// notice is a notification that waits for its caller.
-type notice struct {
-	payload []byte
-	counted bool
-}
-
-// noticeBudget counts the bytes of the notices that wait, on all nodes.
-type noticeBudget struct {
-	mu    sync.Mutex
-	usage fair.Usage
-}
-
-func (b *noticeBudget) take(credential string, payload []byte) bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.usage.Take(maxNoticeBytes, credential, int64(len(payload)))
-}
-
-func (b *noticeBudget) release(credential string, n notice) {
-	if !n.counted {
-		return
+	p.settle(c, result, err)
+	if !c.kept {
+		p.remove(c)
 	}
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.usage.Release(credential, int64(len(n.payload)))
-}
-
-// queueNotice queues a notice for its caller, and drops older ones if there are too many.
-// The first always stays, since it may be a stream's acknowledgement.
-func (p *peer) queueNotice(frame wire.Frame) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	c := p.calls[frame.ID]
-	budget := &p.hub.notices
-	if c == nil || c.caller.Notify == nil {
-		return
-	}
-	for len(c.notices) == maxNotices || len(c.notices) >= freeNotices && !budget.take(c.credential, frame.Payload) {
-		budget.release(c.credential, c.notices[1])
-		c.notices = slices.Delete(c.notices, 1, 2)
-	}
-	c.notices = append(c.notices, notice{frame.Payload, len(c.notices) >= freeNotices})
-	clock.Wake(c.wake)
-}
-
-// nextNotice takes the oldest that waits. The caller holds p.mu.
-func (p *peer) nextNotice(c *call) (payload []byte, ok bool) {
-	if len(c.notices) == 0 {
-		return nil, false
-	}
-	first := c.notices[0]
-	c.notices = slices.Delete(c.notices, 0, 1)
-	p.hub.notices.release(c.credential, first)
-	return first.payload, true
 }

@@ -13,7 +13,8 @@ func TestUnreadNoticesAreBoundedForEachCredential(t *testing.T) {
 	p := &peer{hub: &Hub{}, calls: map[uint64]*call{}}
 	flood := func(id uint64, credential string, count int) *call {
 		c := &call{
-			frame: wire.Frame{ID: id}, credential: credential, caller: fleet.Caller{Notify: func(string, mcp.Raw) {}},
+			peer: p, frame: wire.Frame{ID: id}, credential: credential,
+			caller: fleet.Caller{Notify: func(string, mcp.Raw) {}},
 		}
 		p.calls[id] = c
 		for i := range count {
@@ -37,7 +38,7 @@ func TestUnreadNoticesAreBoundedForEachCredential(t *testing.T) {
 	}
 	for _, c := range p.calls {
 		p.nextNotice(c)
-		p.end(c)
+		_ = c.end(nil)
 	}
 	if left := p.hub.notices.usage.Total(); left != 0 {
 		t.Errorf("%d bytes were never given back", left)

@@ -79,6 +79,10 @@ func (c *connection) admitOutcome(id uint64, size int64) bool {
 		c.Offer(wire.Frame{Kind: wire.KindAck, ID: id})
 		return false
 	}
+	if call.done { // it is kept, and has arrived before
+		c.Offer(wire.Frame{Kind: wire.KindHold, ID: id})
+		return false
+	}
 	if frame := c.inbound[id]; frame != nil && frame.size == size {
 		frame.open = true
 		return true
@@ -114,7 +118,7 @@ func (c *connection) Ended(id uint64) {
 	if frame := c.inbound[id]; frame != nil {
 		frame.open = false
 	}
-	if id != manifestID && c.peer.calls[id] == nil {
+	if id != manifestID && c.peer.open(id) == nil {
 		c.dropInbound(id)
 	}
 }

@@ -93,7 +93,7 @@ func (p *peer) Drop(reason *fault.Error) {
 	}
 	p.unlink()
 	if reason.Code == fault.Unavailable {
-		p.failCalls("the broker stopped")
+		p.suspendCalls("the broker stopped")
 	} else {
 		p.failCalls("the owner disconnected it")
 	}
@@ -171,22 +171,32 @@ func (p *peer) attach(c *connection, hello wire.Hello, welcome wire.Welcome) err
 	var unsent []*call
 	for _, id := range slices.Sorted(maps.Keys(p.calls)) {
 		call := p.calls[id]
+		call.away = false
 		_, held := slices.BinarySearch(hello.Held, id)
 		switch {
-		case call.sent && hello.Boot != p.boot:
-			p.settle(id, nil, link.OutcomeUnknown(p.node, "its agentlink restarted"))
+		case call.claim.Boot != "" && call.claim.Boot != hello.Boot, call.done && !held:
+			p.fail(call, p.lost(call, "its agentlink restarted"))
 		case call.sent && held:
 			welcome.Wanted = append(welcome.Wanted, id)
-		default:
+		case call.sent && call.reclaimed():
+			c.Send(wire.Frame{Kind: wire.KindClaim, ID: id, Payload: mcp.Encode(call.claim.Origin)})
+		case call.sent:
 			unsent = append(unsent, call)
+		default:
+			clock.Wake(call.wake)
 		}
 	}
 	p.current = c
 	p.boot, p.generation = hello.Boot, hello.Generation
 	p.transport = c.Session.Transport()
 	c.Send(wire.Frame{Kind: wire.KindWelcome, Payload: mcp.Encode(welcome)})
+	for id, call := range p.calls {
+		if call.kept { // the first Keep may have been lost
+			c.Send(wire.Frame{Kind: wire.KindKeep, ID: id})
+		}
+	}
 	for _, call := range unsent {
-		call.sendOn(c)
+		c.SendFor(call.credential, call.frame)
 	}
 	c.Ping()
 	p.changed.Broadcast()
@@ -206,14 +216,14 @@ func (p *peer) detach(c *connection, goodbye bool) bool {
 		return true
 	}
 	p.reconnectBy = time.Now().Add(p.hub.Timing.Grace)
-	p.grace.Start(p.hub.Timing.Grace, &p.mu, func() { p.failCalls("its link was lost and did not return in time") })
+	p.startGrace()
 	p.failCallsIfDraining()
 	return true
 }
 
 func (p *peer) failCallsIfDraining() {
 	if p.hub.draining.Load() && p.current == nil && p.transport != wire.TransportQUIC {
-		p.failCalls("its link was lost, and the broker is stopping")
+		p.suspendCalls("its link was lost, and the broker is stopping")
 	}
 }
 
@@ -222,9 +232,9 @@ func (p *peer) unlink() {
 		p.lastSeen = time.Now().Add(-p.current.Session.Silence())
 		p.current = nil
 	}
-	for id, call := range p.calls {
+	for _, call := range p.calls {
 		if call.listener && call.sent { // its caller must learn that notices may be missing
-			p.settle(id, nil, p.offline())
+			p.fail(call, p.offline())
 		}
 	}
 	p.grace.Stop()
@@ -232,15 +242,24 @@ func (p *peer) unlink() {
 
 // failCalls fails every call, and makes new ones fail at once.
 func (p *peer) failCalls(why string) {
-	p.reconnectBy = time.Time{}
-	for id, call := range p.calls {
-		if call.sent {
-			p.settle(id, nil, link.OutcomeUnknown(p.node, why))
-		} else {
-			p.settle(id, nil, p.offline())
-		}
+	p.stopWaiting()
+	for _, call := range p.calls {
+		p.fail(call, p.lost(call, why))
 	}
+}
+
+// stopWaiting makes new calls fail at once.
+func (p *peer) stopWaiting() {
+	p.reconnectBy = time.Time{}
 	p.changed.Broadcast()
+}
+
+// lost is the failure of a call whose outcome will not come.
+func (p *peer) lost(c *call, why string) error {
+	if c.sent {
+		return link.OutcomeUnknown(p.node, why)
+	}
+	return p.offline()
 }
 
 func (p *peer) reconnecting() bool { return time.Now().Before(p.reconnectBy) }
