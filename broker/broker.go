@@ -163,18 +163,23 @@ func (b *Broker) wireCalls() (err error) {
 	tools := toolset.New(toolset.Options{
 		Fleet: b.fleet, MaxListed: c.Limits.ListedTools, Builtins: fleettools.Definitions,
 	})
+	b.jobs = job.Open(job.Options{
+		Store: b.store, Credentials: b.credentials, Fleet: b.fleet, Events: b.events, Log: c.Log,
+		MaxResult: c.Limits.ResultBytes, MaxSize: c.Limits.keptByJobs(),
+		RecordAfter: c.Timing.RecordAfter, ResumeWithin: 4 * c.Timing.retry(),
+	})
 	b.calls = call.New(call.Options{
 		Fleet: b.fleet, Tools: tools, Approvals: b.approvals, Transfers: b.downloads, Audit: b.audit, Log: c.Log,
-		Results: b.results, ArgumentCopies: memory.NewPool(c.Limits.requestPool()),
+		Jobs: b.jobs, Results: b.results, ArgumentCopies: memory.NewPool(c.Limits.requestPool()),
 		MaxResult: c.Limits.ResultBytes, MaxDepth: c.Limits.JSONDepth,
 		Sealer: b.store.Keyring().Sealer("request states"), StateTTL: c.Timing.RequestState,
 		LinkKey: b.store.Keyring().Key("resource links"),
 	})
-	b.jobs = job.NewTable(context.WithoutCancel(b.lifetime), c.Limits.ResultBytes, c.Limits.keptByFleetCalls())
-	fleettools.Register(b.calls, b.jobs)
+	fleettools.Register(b.calls)
 	b.mcpServer, err = mcpserver.Open(mcpserver.Options{
 		Calls: b.calls, Limits: b.requests, Store: b.store, Credentials: b.credentials,
-		Version: c.Version, BrokerID: b.id(), KeepAlive: c.Timing.KeepAlive, MaxOpen: c.Limits.openRequests(),
+		Version: c.Version, BrokerID: b.id(), KeepAlive: c.Timing.KeepAlive, Retry: c.Timing.retry(),
+		MaxOpen: c.Limits.openRequests(),
 	})
 	if err != nil {
 		return err

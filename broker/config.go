@@ -87,8 +87,8 @@ func (l Limits) resultPool() int64  { return l.Memory / 8 }
 // openRequests allows for what a small request costs, with its connection and its answer.
 func (l Limits) openRequests() int64 { return max(l.Memory/(128<<10), 4096) }
 
-// keptByFleetCalls is the memory for one credential's fleet calls. It always holds at least one.
-func (l Limits) keptByFleetCalls() int64 {
+// keptByJobs is what one credential's jobs may take, on disk or in memory. It always holds at least one fleet call.
+func (l Limits) keptByJobs() int64 {
 	const rows = 8 << 20
 	return max(min(8*l.ResultBytes, l.Memory/16), l.RequestBytes+l.ResultBytes/4+rows)
 }
@@ -102,7 +102,9 @@ type Timing struct {
 	// ReconnectWait is how long a new call waits for a node that is reconnecting.
 	ReconnectWait time.Duration
 	// KeepAlive is the time between keep-alive messages on a long call's response.
-	KeepAlive    time.Duration
+	KeepAlive time.Duration
+	// RecordAfter is how long a call runs before it is recorded, so that it outlives the broker.
+	RecordAfter  time.Duration
 	PairingTTL   time.Duration
 	SetUpLinkTTL time.Duration
 	// AccessTokenTTL is the life of an OAuth access token, and RefreshGrace that of a refresh token that has been
@@ -121,6 +123,10 @@ type Timing struct {
 	PageTimeout time.Duration
 }
 
+// retry is how long a client should wait before it resumes a call's stream. The official TypeScript client tries twice,
+// so by default its tries span a restart of 15 seconds.
+func (t Timing) retry() time.Duration { return max(t.KeepAlive/2, time.Millisecond) }
+
 // DefaultConfig lacks only a DataDir.
 func DefaultConfig() Config {
 	return Config{
@@ -135,7 +141,7 @@ func DefaultConfig() Config {
 			PairingTTL: 10 * time.Minute, Drain: 20 * time.Second, AuditAge: 90 * 24 * time.Hour,
 			PluginTimeout: 10 * time.Second, RequestState: wire.QuestionTimeout, PageTimeout: 8 * time.Second,
 			SetUpLinkTTL: time.Hour, AccessTokenTTL: time.Hour, RefreshGrace: 2 * time.Hour,
-			Approval: 5 * time.Minute,
+			Approval: 5 * time.Minute, RecordAfter: 3 * time.Second,
 		},
 	}
 }

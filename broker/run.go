@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"sync"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
@@ -22,6 +23,10 @@ func (b *Broker) Run(ctx context.Context) error {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	listeners := &servers{base: b.lifetime, log: b.config.Log, fail: fail}
+	b.plugins.Start()
+	if err := b.jobs.Start(b.calls); err != nil {
+		return errors.Join(err, b.local.Close(), b.close())
+	}
 	var quic io.Closer
 	if b.edge.UDP != nil {
 		var err error
@@ -29,7 +34,6 @@ func (b *Broker) Run(ctx context.Context) error {
 			return errors.Join(err, b.local.Close(), b.close())
 		}
 	}
-	b.plugins.Start()
 	b.ready.Store(true)
 	listeners.start(b.local, b.localRoutes(), nil)
 	listeners.start(b.edge.Listener, b.publicRoutes(), b.edge.TLS)
@@ -44,10 +48,15 @@ func (b *Broker) Run(ctx context.Context) error {
 	b.ready.Store(false)
 	b.config.Log.Info().Msg("stopping; running requests may finish first")
 	b.plugins.EndLongRequests()
-	b.mcpServer.EndStreams()
+	b.jobs.Drain()
 	b.approvals.Close()
 	b.nodes.Hub.Drain(b.fleet.Nodes())
+	draining, drained := context.WithCancel(context.Background())
+	var streams sync.WaitGroup
+	streams.Go(func() { b.mcpServer.EndStreams(draining) })
 	listeners.drain(b.config.Timing.Drain)
+	drained()
+	streams.Wait()
 	b.nodes.Hub.Close(b.fleet.Nodes())
 	b.plugins.Close()
 	listeners.drain(finalResponseTimeout)

@@ -55,7 +55,7 @@ func Main(p Program) {
 	root.AddCommand(
 		p.serveCommand(), p.demoCommand(), p.openAPICommand(), healthCommand(), doctorCommand(), auditCommand(),
 		pairCommand(), nodeCommand(), taskCommand(), skillCommand(), mcpCommand(), toolCommand(), callCommand(),
-		pluginCommand(), adminCommand(), tokenCommand(), grantCommand(), approvalCommand(),
+		pluginCommand(), adminCommand(), tokenCommand(), grantCommand(), approvalCommand(), jobCommand(),
 		backupCommand(), restoreCommand(), archiveServiceCommand(),
 	)
 	root.AddCommand(p.Commands...)

@@ -1,6 +1,7 @@
 package testbed
 
 import (
+	"context"
 	"io"
 	"net/http"
 	"strings"
@@ -18,7 +19,13 @@ type Stream struct {
 // OpenStream sends a request to /mcp, which must answer 200, and reads the response in the background.
 func (c Client) OpenStream(method, body string, headers ...string) Stream {
 	c.T.Helper()
-	resp := must.Get(c.Open(c.T.Context(), method, "/mcp", body, headers...)) //nolint:bodyclose // its reader does
+	return c.OpenStreamContext(c.T.Context(), method, body, headers...)
+}
+
+// OpenStreamContext is OpenStream for a response that the end of ctx breaks.
+func (c Client) OpenStreamContext(ctx context.Context, method, body string, headers ...string) Stream {
+	c.T.Helper()
+	resp := must.Get(c.Open(ctx, method, "/mcp", body, headers...)) //nolint:bodyclose // its reader does
 	check.Equal(c.T, "the stream's status", resp.StatusCode, http.StatusOK)
 	read := &check.Transcript{}
 	return Stream{read, Async(func() struct{} {

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -340,6 +341,7 @@ func TestProgressOnlyRises(t *testing.T) {
 	body := b.PostMCP(testbed.RPC("1", "tools/call",
 		`{"name":"steps","arguments":{"node_id":"n"},"_meta":{"progressToken":9007199254740993}}`),
 		"Accept", "text/event-stream").Body
+	body = regexp.MustCompile(`(?m)^(id|retry): .*\n`).ReplaceAllString(body, "")
 	var want string
 	for _, done := range []string{"0", "2", "3"} {
 		want += "event: message\ndata: " + `{"jsonrpc":"2.0","method":"notifications/progress","params":{"progress":` +

@@ -187,7 +187,7 @@ func TestAQuestionIsAnsweredOnlyByItsSessionAndEndsWithItsCall(t *testing.T) {
 	other := b.Initialize(`{"elicitation":{}}`)
 	questionOn := func(s testbed.Stream) string {
 		s.Await(t, "elicitation/create")
-		return regexp.MustCompile(`"id":("nexusd-\w+")`).FindStringSubmatch(s.String())[1]
+		return regexp.MustCompile(`"id":("job_[^"]+")`).FindStringSubmatch(s.String())[1]
 	}
 	answer := func(id, name string) string {
 		return `{"jsonrpc":"2.0","id":` + id + `,"result":{"action":"accept","content":{"name":"` + name + `"}}}`

@@ -83,7 +83,7 @@ func TestANarrowedCredentialGetsItsToolsThereAndNothingElse(t *testing.T) {
 		at := b.ScopedToken(want, scope).AtServer("n", "s")
 		check.Equal(t, "tools", at.ToolNames(), want)
 		initialized := at.PostMCP(testbed.RPC("1", "initialize", "{}")).Body
-		check.Contains(t, initialized, `"capabilities":{"tools":{"listChanged":true},"resources":{}}`)
+		check.Contains(t, initialized, `"capabilities":{"tools":{"listChanged":true},"resources":{},"tasks":`)
 		check.Lacks(t, initialized, "secret_tool")
 		check.Equal(t, "a tool outside the scope", at.Call("secret_tool", "{}").Error.Code, -32602)
 		for _, method := range []string{

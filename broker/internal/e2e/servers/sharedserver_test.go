@@ -95,7 +95,7 @@ func TestAQuestionMovesOnWhenTheCallThatCarriesItEnds(t *testing.T) {
 	s.finish(call, "not held back")
 	newer.Await(t, "not held back")
 	older.Await(t, "whose")
-	id := regexp.MustCompile(`"id":("nexusd-\w+")`).FindStringSubmatch(older.String())[1]
+	id := regexp.MustCompile(`"id":("job_[^"]+")`).FindStringSubmatch(older.String())[1]
 	a.PostMCP(`{"jsonrpc":"2.0","id":`+id+`,"result":{"action":"decline"}}`, a.session...)
 	check.Contains(t, s.next("").line, `"whose"`, "decline")
 }

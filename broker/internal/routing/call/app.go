@@ -4,9 +4,9 @@ import (
 	"slices"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
-	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/directory"
+	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -71,7 +71,9 @@ func (p *Pipeline) readApp(c *state, server toolset.Endpoint, uri string) (mcp.O
 		})
 	})
 	defer release()
-	read := &state{Request: Request{Caller: fleet.Caller{Memory: c.Memory}}, ctx: ctx, caller: c.caller, node: c.node}
+	silent := p.Jobs.New(c.caller, job.Client{})
+	read := &state{Request: Request{Job: silent, Memory: c.Memory}, ctx: ctx, caller: c.caller, node: c.node}
+	read.row = silent.First()
 	params := mcp.Object{{Name: "uri", Value: mcp.Quote(uri)}}
 	result, err := p.callNode(read, wire.Call{Server: server.Server, Method: c.Method, Extra: params.JSON()})
 	c.record.ResultBytes += read.record.ResultBytes

@@ -1,6 +1,10 @@
 package call
 
-import "github.com/nexusd/nexusd/broker/internal/routing/approval"
+import (
+	"context"
+
+	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+)
 
 // approve holds a destructive call until the owner decides, if the caller's credential demands that.
 func (p *Pipeline) approve(c *state) error {
@@ -20,9 +24,18 @@ func (p *Pipeline) approve(c *state) error {
 
 	ctx, release := c.caller.BindUntilExpiry(c.ctx)
 	defer release()
-	waiter := approval.Waiter{Connection: c.Connection}
+	waiter := approval.Waiter{Connection: c.Connection, Progress: c.progress, Patient: c.row.Patient}
+	if c.work != nil && !c.work.Fleet && !c.row.Patient() { // its client's connection ended with the last process
+		waiter.Connection = ended()
+	}
 	if err := p.Approvals.Hold(ctx, *shown, waiter); err != nil {
 		return err
 	}
 	return c.recheck()
+}
+
+func ended() context.Context {
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	return ctx
 }

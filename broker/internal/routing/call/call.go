@@ -14,6 +14,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/directory"
+	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
 	"github.com/nexusd/nexusd/internal/bounds"
@@ -23,15 +24,13 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// ErrNotStarted is the outcome of a call that was cancelled while it waited for its turn.
-var ErrNotStarted = fault.New(fault.Cancelled, "The call was cancelled before its turn. It did not run.")
-
 // Options are a Pipeline's parts and limits.
 type Options struct {
 	Fleet     *fleet.Fleet
 	Tools     *toolset.Registry
 	Approvals *approval.Queue
 	Transfers *transfer.Service
+	Jobs      *job.Table
 	Audit     *audit.Log
 	// Results is the memory for results on their way to clients.
 	Results *memory.Pool
@@ -85,7 +84,13 @@ type Request struct {
 	WantProgress bool
 	Client       wire.Client
 	Questions    Questions
-	fleet.Caller
+	// Job is set by a caller that shows the call's progress and questions, or needs its id. Otherwise the pipeline
+	// makes one. A built-in tool always gets it.
+	Job *job.Job
+	// Connection is for a call that runs on when its client has gone.
+	Connection context.Context
+	// Memory gets the result's reservation, for the caller to release when it has passed that on.
+	Memory *memory.Reservation
 	// ReadsLinks is set for an MCP client, which can read a result's resource links at the Endpoint.
 	ReadsLinks bool
 
@@ -97,12 +102,10 @@ type Request struct {
 	// Declares is set for a plugin's call. It limits the tools that fleet_call runs for that plugin.
 	Declares func(tool string) bool
 
-	// fleet_call sets the rest. Node stands in for the argument node_id.
+	// The rest is set for a job's call that no request runs. Node stands in for the argument node_id.
 	Node *fleet.Node
 	// SharesArguments says that other calls run with the same Arguments.
 	SharesArguments bool
-	// Authorized receives the call's Permit, so that a result that is kept can be checked when it is read.
-	Authorized func(Permit)
 }
 
 // A Permit reports whether the caller's scope still allows a call that it allowed once. It must not block.
@@ -110,12 +113,12 @@ type Permit = func() bool
 
 func permitAlways() bool { return true }
 
-// Progress returns the function that reports progress to the client, or nil if the client wants none.
+// Progress returns the function by which a built-in tool reports progress, or nil if the client wants none.
 func (r Request) Progress() func(params mcp.Raw) {
 	if !r.WantProgress {
 		return nil
 	}
-	return func(params mcp.Raw) { r.Notify(mcp.Progress, params) }
+	return func(params mcp.Raw) { r.Job.First().Notify(mcp.Progress, params) }
 }
 
 var errNotAnObject = fault.New(fault.InvalidArgument, "The arguments must be a JSON object.")

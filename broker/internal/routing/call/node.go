@@ -26,16 +26,18 @@ type nodeTarget struct {
 // resolveNode finds the tool on the node that the argument node_id names, or else on the only one that has it.
 func resolveNode(nodes *fleet.Fleet, c *state) nodeTarget {
 	var t nodeTarget
-	if c.Node != nil {
+	if given := c.args.Take(catalog.NodeID); c.Node != nil { // shared arguments are not parsed yet, and keep theirs
 		t.nodeID = c.Node.ID
-	} else if given := c.args.Take(catalog.NodeID); !mcp.Absent(given) {
+	} else if !mcp.Absent(given) {
 		t.nodeID = mcp.Unquote(given) // an empty one may be a script's unset variable, and chooses no node
 	} else if only := c.tools.OnlyProvider(c.Tool); only != nil {
 		t.nodeID = only.ID
 	}
 	if node, _ := nodes.Find(t.nodeID); node != nil {
 		c.setNode(node)
-		c.tool = node.Offer().Find(c.Tool)
+		if c.tool = node.Offer().Find(c.Tool); c.work != nil && c.work.Target.Tool != "" { // names may have moved
+			c.tool = node.Offer().FindOriginal(c.work.Target.Server, c.work.Target.Tool)
+		}
 	}
 	return t
 }
@@ -47,11 +49,11 @@ func (t nodeTarget) readArguments(c *state) error {
 		return nil
 	}
 	// A model may copy our node_id into fleet_call's arguments. It stays only if it can be the tool's own.
-	if alias := c.tool.NodeIDAlias(); c.Node != nil && (alias == "" || c.args.Get(alias) != nil) {
+	if alias := c.tool.NodeIDAlias(); c.SharesArguments && (alias == "" || c.args.Get(alias) != nil) {
 		c.args.Take(catalog.NodeID)
 	}
 	others := func() []*catalog.Definition { return c.tools.Definitions(c.tool.Name, c.Tool) }
-	if path := c.tool.UnknownArgument(c.args, others); path != nil {
+	if path := c.tool.UnknownArgument(c.args, others); path != nil && c.sent() == nil {
 		return fault.New(fault.InvalidArgument,
 			"%s on %q does not know the argument %.200q, which it has on other nodes. Nothing was run. "+
 				"%s shows each node's schema.", c.Tool, c.record.Node, strings.Join(path, "."), toolset.SearchTool)
@@ -74,6 +76,7 @@ func resolveServer(c *state) nodeTarget {
 
 func (t nodeTarget) authorize(c *state) (Permit, error) {
 	switch {
+	case c.sent() != nil: // only the caller's scope can end it now
 	case c.Method != "":
 		if refusal := c.tools.CheckMethod(c.Endpoint, c.Method); refusal != nil {
 			return nil, refusal
@@ -96,7 +99,7 @@ func nodePermit(tools toolset.Set, node *fleet.Node, tool *catalog.Tool, atServe
 }
 
 func (nodeTarget) approval(c *state) (*approval.Call, error) {
-	if c.tool == nil || !c.tool.Destructive {
+	if c.tool == nil || !c.tool.Destructive || c.sent() != nil {
 		return nil, nil
 	}
 	return &approval.Call{Server: c.tool.Server, Tool: c.tool.Original, Arguments: c.args.JSON()}, nil
@@ -110,8 +113,12 @@ func (t nodeTarget) dispatch(p *Pipeline, c *state) (mcp.Object, error) {
 		sent.Server = c.tool.Server
 		sent.Tool = c.tool.Original
 		sent.Arguments = c.args.JSON()
+	} else if c.sent() != nil { // the node has dropped the tool since
+		sent.Server, sent.Tool, sent.Arguments = c.work.Target.Server, c.work.Target.Tool, c.args.JSON()
 	}
-	defer p.Audit.Begin(&c.record).End()
+	if c.sent() == nil {
+		defer p.Audit.Begin(&c.record).End()
+	}
 	result, err := p.callNode(c, sent)
 	if fault.Is(err, fault.NodeOffline) && !t.atServer && c.Node == nil {
 		if others := p.Tools.For(c.caller).Providers(c.Tool); others != nil && others.Count > 1 {
@@ -125,23 +132,19 @@ func (t nodeTarget) dispatch(p *Pipeline, c *state) (mcp.Object, error) {
 func (p *Pipeline) callNode(c *state, first wire.Call) (mcp.Object, error) {
 	first.Credential = c.caller.ID
 	server := questioner{c.caller, c.node, first.Server}
-	responses := c.Questions.Responses
-	requestState, err := p.openState(server, first, c.Questions.State)
-	if err != nil {
-		return nil, err
-	}
-	for range maxRounds {
-		round := first
-		round.Extra = withInput(first.Extra, requestState, responses)
-		c.node.Calls.Add(1)
-		raw, err := c.node.Link.Call(c.ctx, round, c.Caller)
-		if err != nil {
+	raw, arrived, err := c.awaitSent()
+	var requestState mcp.Raw
+	if !arrived {
+		if requestState, err = p.openState(server, first, c.Questions.State); err != nil {
 			return nil, err
 		}
+		raw, err = c.send(first, requestState, c.Questions.Responses)
+	}
+	for round := 1; err == nil; round++ {
 		c.record.ResultBytes += int64(len(raw))
-		result, err := p.parseResult(raw)
-		if err != nil || !asksForInput(result) {
-			return result, err
+		result, invalid := p.parseResult(raw)
+		if invalid != nil || !asksForInput(result) {
+			return result, invalid
 		}
 		questions := result.Object("inputRequests")
 		requestState = result.Get("requestState")
@@ -149,20 +152,37 @@ func (p *Pipeline) callNode(c *state, first wire.Call) (mcp.Object, error) {
 		if !mayAsk || len(questions) > maxQuestions || len(questions) == 0 && requestState == nil {
 			return nil, fault.New(fault.InvalidResult, "The server asked for input in a way that MCP does not allow.")
 		}
-		if c.Questions.AsResults {
+		if c.Questions.AsResults && c.row.AnswerInResponse() {
 			p.questions.add(server, requestState)
 			if requestState != nil {
 				result.Set("requestState", p.sealState(server, first, requestState))
 			}
 			return result, nil
 		}
-		responses = c.askClient(server, requestState, questions)
-		if c.ctx.Err() != nil {
-			break
+		responses := c.askClient(server, requestState, questions)
+		if c.ctx.Err() != nil || round == maxRounds {
+			if isParked(requestState) {
+				server.abandon(c.ctx, requestState)
+			}
+			return nil, cmp.Or[error](context.Cause(c.ctx), errTooManyRounds)
+		}
+		raw, err = c.send(first, requestState, responses)
+	}
+	return nil, err
+}
+
+// send sends one round of a call. Its job knows of the round before the node does.
+func (c *state) send(round wire.Call, requestState, responses mcp.Raw) (mcp.Raw, error) {
+	round.Extra = withInput(round.Extra, requestState, responses)
+	if _, keeps := c.node.Link.(fleet.Keeping); !keeps {
+		if err := c.row.Sending(nil); err != nil {
+			return nil, err
 		}
 	}
-	if isParked(requestState) {
-		server.abandon(c.ctx, requestState)
-	}
-	return nil, cmp.Or[error](context.Cause(c.ctx), errTooManyRounds)
+	c.node.Calls.Add(1)
+	return c.node.Link.Call(c.ctx, round, c.linkCaller())
+}
+
+func (c *state) linkCaller() fleet.Caller {
+	return fleet.Caller{Notify: c.row.Notify, Connection: c.Connection, Memory: c.Memory, Recorder: c.row}
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/lenient"
@@ -28,6 +29,7 @@ type stage func(*Pipeline, *state) error
 var stages = []stage{
 	(*Pipeline).resolve,
 	(*Pipeline).authorize,
+	(*Pipeline).track,
 	(*Pipeline).limit,
 	(*Pipeline).readArguments,
 	(*Pipeline).approve,
@@ -54,6 +56,9 @@ type state struct {
 	caller *authn.Principal
 	tools  toolset.Set
 	record audit.Record
+	row    *job.Row
+	// work is set for a job's call that no request runs.
+	work *job.Work
 
 	// Set by resolve, except that shared args are set by limit, and a runtime request's node by authorize.
 	// node and tool are nil unless the target is on a node.
@@ -62,6 +67,7 @@ type state struct {
 	node   *fleet.Node
 	tool   *catalog.Tool
 
+	permit     Permit             // set by authorize
 	argsMemory memory.Reservation // set by limit
 	result     mcp.Object         // set by dispatch
 }
@@ -69,9 +75,18 @@ type state struct {
 // Call runs a request and returns its result. An *mcp.Error goes to the client as it is; for any other error,
 // fault.Public says what the client may learn.
 func (p *Pipeline) Call(ctx context.Context, caller *authn.Principal, request Request) (mcp.Object, error) {
-	c := &state{Request: request, ctx: ctx, caller: caller, tools: p.Tools.For(caller), unbind: func() {}}
+	if request.Job == nil {
+		request.Job = p.Jobs.New(caller, job.Client{})
+		defer request.Job.Leave(true)
+	}
+	return p.run(&state{Request: request, ctx: ctx, caller: caller, row: request.Job.First()}, time.Now())
+}
+
+func (p *Pipeline) run(c *state, began time.Time) (mcp.Object, error) {
+	ctx, caller := c.ctx, c.caller
+	c.tools, c.unbind = p.Tools.For(caller), func() {}
 	c.record = audit.Record{
-		Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Via: c.Via, Action: cmp.Or(c.Method, "call"),
+		Time: began, Who: caller.Name, WhoID: caller.ID, Via: c.Via, Action: cmp.Or(c.Method, "call"),
 		Tool: catalog.Clip(c.Tool, 128), Subject: c.Endpoint.Server, RequestBytes: int64(len(c.Arguments)),
 	}
 	var err error
@@ -99,6 +114,8 @@ func (p *Pipeline) resolve(c *state) (err error) {
 		c.target = p.resolveMethod(c)
 	case c.Endpoint.Node != nil:
 		c.target = resolveServer(c)
+	case c.sent() != nil:
+		c.target = resolveNode(p.Fleet, c)
 	case c.Endpoint.IsFleet() && p.builtins[c.Tool] != nil:
 		c.target = p.builtins[c.Tool]
 	case pluginTool != nil || c.Endpoint.Path != "":
@@ -120,9 +137,7 @@ func (p *Pipeline) authorize(c *state) error {
 	} else if c.Endpoint.IsFleet() {
 		c.record.Listed.Central = c.Tool
 	}
-	if c.Authorized != nil {
-		c.Authorized(permit)
-	}
+	c.permit = permit
 	c.ctx, c.unbind = c.caller.BindWhile(c.ctx, permit)
 	return context.Cause(c.ctx)
 }
@@ -134,7 +149,7 @@ func (p *Pipeline) limit(c *state) (err error) {
 		return nil
 	}
 	if c.argsMemory, err = p.ArgumentCopies.Wait(c.ctx, c.caller.ID, int64(len(c.Arguments))); err != nil {
-		return ErrNotStarted
+		return job.ErrNotStarted
 	}
 	c.args, err = parseArguments(c.Arguments)
 	return cmp.Or(err, c.recheck())
@@ -159,11 +174,17 @@ func (p *Pipeline) readArguments(c *state) error {
 
 // dispatch runs the call on its target.
 func (p *Pipeline) dispatch(c *state) (err error) {
+	if _, isNode := c.target.(nodeTarget); !isNode { // which says so itself, for each round
+		if err := c.row.Sending(nil); err != nil {
+			return err
+		}
+	}
 	c.result, err = c.target.dispatch(p, c)
 	return err
 }
 
-// finish adds a download link to a result that describes a file, audits the call and releases what it holds.
+// finish adds a download link to a result that describes a file, gives the job its outcome, audits the call and releases
+// what it holds.
 func (p *Pipeline) finish(c *state, err error) (mcp.Object, error) {
 	if err == nil && c.tool != nil {
 		err = fault.Contain(c.ctx, func() error {
@@ -171,8 +192,13 @@ func (p *Pipeline) finish(c *state, err error) (mcp.Object, error) {
 			return nil
 		})
 	}
+	gone := c.Connection != nil && c.Connection.Err() != nil && c.ctx.Err() == nil
 	c.argsMemory.Release()
 	c.unbind()
+	done, err := c.row.End(c.result, err, gone)
+	if !done { // it is audited where it ends
+		return nil, err
+	}
 
 	c.record.Finish(err)
 	_, refused := errors.AsType[*mcp.Error](err)
@@ -206,6 +232,9 @@ func (c *state) setNode(node *fleet.Node) {
 // recheck must follow a wait, during which the node may have been disabled or lost a tag, and the tool been hidden or
 // changed.
 func (c *state) recheck() error {
+	if c.sent() != nil {
+		return nil
+	}
 	if c.node != nil && !c.tools.Sees(c.node) {
 		return toolset.ErrUnknownNode(c.node.ID)
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
+	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/broker/internal/testbed/inmemory"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -174,7 +175,7 @@ func TestSharedArgumentsWaitForMemoryAndReleaseIt(t *testing.T) {
 		s.link.Answer = func(context.Context, wire.Call) (mcp.Raw, error) { return mcp.Raw("{}"), nil }
 		ctx, cancel := context.WithTimeout(t.Context(), 20*time.Millisecond)
 		defer cancel()
-		if _, err := s.Call(ctx, caller, request); !errors.Is(err, call.ErrNotStarted) {
+		if _, err := s.Call(ctx, caller, request); !errors.Is(err, job.ErrNotStarted) {
 			t.Errorf("a second copy, for which there is no memory, got %v", err)
 		}
 		return mcp.Raw("{}"), nil
@@ -223,7 +224,7 @@ func TestSharedArgumentsAreNotParsedBeforeTheyHaveMemory(t *testing.T) {
 	taken, _ := s.ArgumentCopies.Try(caller.ID, int64(len(notAnObject)))
 	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
 	defer cancel()
-	if _, err := s.Call(ctx, caller, request); !errors.Is(err, call.ErrNotStarted) {
+	if _, err := s.Call(ctx, caller, request); !errors.Is(err, job.ErrNotStarted) {
 		t.Errorf("without memory, got %v", err)
 	}
 	taken.Release()
@@ -234,13 +235,23 @@ func TestSharedArgumentsAreNotParsedBeforeTheyHaveMemory(t *testing.T) {
 
 func TestANodeThatIsDisabledWhileACallWaitsForMemoryIsNotCalled(t *testing.T) {
 	s := newSetup(t)
-	disable := func(call.Permit) {
-		if err := s.node.Apply(s.Credentials.Local(), fleet.Change{Enabled: new(false)}); err != nil {
-			t.Error(err)
-		}
+	caller := s.Token(authz.ScopeSpec{})
+	arguments := mcp.Encode(map[string]string{"text": strings.Repeat("x", 700<<10)})
+	taken, _ := s.ArgumentCopies.Try(caller.ID, int64(len(arguments)))
+	waiting := s.Jobs.New(caller, job.Client{Tasks: job.TaskAtOnce})
+	authorized := waiting.Changed() // it becomes a task just before it waits
+	failed := make(chan error)
+	go func() {
+		request := call.Request{Tool: "read", Node: s.node, Arguments: arguments, SharesArguments: true, Job: waiting}
+		_, err := s.Call(t.Context(), caller, request)
+		failed <- err
+	}()
+	<-authorized
+	if err := s.node.Apply(s.Credentials.Local(), fleet.Change{Enabled: new(false)}); err != nil {
+		t.Error(err)
 	}
-	request := call.Request{Tool: "read", Node: s.node, SharesArguments: true, Authorized: disable}
-	_, err := s.Call(t.Context(), s.Token(authz.ScopeSpec{}), request)
+	taken.Release()
+	err := <-failed
 	if !fault.Is(err, fault.UnknownNode) || s.link.Calls.Load() != 0 {
 		t.Errorf("got %v, after %d calls", err, s.link.Calls.Load())
 	}

@@ -47,7 +47,11 @@ func (t *pluginTarget) approval(c *state) (*approval.Call, error) {
 
 func (t *pluginTarget) dispatch(p *Pipeline, c *state) (mcp.Object, error) {
 	defer p.Audit.Begin(&c.record).End()
-	raw, err := t.tool.Call(c.ctx, c.caller, t.level, c.args.JSON(), c.Progress())
+	var progress func(mcp.Raw)
+	if c.WantProgress {
+		progress = c.progress
+	}
+	raw, err := t.tool.Call(c.ctx, c.caller, t.level, c.args.JSON(), progress)
 	if err != nil {
 		return nil, err
 	}

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/go-json-experiment/json/jsontext"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
@@ -38,14 +39,13 @@ const (
 var errTooManyRounds = fault.New(fault.InvalidResult,
 	"The server asked for input %d times in one call, which is the limit. The call may have run in part.", maxRounds)
 
-// Questions says how a server's questions, such as elicitations, reach the client. The zero value refuses them.
+// Questions says how a server's questions, such as elicitations, reach the client. With the zero value the call's job
+// asks them, if the client's capabilities allow.
 type Questions struct {
 	// AsResults is set for a client that takes input_required results. Its next call then brings their sealed State,
 	// and its Responses.
 	AsResults        bool
 	State, Responses mcp.Raw
-	// Ask puts one question to any other client, and waits for the answer.
-	Ask func(ctx context.Context, method string, params mcp.Raw) (mcp.Raw, *mcp.Error)
 }
 
 // questioner is a server that asks one caller's questions.
@@ -79,7 +79,8 @@ func isParked(requestState mcp.Raw) bool {
 	return strings.HasPrefix(mcp.Unquote(requestState), wire.ParkedPrefix)
 }
 
-// askClient asks the questions one by one, until the call ends or the server takes one of them back.
+// askClient asks the questions until the call ends or the server takes one of them back. A task shows them all at once,
+// and a stream one by one.
 func (c *state) askClient(server questioner, requestState mcp.Raw, questions mcp.Object) mcp.Raw {
 	var watcher sync.WaitGroup
 	defer watcher.Wait()
@@ -100,25 +101,37 @@ func (c *state) askClient(server questioner, requestState mcp.Raw, questions mcp
 		clock.Sleep(ctx, idlePause)
 		return nil
 	}
-	var responses mcp.Object
-	for _, question := range questions {
-		asked := mcp.AsObject(question.Value)
-		method := asked.Text("method")
-		params := asked.Object("params")
-		var response mcp.Raw
-		refusal := mcp.Errorf(mcp.CodeInvalidRequest, "The client does not support %.100s.", method)
-		if c.Questions.Ask != nil && mcp.CanAnswer(c.Client.Capabilities, method, params) && ctx.Err() == nil {
-			response, refusal = c.Questions.Ask(ctx, method, params.JSON())
-		}
-		if refusal != nil && ctx.Err() != nil {
-			break // the questions that are still open come again
-		}
-		if refusal != nil {
-			response = mcp.Object{{Name: wire.Refusal, Value: refusal.JSON()}}.JSON()
-		}
-		responses = append(responses, mcp.Member{Name: question.Name, Value: response})
+	responses := make(mcp.Object, len(questions))
+	var asking errgroup.Group
+	if !c.Job.IsTask() {
+		asking.SetLimit(1)
 	}
-	return responses.JSON()
+	for i, question := range questions {
+		asking.Go(func() error {
+			defer fault.LogPanic(ctx)
+			responses[i] = mcp.Member{Name: question.Name, Value: c.ask(ctx, question)}
+			return nil
+		})
+	}
+	_ = asking.Wait() // none fails
+	return slices.DeleteFunc(responses, func(m mcp.Member) bool { return m.Value == nil }).JSON()
+}
+
+// ask returns nil if ctx has ended. The questions that are still open then come again.
+func (c *state) ask(ctx context.Context, question mcp.Member) (response mcp.Raw) {
+	asked := mcp.AsObject(question.Value)
+	method, params := asked.Text("method"), asked.Object("params")
+	refusal := mcp.Errorf(mcp.CodeInvalidRequest, "The client does not support %.100s.", method)
+	if mcp.CanAnswer(c.Client.Capabilities, method, params) && ctx.Err() == nil {
+		response, refusal = c.row.Ask(ctx, c.Connection, question.Name, method, params.JSON())
+	}
+	switch {
+	case refusal == nil:
+		return response
+	case ctx.Err() != nil:
+		return nil
+	}
+	return mcp.Object{{Name: wire.Refusal, Value: refusal.JSON()}}.JSON()
 }
 
 // stateLabel ties a state to one caller and one request, however the client spells its JSON the next time.

@@ -1,154 +1,270 @@
-// Package job runs the calls of a fleet_call side by side, and keeps their results for its handle.
+// Package job keeps long work. Every call has a Job, which costs a quick call no more than its memory. One that runs
+// long, or whose id is given out, is recorded on disk and outlives the broker's process. A handle, an MCP task and a
+// resumed stream are three views of a Job.
 package job
 
 import (
 	"context"
-	"errors"
-	"slices"
 	"sync"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
-	"github.com/nexusd/nexusd/broker/internal/core/catalog"
-	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/signal"
-	"github.com/nexusd/nexusd/broker/internal/routing/call"
-	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
-	"github.com/nexusd/nexusd/internal/clock"
-	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
-const (
-	maxParallel = 64 // calls of one job
-	maxRowError = 500
-	rowOverhead = 200 // bytes
-)
+var errCancelled = fault.New(fault.Cancelled, "The call was cancelled. It may have run in part.")
 
-// The states of a row.
-const (
-	Succeeded = "ok"
-	Failed    = "error"
-	Running   = "running"
-)
-
-var (
-	errCancelled = fault.New(fault.Cancelled, "The call was cancelled by its handle. It may have run in part.")
-	errWithheld  = fault.New(fault.Forbidden,
-		"The credential no longer allows this call, so its outcome is withheld. The call may have run.")
-)
-
-// Row is the call on one node. A row that has Failed before its job starts is not run.
-type Row struct {
-	NodeID string       `json:"node_id,omitempty"`
-	Name   string       `json:"name,omitempty"`
-	Status string       `json:"status"`
-	Result mcp.Raw      `json:"result,omitempty"`
-	Error  *fault.Error `json:"error,omitempty"`
-
-	// Node is nil for a plugin's tool.
-	Node *fleet.Node `json:"-"`
-	// Permit is set while the call runs, if it was authorized. Once it is false, the outcome is withheld.
-	Permit call.Permit `json:"-"`
+// Call is what a job runs: enough to start it again, or to finish it, after a restart.
+type Call struct {
+	Tool string `json:"tool"`
+	Via  string `json:"via,omitempty"`
+	// AtServer is set for a call at a server's own endpoint.
+	AtServer     bool `json:"at_server,omitempty"`
+	WantProgress bool `json:"want_progress,omitempty"`
+	ReadsLinks   bool `json:"reads_links,omitempty"`
+	// Private keeps what the call takes and returns off the disk.
+	Private bool `json:"private,omitempty"`
+	Input   `json:"-"`
 }
 
-// size is about what the row takes, in memory and in a report.
-func (r *Row) size() int64 {
-	size := rowOverhead + len(r.NodeID) + len(r.Name) + len(r.Result)
-	if r.Error != nil {
-		size += len(r.Error.Code) + len(r.Error.Message)
-	}
-	return int64(size)
+// Input is the part of a Call that is dropped when the job ends.
+type Input struct {
+	Arguments, Extra mcp.Raw
+	// State and Responses continue a call whose server has asked a question.
+	State, Responses mcp.Raw
+	Client           wire.Client
 }
 
-// Func makes one row's call, and reserves the result's memory in reserved.
-type Func func(ctx context.Context, row *Row, reserved *memory.Reservation) (mcp.Object, error)
+func (in Input) size() int64 {
+	return int64(len(in.Arguments) + len(in.Extra) + len(in.State) + len(in.Responses) + len(in.Client.Capabilities))
+}
 
-// Job is one fleet_call.
+// Kind says how a job's id was given to its caller. It is empty while the caller expects the result in the response.
+type Kind string
+
+// The kinds.
+const (
+	Handle Kind = "handle"
+	Task   Kind = "task"
+)
+
+// TaskPolicy says when a job becomes a Task.
+type TaskPolicy int
+
+// The policies.
+const (
+	NeverTask TaskPolicy = iota
+	TaskIfLong
+	TaskAtOnce
+)
+
+// Client is the MCP request that began a job. The zero Client is any other caller.
+type Client struct {
+	// Session and RequestID are set for a legacy client, which cancels by them, and can resume its stream.
+	Session       string  `json:"session,omitempty"`
+	RequestID     mcp.Raw `json:"request_id,omitempty"`
+	ProgressToken mcp.Raw `json:"progress_token,omitempty"`
+
+	Tasks TaskPolicy `json:"-"`
+	// Listener gets the job's events until Leave.
+	Listener Listener `json:"-"`
+}
+
+// header is what is stored of a job as a whole.
+type header struct {
+	Owner   string    `json:"owner"`
+	Created time.Time `json:"created"`
+	Call    Call      `json:"call"`
+	Client  Client    `json:"client,omitzero"`
+	Kind    Kind      `json:"kind,omitempty"`
+	// ReportAt is set for a job of FanOut. It is when its first response stops waiting for the rows.
+	ReportAt time.Time `json:"report_at,omitzero"`
+	// Delivered says that the first response, or a resumed one, has carried the outcome.
+	Delivered bool `json:"delivered,omitempty"`
+	Cancelled bool `json:"cancelled,omitempty"`
+}
+
+// Job is one call of a tool, or the calls that one fleet_call makes.
 type Job struct {
-	Handle, Tool string
-
 	table   *Table
-	owner   string
-	cancel  context.CancelCauseFunc
+	caller  *authn.Principal
+	first   Row
 	changed signal.Signal
+	saving  sync.Mutex // held across a write to the store
 
 	// Guarded by table.mu.
-	rows       []*Row
-	running    int
-	size       int64 // of the rows
-	resultSize int64 // of the results in them
-	ended      time.Time
+	header
+	id   string // empty until the job is in the table
+	rows []*Row
+	// running counts the rows that have no outcome, and suspended those of them that wait for the next broker process.
+	running, suspended int
+	outcomes           int // of rows, also those that are not yet stored and shown
+	updated            time.Time
+	size, resultSize   int64
+	timer              *time.Timer
+	// cancelFirst ends the first row's call, and cancelBackground the rows that the table runs.
+	cancelFirst, cancelBackground context.CancelCauseFunc
+	background                    context.Context
+	// unattended is set once no request waits for the job, though its client may resume.
+	unattended bool
+	events     events
+	storage    storage
 }
 
-func (j *Job) run(ctx context.Context, rows []*Row, run Func) {
-	var calls errgroup.Group
-	calls.SetLimit(maxParallel)
-	for _, row := range rows {
-		if ctx.Err() != nil {
-			j.finish(row, nil, call.ErrNotStarted)
-			continue
+// New returns the job of a call that is about to begin. Leave must follow.
+func (t *Table) New(caller *authn.Principal, client Client) *Job {
+	j := &Job{table: t, caller: caller, header: header{Owner: caller.ID, Created: time.Now(), Client: client}, running: 1}
+	j.first.job = j
+	j.updated = j.Created
+	return j
+}
+
+// First is the row of the job's own call.
+func (j *Job) First() *Row { return &j.first }
+
+func (j *Job) lock() (unlock func()) {
+	j.table.mu.Lock()
+	return j.table.mu.Unlock
+}
+
+func (j *Job) isFleet() bool { return !j.ReportAt.IsZero() }
+
+// allRows needs table.mu. It spares a quick call the slice.
+func (j *Job) allRows() []*Row {
+	if j.rows == nil {
+		j.rows = []*Row{&j.first}
+	}
+	return j.rows
+}
+
+// ID returns the id by which Find finds the job. It fails if the caller has too many jobs.
+func (j *Job) ID() (string, error) {
+	defer j.lock()()
+	err := j.table.add(j)
+	return j.id, err
+}
+
+// startTimer records the job if it runs long. It needs table.mu.
+func (j *Job) startTimer() {
+	if j.timer != nil {
+		return
+	}
+	j.timer = time.AfterFunc(j.table.opts.RecordAfter, func() {
+		j.table.workers.Go(func() { _ = j.recordRunning() }) // over its quota, a call goes on unrecorded
+	})
+}
+
+// recordRunning records a job that has not ended, as a task if its client takes one.
+func (j *Job) recordRunning() error {
+	unlock := j.lock()
+	var err error
+	if j.running > 0 {
+		if err = j.record(); err == nil && j.Client.Tasks != NeverTask {
+			j.setKind(Task)
 		}
-		calls.Go(func() error {
-			var reserved memory.Reservation
-			defer reserved.Release()
-			result, err := run(ctx, row, &reserved)
-			j.finish(row, result, err)
-			return nil
-		})
 	}
-	_ = calls.Wait() // each failure is in its row
+	listener, id := j.Client.Listener, j.id
+	unlock()
+	if err != nil || id == "" {
+		return err
+	}
+	_ = j.save() // a job that cannot be stored goes on in memory
+	j.changed.Broadcast()
+	if listener != nil {
+		listener.Recorded()
+	}
+	return nil
 }
 
-func (j *Job) finish(row *Row, result mcp.Object, err error) {
-	if refusal, refused := errors.AsType[*mcp.Error](err); refused {
-		err = fault.New("FAILED", "%s", refusal.Error())
+// setKind needs table.mu. The first kind stays.
+func (j *Job) setKind(kind Kind) {
+	if j.Kind == "" {
+		j.Kind = kind
+		j.storage.headerChanged = true
 	}
-	raw := result.JSON()
-	size := int64(len(raw))
-	t := j.table
-	defer j.changed.Broadcast()
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if err == nil && (j.resultSize+size > t.maxResults || !t.evictFor(j.owner, 0, size)) {
-		err = fault.New(fault.ResultTooLarge, "The call ran, but its result does not fit: "+
-			"those of one fleet call may have %d bytes together. Call the tool by itself.", t.maxResults)
+}
+
+// giveHandle records a job that is in the table, and whose first response will carry its id in place of its outcome.
+func (j *Job) giveHandle() {
+	unlock := j.lock()
+	_ = j.record() // it is in the table, so it fits
+	j.setKind(Handle)
+	unlock()
+	_ = j.save() // a job that cannot be stored goes on in memory
+	j.changed.Broadcast()
+}
+
+// IsTask reports whether the job has become a task. If it has, it is stored when this returns.
+func (j *Job) IsTask() bool {
+	unlock := j.lock()
+	isTask := j.Kind == Task
+	unlock()
+	if isTask {
+		_ = j.save() // a job that cannot be stored goes on in memory
 	}
-	before := row.size()
-	row.Status = Failed
-	if err != nil {
-		failure := fault.Public(t.ctx, err)
-		code := fault.Code(catalog.Clip(string(failure.Code), maxRowError))
-		row.Error = &fault.Error{Code: code, Message: catalog.Clip(failure.Message, maxRowError)}
-	} else {
-		row.Result = raw
-		j.resultSize += size
-		if !result.Flag("isError") {
-			row.Status = Succeeded
+	return isTask
+}
+
+// Changed returns a channel that is closed at the job's next change.
+func (j *Job) Changed() <-chan struct{} { return j.changed.Next() }
+
+// detach returns the context of the job's background work. It needs table.mu.
+func (j *Job) detach(ctx context.Context) context.Context {
+	if j.background == nil {
+		j.background, j.cancelBackground = j.table.detach(ctx)
+	}
+	j.applyCancel()
+	return j.background
+}
+
+// applyCancel ends the calls of a job that was cancelled. It needs table.mu.
+func (j *Job) applyCancel() {
+	for _, cancel := range [...]context.CancelCauseFunc{j.cancelFirst, j.cancelBackground} {
+		if j.Cancelled && cancel != nil {
+			cancel(errCancelled)
 		}
 	}
-	j.size += row.size() - before
-	t.sizes.Add(j.owner, row.size()-before)
-	j.running--
-	j.ended = time.Now()
 }
 
-// Wait returns when the job or ctx has ended. progress may be nil.
+// Cancel stops the calls that still run, and returns when they have ended, or ctx has. It reports whether there were
+// any.
+func (j *Job) Cancel(ctx context.Context) bool {
+	unlock := j.lock()
+	running := j.running > 0
+	if running {
+		j.Cancelled, j.storage.headerChanged = true, true
+		j.applyCancel()
+	}
+	unlock()
+	j.Wait(ctx, nil)
+	return running
+}
+
+// Abandon cancels a job whose first response has failed, unless its caller has its id or the broker is stopping.
+func (j *Job) Abandon() {
+	unlock := j.lock()
+	wanted := j.Kind != "" || j.table.stopping && j.storage.onDisk()
+	unlock()
+	if !wanted {
+		j.Cancel(context.Background())
+	}
+}
+
+// Wait returns when ctx has ended, or this process has nothing more to do for the job. progress may be nil.
 func (j *Job) Wait(ctx context.Context, progress func(params mcp.Raw)) {
 	for ctx.Err() == nil {
 		changed := j.changed.Next()
-		j.table.mu.Lock()
-		running := j.running
-		j.table.mu.Unlock()
-		if running == 0 {
+		unlock := j.lock()
+		running, suspended, total := j.running, j.suspended, len(j.allRows())
+		unlock()
+		if running == suspended {
 			return
 		}
 		if progress != nil {
-			progress(mcp.Encode(map[string]int{"progress": len(j.rows) - running, "total": len(j.rows)}))
+			progress(mcp.Encode(map[string]int{"progress": total - running, "total": total}))
 		}
 		select {
 		case <-changed:
@@ -157,171 +273,44 @@ func (j *Job) Wait(ctx context.Context, progress func(params mcp.Raw)) {
 	}
 }
 
-// Size is about the size of the Rows as JSON.
-func (j *Job) Size() int64 {
-	j.table.mu.Lock()
-	defer j.table.mu.Unlock()
-	return j.size
+// Suspended reports whether the broker is stopping, and has left the job to its next process.
+func (j *Job) Suspended() bool {
+	defer j.lock()()
+	return j.suspended > 0
 }
 
-// Rows returns the rows as their caller may see them now.
-func (j *Job) Rows() []Row {
-	j.table.mu.Lock()
-	defer j.table.mu.Unlock()
-	rows := make([]Row, len(j.rows))
-	for i, r := range j.rows {
-		rows[i] = Row{NodeID: r.NodeID, Name: r.Name, Status: r.Status, Result: r.Result, Error: r.Error}
-		if r.Status != Running && r.Permit != nil && !r.Permit() {
-			rows[i] = Row{NodeID: r.NodeID, Name: r.Name, Status: Failed, Error: errWithheld}
-		}
-	}
-	return rows
-}
-
-// Cancel stops the calls that still run.
-func (j *Job) Cancel() { j.cancel(errCancelled) }
-
-// Discard cancels a job whose handle nobody has, and forgets it once its calls have ended.
-func (j *Job) Discard() {
-	j.Cancel()
-	j.Wait(context.Background(), nil)
-	j.table.mu.Lock()
-	defer j.table.mu.Unlock()
-	j.table.forget(func(other *Job) bool { return other == j })
-}
-
-// Retention is how long a job is kept after its last call has ended.
-const Retention = time.Hour
-
-// The limits for one credential.
-const (
-	maxRunning = 32
-	maxKept    = 256
-)
-
-// Table holds the jobs that run, and those whose results wait for their handle.
-type Table struct {
-	maxResults int64 // bytes of one job's results
-	maxSize    int64 // bytes that are held for one credential
-	ctx        context.Context
-	stop       context.CancelCauseFunc
-	workers    sync.WaitGroup
-	sweeping   sync.Once
-
-	mu     sync.Mutex
-	jobs   []*Job     // the oldest first
-	counts fair.Usage // of jobs, by credential
-	sizes  fair.Usage // of their arguments and rows
-}
-
-// NewTable returns a Table whose reports fit in maxResult bytes. It must be closed.
-func NewTable(ctx context.Context, maxResult, maxSize int64) *Table {
-	ctx, stop := context.WithCancelCause(ctx)
-	// A report holds each row twice, once as escaped text.
-	return &Table{maxResults: maxResult / 4, maxSize: maxSize, ctx: ctx, stop: stop}
-}
-
-// Close cancels the jobs that run, and waits for them.
-func (t *Table) Close() {
+// Leave is for when a response to the job's client has ended. delivered says that it carried the answer, or that the
+// client wants none.
+func (j *Job) Leave(delivered bool) {
+	t := j.table
 	t.mu.Lock()
-	t.stop(fault.New(fault.Unavailable, "The broker is stopping. The call may have run."))
-	t.mu.Unlock()
-	t.workers.Wait()
-}
-
-// Start runs the rows' calls for the credential owner. argsSize is the size of the arguments that they share.
-func (t *Table) Start(ctx context.Context, owner, tool string, argsSize int64, rows []*Row, run Func) (*Job, error) {
-	j := &Job{Handle: authn.NewID("job_"), Tool: tool, table: t, owner: owner, rows: rows, ended: time.Now()}
-	// Offline nodes go last, since each may hold its slot until its call gives up.
-	var online, offline []*Row
-	for _, row := range rows {
-		j.size += row.size()
-		switch {
-		case row.Status == Failed:
-			continue
-		case row.Node == nil || row.Node.Link.Status().Online:
-			online = append(online, row)
-		default:
-			offline = append(offline, row)
-		}
-		row.Status = Running
-		j.running++
-	}
-
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.ctx.Err() != nil {
-		return nil, context.Cause(t.ctx)
-	}
-	running := 0
-	for _, other := range t.jobs {
-		if other.owner == owner && other.running > 0 {
-			running++
-		}
-	}
-	if running >= maxRunning || !t.evictFor(owner, 1, argsSize+j.size) {
-		return nil, fault.New(fault.RateLimited, "Too many fleet calls are running; one caller may have %d. "+
-			"Nothing was run. Wait for one, or cancel it with %s.", maxRunning, toolset.ResultTool)
-	}
-	t.jobs = append(t.jobs, j)
-	t.counts.Add(owner, 1)
-	t.sizes.Add(owner, argsSize+j.size)
-	t.sweeping.Do(func() { t.workers.Go(t.sweep) })
-
-	// The job outlives the request, but keeps its values, such as how deep plugins have called each other.
-	ctx, j.cancel = context.WithCancelCause(context.WithoutCancel(ctx))
-	detach := context.AfterFunc(t.ctx, func() { j.cancel(context.Cause(t.ctx)) })
-	t.workers.Go(func() {
-		defer j.cancel(nil)
-		defer detach()
-		j.run(ctx, append(online, offline...), run)
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		t.sizes.Release(owner, argsSize)
-	})
-	return j, nil
-}
-
-// Find returns nil for another credential's job too.
-func (t *Table) Find(owner, handle string) *Job {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.forget(expired)
-	if at := slices.IndexFunc(t.jobs, func(j *Job) bool { return j.Handle == handle && j.owner == owner }); at >= 0 {
-		return t.jobs[at]
-	}
-	return nil
-}
-
-// sweep frees old results also when no further job comes.
-func (t *Table) sweep() {
-	for clock.Sleep(t.ctx, time.Minute) {
-		t.mu.Lock()
-		t.forget(expired)
+	j.Client.Listener = nil
+	switch {
+	case j.id == "" || j.Kind != "" || j.running > 0 && !delivered:
 		t.mu.Unlock()
+		return
+	case j.running > 0: // it is suspended, and the answer had its id
+		j.setKind(Handle)
+	case !delivered:
+		_ = j.record() // it is in the table, so it fits
+	case j.storage.recorded && j.Client.RequestID != nil && !j.Cancelled:
+		// The answer may yet be lost on its way, and the client would then resume.
+		j.Delivered, j.storage.headerChanged = true, true
+	default:
+		t.forget(j)
 	}
+	t.mu.Unlock()
+	_ = j.save() // a job that cannot be stored stays in memory
 }
 
-func expired(j *Job) bool { return time.Since(j.ended) > Retention }
-
-// forget drops the ended jobs that unwanted picks, looking at the oldest first. It needs t.mu.
-func (t *Table) forget(unwanted func(*Job) bool) {
-	t.jobs = slices.DeleteFunc(t.jobs, func(j *Job) bool {
-		if j.running > 0 || !unwanted(j) {
-			return false
-		}
-		t.counts.Release(j.owner, 1)
-		t.sizes.Release(j.owner, j.size)
-		return true
-	})
-}
-
-// evictFor forgets the credential's own ended jobs, and no other's, until it may have this much more. It needs t.mu.
-func (t *Table) evictFor(owner string, count, size int64) bool {
-	fits := func() bool {
-		return (count == 0 || t.counts.Allows(maxKept, owner, count)) && t.sizes.Allows(t.maxSize, owner, size)
+// finish is for when the last row has its outcome. It needs table.mu.
+func (j *Job) finish() {
+	if j.timer != nil {
+		j.timer.Stop()
 	}
-	t.forget(expired)
-	t.forget(func(j *Job) bool { return j.owner == owner && !fits() })
-	return fits()
+	if j.cancelBackground != nil {
+		j.cancelBackground(nil)
+	}
+	j.table.resize(j, -j.Call.size())
+	j.Call.Input, j.cancelFirst = Input{}, nil
 }

@@ -2,53 +2,250 @@ package job
 
 import (
 	"context"
+	"errors"
+	"flag"
+	"fmt"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
-	"testing/synctest"
 	"time"
 
-	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"pgregory.net/rapid"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/fleettest"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-func TestOldResultsAreFreedWithoutAnotherCall(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		table := NewTable(t.Context(), 1<<20, 8<<20)
-		_, err := table.Start(t.Context(), "", "t", 1, []*Row{{}},
-			func(context.Context, *Row, *memory.Reservation) (mcp.Object, error) { return nil, nil })
-		time.Sleep(Retention + 2*time.Minute)
-		table.Close()
-		if err != nil || len(table.jobs) > 0 || table.sizes.Total() > 0 {
-			t.Errorf("%d jobs of %d bytes are kept: %v", len(table.jobs), table.sizes.Total(), err)
-		}
+// watchedStore counts writes, and fails as many as it is told to.
+type watchedStore struct {
+	store.Store
+	writes, failures atomic.Int64
+}
+
+func (s *watchedStore) Update(ctx context.Context, change func(store.Tx) error) error {
+	s.writes.Add(1)
+	if s.failures.Add(-1) >= 0 {
+		return errors.New("the disk has failed")
+	}
+	s.failures.Store(0)
+	return s.Store.Update(ctx, change)
+}
+
+// setup is a table, and the Runner of its rows.
+type setup struct {
+	*Table
+	t     *testing.T
+	db    *watchedStore
+	owner *authn.Principal
+	run   func(context.Context, Work) (mcp.Object, error)
+}
+
+func newSetup(t *testing.T) *setup {
+	f := fleettest.New(t, func(*fleet.Node) fleet.Link { return nil })
+	s := &setup{t: t, db: &watchedStore{Store: f.Options.Store}, owner: f.Owner}
+	s.run = func(_ context.Context, w Work) (mcp.Object, error) { return mcp.AsObject(w.Call.Arguments), nil }
+	s.open(Options{
+		Store: s.db, Credentials: f.Credentials, Fleet: f.Fleet, MaxResult: 1 << 20, MaxSize: 1 << 20,
+		RecordAfter: time.Hour, ResumeWithin: time.Millisecond,
 	})
+	t.Cleanup(func() { s.Close() })
+	return s
+}
+
+func (s *setup) open(opts Options) {
+	s.Table = Open(opts)
+	must.Do(s.Start(s))
+}
+
+func (s *setup) restart() {
+	s.Close()
+	s.open(s.opts)
+}
+
+func (s *setup) Run(ctx context.Context, w Work) {
+	result, err := s.run(ctx, w)
+	_, _ = w.Row.End(result, err, false)
+}
+
+func (s *setup) Permit(Work) func() bool { return nil }
+
+func (s *setup) token() *authn.Principal {
+	_, secret, err := s.opts.Credentials.Create(s.owner, authn.NewID("t"), authz.ScopeSpec{}, time.Time{})
+	must.Do(err)
+	return must.Get(s.opts.Credentials.AuthenticateMCP(secret))
+}
+
+func (s *setup) fanOut(by *authn.Principal, arguments mcp.Raw, count int) *Job {
+	rows := make([]*Row, count)
+	for i := range rows {
+		rows[i] = NewRow(Target{Name: fmt.Sprint(i)}, nil)
+	}
+	j := s.New(by, Client{})
+	must.Do(j.FanOut(s.t.Context(), Call{Tool: "t", Input: Input{Arguments: arguments}}, rows, 0))
+	j.giveHandle()
+	return j
+}
+
+func (s *setup) finished(by *authn.Principal, arguments mcp.Raw) string {
+	j := s.fanOut(by, arguments, 1)
+	j.Wait(s.t.Context(), nil)
+	check.Equal(s.t, "status", j.State().Status, Succeeded)
+	return j.State().Handle
+}
+
+func (s *setup) keys() (count int) {
+	must.Do(s.db.View(s.t.Context(), func(tx store.Tx) error {
+		return tx.ScanKeys(KeyPrefix, "", store.Ascending, func(string) (bool, error) {
+			count++
+			return true, nil
+		})
+	}))
+	return count
+}
+
+func report(j *Job) string { return string(must.Get(j.Report(true, func(int64) error { return nil }))) }
+
+func TestAQuickCallNeverTouchesTheDisk(t *testing.T) {
+	s := newSetup(t)
+	for _, streams := range []bool{false, true} {
+		j := s.New(s.owner, Client{RequestID: mcp.Raw("1")})
+		must.Do(j.Begin(Call{Tool: "t"}, func(error) {}))
+		must.Do(j.First().Sending(nil))
+		if streams {
+			must.Get(j.ID())
+		}
+		_, _ = j.First().End(mcp.Object{}, nil, false)
+		j.Leave(true)
+	}
+	j := s.New(s.owner, Client{})
+	must.Do(j.FanOut(t.Context(), Call{Tool: "t"}, []*Row{NewRow(Target{}, nil)}, time.Hour))
+	j.Wait(t.Context(), nil)
+	j.Leave(true)
+	s.Close()
+	check.Equal(t, "writes", s.db.writes.Load(), 0)
+	check.Equal(t, "jobs and bytes", int64(len(s.byID))+s.sizes.Total()+s.counts.Total(), 0)
+}
+
+func TestJobsGoWhenTheyAreOldOrTheirCredentialIs(t *testing.T) {
+	s := newSetup(t)
+	revoked := s.token()
+	old, young := s.finished(s.owner, mcp.Raw("{}")), s.finished(s.owner, mcp.Raw("{}"))
+	perJob := s.keys()
+	s.finished(revoked, mcp.Raw("{}"))
+	must.Get(s.opts.Credentials.Revoke(s.owner, revoked.ID))
+	s.mu.Lock()
+	s.byID[old].updated = time.Now().Add(-Retention - time.Minute)
+	s.byID[young].updated = time.Now().Add(-Retention + time.Minute)
+	s.mu.Unlock()
+	check.Equal(t, "listed", len(s.List(Anyone)), 1)
+	s.restart()
+	check.Equal(t, "after a restart", s.List(Anyone)[0].State().Handle, young)
+	check.Equal(t, "fewer keys than two jobs had", s.keys() < perJob, true)
 }
 
 func TestOneCredentialsJobsNeverEvictAnothers(t *testing.T) {
-	table := NewTable(t.Context(), 1<<20, 1<<20)
-	defer table.Close()
-	run := func(owner string) *Job {
-		result := mcp.AsObject(mcp.TextResult(strings.Repeat("x", 100<<10)))
-		j, err := table.Start(t.Context(), owner, "t", 1, []*Row{{}},
-			func(context.Context, *Row, *memory.Reservation) (mcp.Object, error) { return result, nil })
-		if err != nil {
-			t.Fatal(err)
-		}
-		j.Wait(t.Context(), nil)
-		if row := j.Rows()[0]; row.Status != Succeeded {
-			t.Fatal(row.Error)
-		}
-		return j
-	}
-	other := run("other")
-	first := run("greedy")
+	s := newSetup(t)
+	large := mcp.TextResult(strings.Repeat("x", 100<<10))
+	greedy := s.token()
+	other, first := s.finished(s.owner, large), s.finished(greedy, large)
 	for range 30 {
-		run("greedy")
+		s.finished(greedy, large)
 	}
-	if table.Find("greedy", first.Handle) != nil {
-		t.Error("nothing was evicted")
+	held := s.sizes.Total()
+	s.restart()
+	check.Equal(t, "its own oldest is evicted", s.Find(greedy.ID, first), nil)
+	check.Equal(t, "the other's is kept", s.Find(s.owner.ID, other) != nil, true)
+	check.Equal(t, "bytes after a restart", s.sizes.Total(), held)
+}
+
+// A record that says "not sent" would have the next process send the call again.
+func TestACallIsNotSentWhileTheDiskSaysThatItWasNot(t *testing.T) {
+	for failures, sends := range map[int64]bool{1: true, 2: false} {
+		s := newSetup(t)
+		j := s.New(s.owner, Client{Tasks: TaskAtOnce})
+		must.Do(j.Begin(Call{Tool: "t"}, func(error) {}))
+		s.db.failures.Store(failures) // the second is that of deleting the record
+		check.Equal(t, "it may be sent", j.First().Sending(nil) == nil, sends)
+		if sends {
+			s.restart()
+			check.Equal(t, "jobs after a restart", len(s.List(Anyone)), 0)
+		}
 	}
-	if table.Find("other", other.Handle) != other {
-		t.Error("another credential's job was evicted")
-	}
+}
+
+func TestAQuestionDoesNotWaitLongForAClientThatHasLeft(t *testing.T) {
+	s := newSetup(t)
+	j := s.New(s.owner, Client{RequestID: mcp.Raw("1")})
+	connection, leave := context.WithCancel(t.Context())
+	leave()
+	_, refusal := j.First().Ask(t.Context(), connection, "who", "elicitation/create", mcp.Raw("{}"))
+	check.Equal(t, "refusal", refusal, errUnanswered)
+	check.Equal(t, "open questions", len(j.Questions()), 0)
+}
+
+func TestEachRowRunsAtMostOnceAndItsOutcomeSurvivesRestarts(t *testing.T) {
+	must.Do(flag.Set("rapid.seed", "1"))
+	must.Do(flag.Set("rapid.checks", "25"))
+	s := newSetup(t)
+	rapid.Check(t, func(r *rapid.T) {
+		// Each row succeeds, fails, is cut off while it runs, or waits until the broker stops and then succeeds.
+		plans := rapid.SliceOfN(rapid.SampledFrom([]string{"ok", "fail", "cut", "wait"}), 1, 40).Draw(r, "plans")
+		var sent sync.Map
+		var restarted atomic.Bool
+		var begun sync.WaitGroup
+		begun.Add(len(plans))
+		s.run = func(ctx context.Context, w Work) (mcp.Object, error) {
+			plan := plans[w.Row.index]
+			if !restarted.Load() {
+				begun.Done()
+				if plan == "wait" {
+					<-ctx.Done()
+					return nil, context.Cause(ctx)
+				}
+			}
+			must.Do(w.Row.Sending(nil))
+			if _, again := sent.LoadOrStore(w.Target.Name, true); again {
+				t.Errorf("row %s ran twice", w.Target.Name)
+			}
+			switch plan {
+			case "cut":
+				<-ctx.Done()
+				return nil, context.Cause(ctx)
+			case "fail":
+				return nil, fault.New(fault.Failed, "failure %s.", w.Target.Name)
+			}
+			return mcp.AsObject(mcp.TextResult(fmt.Sprintf("result %s of %s.", w.Target.Name, w.Call.Arguments))), nil
+		}
+		handle := s.fanOut(s.owner, mcp.Raw("[7]"), len(plans)).State().Handle
+		begun.Wait()
+		s.Close()
+		restarted.Store(true)
+		s.open(s.opts)
+		j := s.Find(s.owner.ID, handle)
+		j.Wait(t.Context(), nil)
+		got := report(j)
+		for i, plan := range plans {
+			want := fmt.Sprintf("result %d of [7].", i)
+			if plan == "fail" {
+				want = fmt.Sprintf("failure %d.", i)
+			} else if plan == "cut" {
+				want = fmt.Sprintf(`"name":"%d","status":"error"`, i)
+			}
+			if !strings.Contains(got, want) {
+				r.Fatalf("no %s in %s", want, got)
+			}
+		}
+		s.restart()
+		if again := report(s.Find(s.owner.ID, handle)); again != got {
+			r.Fatalf("the report changed to %s", again)
+		}
+	})
 }

@@ -173,6 +173,8 @@ type PluginTool struct {
 	// Endpoint is the path at which it is served, and empty for /mcp.
 	Endpoint   string
 	Definition mcp.Object
+	// Private is set for a tool that requires a permission. What it takes and returns is never stored.
+	Private bool
 	// Lenient is nil unless the tool is a bundled plugin's.
 	Lenient *lenient.Schema
 	// Access returns how far a caller may use it.
@@ -218,6 +220,12 @@ func (r *Registry) SetPlugins(tools []*PluginTool, sources []ContextSource) {
 // PluginTool returns the tool that has this name at an endpoint, in any letter case, whoever may use it; or nil.
 func (s Set) PluginTool(endpoint, name string) *PluginTool {
 	return s.plugins.byName[pluginKey{endpoint, strings.ToLower(name)}]
+}
+
+// IsPrivate reports whether a name is that of a Private tool on /mcp.
+func (s Set) IsPrivate(name string) bool {
+	tool := s.PluginTool("", name)
+	return tool != nil && tool.Private
 }
 
 // ContextSources returns all of them, whoever may use them.

@@ -27,6 +27,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
+	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/internal/atomicfile"
 )
 
@@ -163,6 +164,9 @@ func (a *archive) addBytes(name string, data []byte) error {
 }
 
 func (a *archive) addRecord(key string, value []byte) error {
+	if strings.HasPrefix(key, job.KeyPrefix) { // they hold results, and a restored one could run again
+		return nil
+	}
 	a.records = append(binary.AppendUvarint(a.records, uint64(len(key))), key...)
 	a.records = append(binary.AppendUvarint(a.records, uint64(len(value))), value...)
 	if len(a.records) < partSize {

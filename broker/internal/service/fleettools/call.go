@@ -11,7 +11,6 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
@@ -32,6 +31,13 @@ const (
 
 type waitInput struct {
 	WaitSeconds *float64 `json:"wait_seconds"`
+}
+
+func (in waitInput) wait() time.Duration {
+	if in.WaitSeconds == nil {
+		return defaultWait
+	}
+	return time.Duration(min(max(*in.WaitSeconds, 0), maxWait.Seconds()) * float64(time.Second))
 }
 
 type callInput struct {
@@ -60,91 +66,37 @@ func (b builtins) call(ctx context.Context, tools toolset.Set, request call.Requ
 	if err != nil {
 		return nil, err
 	}
-	in.Nodes = nil // the job would keep them, uncounted
-	// A copy, or the job would keep the request too.
-	readsLinks := request.ReadsLinks
-	run := func(ctx context.Context, row *job.Row, reserved *memory.Reservation) (mcp.Object, error) {
-		return b.pipeline.Call(ctx, tools.Caller, call.Request{
-			Via: toolset.CallTool, Tool: in.Tool, Node: row.Node, Arguments: in.Arguments, SharesArguments: true,
-			Caller: fleet.Caller{Memory: reserved}, Authorized: func(permit call.Permit) { row.Permit = permit },
-			ReadsLinks: readsLinks,
-		})
-	}
-	j, err := b.jobs.Start(ctx, tools.Caller.ID, in.Tool, int64(len(in.Arguments)), rows, run)
-	if err != nil {
+	return b.runRows(ctx, tools, request, rows, in.wait(), job.Call{
+		Tool: in.Tool, Via: toolset.CallTool, WantProgress: true, ReadsLinks: request.ReadsLinks,
+		Private: tools.IsPrivate(in.Tool), Input: job.Input{Arguments: in.Arguments},
+	})
+}
+
+// runRows makes a call for each row, and reports them when they have ended, or else after wait with a handle.
+func (b builtins) runRows(
+	ctx context.Context, tools toolset.Set, request call.Request, rows []*job.Row, wait time.Duration, each job.Call,
+) (mcp.Raw, error) {
+	j := request.Job
+	if err := j.FanOut(ctx, each, rows, wait); err != nil {
 		return nil, err
 	}
-	if b.wait(ctx, tools.Caller, request, j, in.waitInput) != nil || ctx.Err() != nil {
-		j.Discard()
+	result, err := b.report(ctx, tools, request, j, wait)
+	if err != nil {
+		j.Abandon()
+	}
+	return result, err
+}
+
+// report waits for the job as long as the caller asked, and then for the memory of its report.
+func (b builtins) report(
+	ctx context.Context, tools toolset.Set, request call.Request, j *job.Job, wait time.Duration,
+) (mcp.Raw, error) {
+	limited, cancel := context.WithTimeout(ctx, wait)
+	defer cancel()
+	if j.Wait(limited, request.Progress()); ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
-	result, done := report(j, false)
-	if done {
-		j.Discard()
-	}
-	return result, nil
-}
-
-// result is fleet_result.
-func (b builtins) result(ctx context.Context, tools toolset.Set, r call.Request, args mcp.Object) (mcp.Raw, error) {
-	in, err := decode[struct {
-		Handle string `json:"handle"`
-		Cancel bool   `json:"cancel"`
-		waitInput
-	}](toolset.ResultTool, args)
-	if err != nil {
-		return nil, err
-	}
-	if name, found := inputs[toolset.ResultTool].Unknown(args); found && in.Cancel {
-		return nil, fault.New(fault.InvalidArgument,
-			"%s takes handle, wait_seconds and cancel, and no %.64q. Nothing was run or cancelled.",
-			toolset.ResultTool, name)
-	}
-	j := b.jobs.Find(tools.Caller.ID, in.Handle)
-	if j == nil {
-		return nil, fault.New(fault.NotFound, "There is no such handle. Results are kept for %v after their last "+
-			"call has ended, and not across a restart of the broker; the calls may have run.", job.Retention)
-	}
-	if in.Cancel {
-		j.Cancel()
-		in.WaitSeconds = nil
-	}
-	if err := b.wait(ctx, tools.Caller, r, j, in.waitInput); err != nil {
-		return nil, err
-	}
-	result, _ := report(j, true)
-	return result, nil
-}
-
-// wait waits for the job as long as the caller asked, and then for the memory of its report.
-func (b builtins) wait(ctx context.Context, by *authn.Principal, request call.Request, j *job.Job, in waitInput) error {
-	timeout := defaultWait
-	if in.WaitSeconds != nil {
-		timeout = time.Duration(min(max(*in.WaitSeconds, 0), maxWait.Seconds()) * float64(time.Second))
-	}
-	limited, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	j.Wait(limited, request.Progress())
-	return b.pipeline.ReserveResult(ctx, by, request.Memory, 3*j.Size()) // each row is there twice, once escaped
-}
-
-// report returns the tool's result. It has a handle if calls still run, or if one was given before.
-func report(j *job.Job, hasHandle bool) (result mcp.Raw, done bool) {
-	rows := j.Rows()
-	counts := map[string]int{job.Succeeded: 0, job.Failed: 0, job.Running: 0}
-	for _, row := range rows {
-		counts[row.Status]++
-	}
-	done = counts[job.Running] == 0
-	output := map[string]any{"tool": j.Tool, "results": rows, "counts": counts, "done": done}
-	if hasHandle || !done {
-		output["handle"] = j.Handle
-	}
-	if !done {
-		output["note"] = "Some calls are still running. Pass the handle to " + toolset.ResultTool +
-			" to wait for them, or to cancel them."
-	}
-	return mcp.StructuredResult(mcp.Encode(output)), done
+	return j.Report(j != request.Job, func(size int64) error { return b.pipeline.ReserveResult(ctx, tools.Caller, request.Memory, size) })
 }
 
 // selectors are node ids, names, tag:NAME or "*". One string stands for a list of one, as models write it.
@@ -193,6 +145,10 @@ func (b builtins) selectNodes(tools toolset.Set, asked selectors) selection {
 	return found
 }
 
+func rowOn(node *fleet.Node) *job.Row {
+	return job.NewRow(job.Target{NodeID: node.ID, Name: node.Record().Name}, nil)
+}
+
 // rowsFor has a row for each node that was named, for each node in a group that has the tool under any name, and for
 // each group that has no such node.
 func (b builtins) rowsFor(tools toolset.Set, in callInput) (rows []*job.Row, err error) {
@@ -202,7 +158,7 @@ func (b builtins) rowsFor(tools toolset.Set, in callInput) (rows []*job.Row, err
 	case !mcp.Absent(in.Arguments) && mcp.Kind(in.Arguments) != '{':
 		return nil, fault.New(fault.InvalidArgument, "arguments must be a JSON object.")
 	case tools.MayUsePlugin(tools.PluginTool("", in.Tool)):
-		return []*job.Row{{}}, nil // it runs once, on no node
+		return []*job.Row{job.NewRow(job.Target{}, nil)}, nil // it runs once, on no node
 	}
 	providers := tools.Providers(in.Tool)
 	if providers == nil {
@@ -210,18 +166,18 @@ func (b builtins) rowsFor(tools toolset.Set, in callInput) (rows []*job.Row, err
 			"There is no tool named %.128q. %s finds those that exist.", in.Tool, toolset.SearchTool)
 	}
 	fail := func(selector string, err *fault.Error) {
-		rows = append(rows, &job.Row{NodeID: catalog.Clip(selector, maxSelector), Status: job.Failed, Error: err})
+		rows = append(rows, job.NewRow(job.Target{NodeID: catalog.Clip(selector, maxSelector)}, err))
 	}
 	// An empty list may be a script's that came out so, and selects nothing.
 	if only := tools.OnlyProvider(in.Tool); in.Nodes == nil && only != nil {
-		return []*job.Row{{NodeID: only.ID, Name: only.Record().Name, Node: only}}, nil
+		return []*job.Row{rowOn(only)}, nil
 	}
 	found := b.selectNodes(tools, in.Nodes)
 	hasRow := map[string]bool{} // by tag
 	for _, node := range found.nodes {
 		hasTool := tools.MayUse(node.Offer().Find(in.Tool)) || len(tools.ListedAs(node, in.Tool)) > 0
 		if hasTool || found.named[node] {
-			rows = append(rows, &job.Row{NodeID: node.ID, Name: node.Record().Name, Node: node})
+			rows = append(rows, rowOn(node))
 		}
 		for _, tag := range node.Record().Tags {
 			hasRow[tag] = hasRow[tag] || hasTool

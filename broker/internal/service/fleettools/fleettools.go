@@ -9,7 +9,6 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
-	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/lenient"
@@ -18,7 +17,6 @@ import (
 
 type builtins struct {
 	pipeline *call.Pipeline
-	jobs     *job.Table
 }
 
 // inputs has each tool's input schema, which is the same for every caller.
@@ -31,8 +29,8 @@ var inputs = func() map[string]*lenient.Schema {
 }()
 
 // Register adds the built-in tools to a pipeline.
-func Register(pipeline *call.Pipeline, jobs *job.Table) {
-	b := builtins{pipeline, jobs}
+func Register(pipeline *call.Pipeline) {
+	b := builtins{pipeline}
 	b.add(toolset.ContextTool, describeFleet)
 	b.add(toolset.SearchTool, b.search)
 	b.add(toolset.CallTool, b.call)
@@ -75,9 +73,9 @@ func definitions(readOnly bool) []mcp.Object {
 			wait,
 		),
 		definition{
-			name: toolset.ResultTool, title: "Await a fleet call", required: "handle", readOnly: readOnly,
-			description: "Wait for a " + toolset.CallTool + "'s results, or cancel it.",
-		}.with(property("handle", `"string"`, ""), wait, property("cancel", `"boolean"`, "")),
+			name: toolset.ResultTool, title: "Await a long call", readOnly: readOnly,
+			description: "Wait for a handle's results, or cancel it. With no handle, list your long or cut-off calls.",
+		}.with(property("handle", `"string"`, ""), wait, property("cancel", `"boolean"`, ""), offset),
 		definition{name: toolset.SearchTool, title: "Find tools", description: search, readOnly: true}.with(
 			property("query", `"string"`, "A request in everyday words. Omit for all"),
 			property("tool", `"string"`, "An exact name"),

@@ -59,6 +59,7 @@ func (p *plugin) pluginTool(v *version, declared *pb.Tool) *toolset.PluginTool {
 	}
 	return &toolset.PluginTool{
 		Name: declared.GetName(), Endpoint: declared.GetEndpoint(), Definition: definition, Lenient: schema,
+		Private: declared.GetPermission() != "",
 		Access: func(caller *authn.Principal) authz.Level {
 			if !v.enabled || malformed != nil {
 				return authz.NoAccess

@@ -41,8 +41,12 @@ func New(t testing.TB) *Broker {
 	f.Options.Catalog.Reserved = toolset.BuiltinNames()
 	nodes, log := f.Fleet, f.Options.Audit
 	b := &Broker{Credentials: f.Credentials, fleet: f}
+	jobs := job.Open(job.Options{
+		Store: f.Options.Store, Credentials: f.Credentials, Fleet: nodes, MaxResult: 1 << 20, MaxSize: 8 << 20,
+		RecordAfter: 3 * time.Second, ResumeWithin: time.Minute,
+	})
 	b.Pipeline = call.New(call.Options{
-		Fleet: nodes, Audit: log, MaxResult: 1 << 20, MaxDepth: 32,
+		Fleet: nodes, Jobs: jobs, Audit: log, MaxResult: 1 << 20, MaxDepth: 32,
 		Tools:     toolset.New(toolset.Options{Fleet: nodes, MaxListed: 100, Builtins: fleettools.Definitions}),
 		Approvals: &approval.Queue{Audit: log, Timeout: time.Minute},
 		Results:   memory.NewPool(8 << 20), ArgumentCopies: memory.NewPool(1 << 20),
@@ -50,9 +54,9 @@ func New(t testing.TB) *Broker {
 		LinkKey: f.Options.Store.Keyring().Key("resource links"),
 	})
 	t.Cleanup(b.Close)
-	jobs := job.NewTable(context.Background(), b.MaxResult, 8<<20)
+	must.Do(jobs.Start(b.Pipeline))
 	t.Cleanup(jobs.Close)
-	fleettools.Register(b.Pipeline, jobs)
+	fleettools.Register(b.Pipeline)
 	return b
 }
 

@@ -55,6 +55,7 @@ var ownRoutes = Routes{
 		ListApprovals, AllowCall, DenyCall, GetOwner, ResetOwner, EndSignIn,
 	},
 	"tools":   {ListTools, CallTool, ListCatalog, EditTool, ListToolChanges, AcceptTool, PreviewTools},
+	"jobs":    {ListJobs, CancelJob},
 	"plugins": {ListPlugins, InstallPlugin, GetPlugin, RemovePlugin, ControlPlugin, GetSettings, ChangeSettings},
 	"broker":  {ListAudit, RunDoctor, GetOpenAPI},
 	"link":    {PairNode, GetLinkStatus, LinkAgentlink, LinkAgentDock, ProbeLink},

@@ -6,7 +6,6 @@ import (
 	"errors"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
-	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
@@ -32,7 +31,7 @@ var (
 		},
 		serve: func(r *request, arguments mcp.Raw) (mcp.Raw, error) {
 			result, err := r.api.Calls.Call(r.Context(), r.actor, call.Request{
-				Tool: r.PathValue("tool"), Arguments: arguments, Caller: fleet.Caller{Memory: &r.answerMemory},
+				Tool: r.PathValue("tool"), Arguments: arguments, Memory: &r.answerMemory,
 			})
 			if refused, ok := errors.AsType[*mcp.Error](err); ok {
 				return mcp.ErrorResult(refused.Error()), nil

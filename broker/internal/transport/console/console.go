@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"net/url"
 	"slices"
@@ -110,7 +111,9 @@ func (c *Console) Register(mux *web.Mux) {
 
 	approvals := actions{"allow": decide, "deny": decide}
 	page(homePath, showOverview, approvals)
-	page(activityPath, showActivity, approvals)
+	activity := maps.Clone(approvals)
+	activity["cancel"] = cancelJob
+	page(activityPath, showActivity, activity)
 	page(activityPath+"/waiting", func(r *request) error { return r.show("waiting.html", nil) }, nil)
 	page(toolsPath, showTools, nil)
 	page(toolsPath+"/{tool}", showTool, actions{

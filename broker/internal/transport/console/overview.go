@@ -87,6 +87,7 @@ func showActivity(r *request) error {
 	}
 	return r.show("activity.html", map[string]any{
 		"Approvals": r.admin.Approvals(), "Log": log, "Filtered": q != audit.Query{Limit: recordsPerPage},
+		"Jobs":   r.admin.Jobs(false),
 		"Newest": page.Link(activityPath, filter...),
 		"Older":  page.Link(activityPath, append(filter, "from", log.Older)...),
 	})
@@ -99,6 +100,11 @@ func decide(r *request) error {
 		return r.reload(err, "The call is allowed, and runs.")
 	}
 	return r.reload(err, "The call is denied, and did not run.")
+}
+
+func cancelJob(r *request) error {
+	_, err := r.admin.CancelJob(r.Context(), r.PostFormValue("id"))
+	return r.reload(err, "The call is cancelled. It may have run in part.")
 }
 
 // chartHeight is that of the picture's coordinates, in which each bar is 4 wide.

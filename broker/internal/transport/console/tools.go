@@ -215,7 +215,7 @@ func callTool(r *request) error {
 	defer resultMemory.Release()
 	began := time.Now()
 	answer, err := r.console.Calls.Call(r.Context(), r.SignIn.Principal, call.Request{
-		Tool: t.Name, Arguments: encoded, Caller: fleet.Caller{Memory: &resultMemory},
+		Tool: t.Name, Arguments: encoded, Memory: &resultMemory,
 	})
 	if refused, ok := errors.AsType[*mcp.Error](err); ok {
 		answer = mcp.AsObject(mcp.ErrorResult(refused.Error()))

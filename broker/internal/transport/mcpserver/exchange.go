@@ -4,15 +4,10 @@ import (
 	"cmp"
 	"net/http"
 	"slices"
-	"strconv"
-	"strings"
-	"sync"
-	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/session"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
-	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
@@ -32,8 +27,13 @@ type exchange struct {
 	meta    mcp.Object
 	version string
 	session *session.Session
-	// cancelled is set if the client cancelled the request, and so expects no answer.
-	cancelled bool
+	inBatch bool
+	stream  callStream
+	// cancelled is set if the client cancelled the request, and so expects no answer. delivered is set once the
+	// client has the answer.
+	cancelled, delivered bool
+	// resultType is set for a modern result that is neither complete nor a question.
+	resultType string
 	// resultMemory is held for a large answer until it has been sent.
 	resultMemory memory.Reservation
 }
@@ -82,14 +82,18 @@ func (s *Server) parse(r *http.Request, caller *authn.Principal, body []byte) (*
 	case header != "" && !slices.Contains(legacyVersions, header):
 		return x, unsupported(header)
 	}
+	return x, s.joinSession(r, x)
+}
+
+// joinSession finds a legacy request's session, if it names one, and its revision.
+func (s *Server) joinSession(r *http.Request, x *exchange) *mcp.Error {
 	if id := r.Header.Get(mcp.HeaderSession); id != "" {
-		x.session = s.sessions.Find(caller, id)
-		if x.session == nil {
-			return x, errUnknownSession
+		if x.session = s.sessions.Find(x.caller, id); x.session == nil {
+			return errUnknownSession
 		}
 	}
-	x.version = cmp.Or(header, x.session.Version, mcp.March2025)
-	return x, nil
+	x.version = cmp.Or(r.Header.Get(mcp.HeaderVersion), x.session.Version, mcp.March2025)
+	return nil
 }
 
 func unsupported(version string) *mcp.Error {
@@ -123,136 +127,23 @@ func (x *exchange) checkModern(header http.Header, metaVersion string) *mcp.Erro
 	return nil
 }
 
-var jsonType = []string{"application/json"}
-
-// reply is the response to a POST, or a GET. It is plain JSON if the answer comes quickly,
-// and becomes an event stream at the first progress or keep-alive.
-type reply struct {
-	w         http.ResponseWriter
-	r         *http.Request
-	interval  time.Duration
-	canStream bool
-
-	mu       sync.Mutex
-	timer    *time.Timer
-	started  bool
-	finished bool
-	// inArray is set once the JSON array of a batch has been begun.
-	inArray bool
-}
-
-func newReply(w http.ResponseWriter, r *http.Request, keepAlive time.Duration) *reply {
-	out := &reply{w: w, r: r, interval: keepAlive, canStream: acceptsStream(r)}
-	out.mu.Lock()
-	defer out.mu.Unlock()
-	// The header goes early, because clients wait less for it than for a body.
-	out.timer = time.AfterFunc(keepAlive/5, out.keepAlive)
-	return out
-}
-
-func acceptsStream(r *http.Request) bool {
-	return slices.ContainsFunc(r.Header["Accept"], func(types string) bool {
-		return strings.Contains(types, "text/event-stream")
-	})
-}
-
-func (out *reply) keepAlive() {
-	out.mu.Lock()
-	defer out.mu.Unlock()
-	if out.finished {
-		return
-	}
-	if out.canStream {
-		out.send([]byte(": keep-alive\n\n"))
-	} else {
-		out.send([]byte("\n")) // white space before JSON means nothing
-	}
-	out.timer.Reset(out.interval)
-}
-
-// notify sends a message ahead of the answer. The client must accept streams.
-func (out *reply) notify(message mcp.Message) {
-	encoded := message.JSON()
-	out.mu.Lock()
-	defer out.mu.Unlock()
-	out.sendEvent(encoded)
-}
-
-// notifyOf sends a notification ahead of the answer.
-func (out *reply) notifyOf(method string, params mcp.Object) {
-	out.notify(mcp.Message{Method: method, Params: params.JSON()})
-}
-
-func (out *reply) sendEvent(message []byte) {
-	out.send([]byte("event: message\ndata: "), message, []byte("\n\n"))
-}
-
-// send ignores errors: a client that has left cancels by its context, or not at all.
-func (out *reply) send(parts ...[]byte) {
-	if !out.started {
-		out.started = true
-		contentType := "application/json"
-		if out.canStream {
-			contentType = "text/event-stream"
-		}
-		web.StartStream(out.w, contentType)
-	}
-	_ = web.Flush(out.w, out.r, parts...)
-}
-
-// stop returns when no other goroutine will write.
-func (out *reply) stop() {
-	out.mu.Lock()
-	defer out.mu.Unlock()
-	out.finished = true
-	out.timer.Stop()
-}
-
-// sendElement sends one of a batch's answers.
-func (out *reply) sendElement(answer []byte) {
-	out.mu.Lock()
-	defer out.mu.Unlock()
+// respond sends the answer, unless the client has cancelled, or will get it by resuming.
+func (x *exchange) respond(out *reply, answer []byte, status int) {
+	fields := x.stream.finalID()
 	switch {
-	case out.canStream:
-		out.sendEvent(answer)
-	case out.inArray:
-		out.send([]byte(","), answer)
+	case fields != nil && x.stream.job != nil && x.stream.job.Suspended():
+	case x.cancelled && out.canStream: // a stream can end without an answer, which plain JSON cannot
+		x.delivered = true
+		out.finishUnanswered(fields, x.version == mcp.LatestLegacy)
 	default:
-		out.inArray = true
-		out.send([]byte("["), answer)
+		x.delivered = out.finish(status, fields, answer) || x.cancelled
 	}
 }
 
-// finishBatch sends the answers that sendElement has not.
-func (out *reply) finishBatch(answers []mcp.Raw) {
-	out.stop()
-	if !out.started {
-		out.finish(http.StatusOK, mcp.Array(answers))
-		return
-	}
-	for _, answer := range answers {
-		out.sendElement(answer)
-	}
-	if out.inArray {
-		out.send([]byte("]"))
-	}
-}
-
-// finish sends the answer.
-func (out *reply) finish(status int, answer []byte) {
-	out.stop()
-	switch {
-	case !out.started:
-		header := out.w.Header()
-		header["Content-Type"] = jsonType
-		if len(answer) > web.Buffered { // net/http knows the length of less
-			header.Set("Content-Length", strconv.Itoa(len(answer)))
-		}
-		out.w.WriteHeader(status)
-		_ = web.Write(out.w, out.r, answer)
-	case !out.canStream:
-		out.send(answer)
-	default:
-		out.sendEvent(answer)
+// release is for when the response has ended. A modern client that has closed it wants no answer.
+func (x *exchange) release() {
+	x.resultMemory.Release()
+	if j := x.stream.job; j != nil {
+		j.Leave(x.delivered || x.modern())
 	}
 }

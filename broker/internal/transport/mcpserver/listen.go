@@ -184,6 +184,9 @@ func (s *Server) endSession(w http.ResponseWriter, r *http.Request, sess *sessio
 	key := sess.Key(s.endpoint.ID())
 	err := s.sessions.Delete(sess)
 	s.inFlight.endSession(sess.ID)
+	for _, j := range s.opts.Calls.Jobs.Awaited(sess.Caller.ID, sess.Tag, nil) {
+		cancelJob(r.Context(), j)
+	}
 	if open := s.streams.find(key); open != nil {
 		open.End()
 	}
@@ -214,7 +217,7 @@ func (s *Server) openStream(
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	if all.stopped {
-		return nil, nil, fault.New(fault.Unavailable, "The broker is stopping. Try again shortly.")
+		return nil, nil, errStopping
 	}
 	if earlier := all.byKey[key]; earlier != nil {
 		earlier.End()
@@ -243,8 +246,10 @@ func (s *streams) find(key string) *toolset.Watch {
 	return s.byKey[key]
 }
 
-// EndStreams ends the responses that never end by themselves, so that they do not hold up a stop.
-func (s *Server) EndStreams() {
+// EndStreams ends the responses that never end by themselves, so that they do not hold up a stop. It first waits for
+// the legacy calls, or for ctx: a client that cannot reopen its session's stream in time gives up its calls too.
+func (s *Server) EndStreams(ctx context.Context) {
+	s.inFlight.awaitNone(ctx)
 	s.streams.mu.Lock()
 	defer s.streams.mu.Unlock()
 	s.streams.stopped = true

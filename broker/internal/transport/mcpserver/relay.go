@@ -1,19 +1,15 @@
 package mcpserver
 
 import (
+	"bytes"
 	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
-	"math"
 	"slices"
-	"strconv"
 	"strings"
-	"sync"
-	"time"
 
-	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
+	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -28,9 +24,21 @@ const (
 
 // relay serves a tool call, or another request that goes to a server.
 func (s *Server) relay(ctx context.Context, x *exchange, out *reply) (mcp.Object, *mcp.Error) {
-	request, refusal := s.requestOf(x, out)
+	client := job.Client{Tasks: s.taskPolicy(x), ProgressToken: x.progressToken()}
+	request, refusal := s.requestOf(x, out, client)
 	if refusal != nil {
 		return nil, refusal
+	}
+	if !x.modern() {
+		client.Session, client.RequestID = x.session.Tag, bytes.Clone(x.ID) // or the job would keep the whole request
+	}
+	if out.canStream && client.Tasks != job.TaskAtOnce {
+		client.Listener = &x.stream
+	}
+	request.Job = s.opts.Calls.Jobs.New(x.caller, client)
+	s.openCallStream(x, out, request.Job, client.RequestID, client.ProgressToken)
+	if client.Tasks != job.NeverTask {
+		return s.callAsTask(ctx, x, request)
 	}
 	if !x.modern() {
 		// A legacy client cancels by a notification; a dropped connection is no cancel.
@@ -39,10 +47,15 @@ func (s *Server) relay(ctx context.Context, x *exchange, out *reply) (mcp.Object
 		ctx, done = s.inFlight.track(ctx, x)
 		defer done()
 	}
-
 	result, err := s.opts.Calls.Call(ctx, x.caller, request)
+	x.cancelled = errors.Is(err, errCancelled)
+	return x.answerOf(out.r.Context(), x.Method, result, err)
+}
+
+// answerOf turns the outcome of a request of this method into its answer.
+func (x *exchange) answerOf(ctx context.Context, method string, result mcp.Object, err error) (mcp.Object, *mcp.Error) {
 	if err == nil {
-		return adaptResult(result, x.Method, x.version), nil
+		return adaptResult(result, method, x.version), nil
 	}
 	if refused, ok := errors.AsType[*mcp.Error](err); ok {
 		if x.modern() && refused.Code == mcp.CodeResourceNotFound {
@@ -50,12 +63,11 @@ func (s *Server) relay(ctx context.Context, x *exchange, out *reply) (mcp.Object
 		}
 		return nil, refused
 	}
-	x.cancelled = errors.Is(err, errCancelled)
-	failure := fault.Public(out.r.Context(), err)
+	failure := fault.Public(ctx, err)
 	switch {
 	case failure.Code == fault.UnknownTool:
 		return nil, rpcError(mcp.CodeInvalidParams, failure)
-	case x.Method != mcp.CallTool:
+	case method != mcp.CallTool:
 		return nil, rpcError(mcp.CodeInternal, failure)
 	default: // As a result, the failure reaches the model, which can often mend it.
 		meta := mcp.Member{Name: "_meta", Value: mcp.Encode(map[string]*fault.Error{metaError: failure})}
@@ -63,7 +75,15 @@ func (s *Server) relay(ctx context.Context, x *exchange, out *reply) (mcp.Object
 	}
 }
 
-func (s *Server) requestOf(x *exchange, out *reply) (request call.Request, refusal *mcp.Error) {
+// progressToken is nil if the client wants no progress. One that is as long as no id may be counts as none.
+func (x *exchange) progressToken() mcp.Raw {
+	if token := x.meta.Get("progressToken"); !mcp.Absent(token) && len(token) <= maxID {
+		return bytes.Clone(token)
+	}
+	return nil
+}
+
+func (s *Server) requestOf(x *exchange, out *reply, client job.Client) (request call.Request, refusal *mcp.Error) {
 	request = call.Request{Endpoint: s.endpoint, Client: wire.Client{Session: x.session.Tag}, ReadsLinks: true}
 	if x.Method == mcp.CallTool {
 		request.Tool = x.params.Text("name")
@@ -89,19 +109,15 @@ func (s *Server) requestOf(x *exchange, out *reply) (request call.Request, refus
 		if declared := relayable(x.meta.Object(mcp.MetaCapabilities)); len(declared) > 0 {
 			request.Client.Capabilities = declared.JSON()
 		}
-	} else if x.session.Capabilities != nil && out.canStream {
+	} else if out.canStream || client.Tasks == job.TaskAtOnce {
 		request.Client.Capabilities = x.session.Capabilities
-		request.Questions.Ask = func(ctx context.Context, method string, params mcp.Raw) (mcp.Raw, *mcp.Error) {
-			return s.inFlight.ask(ctx, x, out, method, adaptQuestion(params, x.version))
-		}
 	}
+	request.Client.Tasks = client.Tasks == job.TaskIfLong
+	// A task shows its progress when it is polled.
+	request.WantProgress = out.canStream && client.ProgressToken != nil || client.Tasks != job.NeverTask
 	if out.canStream {
-		token := x.meta.Get("progressToken")
-		request.WantProgress = !mcp.Absent(token)
 		request.Client.LogLevel = s.logLevel(x)
-		if request.WantProgress || request.Client.LogLevel != "" {
-			request.Notify = newNotifier(out, token, request.Client.LogLevel)
-		}
+		x.stream.logLevel = request.Client.LogLevel
 	}
 	request.Extra = x.forwarded()
 	request.Memory = &x.resultMemory
@@ -120,18 +136,17 @@ func (s *Server) logLevel(x *exchange) string {
 	return ""
 }
 
-// relayable leaves out of a client's capabilities the tasks, which we do not relay.
+// relayable leaves out of a client's capabilities the tasks, which the broker serves itself.
 func relayable(capabilities mcp.Object) mcp.Object {
 	extensions := capabilities.Object("extensions")
-	if extensions.Take("io.modelcontextprotocol/tasks") != nil {
+	if extensions.Take(mcp.TasksExtension) != nil {
 		capabilities.Set("extensions", extensions.JSON())
 	}
 	capabilities.Take("tasks")
 	return capabilities
 }
 
-// forwarded returns the params that concern the server rather than this
-// hop. We offer no tasks, so a call that asks for one is a plain call.
+// forwarded returns the params that concern the server rather than this hop.
 func (x *exchange) forwarded() mcp.Raw {
 	if x.Method == mcp.CallTool {
 		x.params = withoutMembers(x.params, "name", "arguments")
@@ -159,24 +174,6 @@ func withoutMembers(object mcp.Object, names ...string) mcp.Object {
 			return strings.EqualFold(bare, strings.TrimPrefix(name, "_"))
 		})
 	})
-}
-
-// newNotifier returns a function that sends a call's progress, under the client's own token,
-// and its log messages. It drops progress that is malformed or does not rise, as MCP demands.
-func newNotifier(out *reply, token mcp.Raw, logLevel string) wire.Notify {
-	last := math.Inf(-1)
-	return func(method string, raw mcp.Raw) {
-		params := mcp.AsObject(raw)
-		progress, err := strconv.ParseFloat(string(params.Get("progress")), 64)
-		switch {
-		case method == mcp.Progress && !mcp.Absent(token) && err == nil && progress > last:
-			last = progress
-			params.Set("progressToken", token)
-		case method != mcp.LogMessage || !isAtLevel(params, logLevel):
-			return
-		}
-		out.notifyOf(method, params)
-	}
 }
 
 func isAtLevel(message mcp.Object, level string) bool {
@@ -217,100 +214,4 @@ func adaptResult(result mcp.Object, method, version string) mcp.Object {
 	}
 	adaptContent(&result, version)
 	return result
-}
-
-var errCancelled = fault.New(fault.Cancelled, "The client cancelled the call.")
-
-// inFlight joins a legacy client's separate POSTs: a cancel to its call, and an answer to its question.
-type inFlight struct {
-	mu        sync.Mutex
-	calls     map[messageKey][]*authn.Binding
-	questions map[messageKey]chan mcp.Message
-}
-
-type messageKey struct{ caller, session, id string }
-
-func (x *exchange) keyFor(id mcp.Raw) messageKey {
-	return messageKey{x.caller.ID, x.session.ID, string(id)}
-}
-
-func (r *inFlight) endSession(id string) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for key, calls := range r.calls {
-		if key.session == id {
-			for _, call := range calls {
-				call.Cancel(errCancelled)
-			}
-		}
-	}
-}
-
-// track returns a context that outlasts the request's, and that the client's cancel ends, until done is called.
-func (r *inFlight) track(request context.Context, x *exchange) (_ context.Context, done func()) {
-	key := x.keyFor(x.ID)
-	call := x.caller.NewBinding(context.WithoutCancel(request))
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.calls[key] = append(r.calls[key], call)
-	return call, func() {
-		call.Release()
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		r.calls[key] = slices.DeleteFunc(r.calls[key], func(other *authn.Binding) bool { return other == call })
-		if len(r.calls[key]) == 0 {
-			delete(r.calls, key)
-		}
-	}
-}
-
-// ask sends a question on the response of the call that caused it.
-func (r *inFlight) ask(
-	ctx context.Context, x *exchange, out *reply, method string, params mcp.Raw,
-) (mcp.Raw, *mcp.Error) {
-	id := mcp.Quote("nexusd-" + rand.Text())
-	answer := make(chan mcp.Message, 1)
-	r.mu.Lock()
-	r.questions[x.keyFor(id)] = answer
-	r.mu.Unlock()
-	defer r.takeQuestion(x.keyFor(id))
-	out.notify(mcp.Message{ID: id, Method: method, Params: params})
-	select {
-	case got := <-answer:
-		if got.Error == nil && mcp.Kind(got.Result) != '{' {
-			got.Error = mcp.Errorf(mcp.CodeInternal, "The client's answer is not an object.")
-		}
-		return got.Result, got.Error
-	case <-time.After(wire.QuestionTimeout):
-	case <-out.r.Context().Done():
-	case <-ctx.Done():
-	}
-	out.notifyOf(mcp.Cancelled, mcp.Object{{Name: "requestId", Value: id}})
-	return nil, mcp.Errorf(mcp.CodeInternal, "The client has left, or did not answer in time.")
-}
-
-func (r *inFlight) takeQuestion(key messageKey) chan mcp.Message {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	answer := r.questions[key]
-	delete(r.questions, key)
-	return answer
-}
-
-// receive takes a legacy client's notification or response.
-func (r *inFlight) receive(x *exchange) {
-	switch {
-	case x.modern():
-	case x.Method == mcp.Cancelled:
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		// Some clients have several calls under one id. Stopping the wrong one is worse than stopping none.
-		if calls := r.calls[x.keyFor(x.params.Get("requestId"))]; len(calls) == 1 {
-			calls[0].Cancel(errCancelled)
-		}
-	case x.Method == "":
-		if answer := r.takeQuestion(x.keyFor(x.ID)); answer != nil {
-			answer <- x.Message
-		}
-	}
 }

@@ -3,6 +3,7 @@
 package mcpserver
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net/http"
@@ -40,6 +41,8 @@ type Options struct {
 	BrokerID string
 	// KeepAlive is the time between keep-alives on a long call's response.
 	KeepAlive time.Duration
+	// Retry is how long a client should wait before it resumes a call's stream.
+	Retry time.Duration
 	// MaxOpen is how many unanswered messages one credential may have.
 	MaxOpen int64
 }
@@ -61,7 +64,7 @@ func Open(opts Options) (s *Server, err error) {
 	s = &Server{
 		opts: opts, unanswered: &openMessages{limit: opts.MaxOpen},
 		streams:  &streams{byKey: map[string]*toolset.Watch{}},
-		inFlight: &inFlight{calls: map[messageKey][]*authn.Binding{}, questions: map[messageKey]chan mcp.Message{}},
+		inFlight: &inFlight{calls: map[messageKey][]*authn.Binding{}},
 		serverInfo: mcp.Encode(map[string]string{
 			"name": "nexusd", "title": "Nexusd", "version": opts.Version, wire.BrokerIDField: opts.BrokerID,
 		}),
@@ -111,6 +114,16 @@ func (s *Server) Serve(w http.ResponseWriter, r *http.Request, caller *authn.Pri
 	}
 	if r.Method == http.MethodPost {
 		s.post(w, r, caller)
+		return
+	}
+	if at, ours := parsePosition(r.Header.Get("Last-Event-ID")); ours && r.Method == http.MethodGet && acceptsStream(r) &&
+		r.Header.Get(mcp.HeaderVersion) != mcp.Modern {
+		x := &exchange{caller: caller, session: noSession}
+		if refused := s.joinSession(r, x); refused != nil {
+			refuse(w, nil, refused)
+		} else {
+			s.resume(w, r, x, at)
+		}
 		return
 	}
 	id := r.Header.Get(mcp.HeaderSession)
@@ -182,7 +195,7 @@ func (s *Server) post(w http.ResponseWriter, r *http.Request, caller *authn.Prin
 		return
 	}
 	if !x.IsRequest() {
-		s.inFlight.receive(x)
+		s.receive(r.Context(), x)
 		w.WriteHeader(http.StatusAccepted)
 		return
 	}
@@ -198,19 +211,14 @@ func (s *Server) post(w http.ResponseWriter, r *http.Request, caller *authn.Prin
 	}
 	out := newReply(w, r, s.opts.KeepAlive)
 	defer out.stop() // after a panic too, or its timer would write to a finished response
-	defer x.resultMemory.Release()
+	defer x.release()
 	answer := s.answer(r.Context(), x, out)
-	if x.cancelled && out.canStream {
-		out.stop()
-		out.send() // a stream can end without an answer, which plain JSON cannot
-		return
-	}
 	status := x.status(answer)
 	encoded := answer.JSON()
 	// Free the request first: a slow reader must not keep it, and a quick client's next request may need the memory.
 	x.Message, x.params, x.meta = mcp.Message{}, nil, nil
 	requestMemory.Release()
-	out.finish(status, encoded)
+	x.respond(out, encoded, status)
 }
 
 // batch serves the JSON-RPC batches that the revisions up to March 2025 allow.
@@ -236,13 +244,14 @@ func (s *Server) batch(w http.ResponseWriter, r *http.Request, caller *authn.Pri
 			refuse(w, nil, refused)
 			return
 		case x.IsRequest():
+			x.inBatch = true
 			requests = append(requests, x)
 		default:
 			notifications = append(notifications, x)
 		}
 	}
 	for _, x := range notifications {
-		s.inFlight.receive(x)
+		s.receive(r.Context(), x)
 	}
 	if len(requests) == 0 {
 		w.WriteHeader(http.StatusAccepted)
@@ -259,9 +268,10 @@ func (s *Server) batch(w http.ResponseWriter, r *http.Request, caller *authn.Pri
 	var handlers sync.WaitGroup
 	for i, x := range requests {
 		handlers.Go(func() {
-			defer x.resultMemory.Release()
+			defer x.release()
 			// A large answer leaves at once, since the others may be waiting for its memory.
 			answer := s.answer(r.Context(), x, out).JSON()
+			x.delivered = x.cancelled || r.Context().Err() == nil
 			if x.resultMemory.Held() {
 				out.sendElement(answer)
 			} else {
@@ -291,7 +301,7 @@ func (s *Server) answer(ctx context.Context, x *exchange, out *reply) (answer mc
 		meta.Set(mcp.MetaServerInfo, s.serverInfo)
 		result.Set("_meta", meta.JSON())
 		if result.Text("resultType") != mcp.InputRequired {
-			result.Set("resultType", mcp.Raw(`"complete"`))
+			result.Set("resultType", mcp.Quote(cmp.Or(x.resultType, "complete")))
 		}
 	}
 	return mcp.Message{ID: x.ID, Result: result.JSON()}
@@ -303,6 +313,8 @@ func (s *Server) dispatch(ctx context.Context, x *exchange, out *reply) (mcp.Obj
 		return s.relay(ctx, x, out)
 	case x.Method == "tools/list":
 		return s.listTools(ctx, x)
+	case s.hasTaskMethod(x):
+		return s.serveTask(ctx, x, out)
 	case x.modern() && x.Method == "server/discover":
 		return markPrivate(s.handshakeResult(x, "supportedVersions", mcp.Encode(allVersions))), nil
 	case x.modern() && x.Method == mcp.Listen:
@@ -322,6 +334,7 @@ func (s *Server) dispatch(ctx context.Context, x *exchange, out *reply) (mcp.Obj
 func (s *Server) handshakeResult(x *exchange, versionField string, version mcp.Raw) mcp.Object {
 	description := s.tools(x.caller).Describe(s.endpoint)
 	result := mcp.Object{{Name: versionField, Value: version}}
+	s.addTaskCapability(x, &description.Capabilities)
 	result.Set("capabilities", description.Capabilities.JSON())
 	if description.Instructions != "" {
 		result.Set("instructions", mcp.Quote(description.Instructions))

@@ -14,6 +14,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/broker/internal/testbed/inmemory"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -224,7 +225,7 @@ func TestEachMessageOfABatchCountsAsOpen(t *testing.T) {
 
 func TestNoStreamOpensWhileTheBrokerStops(t *testing.T) {
 	c := newClient(t).initialized(mcp.June2025)
-	c.server.EndStreams()
+	c.server.EndStreams(t.Context())
 	expect(t, c.send(http.MethodGet, "", "Accept", "text/event-stream"), http.StatusServiceUnavailable, "is stopping")
 }
 
@@ -233,7 +234,8 @@ func TestProgressMustRiseAndLogsMustReachTheLevel(t *testing.T) {
 	r.Header.Set("Accept", "text/event-stream")
 	out := newReply(w, r, time.Hour)
 	defer out.stop()
-	notify := newNotifier(out, mcp.Raw(`"own"`), "warning")
+	stream := &callStream{out: out, token: mcp.Raw(`"own"`), logLevel: "warning"}
+	notify := func(method string, params mcp.Raw) { stream.Send(job.Event{Method: method, Params: params}) }
 	for _, progress := range []string{"1", "1", "0", `"x"`, "2"} {
 		notify(mcp.Progress, mcp.Raw(`{"progressToken":7,"progress":`+progress+`}`))
 	}

@@ -1,0 +1,152 @@
+package job
+
+import (
+	"context"
+	"errors"
+
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
+)
+
+// Status is the state of a row or a job.
+type Status string
+
+// The states. Only a job is Cancelled.
+const (
+	Running   Status = "running"
+	Succeeded Status = "ok"
+	Failed    Status = "error"
+	Cancelled Status = "cancelled"
+)
+
+var (
+	errWithheld = fault.New(fault.Forbidden,
+		"The credential no longer allows this call, so its outcome is withheld. The call may have run.")
+	errEvicted = fault.New(fault.ResultLost, "The call ran, but its result is no longer stored.")
+)
+
+// shownRow is a row as its caller may see it now.
+type shownRow struct {
+	NodeID   string       `json:"node_id,omitempty"`
+	Name     string       `json:"name,omitempty"`
+	Status   Status       `json:"status"`
+	Progress *Progress    `json:"progress,omitempty"`
+	Result   mcp.Raw      `json:"result,omitempty"`
+	Error    *fault.Error `json:"error,omitempty"`
+
+	stored  location
+	refused bool
+}
+
+// show needs table.mu.
+func (r *Row) show() shownRow {
+	shown := shownRow{NodeID: r.NodeID, Name: r.Name}
+	switch {
+	case !r.ended:
+		shown.Status, shown.Progress = Running, r.progress
+	case r.permit != nil && !r.permit():
+		shown.Status, shown.Error = Failed, errWithheld
+	default:
+		shown.Status, shown.Result, shown.Error = r.Status, r.result, r.Error
+		shown.stored, shown.refused = r.Result, r.Refused
+	}
+	return shown
+}
+
+// Reserve waits for the memory that a response of so many bytes needs.
+type Reserve func(size int64) error
+
+// showRows returns the rows with their results, once it has reserved the memory for so many copies of them.
+func (j *Job) showRows(reserve Reserve, copies int64) ([]shownRow, error) {
+	unlock := j.lock()
+	rows := make([]shownRow, len(j.allRows()))
+	var size int64
+	for i, r := range j.allRows() {
+		rows[i] = r.show()
+		size += r.size()
+	}
+	unlock()
+	if err := reserve(copies * size); err != nil {
+		return nil, err
+	}
+	return rows, j.table.opts.Store.View(context.Background(), func(tx store.Tx) (err error) {
+		results := map[int][]byte{} // by entry
+		for i, r := range rows {
+			at := r.stored
+			if at.Entry == 0 {
+				continue
+			}
+			if results[at.Entry] == nil {
+				results[at.Entry], err = j.read(tx, entryName(at.Entry)+resultsSuffix)
+			}
+			if errors.Is(err, store.ErrNotFound) {
+				rows[i], err = shownRow{NodeID: r.NodeID, Name: r.Name, Status: Failed, Error: errEvicted}, nil
+			} else if err != nil {
+				return err
+			} else {
+				rows[i].Result = results[at.Entry][at.Offset : at.Offset+at.Size]
+			}
+		}
+		return nil
+	})
+}
+
+// Report returns the result of fleet_call, or byHandle that of fleet_result. If calls still run, the first gives the job
+// its handle.
+func (j *Job) Report(byHandle bool, reserve Reserve) (mcp.Raw, error) {
+	rows, err := j.showRows(reserve, 3) // each row is there twice, once escaped
+	if err != nil {
+		return nil, err
+	}
+	counts := map[Status]int{Succeeded: 0, Failed: 0, Running: 0}
+	for i, row := range rows {
+		counts[row.Status]++
+		if row.refused {
+			rows[i].Result = nil
+		}
+	}
+	output := map[string]any{"results": rows, "counts": counts, "done": counts[Running] == 0}
+	if counts[Running] > 0 {
+		if !byHandle && !j.Suspended() { // the client of a suspended job may rather resume its stream
+			j.giveHandle()
+		}
+		output["note"] = "Some calls are still running. Pass the handle to fleet_result to wait for them, or to cancel them."
+	}
+	unlock := j.lock()
+	if output["tool"] = j.Call.Tool; byHandle || j.Kind != "" || counts[Running] > 0 {
+		output["handle"] = j.id
+	}
+	tooLargeToRepeat := j.resultSize > j.table.opts.MaxResult/4
+	unlock()
+	if tooLargeToRepeat {
+		result := mcp.AsObject(mcp.TextResult("The result is large, so it is only in structuredContent."))
+		result.Set("structuredContent", mcp.Encode(output))
+		return result.JSON(), nil
+	}
+	return mcp.StructuredResult(mcp.Encode(output)), nil
+}
+
+// Outcome returns what the job's first response would have carried: the result of its call, or a fleet call's Report.
+// An error is an *mcp.Error, or one for fault.Public.
+func (j *Job) Outcome(reserve Reserve) (mcp.Object, error) {
+	unlock := j.lock()
+	isFleet, id := j.isFleet(), j.id
+	unlock()
+	if isFleet {
+		report, err := j.Report(false, reserve)
+		return mcp.AsObject(report), err
+	}
+	rows, err := j.showRows(reserve, 1)
+	switch {
+	case err != nil:
+		return nil, err
+	case rows[0].Status == Running:
+		return nil, errAway(id, rows[0].Name, linkLost)
+	case rows[0].refused:
+		return nil, mcp.ParseError(rows[0].Result)
+	case rows[0].Error != nil:
+		return nil, rows[0].Error
+	}
+	return mcp.AsObject(rows[0].Result), nil
+}

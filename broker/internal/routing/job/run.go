@@ -1,0 +1,198 @@
+package job
+
+import (
+	"context"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/internal/fault"
+)
+
+const (
+	maxParallel = 64 // calls of one job
+	// maxFleetCalls is how many jobs of FanOut one credential may have running.
+	maxFleetCalls = 32
+)
+
+// ErrNotStarted is the outcome of a call that was cancelled while it waited for its turn.
+var ErrNotStarted = fault.New(fault.Cancelled, "The call was cancelled before its turn. It did not run.")
+
+var (
+	errRestarted = fault.New(fault.OutcomeUnknown,
+		"The broker restarted while the call ran, and cannot get its result. It may have run: check before repeating it.")
+	errArgumentsLost = fault.New(fault.Unavailable,
+		"The broker restarted before the call began, and does not store this tool's arguments. It did not run.")
+)
+
+// Work is a row's call, for a Runner.
+type Work struct {
+	Row    *Row
+	Caller *authn.Principal
+	Began  time.Time
+	Call Call
+	Target Target
+	// Fleet says that other rows share the Call.
+	Fleet bool
+	// Sent is set if the call is on its node already.
+	Sent fleet.SentCall
+}
+
+// Runner makes the calls that no request runs.
+type Runner interface {
+	// Run makes the call, and gives its outcome to Row.End.
+	Run(context.Context, Work)
+	// Permit returns the check that Row.Authorized would have had before a restart.
+	Permit(Work) func() bool
+}
+
+// work needs table.mu.
+func (r *Row) work() Work {
+	j := r.job
+	w := Work{Row: r, Caller: j.caller, Began: j.Created, Call: j.Call, Target: r.Target, Fleet: j.isFleet()}
+	if r.Claim != nil {
+		w.Sent = r.sent
+	}
+	return w
+}
+
+// FanOut turns the job of a built-in tool into that of rows, which all make one call, and runs them. The tool's own
+// outcome then no longer counts. wait is how long the first response waits for the rows.
+func (j *Job) FanOut(ctx context.Context, call Call, rows []*Row, wait time.Duration) error {
+	t := j.table
+	// Offline nodes go last, since each may hold its slot until its call gives up.
+	var online, offline []*Row
+	size := call.size()
+	for i, r := range rows {
+		r.job, r.index = j, i
+		size += r.size()
+		if node, _ := t.opts.Fleet.Find(r.NodeID); r.ended {
+			continue
+		} else if node == nil || node.Link.Status().Online {
+			online = append(online, r)
+		} else {
+			offline = append(offline, r)
+		}
+	}
+
+	unlock := j.lock()
+	running := 0
+	for _, other := range t.byOwner[j.Owner] {
+		if other.isFleet() && other.running > 0 {
+			running++
+		}
+	}
+	if running >= maxFleetCalls || t.add(j) != nil || !t.evictFor(j.Owner, 0, size) {
+		unlock()
+		return fault.New(fault.RateLimited, "Too many fleet calls are running; one caller may have %d. "+
+			"Nothing was run. Wait for one, or cancel it with fleet_result.", maxFleetCalls)
+	}
+	t.resize(j, size-j.size)
+	j.Call, j.rows, j.running, j.ReportAt = call, rows, len(online)+len(offline), time.Now().Add(wait)
+	j.outcomes = len(rows) - j.running
+	j.cancelFirst = nil // the tool reports the rows that a cancel ends
+	j.detach(ctx)
+	if j.storage.recorded {
+		j.markAllChanged()
+	}
+	if j.running == 0 {
+		j.finish()
+	} else {
+		j.startTimer()
+	}
+	unlock()
+	_ = j.save() // a job that cannot be stored goes on in memory
+	j.start(append(online, offline...)...)
+	return nil
+}
+
+// start runs rows in the background. Those that are not on their node yet take turns.
+func (j *Job) start(rows ...*Row) {
+	t := j.table
+	defer j.lock()()
+	if len(rows) == 0 {
+		return
+	}
+	ctx := j.detach(t.ctx)
+	var waiting []Work
+	for _, r := range rows {
+		if w := r.work(); w.Sent == nil {
+			waiting = append(waiting, w)
+		} else {
+			t.workers.Go(func() { t.runner.Run(ctx, w) })
+		}
+	}
+	if waiting != nil {
+		t.workers.Go(func() { j.runInTurns(ctx, waiting) })
+	}
+}
+
+func (j *Job) runInTurns(ctx context.Context, waiting []Work) {
+	t := j.table
+	slots := semaphore.NewWeighted(maxParallel)
+	for len(waiting) > 0 && slots.Acquire(ctx, 1) == nil {
+		w := waiting[0]
+		if !t.workers.Go(func() {
+			defer slots.Release(1)
+			t.runner.Run(ctx, w)
+		}) {
+			break
+		}
+		waiting = waiting[1:]
+	}
+	var cancelled []*Row
+	unlock := j.lock()
+	for _, w := range waiting {
+		if w.Row.outlivesStop(ErrNotStarted) {
+			j.suspend()
+		} else {
+			cancelled = append(cancelled, w.Row)
+		}
+	}
+	unlock()
+	if cancelled != nil {
+		j.end(cancelled, nil, ErrNotStarted)
+	}
+}
+
+// resume goes on with a job that was loaded. Its nodes cannot link yet.
+func (j *Job) resume() {
+	t := j.table
+	var again, unknown, unstartable []*Row
+	unlock := j.lock()
+	for _, r := range j.rows {
+		if r.Tool != "" {
+			r.permit = t.runner.Permit(r.work())
+		}
+		switch {
+		case r.ended:
+		case r.Rounds == 0 && j.Call.Private:
+			unstartable = append(unstartable, r)
+		case r.Rounds == 0 || r.reclaim():
+			again = append(again, r)
+		default:
+			unknown = append(unknown, r)
+		}
+	}
+	unlock()
+	for failure, rows := range map[error][]*Row{errRestarted: unknown, errArgumentsLost: unstartable} {
+		if rows != nil {
+			j.end(rows, nil, failure)
+		}
+	}
+	j.start(again...)
+}
+
+// reclaim needs table.mu.
+func (r *Row) reclaim() bool {
+	if node, _ := r.job.table.opts.Fleet.Find(r.NodeID); node != nil && r.Claim != nil {
+		if link, keeps := node.Link.(fleet.Keeping); keeps {
+			r.sent = link.Reclaim(*r.Claim, r.job.Owner)
+			return true
+		}
+	}
+	r.Claim = nil
+	return false
+}

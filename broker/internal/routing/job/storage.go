@@ -1,0 +1,351 @@
+package job
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
+)
+
+// KeyPrefix begins the keys of all jobs. Backups leave them out.
+//
+// A job is stored as a journal, so that a change of one row costs the same however many there are:
+//
+//	job/ID/NUMBER          an entry: what has changed since the one before
+//	job/ID/NUMBER.results  the results of that entry's rows, one after the other
+//	job/ID/input           the Input, until the job ends
+const KeyPrefix = "job/"
+
+const (
+	resultsSuffix = ".results"
+	inputName     = "input"
+	// deleteBatch keys fit in one transaction.
+	deleteBatch = 500
+)
+
+// entry is one write of a job.
+type entry struct {
+	Time   time.Time        `json:"time"`
+	Header *header          `json:"job,omitempty"`
+	Rows   map[int]rowState `json:"rows,omitempty"`
+}
+
+// location is where a row's result is stored. Entry is zero if it is not.
+type location struct {
+	Entry  int `json:"entry,omitempty"`
+	Offset int `json:"offset,omitempty"`
+	Size   int `json:"size"`
+}
+
+// storage is how a job stands with the store.
+type storage struct {
+	// recorded is set once the job is to be stored.
+	recorded bool
+	// hasOwner says that a later process could find the job's credential, which those that plugins issue are not.
+	hasOwner bool
+	// failed is set after a write has failed. The job is then in memory only, and stale until its entries are deleted.
+	failed, stale bool
+	entries       int
+
+	headerChanged, inputChanged bool
+	changedRows                 []*Row
+	// superseded are the calls that their nodes may forget once the changed rows are stored.
+	superseded []fleet.SentCall
+}
+
+func (s *storage) onDisk() bool { return s.recorded && s.hasOwner && !s.failed }
+
+func (j *Job) key(name string) string { return KeyPrefix + j.id + "/" + name }
+
+func entryName(number int) string { return fmt.Sprintf("%08d", number) }
+
+// record has the job stored by the next save, and its nodes keep its calls. It needs table.mu.
+func (j *Job) record() error {
+	if err := j.table.add(j); err != nil || j.storage.recorded || j.Call.Tool == "" {
+		return err
+	}
+	j.storage.recorded = true
+	j.markAllChanged()
+	return nil
+}
+
+// markAllChanged needs table.mu.
+func (j *Job) markAllChanged() {
+	j.storage.headerChanged, j.storage.inputChanged = true, true
+	for _, r := range j.allRows() {
+		r.keep()
+	}
+}
+
+// markChanged needs table.mu.
+func (j *Job) markChanged(r *Row) {
+	if j.storage.recorded && !r.changed {
+		r.changed = true
+		j.storage.changedRows = append(j.storage.changedRows, r)
+	}
+}
+
+// change is what one save writes.
+type change struct {
+	number int
+	entry
+	input *Input
+	// ends says that no row needs the input any more.
+	ends       bool
+	results    []mcp.Raw
+	stored     []*Row // those that the results belong to
+	superseded []fleet.SentCall
+}
+
+// save writes what has changed. Rows that change meanwhile share the next write. If a write fails, the job goes on in
+// memory; save fails only if the disk then keeps a record from which a later process could repeat a call.
+func (j *Job) save() error {
+	j.saving.Lock()
+	defer j.saving.Unlock()
+	t := j.table
+	unlock := j.lock()
+	c, changed := j.takeChange()
+	stale := j.storage.stale
+	unlock()
+	defer func() {
+		for _, sent := range c.superseded {
+			sent.Release()
+		}
+	}()
+	if changed {
+		err := t.opts.Store.Update(context.Background(), func(tx store.Tx) error { return j.write(tx, c) })
+		if stale = err != nil; stale {
+			t.opts.Log.Error().Err(err).Str("job", j.id).Msg("cannot store a job; it will not survive a restart")
+		}
+		unlock = j.lock()
+		j.storage.failed = stale
+		for _, r := range c.stored {
+			if !stale {
+				r.Result, r.result = c.Rows[r.index].Result, nil
+			}
+		}
+		unlock()
+	}
+	if !stale {
+		return nil
+	}
+	// The results that are stored stay readable. Without its first entry, the rest is never loaded.
+	err := t.opts.Store.Update(context.Background(), func(tx store.Tx) error { return tx.Delete(j.key(entryName(1))) })
+	defer j.lock()()
+	if j.storage.stale = err != nil && j.storage.entries > 1; j.storage.stale {
+		return fault.New(fault.Unavailable, "The broker cannot write to its disk, so the call was not sent.")
+	}
+	return nil
+}
+
+// takeChange needs table.mu.
+func (j *Job) takeChange() (c change, changed bool) {
+	s := &j.storage
+	rows := s.changedRows
+	c.superseded, s.superseded, s.changedRows = s.superseded, nil, nil
+	for _, r := range rows {
+		r.changed = false
+	}
+	if !s.onDisk() || j.table.byID[j.id] != j || !s.headerChanged && rows == nil {
+		return c, false
+	}
+	s.entries++
+	c.number, c.Time, c.Rows = s.entries, time.Now(), map[int]rowState{}
+	if s.headerChanged {
+		c.Header = new(j.header)
+	}
+	offset := 0
+	for _, r := range rows {
+		if r.replaced() {
+			continue
+		}
+		state := r.rowState
+		switch {
+		case j.Call.Private && state.Status != "":
+			state.Status, state.Refused, state.Result, state.Error = Failed, false, location{}, errNotStored
+		case r.result != nil:
+			state.Result = location{Entry: c.number, Offset: offset, Size: len(r.result)}
+			offset += len(r.result)
+			c.results, c.stored = append(c.results, r.result), append(c.stored, r)
+		}
+		c.Rows[r.index] = state
+	}
+	c.ends = j.outcomes == len(j.allRows())
+	if s.inputChanged && !j.Call.Private && !c.ends {
+		c.input = new(j.Call.Input)
+	}
+	s.headerChanged, s.inputChanged = false, false
+	return c, true
+}
+
+var errNotStored = fault.New(fault.ResultLost,
+	"The call ended, but the broker has restarted since, and does not store this tool's results.")
+
+func (j *Job) write(tx store.Tx, c change) (err error) {
+	set := func(name string, value []byte) {
+		err = cmp.Or(err, tx.Set(j.key(name), j.table.sealer.Seal(value, j.key(name))))
+	}
+	if c.number > 1 && c.results == nil { // a job that is stored must stay true
+		tx.Raise(store.Routine)
+	}
+	set(entryName(c.number), mcp.Encode(c.entry))
+	if c.results != nil {
+		set(entryName(c.number)+resultsSuffix, slices.Concat(c.results...))
+	}
+	if c.input != nil {
+		set(inputName, c.input.encode())
+	} else if c.ends && c.number > 1 {
+		err = cmp.Or(err, tx.Delete(j.key(inputName)))
+	}
+	return err
+}
+
+// encode keeps the JSON byte for byte.
+func (in Input) encode() []byte {
+	members := mcp.Object{
+		{Name: "arguments", Value: in.Arguments}, {Name: "extra", Value: in.Extra},
+		{Name: "state", Value: in.State}, {Name: "responses", Value: in.Responses},
+		{Name: "capabilities", Value: in.Client.Capabilities},
+		{Name: "log_level", Value: mcp.Quote(in.Client.LogLevel)}, {Name: "session", Value: mcp.Quote(in.Client.Session)},
+	}
+	return slices.DeleteFunc(members, func(m mcp.Member) bool { return len(m.Value) == 0 }).JSON()
+}
+
+func decodeInput(data []byte) (Input, error) {
+	o, err := mcp.ParseObject(data)
+	return Input{
+		Arguments: o.Get("arguments"), Extra: o.Get("extra"), State: o.Get("state"), Responses: o.Get("responses"),
+		Client: wire.Client{Capabilities: o.Get("capabilities"), LogLevel: o.Text("log_level"), Session: o.Text("session")},
+	}, err
+}
+
+func (j *Job) read(tx store.Tx, name string) ([]byte, error) {
+	sealed, err := tx.Get(j.key(name))
+	if err != nil {
+		return nil, err
+	}
+	return j.table.sealer.Open(sealed, j.key(name))
+}
+
+// load puts the stored jobs in the table, and has the rest of their keys deleted.
+func (t *Table) load() (jobs []*Job, err error) {
+	var useless []*Job
+	err = t.opts.Store.View(t.ctx, func(tx store.Tx) error {
+		entries := map[string]int{} // by job
+		err := tx.ScanKeys(KeyPrefix, "", store.Ascending, func(key string) (bool, error) {
+			id, name, _ := strings.Cut(strings.TrimPrefix(key, KeyPrefix), "/")
+			count := entries[id]
+			if name == entryName(count+1) {
+				count++
+			}
+			entries[id] = count
+			return true, nil
+		})
+		for id, count := range entries {
+			j := &Job{table: t, id: id, unattended: true}
+			j.storage = storage{recorded: true, hasOwner: true, entries: count}
+			if err := j.replay(tx); err != nil {
+				t.opts.Log.Error().Err(err).Str("job", id).Msg("a stored job is damaged, and is dropped")
+			} else if j.caller, _ = t.opts.Credentials.Lookup(j.Owner); j.caller != nil {
+				jobs = append(jobs, j)
+				continue
+			}
+			useless = append(useless, j)
+		}
+		return err
+	})
+	slices.SortFunc(jobs, func(a, b *Job) int { return a.Created.Compare(b.Created) })
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.forgotten = useless
+	for _, j := range jobs {
+		size := j.Call.size()
+		for _, r := range j.rows {
+			size += r.size()
+		}
+		t.insert(j, size)
+	}
+	t.expire()
+	return jobs, err
+}
+
+// replay reads a job's journal. A job without entries is left without an owner.
+func (j *Job) replay(tx store.Tx) error {
+	states := map[int]rowState{}
+	for number := range j.storage.entries {
+		var e entry
+		data, err := j.read(tx, entryName(number+1))
+		if err := cmp.Or(err, json.Unmarshal(data, &e)); err != nil {
+			return err
+		}
+		if e.Header != nil {
+			j.header = *e.Header
+		}
+		maps.Copy(states, e.Rows)
+		j.updated = e.Time
+	}
+	for index := range len(states) {
+		r := &j.first
+		if j.isFleet() {
+			r = &Row{}
+		}
+		*r = Row{job: j, index: index, rowState: states[index], ended: states[index].Status != ""}
+		j.rows = append(j.rows, r)
+		j.resultSize += int64(r.Result.Size)
+		if r.ended {
+			j.outcomes++
+		} else {
+			j.running++
+		}
+	}
+	if j.running == 0 || j.Call.Private {
+		return nil
+	}
+	data, err := j.read(tx, inputName)
+	if err == nil {
+		j.Call.Input, err = decodeInput(data)
+	}
+	return err
+}
+
+func (t *Table) deleteForgotten() {
+	t.mu.Lock()
+	jobs := t.forgotten
+	t.forgotten = nil
+	t.mu.Unlock()
+	for _, j := range jobs {
+		_ = j.save() // it writes nothing, but waits for a write that is under way
+	}
+	var keys []string // each job's first entry leads, so that a crash leaves nothing that would be loaded
+	err := t.opts.Store.View(context.Background(), func(tx store.Tx) (err error) {
+		for _, j := range jobs {
+			err = errors.Join(err, tx.ScanKeys(j.key(""), "", store.Ascending, func(key string) (bool, error) {
+				keys = append(keys, key)
+				return true, nil
+			}))
+		}
+		return err
+	})
+	for batch := range slices.Chunk(keys, deleteBatch) {
+		err = cmp.Or(err, t.opts.Store.Update(context.Background(), func(tx store.Tx) (err error) {
+			for _, key := range batch {
+				err = cmp.Or(err, tx.Delete(key))
+			}
+			return err
+		}))
+	}
+	if err != nil {
+		t.opts.Log.Error().Err(err).Msg("cannot delete old jobs; the next start tries again")
+	}
+}

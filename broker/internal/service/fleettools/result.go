@@ -1,0 +1,75 @@
+package fleettools
+
+import (
+	"context"
+
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
+	"github.com/nexusd/nexusd/broker/internal/routing/job"
+	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
+)
+
+// jobsPerPage keeps a list small in a model's context.
+const jobsPerPage = 50
+
+// result is fleet_result.
+func (b builtins) result(ctx context.Context, tools toolset.Set, r call.Request, args mcp.Object) (mcp.Raw, error) {
+	in, err := decode[struct {
+		Handle string `json:"handle"`
+		Cancel bool   `json:"cancel"`
+		Offset int    `json:"offset"`
+		waitInput
+	}](toolset.ResultTool, args)
+	if err != nil {
+		return nil, err
+	}
+	if name, found := inputs[toolset.ResultTool].Unknown(args); found && in.Cancel {
+		return nil, fault.New(fault.InvalidArgument,
+			"%s takes handle, wait_seconds, cancel and offset, and no %.64q. Nothing was run or cancelled.",
+			toolset.ResultTool, name)
+	}
+	if in.Handle == "" && in.Cancel {
+		return nil, fault.New(fault.InvalidArgument, "cancel needs a handle. Nothing was cancelled.")
+	} else if in.Handle == "" {
+		return listJobs(b.jobsOf(tools, r), in.Offset), nil
+	}
+	j := b.pipeline.Jobs.Find(tools.Caller.ID, in.Handle)
+	if j == nil || !mayRead(r, j) {
+		return nil, fault.New(fault.NotFound, "There is no such handle. Results are kept for %d hours after their last "+
+			"call has ended; the calls may have run. Without a handle, %s lists those that there are.",
+			int(job.Retention.Hours()), toolset.ResultTool)
+	}
+	if in.Cancel {
+		j.Cancel(ctx)
+	}
+	return b.report(ctx, tools, r, j, in.wait())
+}
+
+// mayRead keeps a plugin, which acts with its caller's credential, to the results of the tools that it declares.
+func mayRead(r call.Request, j *job.Job) bool {
+	return r.Declares == nil || r.Declares(j.State().Tool)
+}
+
+func (b builtins) jobsOf(tools toolset.Set, r call.Request) (jobs []*job.Job) {
+	for _, j := range b.pipeline.Jobs.List(tools.Caller.ID) {
+		if j != r.Job && mayRead(r, j) {
+			jobs = append(jobs, j)
+		}
+	}
+	return jobs
+}
+
+func listJobs(jobs []*job.Job, offset int) mcp.Raw {
+	start := min(max(offset, 0), len(jobs))
+	end := min(start+jobsPerPage, len(jobs))
+	summaries := []job.Summary{}
+	for _, j := range jobs[start:end] {
+		summaries = append(summaries, j.State().Summary)
+	}
+	output := map[string]any{"jobs": summaries, "total": len(jobs)}
+	if end < len(jobs) {
+		output["next_offset"] = end
+	}
+	return mcp.StructuredResult(mcp.Encode(output))
+}
