@@ -108,7 +108,7 @@ func TestTheOwnerSeesAndCancelsRunningWork(t *testing.T) {
 	check.Receive(t, w.Cancelled)
 	check.Contains(t, fetch(d.Client, handle, 0).Text(t), "CANCELLED")
 	check.Contains(t, d.ShFails("nexusd job cancel "+handle+" job_0"), "has ended already", "No job has that handle")
-	check.Contains(t, d.Sh("nexusd audit --action job"), "job.cancel", handle)
+	check.Contains(t, d.Sh("nexusd audit --action job --json"), "job.cancel", handle)
 	check.Equal(t, "running", strings.TrimSpace(d.Sh("nexusd job list --json")), "[]")
 	check.Contains(t, d.Sh("nexusd job list --all"), "cancelled")
 	d.Sh("nexusd token revoke everything")
