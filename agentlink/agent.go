@@ -20,6 +20,7 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/internal/publish"
 	"github.com/nexusd/nexusd/agentlink/internal/registry"
+	"github.com/nexusd/nexusd/agentlink/internal/service"
 	"github.com/nexusd/nexusd/agentlink/internal/share"
 	"github.com/nexusd/nexusd/agentlink/internal/tunnel"
 	"github.com/nexusd/nexusd/agentlink/internal/upstream"
@@ -28,7 +29,7 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// Config says what a node serves. With no Tools, Servers, ConfigFiles or Shares it exposes nothing.
+// Config says what a node serves. With no tools, servers, config files or shares it exposes nothing.
 type Config struct {
 	// StateDir holds the identity that Pair wrote, published files, and what the broker has changed about servers.
 	StateDir string
@@ -41,11 +42,13 @@ type Config struct {
 	// AllowRemoteManage lets the broker add servers and set their variables, which
 	// is to run any program as this user. Without it, neither takes effect.
 	AllowRemoteManage bool
-	// Shares are folders for list_dir, read_file and file_publish.
+	// Shares are folders for list_dir, read_file, file_find and file_publish.
 	Shares []string
-	// ShareHidden also shares the hidden files and folders below Shares, such as .ssh and .env.
+	// WriteShares are shares that file_write and file_upload can also write to.
+	WriteShares []string
+	// ShareHidden lets the hidden files and folders below a share be read, such as .ssh. They are never written.
 	ShareHidden bool
-	// Private are files and folders that Shares never reach, besides StateDir.
+	// Private are files and folders that no share reaches, besides StateDir.
 	Private []string
 	// Transport is "tcp", the default, or "quic", which falls back to TCP.
 	Transport string
@@ -73,13 +76,14 @@ func Run(ctx context.Context, config Config) error {
 	if err != nil {
 		return err
 	}
-	if len(config.Shares) > 0 {
+	if len(config.Shares)+len(config.WriteShares) > 0 {
 		folders, err := config.openShares(a.files)
 		if err != nil {
 			return err
 		}
 		defer folders.Close()
-		a.builtin.state.Description = "Shared folders: " + strings.Join(folders.Paths(), ", ")
+		folders.RemoveUnsaved()
+		a.builtin.state.Description = describeShares(folders.Shares())
 		if err := a.builtin.add(shareTools(folders)); err != nil {
 			return err
 		}
@@ -126,7 +130,26 @@ func (c Config) openShares(files *configFiles) (*share.Folders, error) {
 	private := func() []string {
 		return slices.Concat([]string{c.StateDir, identityPath(c.StateDir)}, c.Private, files.files())
 	}
-	return share.Open(c.Shares, private, c.ShareHidden)
+	// Whoever could replace these would choose what runs at the next start.
+	protected := service.Definitions()
+	if program, err := os.Executable(); err == nil {
+		protected = append(protected, program)
+	}
+	return share.Open(share.Options{
+		Read: c.Shares, Write: c.WriteShares, Hidden: c.ShareHidden, Private: private, Protected: protected,
+		SaveDir: filepath.Join(c.StateDir, "saving"),
+	})
+}
+
+func describeShares(shares []share.Share) string {
+	var paths []string
+	for _, folder := range shares {
+		if folder.Writable {
+			folder.Path += " (writable)"
+		}
+		paths = append(paths, folder.Path)
+	}
+	return "Shared folders: " + strings.Join(paths, ", ")
 }
 
 func (c Config) tunnelOptions(identity Identity) tunnel.Options {

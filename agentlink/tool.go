@@ -28,6 +28,9 @@ type Tool struct {
 	// ReadOnly promises that the tool changes nothing, which lets read-only tokens call it.
 	ReadOnly bool
 	Handler  Handler
+
+	// destructive spells out what MCP assumes of a tool that is not read-only.
+	destructive bool
 }
 
 // Handler runs a tool and returns an MCP tool result, such as Text and Structured make. The text of an error reaches
@@ -98,16 +101,17 @@ func (b *builtinServer) add(tools []Tool) error {
 		if len(tool.InputSchema) == 0 {
 			tool.InputSchema = mcp.Raw(`{"type":"object","properties":{}}`)
 		}
+		hints := map[string]bool{"readOnlyHint": tool.ReadOnly}
+		if tool.destructive {
+			hints["destructiveHint"] = true
+		}
 		definition, err := json.Marshal(struct {
 			Name         string          `json:"name"`
 			Description  string          `json:"description,omitempty"`
 			InputSchema  mcp.Raw         `json:"inputSchema"`
 			OutputSchema mcp.Raw         `json:"outputSchema,omitempty"`
 			Annotations  map[string]bool `json:"annotations"`
-		}{
-			tool.Name, tool.Description, tool.InputSchema, tool.OutputSchema,
-			map[string]bool{"readOnlyHint": tool.ReadOnly},
-		})
+		}{tool.Name, tool.Description, tool.InputSchema, tool.OutputSchema, hints})
 		if err != nil {
 			return fmt.Errorf("a schema of tool %q is not valid JSON: %w", tool.Name, err)
 		}

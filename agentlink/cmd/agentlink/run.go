@@ -59,8 +59,10 @@ func addRunFlags(cmd *cobra.Command, stateDir *string) func(args []string) (agen
 	flags := cmd.Flags()
 	flags.StringArrayVar(&config.Shares, "share", nil,
 		"offer a `folder` for listing, reading and download (repeatable)")
+	flags.StringArrayVar(&config.WriteShares, "share-write", nil,
+		"offer a `folder` as --share does, and also for writing and upload (repeatable)")
 	flags.BoolVar(&config.ShareHidden, "share-hidden", false,
-		"also share hidden files and folders, such as .ssh and .env")
+		"also let hidden files and folders be read, such as .ssh and .env")
 	flags.StringVar(&isolation, "isolation", "",
 		`"credential" gives each credential its own process of the command after "--"`)
 	flags.StringArrayVar(&configFiles, "mcp-config", nil,
@@ -114,7 +116,7 @@ func warnAboutRisks(config agentlink.Config) {
 	}
 	if config.AllowRemoteManage {
 		config.Log.Warn().Msg("--allow-remote-manage: whoever controls the broker can run any program as this user")
-	} else if len(config.Shares)+len(config.Servers)+len(config.ConfigFiles) == 0 {
+	} else if len(config.Shares)+len(config.WriteShares)+len(config.Servers)+len(config.ConfigFiles) == 0 {
 		config.Log.Warn().Msg(`nothing is exposed: add --share, --mcp-config or a server's command after "--"`)
 	}
 }

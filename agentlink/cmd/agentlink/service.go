@@ -239,7 +239,7 @@ func serviceCommandLine(stateDir string, runFlags []*pflag.Flag, args []string) 
 			values = list.GetSlice()
 		}
 		for _, value := range values {
-			if flag.Name == "share" || flag.Name == "mcp-config" && value != "" {
+			if flag.Name == "share" || flag.Name == "share-write" || flag.Name == "mcp-config" && value != "" {
 				if value, err = filepath.Abs(home.Expand(value)); err != nil {
 					return nil, err
 				}

@@ -22,6 +22,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/nexusd/nexusd/agentlink/internal/disk"
 	"github.com/nexusd/nexusd/agentlink/internal/private"
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -70,7 +71,7 @@ type Store struct {
 // Open loads the snapshots in dir, and removes what a crash left half-written.
 func Open(dir string) (*Store, error) {
 	s := &Store{dir: dir, changed: make(chan struct{}, 1), snapshots: map[string]*snapshot{}}
-	s.quota.freeSpace = func() (uint64, error) { return freeSpace(dir) }
+	s.quota.freeSpace = func() (uint64, error) { return disk.FreeSpace(dir) }
 	entries, err := os.ReadDir(dir)
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
 		return nil, err

@@ -29,6 +29,18 @@ func NewManager() (Manager, error) {
 	return systemd{unitDir: filepath.Join(config, "systemd", "user")}, err
 }
 
+// Definitions lists the files that may hold this user's service, or its settings.
+func Definitions() []string {
+	paths := []string{"/etc/default/" + name}
+	switch manager, _ := NewManager(); manager := manager.(type) { // without a home there is no user's service
+	case launchd:
+		paths = append(paths, manager.path())
+	case systemd:
+		paths = append(paths, manager.path(), manager.path()+".d", manager.packaged)
+	}
+	return paths
+}
+
 // Host runs the service's work, and gives it the writer for its log.
 func Host(ctx context.Context, work func(context.Context, io.Writer) error) error {
 	return work(ctx, os.Stderr)

@@ -20,6 +20,9 @@ import (
 // ForSystem reports whether this process installs a service of the system's. Windows has no other kind.
 func ForSystem() bool { return true }
 
+// Definitions is empty here, where a service is defined in the registry.
+func Definitions() []string { return nil }
+
 // NewManager returns the manager of this machine.
 func NewManager() (Manager, error) { return controlManager{}, nil }
 

@@ -1,4 +1,4 @@
-// Package share gives read access to chosen folders, and to nothing else.
+// Package share reads and writes files in chosen folders, and nowhere else.
 package share
 
 import (
@@ -16,25 +16,43 @@ import (
 
 const maxPath = 4096
 
+// Options say what is shared.
+type Options struct {
+	// Read are folders to read, and Write folders to read and write. Where they nest, the innermost decides.
+	Read, Write []string
+	// Hidden lets the hidden files below a share be read. They are never written.
+	Hidden bool
+	// Private lists, at any time, the files and folders that stay out of reach, wherever
+	// they lie and by whatever name they are asked for.
+	Private func() []string
+	// Protected are like Private, but may be read.
+	Protected []string
+	// SaveDir is a private folder for the notes of Save.
+	SaveDir string
+}
+
 // Folders is a set of shared folders.
 type Folders struct {
 	folders     []folder
 	private     func() []string
+	protected   []string
+	saveDir     string
 	shareHidden bool
 }
 
 type folder struct {
-	given string // absolute, as the owner wrote it
-	real  string // with symbolic links resolved
-	root  *os.Root
+	given    string // absolute, as the owner wrote it
+	real     string // with symbolic links resolved
+	root     *os.Root
+	info     fs.FileInfo
+	writable bool
 }
 
-// Open shares dirs. The files and folders that private lists at any time stay out of reach, wherever
-// they lie and by whatever name they are asked for. So do hidden ones below a share, without shareHidden.
-func Open(dirs []string, private func() []string, shareHidden bool) (*Folders, error) {
-	f := &Folders{private: private, shareHidden: shareHidden}
-	for _, dir := range dirs {
-		if err := f.add(dir); err != nil {
+// Open shares the folders.
+func Open(opts Options) (*Folders, error) {
+	f := &Folders{private: opts.Private, protected: opts.Protected, saveDir: opts.SaveDir, shareHidden: opts.Hidden}
+	for i, dir := range slices.Concat(opts.Read, opts.Write) {
+		if err := f.add(dir, i >= len(opts.Read)); err != nil {
 			f.Close()
 			return nil, fmt.Errorf("cannot share %s: %w", dir, withoutPath(err))
 		}
@@ -42,7 +60,10 @@ func Open(dirs []string, private func() []string, shareHidden bool) (*Folders, e
 	return f, nil
 }
 
-func (f *Folders) add(dir string) error {
+func (f *Folders) add(dir string, writable bool) error {
+	if writable && dir == "" { // an unset variable in a script must not open the current folder
+		return errors.New("the name of a writable folder is empty")
+	}
 	given, err := filepath.Abs(home.Expand(dir))
 	if err != nil {
 		return err
@@ -55,10 +76,51 @@ func (f *Folders) add(dir string) error {
 		return errPrivate
 	}
 	root, err := os.OpenRoot(resolved)
-	if err == nil {
-		f.folders = append(f.folders, folder{given, resolved, root})
+	if err != nil {
+		return err
 	}
+	info, err := root.Stat(".")
+	f.folders = append(f.folders, folder{given, resolved, root, info, writable})
 	return err
+}
+
+// Share describes a shared folder.
+type Share struct {
+	Path     string `json:"path"`
+	Writable bool   `json:"writable"`
+}
+
+// Shares lists the shared folders, each once.
+func (f *Folders) Shares() (shares []Share) {
+	for _, folder := range f.folders {
+		if share := (Share{folder.given, f.writableAt(folder.info, false)}); !slices.Contains(shares, share) {
+			shares = append(shares, share)
+		}
+	}
+	return shares
+}
+
+// Writable reports whether any share can be written.
+func (f *Folders) Writable() bool { return len(f.writablePaths()) > 0 }
+
+func (f *Folders) writablePaths() (paths []string) {
+	for _, folder := range f.folders {
+		if folder.writable {
+			paths = append(paths, folder.given)
+		}
+	}
+	return paths
+}
+
+// writableAt reports whether a folder can be written: as its parent, unless it is a share itself.
+// That is told by identity, since another letter case would hide a read-only share inside a writable one.
+func (f *Folders) writableAt(dir fs.FileInfo, parent bool) bool {
+	for _, folder := range slices.Backward(f.folders) { // the writable ones are last
+		if os.SameFile(folder.info, dir) {
+			return folder.writable
+		}
+	}
+	return parent
 }
 
 // Paths lists the shared folders.
@@ -77,8 +139,9 @@ func (f *Folders) Close() {
 }
 
 var (
-	errPrivate = errors.New("it is private to agentlink")
-	errSpecial = errors.New("it is neither a regular file nor a folder")
+	errPrivate  = errors.New("it is private to agentlink")
+	errLongPath = fmt.Errorf("the path is over %d bytes long", maxPath)
+	errSpecial  = errors.New("it is neither a regular file nor a folder")
 )
 
 // privateSet recognises private files by identity, which neither letter case nor a link can disguise.
@@ -115,12 +178,9 @@ func (p privateSet) covers(path string) bool {
 
 // Open opens path, which is absolute or relative to the first share.
 func (f *Folders) Open(path string) (*Item, error) {
-	if len(path) > maxPath {
-		return nil, fmt.Errorf("the path is over %d bytes long", maxPath)
-	}
-	path = filepath.Clean(home.Expand(path))
-	if !filepath.IsAbs(path) {
-		path = filepath.Join(f.folders[0].given, path)
+	path, err := absolute(path, f.folders[0].given)
+	if err != nil {
+		return nil, err
 	}
 	item, err := f.open(path)
 	if errors.Is(err, fs.ErrNotExist) && !f.shareHidden {
@@ -133,26 +193,46 @@ func (f *Folders) Open(path string) (*Item, error) {
 	return item, nil
 }
 
-func (f *Folders) open(path string) (*Item, error) {
-	share, name := f.locate(path)
-	if share == nil {
-		return nil, f.outsideError()
+func absolute(path, base string) (string, error) {
+	if len(path) > maxPath {
+		return "", errLongPath
 	}
-	resolved, err := f.resolve(share.real, name)
+	path = filepath.Clean(home.Expand(path))
+	if !filepath.IsAbs(path) {
+		path = filepath.Join(base, path)
+	}
+	return path, nil
+}
+
+func (f *Folders) open(path string) (*Item, error) {
+	share, name, err := f.follow(path)
 	if err != nil {
 		return nil, err
 	}
+	return f.openBeneath(share, name)
+}
+
+// follow returns the share that an absolute path leads to, and a name in it that has no links.
+func (f *Folders) follow(path string) (*folder, string, error) {
+	share, name := f.locate(path)
+	if share == nil {
+		return nil, "", f.outsideError()
+	}
+	resolved, err := f.resolve(share.real, name)
+	if err != nil {
+		return nil, "", err
+	}
 	share, name = f.locate(resolved)
 	if share == nil {
-		return nil, f.outsideError()
+		return nil, "", f.outsideError()
 	}
 	if f.hidesName(name) {
-		return nil, errHidden
+		return nil, "", errHidden
 	}
 	if f.privateFiles().covers(resolved) {
-		return nil, errPrivate
+		return nil, "", errPrivate
 	}
-	return f.openBeneath(share, name)
+	return share, name, nil
 }
 
 func (f *Folders) outsideError() error {
@@ -187,6 +267,8 @@ func split(path string) []string {
 func withoutPath(err error) error {
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
 		err = pathErr.Err
+	} else if linkErr, ok := errors.AsType[*os.LinkError](err); ok {
+		err = linkErr.Err
 	}
 	return home.ExplainDenial(err)
 }
@@ -207,6 +289,7 @@ type Item struct {
 	resolved string   // Path without links
 	folders  *Folders
 	private  privateSet
+	writable bool // of a folder
 }
 
 // Close releases the item.
@@ -225,6 +308,7 @@ func (f *Folders) openBeneath(share *folder, name string) (*Item, error) {
 	if err := item.openIn(share.root, ".", true); err != nil {
 		return nil, err
 	}
+	item.writable = f.writableAt(item.Info, false)
 	for _, step := range split(name) {
 		parent := item
 		info, err := parent.lookupRequested(step)
@@ -246,6 +330,9 @@ func (it *Item) lookup(name string) (fs.FileInfo, error) {
 	}
 	if it.folders.hidesName(name) {
 		return nil, errHidden
+	}
+	if isPart(name) {
+		return nil, fs.ErrNotExist
 	}
 	info, err := it.dir.Lstat(name)
 	switch {
@@ -270,6 +357,7 @@ func (it *Item) openChild(name string, info fs.FileInfo) (*Item, error) {
 		openErr := child.openIn(it.dir, name, info.IsDir())
 		if openErr == nil {
 			if isSame(info, child.Info) {
+				child.writable = info.IsDir() && it.folders.writableAt(child.Info, it.writable)
 				return child, nil
 			}
 			child.Close()

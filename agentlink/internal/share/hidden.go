@@ -29,13 +29,13 @@ func (f *Folders) hidesName(name string) bool {
 // lookupRequested is lookup for a name that did not come from the folder's own list, and so may be an alias.
 func (it *Item) lookupRequested(name string) (fs.FileInfo, error) {
 	info, err := it.lookup(name)
-	if err == nil && !it.folders.shareHidden && mayBeAlias(name) && !it.listsVisibly(name, info) {
+	if err == nil && mayBeAlias(name) && !it.listsVisibly(name, info) {
 		return nil, errHiddenOrMissing
 	}
 	return info, err
 }
 
-// mayBeAlias reports whether name could open a file whose own name begins with a dot. Windows, FAT
+// mayBeAlias reports whether name could open a hidden file or a part, whose own name is another. Windows, FAT
 // and SMB have short names such as SSH~1, and HFS+ ignores invisible characters.
 func mayBeAlias(name string) bool {
 	return strings.ContainsFunc(name, func(r rune) bool { return r == '~' || unicode.Is(unicode.Cf, r) })

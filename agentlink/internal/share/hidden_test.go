@@ -40,7 +40,7 @@ func shareOf(t *testing.T, shares ...string) (folders *Folders, home string) {
 	for i := range shares {
 		shares[i] = filepath.Join(home, shares[i])
 	}
-	folders, err := Open(shares, privateFiles(), false)
+	folders, err := Open(Options{Read: shares, Private: privateFiles()})
 	check(t, err)
 	t.Cleanup(folders.Close)
 	return folders, home

@@ -17,7 +17,7 @@ import (
 	"testing"
 )
 
-func check(t *testing.T, errs ...error) {
+func check(t testing.TB, errs ...error) {
 	t.Helper()
 	if err := errors.Join(errs...); err != nil {
 		t.Fatal(err)
@@ -41,7 +41,9 @@ func newHome(t *testing.T) (folders *Folders, base string) {
 		os.Symlink("../outside", at("home/out")), os.Symlink(".config/state", at("home/alias")),
 		os.Symlink("loop", at("home/loop")), os.Link(identity, at("home/hard")), syscall.Mkfifo(at("home/pipe"), 0o600),
 	)
-	folders, err := Open([]string{at("home"), at("second")}, privateFiles(filepath.Dir(identity), identity), true)
+	folders, err := Open(Options{
+		Read: []string{at("home"), at("second")}, Private: privateFiles(filepath.Dir(identity), identity), Hidden: true,
+	})
 	check(t, err)
 	t.Cleanup(folders.Close)
 	return folders, base
@@ -98,7 +100,7 @@ func TestNoPathReachesASecret(t *testing.T) {
 }
 
 func TestSharingEverythingStillHidesThisProcess(t *testing.T) {
-	folders, err := Open([]string{"/"}, privateFiles(), true)
+	folders, err := Open(Options{Read: []string{"/"}, Private: privateFiles(), Hidden: true})
 	check(t, err)
 	defer folders.Close()
 	if got := read(folders, "/proc/self/environ"); !strings.HasPrefix(got, "cannot open") {

@@ -1,0 +1,41 @@
+//go:build unix
+
+package disk
+
+import (
+	"io/fs"
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+var fullErrors = []error{unix.ENOSPC, unix.EDQUOT, unix.EFBIG}
+
+// FreeSpace is how many more bytes this user can store in dir.
+func FreeSpace(dir string) (uint64, error) {
+	var stat unix.Statfs_t
+	err := unix.Statfs(dir, &stat)
+	if err == nil && stat.Blocks == 0 { // some network and FUSE drives give no figures
+		err = unix.ENOTSUP
+	}
+	return uint64(stat.Bavail) * uint64(stat.Bsize), err //nolint:unconvert // the types differ by system
+}
+
+// HasOneName reports whether a file has no other hard link.
+func HasOneName(file *os.File) bool {
+	var stat unix.Stat_t
+	return unix.Fstat(int(file.Fd()), &stat) == nil && stat.Nlink <= 1
+}
+
+// KeepOwner gives a file the owner and group of the one that it replaces, as far as this user may.
+func KeepOwner(file *os.File, old fs.FileInfo) {
+	if stat, ok := old.Sys().(*syscall.Stat_t); ok && file.Chown(int(stat.Uid), int(stat.Gid)) != nil {
+		_ = file.Chown(-1, int(stat.Gid))
+	}
+}
+
+// Move renames an entry from one open folder into another. Both were opened through the root.
+func Move(_ *os.Root, from, to *os.File, name string) error {
+	return unix.Renameat(int(from.Fd()), name, int(to.Fd()), name)
+}

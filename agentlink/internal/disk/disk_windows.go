@@ -1,0 +1,43 @@
+package disk
+
+import (
+	"cmp"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/windows"
+)
+
+var fullErrors = []error{
+	windows.ERROR_DISK_FULL, windows.ERROR_HANDLE_DISK_FULL, windows.ERROR_DISK_QUOTA_EXCEEDED,
+	windows.ERROR_FILE_TOO_LARGE,
+}
+
+// FreeSpace is how many more bytes this user can store in dir.
+func FreeSpace(dir string) (free uint64, err error) {
+	path, err := windows.UTF16PtrFromString(dir)
+	if err == nil {
+		err = windows.GetDiskFreeSpaceEx(path, &free, nil, nil)
+	}
+	return free, err
+}
+
+// HasOneName reports whether a file has no other hard link.
+func HasOneName(file *os.File) bool {
+	var info windows.ByHandleFileInformation
+	return windows.GetFileInformationByHandle(windows.Handle(file.Fd()), &info) == nil && info.NumberOfLinks <= 1
+}
+
+// KeepOwner does nothing here, where a new file inherits its folder's rights.
+func KeepOwner(*os.File, fs.FileInfo) {}
+
+// Move renames an entry from one open folder into another. Both were opened through the root.
+func Move(root *os.Root, from, to *os.File, name string) error {
+	source, sourceErr := filepath.Rel(root.Name(), filepath.Join(from.Name(), name))
+	target, targetErr := filepath.Rel(root.Name(), filepath.Join(to.Name(), name))
+	if err := cmp.Or(sourceErr, targetErr); err != nil {
+		return err
+	}
+	return root.Rename(source, target)
+}
