@@ -15,9 +15,20 @@ import (
 
 func approvalCommand() *cobra.Command {
 	return cliutil.Group("approval", "Allow or deny the destructive calls of credentials that need approval",
-		Command("list", "Show the calls that wait, with their exact arguments", listApprovals, printApprovals),
-		decideCommand("allow ID...", "Let calls run", api.AllowCall, "Allowed"),
-		decideCommand("deny ID...", "Fail calls without running them", api.DenyCall, "Denied"))
+		Command("list", "Show the calls that need a decision, with their exact arguments", listApprovals, printApprovals),
+		decideCommand("allow ID...", "Let calls run or, if the client has left, the identical call once",
+			api.AllowCall, printAllowed),
+		decideCommand("deny ID...", "Fail calls without running them", api.DenyCall,
+			func(c *Context, call approval.Call) { c.Printf("Denied %s.\n", describeCall(call)) }),
+		Command("allow-tool ID", "Let a call run, and for an hour its credential's calls of that tool on that node",
+			Call(api.AllowTool), func(c *Context, a approval.Allowance) {
+				c.Printf("Allowed %s, with any arguments, until %s.\n\"nexusd approval revoke %s\" ends that.\n",
+					describeAllowance(a), LocalTime(a.ExpiresAt), a.ID)
+			}),
+		Command("allowances", "Show what credentials may call without asking", listAllowances, printAllowances),
+		decideCommand("revoke ID...", "End allowances", api.RevokeAllowance, func(c *Context, a approval.Allowance) {
+			c.Printf("Ended the allowance of %s.\n", describeAllowance(a))
+		}))
 }
 
 func listApprovals(c *Context) ([]approval.Call, error) {
@@ -42,7 +53,11 @@ func printApprovals(c *Context, calls []approval.Call) {
 		c.Println("No call is waiting.")
 	}
 	for _, call := range calls {
-		c.Printf("%s  %s; denied in %v\n  %s\n", call.ID, describeCall(call),
+		fate := "denied"
+		if call.ClientLeft {
+			fate = "its client has left; dropped"
+		}
+		c.Printf("%s  %s; %s in %v\n  %s\n", call.ID, describeCall(call), fate,
 			time.Until(call.ExpiresAt).Round(time.Second), approval.Legible(call.Arguments))
 		if call.Extra != nil {
 			c.Printf("  with %s\n", approval.Legible(call.Extra))
@@ -50,19 +65,47 @@ func printApprovals(c *Context, calls []approval.Call) {
 	}
 }
 
-func decideCommand(use, short string, route api.Route[api.None, approval.Call], done string) *cobra.Command {
+func printAllowed(c *Context, call approval.Call) {
+	c.Printf("Allowed %s.\n", describeCall(call))
+	if call.ClientLeft {
+		c.Println("  Its client has left, so nothing ran. The identical call may run once within 15 minutes.")
+	}
+}
+
+func listAllowances(c *Context) ([]approval.Allowance, error) {
+	list, err := api.ListAllowances.Call(c, c.Client)
+	return list.Allowances, err
+}
+
+func describeAllowance(a approval.Allowance) string {
+	return describeCall(approval.Call{Who: a.Who, WhoID: a.WhoID, Tool: a.Tool, Node: a.Node, Server: a.Server})
+}
+
+func printAllowances(c *Context, allowances []approval.Allowance) {
+	header := []string{"ID", "WHO", "TOOL", "NODE", "SERVER", "ALLOWS", "USES", "UNTIL"}
+	PrintList(c, allowances, "There is no allowance.", header, func(a approval.Allowance) []string {
+		allows := "any call"
+		if a.Once {
+			allows = "one identical call"
+		}
+		return []string{a.ID, a.Who, a.Tool, a.Node, a.Server, allows, Positive(a.Uses), LocalTime(a.ExpiresAt)}
+	})
+}
+
+// decideCommand calls a route for each id, and goes on after a failure.
+func decideCommand[T any](use, short string, route api.Route[api.None, T], text func(*Context, T)) *cobra.Command {
 	return Action(use, short, func(c *Context) (failures error) {
-		decided := []approval.Call{}
+		decided := []T{}
 		for _, id := range c.Args {
-			if call, err := route.Call(c, c.Client, id); err != nil {
+			if answer, err := route.Call(c, c.Client, id); err != nil {
 				failures = errors.Join(failures, fmt.Errorf("%s: %w", id, err))
 			} else {
-				decided = append(decided, call)
+				decided = append(decided, answer)
 			}
 		}
 		return errors.Join(failures, c.Print(decided, func() {
-			for _, call := range decided {
-				c.Printf("%s %s.\n", done, describeCall(call))
+			for _, answer := range decided {
+				text(c, answer)
 			}
 		}))
 	})

@@ -102,6 +102,9 @@ var (
 			"A call may have run in part.")
 )
 
+// Valid reports whether the credential has neither been revoked nor expired.
+func (p *Principal) Valid() bool { return !p.revoked() && !p.expired() }
+
 func (p *Principal) revoked() bool { return p.valid.Err() != nil }
 
 func (p *Principal) expired() bool {

@@ -80,6 +80,7 @@ func TestAnUnansweredApprovalRunsNothing(t *testing.T) {
 	leave()
 	b.Manage(http.MethodDelete, "/v1/tokens/revoked", nil, nil)
 	check.Receive(t, call).Fails(t, "UNAUTHORIZED")
+	b.Manage(http.MethodPost, "/v1/approvals/"+awaitLeft(b).ID+"/deny", nil, nil)
 	b.AwaitApprovals(0)
 
 	supervised.Call("wait", "{\"node_id\":\"n\",\"a\":\"\xff\"}").Fails(t, "not UTF-8")

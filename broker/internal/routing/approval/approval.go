@@ -1,32 +1,39 @@
-// Package approval holds calls until the owner allows or denies them. Their arguments stay in memory.
+// Package approval holds calls until the owner allows or denies them. It keeps everything in memory only.
 package approval
 
 import (
-	"context"
-	"errors"
-	"fmt"
 	"slices"
-	"strings"
 	"sync"
 	"time"
-	"unicode"
-	"unicode/utf16"
-	"unicode/utf8"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/event"
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-// The fair limits on the calls that wait.
 const (
+	// The fair limits on the calls that wait.
 	maxCalls = 64
 	maxBytes = 32 << 20
+	// Requests whose client has left have fair limits of their own, so that they take no waiting call's place.
+	maxLeft      = 64
+	maxLeftBytes = 16 << 20
+
+	// leftTTL is how long a request stays listed after its client has left.
+	leftTTL = time.Hour
+	// sweepInterval is how soon an idle queue frees the arguments of a request that has ended.
+	sweepInterval = time.Minute
 )
 
-// Call is a call that waits for the owner.
+// ErrClosed is what Hold returns once the broker is stopping.
+var ErrClosed = fault.New(fault.NotApproved,
+	"The broker is stopping, so the owner cannot approve this call. It did not run.")
+
+// Call is a call that needs the owner's decision.
 type Call struct {
 	ID     string `json:"id"`
 	Who    string `json:"who"`
@@ -36,170 +43,180 @@ type Call struct {
 	Node   string `json:"node,omitempty"`
 	NodeID string `json:"node_id,omitempty"`
 	Server string `json:"server,omitempty"`
+	// Runtime marks a request to a node's runtime API. Tool is then its HTTP method.
+	Runtime bool `json:"runtime,omitempty"`
 	// Arguments are those that the tool would get, and Extra the request's other params.
 	Arguments mcp.Raw   `json:"arguments"`
 	Extra     mcp.Raw   `json:"extra,omitempty"`
+	StartedAt time.Time `json:"started_at"`
 	ExpiresAt time.Time `json:"expires_at"`
+	// ClientLeft marks a request that nobody waits for. Allowing it runs nothing, and makes an Allowance.
+	ClientLeft bool `json:"client_left,omitempty"`
 
-	decision chan error
+	// Caller is the credential, from which Hold takes Who and WhoID.
+	Caller *authn.Principal `json:"-"`
+	// State is the sealed state of the question that the call answers, if it answers one.
+	State mcp.Raw `json:"-"`
 }
 
-func (c Call) size() int64 { return int64(len(c.Arguments) + len(c.Extra)) }
+func (c *Call) size() int64 { return int64(len(c.Arguments) + len(c.Extra) + len(c.State)) }
 
-// Queue is the calls that wait.
+// request is a Call in the list. It changes only under the queue's lock, and only while it is listed.
+type request struct {
+	Call
+	identity
+	// meta is the _meta that the owner is shown, unless the identity covers that.
+	meta    mcp.Raw
+	patient func() bool
+	// verdict gets one value from whoever takes a waiting call off the list.
+	verdict chan verdict
+	lease   lease // set once the client has left
+}
+
+// verdict lets a call run unless it has an error. allowance is nil if the owner decided on this very call.
+type verdict struct {
+	err       error
+	allowance *allowance
+	// standing says that the decision also covers the tool's next calls.
+	standing bool
+}
+
+// lease is the life of what outlasts a call. It ends early if the credential is revoked, expires or is edited.
+type lease struct {
+	caller *authn.Principal
+	scope  *authz.Scope
+	until  time.Time
+}
+
+func newLease(caller *authn.Principal, ttl time.Duration) lease {
+	return lease{caller, caller.Scope(), time.Now().Add(ttl)}
+}
+
+func (l lease) ended() bool {
+	return !time.Now().Before(l.until) || !l.caller.Valid() || l.caller.Scope() != l.scope
+}
+
+// Queue is the requests that need a decision, and the allowances that decisions have made.
 type Queue struct {
 	Audit   *audit.Log
+	Events  *event.Bus
 	Timeout time.Duration
 
-	mu           sync.Mutex
-	calls        []Call // the oldest first
-	count, bytes fair.Usage
-	closed       bool
+	mu         sync.Mutex
+	requests   []*request   // the oldest first
+	allowances []*allowance // the oldest first
+	sweeper    *time.Timer
+	closed     bool
 }
 
-// Waiter is who waits for a call. All of its fields are optional.
-type Waiter struct {
-	// Connection ends when the client has left.
-	Connection context.Context
-	// Progress gets the params of a progress notification, without its token.
-	Progress func(params mcp.Raw)
-	// Patient reports whether the call is now a task or a handle, which may wait for hours. It must not block.
-	Patient func() bool
-}
-
-var errClientLeft = fault.New(fault.NotApproved,
-	"The client left before the owner had approved the call. It did not run.")
-
-// Hold returns nil only if the owner has allowed the call.
-func (q *Queue) Hold(ctx context.Context, call Call, waiter Waiter) error {
-	if !utf8.Valid(call.Arguments) || !utf8.Valid(call.Extra) {
-		return fault.New(fault.InvalidArgument,
-			"The arguments are not UTF-8, so the owner cannot be shown them. The call did not run.")
-	}
-	call.ID = authn.NewID("call_")
-	call.ExpiresAt = time.Now().Add(q.Timeout).UTC()
-	call.decision = make(chan error, 1)
-	if err := q.add(call); err != nil {
-		return err
-	}
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	if waiter.Connection != nil { // a legacy call outlives its connection, but one that nobody waits for must not begin
-		defer context.AfterFunc(waiter.Connection, func() { cancel(errClientLeft) })()
-	}
-	select {
-	case decision := <-call.decision:
-		return decision
-	case <-time.After(q.Timeout):
-	case <-ctx.Done():
-	}
-	_, undecided := q.take(call.ID)
-	switch {
-	case ctx.Err() != nil:
-		return context.Cause(ctx)
-	case !undecided: // the owner was just in time
-		return <-call.decision
-	}
-	return fault.New(fault.NotApproved,
-		"This credential's calls need the owner's approval, which did not come within %v. The call did not run.",
-		q.Timeout)
-}
-
-func (q *Queue) add(call Call) error {
+// lock also drops what has ended, so that nothing under the lock can see it.
+func (q *Queue) lock() {
 	q.mu.Lock()
-	defer q.mu.Unlock()
-	switch {
-	case q.closed:
-		return ErrClosed
-	case !q.count.Allows(maxCalls, call.WhoID, 1) || !q.bytes.Allows(maxBytes, call.WhoID, call.size()):
-		return fault.New(fault.RateLimited,
-			"Too many calls, or too large ones, are waiting for the owner's approval. This one did not run.")
+	q.requests = slices.DeleteFunc(q.requests, func(r *request) bool { return r.ClientLeft && r.lease.ended() })
+	q.allowances = slices.DeleteFunc(q.allowances, func(a *allowance) bool { return a.lease.ended() })
+}
+
+func (q *Queue) unlock() {
+	if q.sweeper == nil && len(q.requests)+len(q.allowances) > 0 {
+		q.sweeper = time.AfterFunc(sweepInterval, func() {
+			q.lock()
+			defer q.unlock()
+			q.sweeper = nil
+		})
 	}
-	q.calls = append(q.calls, call)
-	q.count.Add(call.WhoID, 1)
-	q.bytes.Add(call.WhoID, call.size())
+	q.mu.Unlock()
+}
+
+// find returns the oldest request that matches, or nil.
+func (q *Queue) find(matches func(*request) bool) *request {
+	if at := slices.IndexFunc(q.requests, matches); at >= 0 {
+		return q.requests[at]
+	}
 	return nil
 }
 
-// ErrClosed is what Hold returns once the broker is stopping.
-var ErrClosed = fault.New(fault.NotApproved,
-	"The broker is stopping, so the owner cannot approve this call. It did not run.")
-
-// Close fails the calls that wait, and all later ones.
-func (q *Queue) Close() {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	for _, call := range q.calls {
-		call.decision <- ErrClosed
-	}
-	q.calls = nil
-	q.closed = true
+func (q *Queue) remove(r *request) (wasListed bool) {
+	before := len(q.requests)
+	q.requests = slices.DeleteFunc(q.requests, func(other *request) bool { return other == r })
+	return len(q.requests) < before
 }
 
-func (q *Queue) take(id string) (call Call, found bool) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	at := slices.IndexFunc(q.calls, func(c Call) bool { return c.ID == id })
-	if at >= 0 {
-		call = q.calls[at]
-		q.calls = slices.Delete(q.calls, at, at+1)
-		q.count.Release(call.WhoID, 1)
-		q.bytes.Release(call.WhoID, call.size())
+// fits reports whether r is within its credential's share, beside the other requests of its kind.
+func (q *Queue) fits(r *request) bool {
+	var count, bytes fair.Usage
+	for _, other := range q.requests {
+		if other != r && other.ClientLeft == r.ClientLeft {
+			count.Add(other.WhoID, 1)
+			bytes.Add(other.WhoID, other.size())
+		}
 	}
-	return call, at >= 0
+	if r.ClientLeft {
+		return count.Allows(maxLeft, r.WhoID, 1) && bytes.Allows(maxLeftBytes, r.WhoID, r.size())
+	}
+	return count.Allows(maxCalls, r.WhoID, 1) && bytes.Allows(maxBytes, r.WhoID, r.size())
 }
 
-// List returns the calls that wait, the oldest first.
+// mark keeps a listed request whose client has left, at the cost of its credential's oldest such requests.
+func (q *Queue) mark(r *request) {
+	r.ClientLeft = true
+	r.patient = nil // it would keep the whole call in memory
+	r.lease = newLease(r.Caller, leftTTL)
+	r.ExpiresAt = r.lease.until.UTC()
+	twin := q.find(func(other *request) bool { return other != r && other.identity == r.identity })
+	if twin != nil || q.covering(r) != nil || r.size() > maxLeftBytes {
+		q.remove(r)
+		return
+	}
+	for !q.fits(r) {
+		oldest := q.find(func(other *request) bool { return other != r && other.ClientLeft && other.WhoID == r.WhoID })
+		if oldest == nil {
+			q.remove(r)
+			return
+		}
+		q.remove(oldest)
+	}
+}
+
+// List returns the requests that need a decision, the oldest first.
 func (q *Queue) List() []Call {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	return append([]Call{}, q.calls...)
-}
-
-// Decide lets a call run, or fails it. The decision is on disk first.
-func (q *Queue) Decide(by *authn.Principal, id string, allow bool) (Call, error) {
-	call, found := q.take(id)
-	if !found {
-		return Call{}, fault.New(fault.NotFound,
-			"No call with that id is waiting: it may have expired, or its client has left. "+
-				`"nexusd approval list" shows those that are.`)
+	q.lock()
+	requests := make([]request, len(q.requests))
+	for i, r := range q.requests {
+		requests[i] = *r
 	}
-	record := audit.Record{
-		Who: by.Name, WhoID: by.ID, Action: "approval.deny", Tool: call.Tool, Node: call.Node, NodeID: call.NodeID,
-		Subject: strings.TrimSpace(call.Server + " for " + call.WhoID),
-	}
-	if allow {
-		record.Action = "approval.allow"
-	}
-	err := q.Audit.Commit(record, nil)
-	const unrecorded = "The owner's decision could not be written to the audit log, so the call did not run."
-	coded, isCoded := errors.AsType[*fault.Error](err)
-	switch {
-	case isCoded:
-		call.decision <- fault.New(coded.Code, "%s %s", unrecorded, coded.Message)
-	case err != nil:
-		call.decision <- fmt.Errorf("%w: %w", fault.New(fault.Internal, unrecorded), err)
-	case allow:
-		call.decision <- nil
-	default:
-		call.decision <- fault.New(fault.NotApproved,
-			"The owner denied this call, so it did not run. Do not repeat it unless they ask you to.")
-	}
-	return call, err
-}
-
-// Legible returns the same JSON on one line, with every character escaped that could hide or reorder the others.
-func Legible(arguments mcp.Raw) string {
-	var text strings.Builder
-	for _, r := range string(mcp.Encode(arguments)) {
-		if unicode.IsPrint(r) &&
-			!unicode.In(r, unicode.Other_Default_Ignorable_Code_Point, unicode.Variation_Selector) {
-			text.WriteRune(r)
-			continue
-		}
-		for _, unit := range utf16.AppendRune(nil, r) {
-			fmt.Fprintf(&text, `\u%04x`, unit)
+	q.unlock()
+	calls := make([]Call, len(requests))
+	for i, r := range requests {
+		calls[i] = r.Call
+		if r.patient != nil && r.patient() { // not under the lock, since it may take one of its own
+			calls[i].ExpiresAt = r.patientUntil()
 		}
 	}
-	return text.String()
+	return calls
+}
+
+// Waiting counts the calls that wait, without the requests whose client has left.
+func (q *Queue) Waiting() (count int) {
+	q.lock()
+	defer q.unlock()
+	for _, r := range q.requests {
+		if !r.ClientLeft {
+			count++
+		}
+	}
+	return count
+}
+
+// Close fails the calls that wait, and all later ones, with ErrClosed.
+func (q *Queue) Close() {
+	q.lock()
+	defer q.unlock()
+	for _, r := range q.requests {
+		r.verdict <- verdict{err: ErrClosed}
+	}
+	q.requests, q.allowances = nil, nil
+	q.closed = true
+	if q.sweeper != nil {
+		q.sweeper.Stop()
+	}
 }

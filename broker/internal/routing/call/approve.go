@@ -1,9 +1,11 @@
 package call
 
 import (
+	"bytes"
 	"context"
 
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 // approve holds a destructive call until the owner decides, if the caller's credential demands that.
@@ -15,16 +17,19 @@ func (p *Pipeline) approve(c *state) error {
 	if err != nil || shown == nil {
 		return err
 	}
-	shown.Who = c.caller.Name
-	shown.WhoID = c.caller.ID
+	shown.Caller = c.caller
+	shown.StartedAt = c.record.Time
 	shown.Via = c.Via
 	shown.Node = c.record.Node
 	shown.NodeID = c.record.NodeID
 	shown.Extra = withInput(c.Extra, nil, c.Questions.Responses)
+	shown.State = c.Questions.State
 
 	ctx, release := c.caller.BindUntilExpiry(c.ctx)
 	defer release()
-	waiter := approval.Waiter{Connection: c.Connection, Progress: c.progress, Patient: c.row.Patient}
+	waiter := approval.Waiter{
+		Connection: c.Connection, Progress: c.progress, Patient: c.row.Patient, UseMeta: c.useMeta,
+	}
 	if c.work != nil && !c.work.Fleet && !c.row.Patient() { // its client's connection ended with the last process
 		waiter.Connection = ended()
 	}
@@ -38,4 +43,19 @@ func ended() context.Context {
 	ctx, cancel := context.WithCancel(context.Background())
 	cancel()
 	return ctx
+}
+
+// useMeta replaces the call's _meta, so that no part of what runs is new to the owner.
+func (c *state) useMeta(meta mcp.Raw) {
+	params := mcp.AsObject(c.Extra)
+	if bytes.Equal(params.Take("_meta"), meta) {
+		return
+	}
+	if meta != nil {
+		params.Set("_meta", meta)
+	}
+	c.Extra = nil
+	if len(params) > 0 {
+		c.Extra = params.JSON()
+	}
 }

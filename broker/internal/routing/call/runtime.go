@@ -67,7 +67,7 @@ func (runtimeTarget) approval(c *state) (*approval.Call, error) {
 		return nil, nil
 	}
 	arguments := mcp.Encode(map[string]any{"target": c.Runtime.Target, "body": c.Runtime.Body})
-	return &approval.Call{Tool: c.Runtime.Method, Arguments: arguments}, nil
+	return &approval.Call{Tool: c.Runtime.Method, Runtime: true, Arguments: arguments}, nil
 }
 
 func (runtimeTarget) dispatch(p *Pipeline, c *state) (mcp.Object, error) {

@@ -101,12 +101,25 @@ func (s *Session) ResetOwner(ctx context.Context, reset owner.Reset) (owner.Link
 // EndSignIn signs one browser out.
 func (s *Session) EndSignIn(id string) error { return s.parts.Owner.End(s.actor, id) }
 
-// Approvals lists the calls that wait for a decision.
+// Approvals lists the calls that need a decision.
 func (s *Session) Approvals() []approval.Call { return s.parts.Approvals.List() }
 
 // Decide lets a waiting call run, or fails it.
 func (s *Session) Decide(id string, allow bool) (approval.Call, error) {
 	return s.parts.Approvals.Decide(s.actor, id, allow)
+}
+
+// AllowTool lets a call run, and for an hour its credential's other calls of that tool on that node.
+func (s *Session) AllowTool(id string) (approval.Allowance, error) {
+	return s.parts.Approvals.AllowTool(s.actor, id)
+}
+
+// Allowances lists what credentials may call without asking.
+func (s *Session) Allowances() []approval.Allowance { return s.parts.Approvals.Allowances() }
+
+// RevokeAllowance ends an allowance.
+func (s *Session) RevokeAllowance(id string) (approval.Allowance, error) {
+	return s.parts.Approvals.Revoke(s.actor, id)
 }
 
 // RecentAudit returns the latest records that match, oldest first.

@@ -56,7 +56,7 @@ func (s state) Collect(metrics chan<- prometheus.Metric) {
 	out := scrape(metrics)
 	out.gauge("nexusd_build_info", "The broker's version.", 1, prometheus.Labels{"version": s.Version})
 	out.gauge("nexusd_downloads_active", "Downloads under way.", float64(s.Downloads.Active()), nil)
-	out.gauge("nexusd_approvals_waiting", "Calls that wait for the owner.", float64(len(s.Approvals.List())), nil)
+	out.gauge("nexusd_approvals_waiting", "Calls that wait for the owner.", float64(s.Approvals.Waiting()), nil)
 	if leaf, source := s.Certificate(); leaf != nil {
 		out.gauge("nexusd_certificate_expiry_timestamp_seconds", "When the served certificate expires.",
 			float64(leaf.NotAfter.Unix()), prometheus.Labels{"source": string(source)})
@@ -205,9 +205,9 @@ func (e *events) count(r *audit.Record) {
 	case "download":
 		e.downloads.count(r.Outcome)
 		e.downloaded.Add(float64(r.ResultBytes))
-	case "approval.allow":
+	case approval.ActionAllow, approval.ActionAllowTool:
 		e.allowed.Inc()
-	case "approval.deny":
+	case approval.ActionDeny:
 		e.denied.Inc()
 	}
 }

@@ -26,6 +26,11 @@ type ApprovalList struct {
 	Approvals []approval.Call `json:"approvals"`
 }
 
+// AllowanceList answers ListAllowances.
+type AllowanceList struct {
+	Allowances []approval.Allowance `json:"allowances"`
+}
+
 // The routes that manage credentials, approvals and the owner's account.
 var (
 	ListTokens = Route[None, TokenList]{
@@ -63,16 +68,32 @@ var (
 		serve: func(r *request, _ None) (authn.Grant, error) { return r.admin.RevokeGrant(r.PathValue("grant")) },
 	}
 	ListApprovals = Route[None, ApprovalList]{
-		Pattern: "GET /v1/approvals", ID: "listApprovals", Summary: "List the calls that wait for the owner",
+		Pattern: "GET /v1/approvals", ID: "listApprovals", Summary: "List the calls that need a decision",
 		serve: func(r *request, _ None) (ApprovalList, error) { return ApprovalList{r.admin.Approvals()}, nil },
 	}
 	AllowCall = Route[None, approval.Call]{
-		Pattern: "POST /v1/approvals/{call}/allow", ID: "allowCall", Summary: "Let a waiting call run",
-		serve: func(r *request, _ None) (approval.Call, error) { return r.admin.Decide(r.PathValue("call"), true) },
+		Pattern: "POST /v1/approvals/{call}/allow", ID: "allowCall",
+		Summary: "Let a waiting call run or, if its client has left, the identical call once",
+		serve:   func(r *request, _ None) (approval.Call, error) { return r.admin.Decide(r.PathValue("call"), true) },
 	}
 	DenyCall = Route[None, approval.Call]{
 		Pattern: "POST /v1/approvals/{call}/deny", ID: "denyCall", Summary: "Fail a waiting call",
 		serve: func(r *request, _ None) (approval.Call, error) { return r.admin.Decide(r.PathValue("call"), false) },
+	}
+	AllowTool = Route[None, approval.Allowance]{
+		Pattern: "POST /v1/approvals/{call}/allow-tool", ID: "allowTool",
+		Summary: "Let a call run, and for an hour its credential's other calls of that tool on that node",
+		serve:   func(r *request, _ None) (approval.Allowance, error) { return r.admin.AllowTool(r.PathValue("call")) },
+	}
+	ListAllowances = Route[None, AllowanceList]{
+		Pattern: "GET /v1/allowances", ID: "listAllowances", Summary: "List what credentials may call without asking",
+		serve: func(r *request, _ None) (AllowanceList, error) { return AllowanceList{r.admin.Allowances()}, nil },
+	}
+	RevokeAllowance = Route[None, approval.Allowance]{
+		Pattern: "DELETE /v1/allowances/{id}", ID: "revokeAllowance", Summary: "End an allowance",
+		serve: func(r *request, _ None) (approval.Allowance, error) {
+			return r.admin.RevokeAllowance(r.PathValue("id"))
+		},
 	}
 	GetOwner = Route[None, owner.Summary]{
 		Pattern: "GET /v1/owner", ID: "getOwner", Summary: "Show the owner's account and sign-ins",

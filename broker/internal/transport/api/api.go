@@ -52,7 +52,8 @@ var ownRoutes = Routes{
 	},
 	"access": {
 		ListTokens, CreateToken, EditToken, RevokeToken, ListGrants, EditGrant, RevokeGrant,
-		ListApprovals, AllowCall, DenyCall, GetOwner, ResetOwner, EndSignIn,
+		ListApprovals, AllowCall, DenyCall, AllowTool, ListAllowances, RevokeAllowance,
+		GetOwner, ResetOwner, EndSignIn,
 	},
 	"tools":   {ListTools, CallTool, ListCatalog, EditTool, ListToolChanges, AcceptTool, PreviewTools},
 	"jobs":    {ListJobs, CancelJob},

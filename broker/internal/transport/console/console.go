@@ -109,7 +109,7 @@ func (c *Console) Register(mux *web.Mux) {
 	private("POST "+homePath+"/sign-out", signOut)
 	private("GET "+homePath+"/", showNotFound)
 
-	approvals := actions{"allow": decide, "deny": decide}
+	approvals := actions{"allow": decide, "deny": decide, "allow-tool": allowTool, "end-allowance": revokeAllowance}
 	page(homePath, showOverview, approvals)
 	activity := maps.Clone(approvals)
 	activity["cancel"] = cancelJob

@@ -46,7 +46,7 @@ func showOverview(r *request) error {
 		"Version": r.console.Version, "URL": r.console.PublicURL, "Began": r.console.Trend.Began,
 		"Certificate": r.console.certificate(), "Nodes": nodes, "Approvals": r.admin.Approvals(),
 		"Charts": r.console.charts(r.Query("period") == "day"), "Plugins": len(plugins),
-		"Tools": r.toolWarnings(),
+		"Tools": r.toolWarnings(), "Allowances": r.admin.Allowances(),
 		"Failing": slices.DeleteFunc(plugins, func(p pluginhost.Info) bool {
 			return p.State == pluginhost.Running || p.State == pluginhost.Disabled
 		}),
@@ -87,19 +87,10 @@ func showActivity(r *request) error {
 	}
 	return r.show("activity.html", map[string]any{
 		"Approvals": r.admin.Approvals(), "Log": log, "Filtered": q != audit.Query{Limit: recordsPerPage},
-		"Jobs":   r.admin.Jobs(false),
+		"Jobs": r.admin.Jobs(false), "Allowances": r.admin.Allowances(),
 		"Newest": page.Link(activityPath, filter...),
 		"Older":  page.Link(activityPath, append(filter, "from", log.Older)...),
 	})
-}
-
-func decide(r *request) error {
-	allow := r.PostFormValue("do") == "allow"
-	_, err := r.admin.Decide(r.PostFormValue("id"), allow)
-	if allow {
-		return r.reload(err, "The call is allowed, and runs.")
-	}
-	return r.reload(err, "The call is denied, and did not run.")
 }
 
 func cancelJob(r *request) error {

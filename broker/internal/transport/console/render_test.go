@@ -68,7 +68,7 @@ func TestTemplatesUseOnlyNamesThatExist(t *testing.T) {
 		credential{}, scopeForm{}, snippet{}, settingsForm{}, toolPage{}, rejectedTool{}, certificate{}, chart{},
 		admin.NewToken{}, admin.Pairing{}, approval.Call{}, audit.BrowseResult{}, owner.Summary{}, oauth.Request{},
 		pluginhost.Info{}, pluginhost.Offer{}, otp.Key{}, toolChange{}, toolWarnings{}, previewedTool{},
-		admin.ToolPreview{}, admin.Job{},
+		admin.ToolPreview{}, admin.Job{}, approval.Allowance{},
 	} {
 		addNames(names, seen, reflect.TypeOf(shown))
 	}
