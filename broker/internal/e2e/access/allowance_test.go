@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"strings"
 	"testing"
+	"time"
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
@@ -52,31 +53,36 @@ func isAsked(b *testbed.Broker, c testbed.Client, tool, arguments string) {
 	check.Receive(b.T, call).Fails(b.T, "denied")
 }
 
-// departures are the ways in which a client calls "wait" on the node n and gives up.
-var departures = map[string]func(ctx context.Context, c testbed.Client, arguments string){
-	"legacy disconnect": func(ctx context.Context, c testbed.Client, arguments string) {
-		c.DoContext(ctx, http.MethodPost, "/mcp", testbed.ToolCall("1", "wait", arguments))
+// departures are the ways in which a client makes a call and gives up.
+var departures = map[string]func(ctx context.Context, c testbed.Client, tool, arguments string){
+	"legacy disconnect": func(ctx context.Context, c testbed.Client, tool, arguments string) {
+		c.DoContext(ctx, http.MethodPost, "/mcp", testbed.ToolCall("1", tool, arguments))
 	},
-	"legacy cancel": func(ctx context.Context, c testbed.Client, arguments string) {
+	"legacy cancel": func(ctx context.Context, c testbed.Client, tool, arguments string) {
 		session := c.NewSession()
 		call := testbed.Async(func() testbed.Response {
-			return c.PostMCP(testbed.ToolCall("1", "wait", arguments), session...)
+			return c.PostMCP(testbed.ToolCall("1", tool, arguments), session...)
 		})
 		<-ctx.Done()
 		c.PostMCP(testbed.CancelFirst, session...)
 		<-call
 	},
-	"modern disconnect": func(ctx context.Context, c testbed.Client, arguments string) {
-		c.CallModern(ctx, "wait", arguments)
+	"modern disconnect": func(ctx context.Context, c testbed.Client, tool, arguments string) {
+		c.CallModern(ctx, tool, arguments)
 	},
 }
 
 func callAndLeave(b *testbed.Broker, c testbed.Client, how, arguments string) approval.Call {
 	b.T.Helper()
+	return callToolAndLeave(b, c, how, "wait", arguments)
+}
+
+func callToolAndLeave(b *testbed.Broker, c testbed.Client, how, tool, arguments string) approval.Call {
+	b.T.Helper()
 	ctx, leave := context.WithCancel(b.T.Context())
 	defer leave()
 	gone := testbed.Async(func() bool {
-		departures[how](ctx, c, arguments)
+		departures[how](ctx, c, tool, arguments)
 		return true
 	})
 	awaitWaiting(b)
@@ -116,6 +122,27 @@ func TestAllowingARequestWhoseClientLeftLetsTheIdenticalCallRunOnce(t *testing.T
 			check.Contains(t, fmt.Sprint(uses[0]), "careful", "wait", left.ID)
 		})
 	}
+}
+
+func TestAFleetCallsRequestIsMarkedUnlessItsClientHasTheHandle(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t)
+	g := mock.NewGate()
+	g.Release()
+	b.NewNode("n", testbed.WithTools(g.Tool()))
+	caller := b.NewApprovalToken("careful")
+	for how := range departures {
+		callToolAndLeave(b, caller, how, "fleet_call", `{"tool":"wait"}`)
+		decideApproval(b, "allow")
+		check.Equal(t, how, caller.Fleet("fleet_call", `{"tool":"wait"}`).String(), "n ok {}")
+	}
+
+	handle := caller.Fleet("fleet_call", `{"tool":"wait","wait_seconds":0}`).Handle
+	waiting := awaitWaiting(b)
+	check.Equal(t, "a handle's time", waiting.ExpiresAt.Sub(waiting.StartedAt), 24*time.Hour)
+	caller.Fleet("fleet_result", `{"handle":"`+handle+`","cancel":true}`)
+	b.AwaitApprovals(0)
+	check.Equal(t, "runs", len(g.Started), len(departures))
 }
 
 func TestARepeatedCallRunsWithTheMetaThatTheOwnerSaw(t *testing.T) {

@@ -30,7 +30,11 @@ func (p *Pipeline) approve(c *state) error {
 	waiter := approval.Waiter{
 		Connection: c.Connection, Progress: c.progress, Patient: c.row.Patient, UseMeta: c.useMeta,
 	}
-	if c.work != nil && !c.work.Fleet && !c.row.Patient() { // its client's connection ended with the last process
+	switch {
+	case c.work == nil:
+	case c.work.Fleet:
+		waiter.Connection = c.work.Connection
+	case !c.row.Patient(): // its client's connection ended with the last process
 		waiter.Connection = ended()
 	}
 	if err := p.Approvals.Hold(ctx, *shown, waiter); err != nil {
@@ -58,4 +62,5 @@ func (c *state) useMeta(meta mcp.Raw) {
 	if len(params) > 0 {
 		c.Extra = params.JSON()
 	}
+	c.row.SetExtra(c.Extra) // a restart may send the call anew
 }

@@ -108,6 +108,9 @@ type Job struct {
 	// cancelFirst ends the first row's call, and cancelBackground the rows that the table runs.
 	cancelFirst, cancelBackground context.CancelCauseFunc
 	background                    context.Context
+	// connection ends if the client of a fleet call leaves before it has the handle. It is nil for other jobs.
+	connection context.Context
+	depart     context.CancelFunc
 	// unattended is set once no request waits for the job, though its client may resume.
 	unattended bool
 	events     events
@@ -243,12 +246,22 @@ func (j *Job) Cancel(ctx context.Context) bool {
 	return running
 }
 
+// Depart notes that the client of a fleet call has left. Unless it has the job's id, its calls then stop waiting for
+// approval.
+func (j *Job) Depart() {
+	defer j.lock()()
+	if j.Kind == "" && j.depart != nil {
+		j.depart()
+	}
+}
+
 // Abandon cancels a job whose first response has failed, unless its caller has its id or the broker is stopping.
 func (j *Job) Abandon() {
 	unlock := j.lock()
 	wanted := j.Kind != "" || j.table.stopping && j.storage.onDisk()
 	unlock()
 	if !wanted {
+		j.Depart()
 		j.Cancel(context.Background())
 	}
 }

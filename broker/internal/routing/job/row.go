@@ -122,7 +122,22 @@ func (j *Job) WantsTask() bool {
 // cancel of the job is no departure of its client either.
 func (r *Row) Patient() bool {
 	defer r.job.lock()()
-	return r.job.Kind != "" || r.job.Cancelled
+	j := r.job
+	departed := j.connection != nil && j.connection.Err() != nil
+	return !departed && (j.Kind != "" || j.Cancelled)
+}
+
+// SetExtra replaces the stored params of the job's own call, before that is sent.
+func (r *Row) SetExtra(extra mcp.Raw) {
+	j := r.job
+	defer j.lock()()
+	if j.isFleet() || j.Call.Tool == "" { // the rows share one call, or it is never stored
+		return
+	}
+	if j.id != "" {
+		j.table.resize(j, int64(len(extra)-len(j.Call.Extra)))
+	}
+	j.Call.Extra, j.storage.inputChanged = extra, true
 }
 
 // AnswerInResponse reports whether the first response will carry the outcome. If so, the job becomes no task now.

@@ -32,10 +32,12 @@ type Work struct {
 	Row    *Row
 	Caller *authn.Principal
 	Began  time.Time
-	Call Call
+	Call   Call
 	Target Target
 	// Fleet says that other rows share the Call.
 	Fleet bool
+	// Connection, if set, ends when the client has left without the job's handle.
+	Connection context.Context
 	// Sent is set if the call is on its node already.
 	Sent fleet.SentCall
 }
@@ -52,6 +54,7 @@ type Runner interface {
 func (r *Row) work() Work {
 	j := r.job
 	w := Work{Row: r, Caller: j.caller, Began: j.Created, Call: j.Call, Target: r.Target, Fleet: j.isFleet()}
+	w.Connection = j.connection
 	if r.Claim != nil {
 		w.Sent = r.sent
 	}
@@ -93,6 +96,7 @@ func (j *Job) FanOut(ctx context.Context, call Call, rows []*Row, wait time.Dura
 	j.Call, j.rows, j.running, j.ReportAt = call, rows, len(online)+len(offline), time.Now().Add(wait)
 	j.outcomes = len(rows) - j.running
 	j.cancelFirst = nil // the tool reports the rows that a cancel ends
+	j.connection, j.depart = context.WithCancel(context.Background())
 	j.detach(ctx)
 	if j.storage.recorded {
 		j.markAllChanged()

@@ -80,6 +80,9 @@ func (b builtins) runRows(
 	if err := j.FanOut(ctx, each, rows, wait); err != nil {
 		return nil, err
 	}
+	if request.Connection != nil {
+		defer context.AfterFunc(request.Connection, j.Depart)()
+	}
 	result, err := b.report(ctx, tools, request, j, wait)
 	if err != nil {
 		j.Abandon()
