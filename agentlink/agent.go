@@ -76,6 +76,7 @@ func Run(ctx context.Context, config Config) error {
 	if err != nil {
 		return err
 	}
+	var shares []share.Share
 	if len(config.Shares)+len(config.WriteShares) > 0 {
 		folders, err := config.openShares(a.files)
 		if err != nil {
@@ -83,12 +84,14 @@ func Run(ctx context.Context, config Config) error {
 		}
 		defer folders.Close()
 		folders.RemoveUnsaved()
-		a.builtin.state.Description = describeShares(folders.Shares())
+		shares = folders.Shares()
+		a.builtin.state.Description = describeShares(shares)
 		if err := a.builtin.add(shareTools(folders)); err != nil {
 			return err
 		}
 	}
 
+	recordShares(config, shares)
 	defer markRunning(config.StateDir, config.Log)()
 
 	// Files and servers outlast ctx, so that running calls can finish.

@@ -61,6 +61,8 @@ type Diagnosis struct {
 	Running   bool   `json:"running"`
 	Online    bool   `json:"online"`
 	Transport string `json:"transport,omitempty"`
+	// Shares are those of the process that runs.
+	Shares []SharedFolder `json:"shares,omitempty"`
 	diag.Report
 }
 
@@ -72,10 +74,15 @@ func Diagnose(ctx context.Context, opts DiagnoseOptions) Diagnosis {
 	}
 	routeFindings := e.checkRoute(ctx)
 	running, err := isRunning(opts.StateDir)
+	var shares []SharedFolder
+	var shareFindings []diag.Finding
+	if running {
+		shares, shareFindings = recordedShares(opts.StateDir)
+	}
 	d := Diagnosis{
 		NodeID: e.identity.NodeID, Name: cmp.Or(e.status.Name, e.identity.Name), Endpoint: e.identity.Endpoint,
-		Running: running, Online: e.status.Online,
-		Report: diag.NewReport(routeFindings, []diag.Finding{e.checkProcess(running, err)}),
+		Running: running, Online: e.status.Online, Shares: shares,
+		Report: diag.NewReport(routeFindings, []diag.Finding{e.checkProcess(running, err)}, shareFindings),
 	}
 	if d.Online {
 		d.Transport = e.status.Transport

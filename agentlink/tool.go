@@ -151,7 +151,7 @@ const (
 	offsetSchema = `"offset":{"type":"integer","minimum":0}`
 )
 
-// shareArgs holds the arguments of all three tools.
+// shareArgs holds the arguments of the tools that read one path.
 type shareArgs struct {
 	Path       *string `json:"path"`
 	Offset     uint64  `json:"offset"`
@@ -186,7 +186,7 @@ func shareTools(folders *share.Folders) []Tool {
 			},
 		}
 	}
-	return []Tool{
+	tools := []Tool{
 		tool("list_dir", "List the files in a shared folder, by default the first.",
 			offsetSchema+","+countSchema("max_entries", defaultEntries, maxEntries), false, listDir),
 		tool("read_file", "Read a shared UTF-8 text file, from a byte offset. For other files, use file_publish.",
@@ -195,7 +195,12 @@ func shareTools(folders *share.Folders) []Tool {
 			"Get an expiring URL at which anyone can download a snapshot of a shared file or folder (.tar.gz).",
 			countSchema("retention_seconds", int(publish.DefaultRetention.Seconds()),
 				int(publish.MaxRetention.Seconds())), true, publishFile),
+		findTool(folders),
 	}
+	if folders.Writable() {
+		tools = append(tools, writeTool(folders))
+	}
+	return tools
 }
 
 func countSchema(name string, defaultValue, maximum int) string {
@@ -221,6 +226,9 @@ func parseShareArgs(raw json.RawMessage, needsPath bool) (shareArgs, error) {
 func listDir(_ context.Context, _ *Call, item *share.Item, args shareArgs) (json.RawMessage, error) {
 	listing, err := item.List(int(min(args.Offset, 1<<30)),
 		int(min(cmp.Or(args.MaxEntries, defaultEntries), maxEntries)))
+	if shares := item.Shares(); *args.Path == "" && (len(shares) > 1 || listing.Writable) {
+		listing.Shares = shares
+	}
 	return Structured(listing), err
 }
 

@@ -97,7 +97,15 @@ func statusCommand(stateDir *string) *cobra.Command {
 		}
 		var heading string
 		if d.NodeID != "" {
-			heading = fmt.Sprintf("Node    %s (%s)\nBroker  %s\nState   %s\n\n", d.Name, d.NodeID, d.Endpoint, state)
+			heading = fmt.Sprintf("Node    %s (%s)\nBroker  %s\nState   %s\n", d.Name, d.NodeID, d.Endpoint, state)
+			for _, share := range d.Shares {
+				access := "read-only"
+				if share.Writable {
+					access = "writable"
+				}
+				heading += fmt.Sprintf("Share   %s (%s)\n", cliutil.OneLine(share.Path), access)
+			}
+			heading += "\n"
 		}
 		return cliutil.PrintReport(cmd, d, heading, d.Report)
 	}

@@ -39,3 +39,6 @@ func KeepOwner(file *os.File, old fs.FileInfo) {
 func Move(_ *os.Root, from, to *os.File, name string) error {
 	return unix.Renameat(int(from.Fd()), name, int(to.Fd()), name)
 }
+
+// CheckWritable says why this process cannot make files in dir.
+func CheckWritable(dir string) error { return unix.Access(dir, unix.W_OK|unix.X_OK) }

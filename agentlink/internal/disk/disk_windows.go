@@ -41,3 +41,6 @@ func Move(root *os.Root, from, to *os.File, name string) error {
 	}
 	return root.Rename(source, target)
 }
+
+// CheckWritable finds nothing here, where only a write would tell.
+func CheckWritable(string) error { return nil }

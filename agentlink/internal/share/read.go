@@ -25,7 +25,13 @@ type Listing struct {
 	Entries    []Entry `json:"entries"`
 	Truncated  bool    `json:"truncated"`
 	NextOffset int     `json:"next_offset,omitempty"`
+	Writable   bool    `json:"writable,omitempty"`
+	// Shares are all of the node's, when no path was given and this folder is not the only, read-only one.
+	Shares []Share `json:"shares,omitempty"`
 }
+
+// Shares lists all shares of the node that the item is on.
+func (it *Item) Shares() []Share { return it.folders.Shares() }
 
 func (it *Item) sortedNames() ([]string, error) {
 	dir, err := it.dir.Open(".")
@@ -49,7 +55,7 @@ func (it *Item) List(offset, limit int) (Listing, error) {
 	if err != nil {
 		return Listing{}, fmt.Errorf("cannot list %s: %w", it.Path, withoutPath(err))
 	}
-	listing := Listing{Path: it.Path, Entries: []Entry{}}
+	listing := Listing{Path: it.Path, Entries: []Entry{}, Writable: it.writable}
 	for i := offset; i < len(names); i++ {
 		info, err := it.lookupListed(names[i])
 		switch {

@@ -20,10 +20,13 @@ import (
 
 // A model reads all of this in every conversation. docs/guides/fleet-tools.md has the measured sizes.
 const (
-	definitionsBudget  = 11_900
+	definitionsBudget  = 12_300
 	emptyContextBudget = 400
-	fleetContextBudget = 4_340
+	fleetContextBudget = 4_420
 )
+
+// addedTools came after the first release.
+var addedTools = []string{"file_find"}
 
 // serverTools has the tool names of the official servers.
 var serverTools = map[string]string{
@@ -72,7 +75,7 @@ func TestDefinitionsFitTheirBudget(t *testing.T) {
 	d := testbed.NewDaemon(t)
 	startSharingNode(t, d, "laptop")
 	definitions := d.ToolDefinitions()
-	check.Equal(t, "tools", len(definitions), len(contracts()))
+	check.Equal(t, "tools", len(definitions), len(contracts())+len(addedTools))
 	size := 0
 	for _, definition := range definitions {
 		size += len(definition)

@@ -62,7 +62,8 @@ func TestANewUsersFirstHour(t *testing.T) {
 	check.Equal(t, "a warning for root only",
 		strings.Contains(node.Output.String(), "running as root"), os.Geteuid() == 0)
 	m.NewClient(address, m.NewToken("all")).AwaitTools(
-		testbed.WithBundledTools("agentdock_context count file_publish grow hang hangs list_dir read_file whoami"))
+		testbed.WithBundledTools(
+			"agentdock_context count file_find file_publish grow hang hangs list_dir read_file whoami"))
 
 	check.Contains(t, m.Sh(`echo '{"node_id":"laptop"}' | nexusd call list_dir -`), `"name": "a.bin"`)
 	check.Contains(t, m.ShFails(`nexusd call read_file '{"node_id":"laptop","path":"mcp.json"}'`),

@@ -9,12 +9,13 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
-func TestAServiceKeepsShareHiddenAndIsolation(t *testing.T) {
+func TestAServiceKeepsItsShareFlagsAndIsolation(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t, func(c *broker.Config) { c.SelfSigned = false })
 	u := newUserHome(t)
 	u.Sh(b.NewPairingCode().Command + " --name n")
-	installed := u.Sh("AGENTLINK_SHARE_HIDDEN=true agentlink service install --json --isolation credential -- cat")
+	installed := u.Sh("mkdir in out && AGENTLINK_SHARE_HIDDEN=true AGENTLINK_SHARE_WRITE=in:out " +
+		"agentlink service install --json --isolation credential -- cat")
 	definition := u.Sh("cat '" + must.Decode[struct{ Definition string }](installed).Definition + "'")
-	check.Contains(t, definition, "--share-hidden=true", "--isolation=credential")
+	check.Contains(t, definition, "--share-hidden=true", "--isolation=credential", "--share-write=/", "/in", "/out")
 }

@@ -40,7 +40,8 @@ func TestASaveChangesOnlyTheServersThatItTouches(t *testing.T) {
 	n := b.NewNode("n", agentlink.Config{ConfigFiles: []string{first, second}, Shares: []string{dir}})
 	awaitTools := func(names string) {
 		t.Helper()
-		b.AwaitTools("agentdock_context " + names + " count file_publish grow hang hangs list_dir read_file whoami")
+		b.AwaitTools("agentdock_context " + names +
+			" count file_find file_publish grow hang hangs list_dir read_file whoami")
 	}
 	awaitTools("a b")
 	pid := func(tool string) string { return b.Call(tool, `{"node_id":"n","do":"pid"}`).Text(t) }

@@ -263,7 +263,7 @@ func TestCommandsAreFoundAsTheirEntryMeans(t *testing.T) {
 	config.Shares = []string{dir}
 	config.ShareHidden = true
 	b.NewNode("n", config)
-	b.AwaitTools("agentdock_context file_publish list_dir on_path read_file relative")
+	b.AwaitTools("agentdock_context file_find file_publish list_dir on_path read_file relative")
 	check.Contains(t, must.Encode(b.NodeInfo("n").Servers), "missing, is not a folder", "the rest goes in")
 	check.Lacks(t, must.Encode(b.NodeInfo("n").Servers), "hunter2")
 	b.Call("read_file", `{"node_id":"n","path":".env"}`).Fails(t, "private")
