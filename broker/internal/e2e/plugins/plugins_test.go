@@ -463,3 +463,19 @@ func TestTheHelloExampleBuildsAsAModuleOfItsOwn(t *testing.T) {
 	check.Lacks(t, m.Sh("nexusd plugin list"), "hello")
 	check.Equal(t, "exit status", broker.Stop(syscall.SIGTERM), 0)
 }
+
+func TestAnInstalledPluginKeepsWhatANewlyBundledOneWants(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t)
+	b.Install(testbed.Alpha)
+	for _, opts := range []fixture.Options{{Name: "alpha"}, {Name: "beta", Route: "GET /alpha/x"}, {Name: "gamma"}} {
+		b.Config.Bundled = append(b.Config.Bundled, broker.Bundled{
+			Manifest: fixture.New(opts).Manifest(), Path: testbed.FixturePlugin(),
+			Args: []string{"p", must.Encode(opts)},
+		})
+	}
+	b.Restart()
+	check.Equal(t, "the installed version", b.CallAlphaAsOwner("version"), "1")
+	check.Contains(t, fmt.Sprint(b.TryManage(http.MethodGet, "/v1/plugins/beta", nil, nil)), "NOT_FOUND")
+	check.Equal(t, "one that fits", b.Plugin("gamma").Bundled, true)
+}

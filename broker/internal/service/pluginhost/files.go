@@ -5,12 +5,12 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
-	"fmt"
 	"io"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 
 	"google.golang.org/protobuf/proto"
@@ -18,6 +18,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/internal/atomicfile"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/internal/sysdir"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 )
@@ -54,6 +55,15 @@ func (h *Host) programOf(name, sha256 string) program {
 
 // addBundled replaces the records of the last start's bundled plugins with this program's.
 func (h *Host) addBundled(records map[string]record) error {
+	h.opts.Bundled = slices.DeleteFunc(slices.Clone(h.opts.Bundled), func(b Bundled) bool {
+		installed := displacedBy(b, records)
+		if installed != "" {
+			h.opts.Log.Warn().Str("plugin", b.Manifest.GetName()).Str("installed", installed).
+				Msg("a bundled plugin is left out, because an installed one has its name, a route or a tool; " +
+					`to get it, run "nexusd plugin remove --purge" on the installed one, and restart the broker`)
+		}
+		return installed != ""
+	})
 	for name, r := range records {
 		if r.SHA256 == "" && h.programOf(name, "").bundled == nil {
 			delete(records, name)
@@ -62,10 +72,6 @@ func (h *Host) addBundled(records map[string]record) error {
 	for _, b := range h.opts.Bundled {
 		name := b.Manifest.GetName()
 		stored, known := records[name]
-		if stored.SHA256 != "" { // its data is not the bundled one's
-			return fmt.Errorf("the installed plugin %s has the name of a bundled one; "+
-				`with the nexusd that installed it, run "nexusd plugin remove --purge %[1]s"`, name)
-		}
 		manifest, err := proto.Marshal(b.Manifest)
 		if err != nil {
 			return err
@@ -73,6 +79,28 @@ func (h *Host) addBundled(records map[string]record) error {
 		records[name] = record{Enabled: stored.Enabled || !known, Manifest: manifest}
 	}
 	return nil
+}
+
+// displacedBy names an installed plugin that has something which b needs, from before b was bundled.
+func displacedBy(b Bundled, records map[string]record) string {
+	needed := sync.OnceValue(func() []string { return claimsIn(b.Manifest) })
+	isNeeded := func(claim string) bool { return slices.Contains(needed(), claim) }
+	for name, r := range records {
+		manifest := &pb.Manifest{}
+		if r.SHA256 != "" && proto.Unmarshal(r.Manifest, manifest) == nil &&
+			(name == b.Manifest.GetName() || slices.ContainsFunc(claimsIn(manifest), isNeeded)) {
+			return name
+		}
+	}
+	return ""
+}
+
+func claimsIn(manifest *pb.Manifest) []string {
+	d, err := hostcore.Declare(manifest)
+	if err != nil { // loading it reports that
+		return nil
+	}
+	return claimsOf(d)
 }
 
 func (p *plugin) checkNotBundled(done string) error {
