@@ -32,6 +32,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/service/doctor"
 	"github.com/nexusd/nexusd/broker/internal/service/fleettools"
 	"github.com/nexusd/nexusd/broker/internal/service/metrics"
+	"github.com/nexusd/nexusd/broker/internal/service/monitor"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/service/trend"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
@@ -49,6 +50,8 @@ type Broker struct {
 	// lifetime is the parent of every request's context.
 	lifetime context.Context
 	end      context.CancelCauseFunc
+	// stopEvents stores the events that are left. It is nil until they flow.
+	stopEvents func()
 
 	requests web.BodyLimits
 	results  *memory.Pool
@@ -73,6 +76,7 @@ type Broker struct {
 	oauth       *oauth.Server
 	console     *console.Console
 	doctor      *doctor.Doctor
+	monitor     *monitor.Monitor
 	metrics     http.Handler
 }
 
@@ -135,6 +139,9 @@ func (b *Broker) open() (err error) {
 		return err
 	}
 	b.wireMonitoring()
+	if err := b.wireEvents(); err != nil {
+		return err
+	}
 	if err := b.wireManagement(); err != nil {
 		return err
 	}
@@ -186,7 +193,7 @@ func (b *Broker) wireCalls() (err error) {
 	}
 	b.plugins, err = pluginhost.Open(pluginhost.Options{
 		DataDir: c.DataDir, PublicURL: b.URL(), Store: b.store, Credentials: b.credentials, Fleet: b.fleet,
-		Calls: b.calls, Audit: b.audit, Log: c.Log,
+		Calls: b.calls, Audit: b.audit, Events: b.events, Log: c.Log,
 		Bundled: c.Bundled, ReservedTools: toolset.BuiltinNames(), ReservedPaths: reservedPaths(),
 		Quota: c.Limits.PluginBytes, Timeout: c.Timing.PluginTimeout, Requests: b.requests,
 		MaxResult: c.Limits.ResultBytes, OwnCA: b.edge.OwnCA,
@@ -270,6 +277,9 @@ func (b *Broker) close() error {
 	if b.calls != nil {
 		b.jobs.Close()
 		b.calls.Close()
+	}
+	if b.stopEvents != nil {
+		b.stopEvents()
 	}
 	if b.plugins != nil {
 		b.plugins.Close()

@@ -127,6 +127,11 @@ type Timing struct {
 // so by default its tries span a restart of 15 seconds.
 func (t Timing) retry() time.Duration { return max(t.KeepAlive/2, time.Millisecond) }
 
+// offlineAfter is when an absent node is no longer a blip: calls have stopped waiting for it.
+func (t Timing) offlineAfter() time.Duration { return max(t.Grace, t.ReconnectWait) }
+
+func (t Timing) monitorInterval() time.Duration { return min(t.Heartbeat, time.Second) }
+
 // DefaultConfig lacks only a DataDir.
 func DefaultConfig() Config {
 	return Config{

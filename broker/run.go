@@ -44,7 +44,7 @@ func (b *Broker) Run(ctx context.Context) error {
 	b.config.Log.Info().Str("mcp", b.URL()+"/mcp").Stringer("listen", b.Addr()).Str("data_dir", b.config.DataDir).
 		Int("nodes", b.fleet.Len()).Msg("broker is ready")
 
-	<-ctx.Done()
+	b.monitor.Run(ctx, b.config.Timing.monitorInterval()) // until ctx ends, so the stop itself is no news
 	b.ready.Store(false)
 	b.config.Log.Info().Msg("stopping; running requests may finish first")
 	b.plugins.EndLongRequests()

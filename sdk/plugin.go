@@ -50,6 +50,8 @@ type Plugin struct {
 	methods   map[string]func(context.Context, []byte) (any, error)
 	routes    *http.ServeMux
 	configure func([]byte) error
+
+	eventHandlers []eventHandler
 }
 
 // Uses declares what a plugin calls.

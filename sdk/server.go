@@ -82,6 +82,9 @@ func (p *Plugin) Manifest() *pb.Manifest {
 	manifest.SharesContext = p.SharedContext != nil
 	manifest.StorageFormat = uint32(len(p.Migrations))
 	manifest.Uses = &pb.Uses{Tools: p.Uses.Tools, Plugins: p.Uses.Plugins, NodeRequests: p.Uses.NodeRequests}
+	for _, handler := range p.eventHandlers {
+		manifest.Uses.Events = append(manifest.Uses.Events, handler.pattern)
+	}
 	return manifest
 }
 

@@ -63,7 +63,7 @@ func Declare(manifest *pb.Manifest) (*Declaration, error) {
 	d := &Declaration{Manifest: manifest, tools: map[string]*pb.Tool{}, routes: http.NewServeMux()}
 	err := d.checkNames()
 	if err == nil {
-		err = errors.Join(d.checkPermissions(), d.checkRoutes(), d.checkTools(), d.checkSettings())
+		err = errors.Join(d.checkPermissions(), d.checkRoutes(), d.checkTools(), d.checkSettings(), d.checkEvents())
 	}
 	if err != nil {
 		return nil, fault.New(fault.InvalidArgument,

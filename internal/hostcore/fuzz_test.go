@@ -100,6 +100,15 @@ func (w strictBroker) Audit(_ Caller, action, subject string, change func(Tx) er
 	return w.kv.Update(change)
 }
 
+func (w strictBroker) Publish(e *pb.Event) {
+	if e.GetType() != "p.done" || e.GetPlugin() != "p" || strings.ContainsAny(e.GetText(), "\r\n\x1b") ||
+		e.GetPath() != "" && !strings.HasPrefix(e.GetPath(), "/") {
+		w.t.Errorf("the broker was given the event %v", e)
+	}
+}
+
+func (strictBroker) PublishedTypes() []*pb.EventType { return nil }
+
 const testHandle = 7
 
 func orFatal(tb testing.TB, err error) {
@@ -117,7 +126,7 @@ func newServices(t *testing.T) (hostServer, *mapKV) {
 	})
 	orFatal(t, err)
 	d, err := Declare(&pb.Manifest{
-		Name: "p", CredentialKinds: []string{"agent"},
+		Name: "p", CredentialKinds: []string{"agent"}, EventTypes: []*pb.EventType{{Name: "done"}},
 		Uses: &pb.Uses{Tools: []string{"echo*"}, Plugins: []string{"other"}, NodeRequests: true},
 	})
 	orFatal(t, err)
@@ -147,6 +156,10 @@ func FuzzHostRequest(f *testing.F) {
 		&pb.NodeRequest{Handle: testHandle, Node: "n", Method: "POST", Target: "/x", BodyJson: []byte(`{"a":`)},
 		&pb.HostInvocation{Handle: testHandle, Plugin: "other", Method: "m", InputJson: []byte(`{} {}`)},
 		&pb.CredentialRequest{Handle: testHandle, Kind: "agent", Name: "ada", Id: "x", Secret: "y"},
+		&pb.Publication{
+			Handle: testHandle, Name: "done", Text: "a\nb", Path: "/p", Details: map[string]string{"a": "b"},
+		},
+		&pb.Subscription{Handle: testHandle, Patterns: []string{"node.*", "["}},
 	} {
 		encoded, err := proto.Marshal(seed)
 		orFatal(f, err)

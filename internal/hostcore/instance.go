@@ -9,6 +9,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -31,6 +32,8 @@ type Instance struct {
 	*Declaration
 	state  *State
 	client pb.PluginClient
+	// subscription is nil until the process narrows the events that it has declared.
+	subscription atomic.Pointer[[]string]
 
 	mu    sync.RWMutex
 	calls map[uint64]*activeCall // by handle

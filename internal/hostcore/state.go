@@ -36,6 +36,10 @@ type Broker interface {
 	Invoke(ctx context.Context, caller Caller, plugin, method string, input []byte) ([]byte, error)
 	// Audit writes a record, in one transaction with change to the plugin's KV unless that is nil.
 	Audit(caller Caller, action, subject string, change func(Tx) error) error
+	// Publish gives an event its id and time, and passes it on without waiting.
+	Publish(event *pb.Event)
+	// PublishedTypes lists the types of event of all installed plugins.
+	PublishedTypes() []*pb.EventType
 }
 
 // KV is one plugin's part of a transactional store.
@@ -62,6 +66,7 @@ const (
 	headerKey        = "state"
 	settingsKey      = "settings"
 	dataPrefix       = "data/"
+	eventPrefix      = "event/"
 	undoPrefix       = "undo/"
 	credentialPrefix = "credential/" //nolint:gosec // the start of a key, not a credential
 )
@@ -81,10 +86,11 @@ type StateOptions struct {
 	OwnCA string
 }
 
-// State is what a plugin keeps across its processes and versions: its storage, settings and credentials.
+// State is what a plugin keeps across its processes and versions: its storage, settings, credentials and events.
 type State struct {
 	StateOptions
 	sealer seal.Sealer
+	inbox  inbox
 
 	writers percaller.Semaphore
 	writing sync.Mutex // one change at a time, so that none conflicts
@@ -96,7 +102,7 @@ type State struct {
 // OpenState also undoes a migration that a crash cut short.
 func OpenState(opts StateOptions) (*State, error) {
 	s := &State{StateOptions: opts, sealer: seal.New(opts.Key), credentials: map[string]*credential{}}
-	return s, errors.Join(s.recoverMigration(), s.loadCredentials())
+	return s, errors.Join(s.recoverMigration(), s.loadCredentials(), s.loadEvents())
 }
 
 // getJSON leaves into as it is if the key is missing.

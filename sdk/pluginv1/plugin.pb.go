@@ -280,8 +280,10 @@ type Manifest struct {
 	SharesContext      bool   `protobuf:"varint,12,opt,name=shares_context,json=sharesContext,proto3" json:"shares_context,omitempty"`
 	StorageFormat      uint32 `protobuf:"varint,13,opt,name=storage_format,json=storageFormat,proto3" json:"storage_format,omitempty"`
 	Uses               *Uses  `protobuf:"bytes,14,opt,name=uses,proto3" json:"uses,omitempty"`
-	unknownFields      protoimpl.UnknownFields
-	sizeCache          protoimpl.SizeCache
+	// The events that it publishes. Others know each as PLUGIN.NAME.
+	EventTypes    []*EventType `protobuf:"bytes,15,rep,name=event_types,json=eventTypes,proto3" json:"event_types,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Manifest) Reset() {
@@ -412,13 +414,22 @@ func (x *Manifest) GetUses() *Uses {
 	return nil
 }
 
+func (x *Manifest) GetEventTypes() []*EventType {
+	if x != nil {
+		return x.EventTypes
+	}
+	return nil
+}
+
 // Uses is all that a plugin may reach beyond its own storage.
 type Uses struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Patterns, in which * matches any characters.
-	Tools         []string `protobuf:"bytes,1,rep,name=tools,proto3" json:"tools,omitempty"`
-	Plugins       []string `protobuf:"bytes,2,rep,name=plugins,proto3" json:"plugins,omitempty"`
-	NodeRequests  bool     `protobuf:"varint,3,opt,name=node_requests,json=nodeRequests,proto3" json:"node_requests,omitempty"`
+	Tools        []string `protobuf:"bytes,1,rep,name=tools,proto3" json:"tools,omitempty"`
+	Plugins      []string `protobuf:"bytes,2,rep,name=plugins,proto3" json:"plugins,omitempty"`
+	NodeRequests bool     `protobuf:"varint,3,opt,name=node_requests,json=nodeRequests,proto3" json:"node_requests,omitempty"`
+	// Patterns of the types of event that it listens for.
+	Events        []string `protobuf:"bytes,4,rep,name=events,proto3" json:"events,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -472,6 +483,13 @@ func (x *Uses) GetNodeRequests() bool {
 		return x.NodeRequests
 	}
 	return false
+}
+
+func (x *Uses) GetEvents() []string {
+	if x != nil {
+		return x.Events
+	}
+	return nil
 }
 
 type Tool struct {
@@ -2507,6 +2525,381 @@ func (x *CredentialList) GetCredentials() []*Credential {
 	return nil
 }
 
+type EventType struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Description   string                 `protobuf:"bytes,2,opt,name=description,proto3" json:"description,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EventType) Reset() {
+	*x = EventType{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[37]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EventType) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EventType) ProtoMessage() {}
+
+func (x *EventType) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[37]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EventType.ProtoReflect.Descriptor instead.
+func (*EventType) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{37}
+}
+
+func (x *EventType) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *EventType) GetDescription() string {
+	if x != nil {
+		return x.Description
+	}
+	return ""
+}
+
+type EventTypeList struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Types         []*EventType           `protobuf:"bytes,1,rep,name=types,proto3" json:"types,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EventTypeList) Reset() {
+	*x = EventTypeList{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[38]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EventTypeList) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EventTypeList) ProtoMessage() {}
+
+func (x *EventTypeList) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[38]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EventTypeList.ProtoReflect.Descriptor instead.
+func (*EventTypeList) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{38}
+}
+
+func (x *EventTypeList) GetTypes() []*EventType {
+	if x != nil {
+		return x.Types
+	}
+	return nil
+}
+
+// Event holds no argument, result, message or secret.
+type Event struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// It stays the same if the event is delivered again.
+	Id         string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Type       string `protobuf:"bytes,2,opt,name=type,proto3" json:"type,omitempty"`
+	UnixMillis int64  `protobuf:"varint,3,opt,name=unix_millis,json=unixMillis,proto3" json:"unix_millis,omitempty"`
+	// The plugin that published it, or empty for the broker.
+	Plugin string `protobuf:"bytes,4,opt,name=plugin,proto3" json:"plugin,omitempty"`
+	// One line of plain text.
+	Text string `protobuf:"bytes,5,opt,name=text,proto3" json:"text,omitempty"`
+	// A page behind public_url, or empty.
+	Path          string            `protobuf:"bytes,6,opt,name=path,proto3" json:"path,omitempty"`
+	Details       map[string]string `protobuf:"bytes,7,rep,name=details,proto3" json:"details,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Event) Reset() {
+	*x = Event{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[39]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Event) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Event) ProtoMessage() {}
+
+func (x *Event) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[39]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Event.ProtoReflect.Descriptor instead.
+func (*Event) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{39}
+}
+
+func (x *Event) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *Event) GetType() string {
+	if x != nil {
+		return x.Type
+	}
+	return ""
+}
+
+func (x *Event) GetUnixMillis() int64 {
+	if x != nil {
+		return x.UnixMillis
+	}
+	return 0
+}
+
+func (x *Event) GetPlugin() string {
+	if x != nil {
+		return x.Plugin
+	}
+	return ""
+}
+
+func (x *Event) GetText() string {
+	if x != nil {
+		return x.Text
+	}
+	return ""
+}
+
+func (x *Event) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *Event) GetDetails() map[string]string {
+	if x != nil {
+		return x.Details
+	}
+	return nil
+}
+
+type EventDelivery struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The plugin itself.
+	Caller        *Caller `protobuf:"bytes,1,opt,name=caller,proto3" json:"caller,omitempty"`
+	Event         *Event  `protobuf:"bytes,2,opt,name=event,proto3" json:"event,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EventDelivery) Reset() {
+	*x = EventDelivery{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[40]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EventDelivery) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EventDelivery) ProtoMessage() {}
+
+func (x *EventDelivery) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[40]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EventDelivery.ProtoReflect.Descriptor instead.
+func (*EventDelivery) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{40}
+}
+
+func (x *EventDelivery) GetCaller() *Caller {
+	if x != nil {
+		return x.Caller
+	}
+	return nil
+}
+
+func (x *EventDelivery) GetEvent() *Event {
+	if x != nil {
+		return x.Event
+	}
+	return nil
+}
+
+type Publication struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Handle uint64                 `protobuf:"fixed64,1,opt,name=handle,proto3" json:"handle,omitempty"`
+	// One of the manifest's event_types.
+	Name          string            `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	Text          string            `protobuf:"bytes,3,opt,name=text,proto3" json:"text,omitempty"`
+	Path          string            `protobuf:"bytes,4,opt,name=path,proto3" json:"path,omitempty"`
+	Details       map[string]string `protobuf:"bytes,5,rep,name=details,proto3" json:"details,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Publication) Reset() {
+	*x = Publication{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[41]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Publication) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Publication) ProtoMessage() {}
+
+func (x *Publication) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[41]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Publication.ProtoReflect.Descriptor instead.
+func (*Publication) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{41}
+}
+
+func (x *Publication) GetHandle() uint64 {
+	if x != nil {
+		return x.Handle
+	}
+	return 0
+}
+
+func (x *Publication) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Publication) GetText() string {
+	if x != nil {
+		return x.Text
+	}
+	return ""
+}
+
+func (x *Publication) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *Publication) GetDetails() map[string]string {
+	if x != nil {
+		return x.Details
+	}
+	return nil
+}
+
+type Subscription struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Handle        uint64                 `protobuf:"fixed64,1,opt,name=handle,proto3" json:"handle,omitempty"`
+	Patterns      []string               `protobuf:"bytes,2,rep,name=patterns,proto3" json:"patterns,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Subscription) Reset() {
+	*x = Subscription{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[42]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Subscription) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Subscription) ProtoMessage() {}
+
+func (x *Subscription) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[42]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Subscription.ProtoReflect.Descriptor instead.
+func (*Subscription) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{42}
+}
+
+func (x *Subscription) GetHandle() uint64 {
+	if x != nil {
+		return x.Handle
+	}
+	return 0
+}
+
+func (x *Subscription) GetPatterns() []string {
+	if x != nil {
+		return x.Patterns
+	}
+	return nil
+}
+
 type HttpRequest_Head struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Caller *Caller                `protobuf:"bytes,1,opt,name=caller,proto3" json:"caller,omitempty"`
@@ -2524,7 +2917,7 @@ type HttpRequest_Head struct {
 
 func (x *HttpRequest_Head) Reset() {
 	*x = HttpRequest_Head{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[37]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2536,7 +2929,7 @@ func (x *HttpRequest_Head) String() string {
 func (*HttpRequest_Head) ProtoMessage() {}
 
 func (x *HttpRequest_Head) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[37]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2605,7 +2998,7 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"value_json\x18\x01 \x01(\fR\tvalueJson\"5\n" +
 	"\x05Error\x12\x12\n" +
 	"\x04code\x18\x01 \x01(\tR\x04code\x12\x18\n" +
-	"\amessage\x18\x02 \x01(\tR\amessage\"\xd2\x04\n" +
+	"\amessage\x18\x02 \x01(\tR\amessage\"\x90\x05\n" +
 	"\bManifest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\tR\aversion\x12 \n" +
@@ -2621,11 +3014,14 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x14settings_schema_json\x18\v \x01(\fR\x12settingsSchemaJson\x12%\n" +
 	"\x0eshares_context\x18\f \x01(\bR\rsharesContext\x12%\n" +
 	"\x0estorage_format\x18\r \x01(\rR\rstorageFormat\x12*\n" +
-	"\x04uses\x18\x0e \x01(\v2\x16.nexusd.plugin.v1.UsesR\x04uses\"[\n" +
+	"\x04uses\x18\x0e \x01(\v2\x16.nexusd.plugin.v1.UsesR\x04uses\x12<\n" +
+	"\vevent_types\x18\x0f \x03(\v2\x1b.nexusd.plugin.v1.EventTypeR\n" +
+	"eventTypes\"s\n" +
 	"\x04Uses\x12\x14\n" +
 	"\x05tools\x18\x01 \x03(\tR\x05tools\x12\x18\n" +
 	"\aplugins\x18\x02 \x03(\tR\aplugins\x12#\n" +
-	"\rnode_requests\x18\x03 \x01(\bR\fnodeRequests\"\xb1\x01\n" +
+	"\rnode_requests\x18\x03 \x01(\bR\fnodeRequests\x12\x16\n" +
+	"\x06events\x18\x04 \x03(\tR\x06events\"\xb1\x01\n" +
 	"\x04Tool\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12'\n" +
 	"\x0fdefinition_json\x18\x02 \x01(\fR\x0edefinitionJson\x120\n" +
@@ -2791,11 +3187,43 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x04name\x18\x03 \x01(\tR\x04name\x12\x16\n" +
 	"\x06secret\x18\x04 \x01(\tR\x06secret\"P\n" +
 	"\x0eCredentialList\x12>\n" +
-	"\vcredentials\x18\x01 \x03(\v2\x1c.nexusd.plugin.v1.CredentialR\vcredentials*B\n" +
+	"\vcredentials\x18\x01 \x03(\v2\x1c.nexusd.plugin.v1.CredentialR\vcredentials\"A\n" +
+	"\tEventType\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
+	"\vdescription\x18\x02 \x01(\tR\vdescription\"B\n" +
+	"\rEventTypeList\x121\n" +
+	"\x05types\x18\x01 \x03(\v2\x1b.nexusd.plugin.v1.EventTypeR\x05types\"\x88\x02\n" +
+	"\x05Event\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
+	"\x04type\x18\x02 \x01(\tR\x04type\x12\x1f\n" +
+	"\vunix_millis\x18\x03 \x01(\x03R\n" +
+	"unixMillis\x12\x16\n" +
+	"\x06plugin\x18\x04 \x01(\tR\x06plugin\x12\x12\n" +
+	"\x04text\x18\x05 \x01(\tR\x04text\x12\x12\n" +
+	"\x04path\x18\x06 \x01(\tR\x04path\x12>\n" +
+	"\adetails\x18\a \x03(\v2$.nexusd.plugin.v1.Event.DetailsEntryR\adetails\x1a:\n" +
+	"\fDetailsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"p\n" +
+	"\rEventDelivery\x120\n" +
+	"\x06caller\x18\x01 \x01(\v2\x18.nexusd.plugin.v1.CallerR\x06caller\x12-\n" +
+	"\x05event\x18\x02 \x01(\v2\x17.nexusd.plugin.v1.EventR\x05event\"\xe3\x01\n" +
+	"\vPublication\x12\x16\n" +
+	"\x06handle\x18\x01 \x01(\x06R\x06handle\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
+	"\x04text\x18\x03 \x01(\tR\x04text\x12\x12\n" +
+	"\x04path\x18\x04 \x01(\tR\x04path\x12D\n" +
+	"\adetails\x18\x05 \x03(\v2*.nexusd.plugin.v1.Publication.DetailsEntryR\adetails\x1a:\n" +
+	"\fDetailsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"B\n" +
+	"\fSubscription\x12\x16\n" +
+	"\x06handle\x18\x01 \x01(\x06R\x06handle\x12\x1a\n" +
+	"\bpatterns\x18\x02 \x03(\tR\bpatterns*B\n" +
 	"\x06Access\x12\x11\n" +
 	"\rACCESS_WRITES\x10\x00\x12\x10\n" +
 	"\fACCESS_READS\x10\x01\x12\x13\n" +
-	"\x0fACCESS_PER_CALL\x10\x022\xe2\x04\n" +
+	"\x0fACCESS_PER_CALL\x10\x022\xa7\x05\n" +
 	"\x06Plugin\x12?\n" +
 	"\bDescribe\x12\x17.nexusd.plugin.v1.Empty\x1a\x1a.nexusd.plugin.v1.Manifest\x12@\n" +
 	"\x05Start\x12\x1e.nexusd.plugin.v1.StartRequest\x1a\x17.nexusd.plugin.v1.Empty\x128\n" +
@@ -2805,7 +3233,8 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\aInspect\x12\x1a.nexusd.plugin.v1.ToolCall\x1a\x1c.nexusd.plugin.v1.Inspection\x12A\n" +
 	"\rSharedContext\x12\x18.nexusd.plugin.v1.Caller\x1a\x16.nexusd.plugin.v1.Json\x12>\n" +
 	"\x06Invoke\x12\x1c.nexusd.plugin.v1.Invocation\x1a\x16.nexusd.plugin.v1.Json\x12N\n" +
-	"\tServeHttp\x12\x1d.nexusd.plugin.v1.HttpRequest\x1a\x1e.nexusd.plugin.v1.HttpResponse(\x010\x012\xc5\a\n" +
+	"\tServeHttp\x12\x1d.nexusd.plugin.v1.HttpRequest\x1a\x1e.nexusd.plugin.v1.HttpResponse(\x010\x01\x12C\n" +
+	"\aOnEvent\x12\x1f.nexusd.plugin.v1.EventDelivery\x1a\x17.nexusd.plugin.v1.Empty2\x9b\t\n" +
 	"\x04Host\x12<\n" +
 	"\x03Get\x12\x1c.nexusd.plugin.v1.GetRequest\x1a\x17.nexusd.plugin.v1.Entry\x12K\n" +
 	"\aGetMany\x12 .nexusd.plugin.v1.GetManyRequest\x1a\x1e.nexusd.plugin.v1.ScanResponse\x12E\n" +
@@ -2819,7 +3248,10 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x0fIssueCredential\x12#.nexusd.plugin.v1.CredentialRequest\x1a\x1c.nexusd.plugin.v1.Credential\x12T\n" +
 	"\x0fCheckCredential\x12#.nexusd.plugin.v1.CredentialRequest\x1a\x1c.nexusd.plugin.v1.Credential\x12U\n" +
 	"\x10RevokeCredential\x12#.nexusd.plugin.v1.CredentialRequest\x1a\x1c.nexusd.plugin.v1.Credential\x12X\n" +
-	"\x0fListCredentials\x12#.nexusd.plugin.v1.CredentialRequest\x1a .nexusd.plugin.v1.CredentialListB.Z,github.com/nexusd/nexusd/sdk/pluginv1b\x06proto3"
+	"\x0fListCredentials\x12#.nexusd.plugin.v1.CredentialRequest\x1a .nexusd.plugin.v1.CredentialList\x12A\n" +
+	"\aPublish\x12\x1d.nexusd.plugin.v1.Publication\x1a\x17.nexusd.plugin.v1.Empty\x12D\n" +
+	"\tSubscribe\x12\x1e.nexusd.plugin.v1.Subscription\x1a\x17.nexusd.plugin.v1.Empty\x12K\n" +
+	"\x0eListEventTypes\x12\x18.nexusd.plugin.v1.Handle\x1a\x1f.nexusd.plugin.v1.EventTypeListB.Z,github.com/nexusd/nexusd/sdk/pluginv1b\x06proto3"
 
 var (
 	file_sdk_pluginv1_plugin_proto_rawDescOnce sync.Once
@@ -2834,7 +3266,7 @@ func file_sdk_pluginv1_plugin_proto_rawDescGZIP() []byte {
 }
 
 var file_sdk_pluginv1_plugin_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_sdk_pluginv1_plugin_proto_msgTypes = make([]protoimpl.MessageInfo, 38)
+var file_sdk_pluginv1_plugin_proto_msgTypes = make([]protoimpl.MessageInfo, 46)
 var file_sdk_pluginv1_plugin_proto_goTypes = []any{
 	(Access)(0),               // 0: nexusd.plugin.v1.Access
 	(Operation_Kind)(0),       // 1: nexusd.plugin.v1.Operation.Kind
@@ -2875,7 +3307,15 @@ var file_sdk_pluginv1_plugin_proto_goTypes = []any{
 	(*CredentialRequest)(nil), // 36: nexusd.plugin.v1.CredentialRequest
 	(*Credential)(nil),        // 37: nexusd.plugin.v1.Credential
 	(*CredentialList)(nil),    // 38: nexusd.plugin.v1.CredentialList
-	(*HttpRequest_Head)(nil),  // 39: nexusd.plugin.v1.HttpRequest.Head
+	(*EventType)(nil),         // 39: nexusd.plugin.v1.EventType
+	(*EventTypeList)(nil),     // 40: nexusd.plugin.v1.EventTypeList
+	(*Event)(nil),             // 41: nexusd.plugin.v1.Event
+	(*EventDelivery)(nil),     // 42: nexusd.plugin.v1.EventDelivery
+	(*Publication)(nil),       // 43: nexusd.plugin.v1.Publication
+	(*Subscription)(nil),      // 44: nexusd.plugin.v1.Subscription
+	(*HttpRequest_Head)(nil),  // 45: nexusd.plugin.v1.HttpRequest.Head
+	nil,                       // 46: nexusd.plugin.v1.Event.DetailsEntry
+	nil,                       // 47: nexusd.plugin.v1.Publication.DetailsEntry
 }
 var file_sdk_pluginv1_plugin_proto_depIdxs = []int32{
 	7,  // 0: nexusd.plugin.v1.Manifest.tools:type_name -> nexusd.plugin.v1.Tool
@@ -2884,68 +3324,82 @@ var file_sdk_pluginv1_plugin_proto_depIdxs = []int32{
 	10, // 3: nexusd.plugin.v1.Manifest.pages:type_name -> nexusd.plugin.v1.Page
 	11, // 4: nexusd.plugin.v1.Manifest.permissions:type_name -> nexusd.plugin.v1.Permission
 	6,  // 5: nexusd.plugin.v1.Manifest.uses:type_name -> nexusd.plugin.v1.Uses
-	0,  // 6: nexusd.plugin.v1.Tool.access:type_name -> nexusd.plugin.v1.Access
-	12, // 7: nexusd.plugin.v1.StartRequest.caller:type_name -> nexusd.plugin.v1.Caller
-	12, // 8: nexusd.plugin.v1.ToolCall.caller:type_name -> nexusd.plugin.v1.Caller
-	12, // 9: nexusd.plugin.v1.Invocation.caller:type_name -> nexusd.plugin.v1.Caller
-	39, // 10: nexusd.plugin.v1.HttpRequest.head:type_name -> nexusd.plugin.v1.HttpRequest.Head
-	18, // 11: nexusd.plugin.v1.HttpResponse.headers:type_name -> nexusd.plugin.v1.Header
-	23, // 12: nexusd.plugin.v1.ScanResponse.entries:type_name -> nexusd.plugin.v1.Entry
-	28, // 13: nexusd.plugin.v1.Batch.operations:type_name -> nexusd.plugin.v1.Operation
-	1,  // 14: nexusd.plugin.v1.Operation.kind:type_name -> nexusd.plugin.v1.Operation.Kind
-	31, // 15: nexusd.plugin.v1.NodeList.nodes:type_name -> nexusd.plugin.v1.Node
-	37, // 16: nexusd.plugin.v1.CredentialList.credentials:type_name -> nexusd.plugin.v1.Credential
-	12, // 17: nexusd.plugin.v1.HttpRequest.Head.caller:type_name -> nexusd.plugin.v1.Caller
-	18, // 18: nexusd.plugin.v1.HttpRequest.Head.headers:type_name -> nexusd.plugin.v1.Header
-	2,  // 19: nexusd.plugin.v1.Plugin.Describe:input_type -> nexusd.plugin.v1.Empty
-	13, // 20: nexusd.plugin.v1.Plugin.Start:input_type -> nexusd.plugin.v1.StartRequest
-	12, // 21: nexusd.plugin.v1.Plugin.Run:input_type -> nexusd.plugin.v1.Caller
-	3,  // 22: nexusd.plugin.v1.Plugin.Configure:input_type -> nexusd.plugin.v1.Json
-	14, // 23: nexusd.plugin.v1.Plugin.CallTool:input_type -> nexusd.plugin.v1.ToolCall
-	14, // 24: nexusd.plugin.v1.Plugin.Inspect:input_type -> nexusd.plugin.v1.ToolCall
-	12, // 25: nexusd.plugin.v1.Plugin.SharedContext:input_type -> nexusd.plugin.v1.Caller
-	17, // 26: nexusd.plugin.v1.Plugin.Invoke:input_type -> nexusd.plugin.v1.Invocation
-	19, // 27: nexusd.plugin.v1.Plugin.ServeHttp:input_type -> nexusd.plugin.v1.HttpRequest
-	22, // 28: nexusd.plugin.v1.Host.Get:input_type -> nexusd.plugin.v1.GetRequest
-	24, // 29: nexusd.plugin.v1.Host.GetMany:input_type -> nexusd.plugin.v1.GetManyRequest
-	25, // 30: nexusd.plugin.v1.Host.Scan:input_type -> nexusd.plugin.v1.ScanRequest
-	27, // 31: nexusd.plugin.v1.Host.Apply:input_type -> nexusd.plugin.v1.Batch
-	30, // 32: nexusd.plugin.v1.Host.Audit:input_type -> nexusd.plugin.v1.AuditRequest
-	21, // 33: nexusd.plugin.v1.Host.ListNodes:input_type -> nexusd.plugin.v1.Handle
-	33, // 34: nexusd.plugin.v1.Host.CallTool:input_type -> nexusd.plugin.v1.HostToolCall
-	34, // 35: nexusd.plugin.v1.Host.RequestNode:input_type -> nexusd.plugin.v1.NodeRequest
-	35, // 36: nexusd.plugin.v1.Host.Invoke:input_type -> nexusd.plugin.v1.HostInvocation
-	36, // 37: nexusd.plugin.v1.Host.IssueCredential:input_type -> nexusd.plugin.v1.CredentialRequest
-	36, // 38: nexusd.plugin.v1.Host.CheckCredential:input_type -> nexusd.plugin.v1.CredentialRequest
-	36, // 39: nexusd.plugin.v1.Host.RevokeCredential:input_type -> nexusd.plugin.v1.CredentialRequest
-	36, // 40: nexusd.plugin.v1.Host.ListCredentials:input_type -> nexusd.plugin.v1.CredentialRequest
-	5,  // 41: nexusd.plugin.v1.Plugin.Describe:output_type -> nexusd.plugin.v1.Manifest
-	2,  // 42: nexusd.plugin.v1.Plugin.Start:output_type -> nexusd.plugin.v1.Empty
-	2,  // 43: nexusd.plugin.v1.Plugin.Run:output_type -> nexusd.plugin.v1.Empty
-	2,  // 44: nexusd.plugin.v1.Plugin.Configure:output_type -> nexusd.plugin.v1.Empty
-	15, // 45: nexusd.plugin.v1.Plugin.CallTool:output_type -> nexusd.plugin.v1.ToolEvent
-	16, // 46: nexusd.plugin.v1.Plugin.Inspect:output_type -> nexusd.plugin.v1.Inspection
-	3,  // 47: nexusd.plugin.v1.Plugin.SharedContext:output_type -> nexusd.plugin.v1.Json
-	3,  // 48: nexusd.plugin.v1.Plugin.Invoke:output_type -> nexusd.plugin.v1.Json
-	20, // 49: nexusd.plugin.v1.Plugin.ServeHttp:output_type -> nexusd.plugin.v1.HttpResponse
-	23, // 50: nexusd.plugin.v1.Host.Get:output_type -> nexusd.plugin.v1.Entry
-	26, // 51: nexusd.plugin.v1.Host.GetMany:output_type -> nexusd.plugin.v1.ScanResponse
-	26, // 52: nexusd.plugin.v1.Host.Scan:output_type -> nexusd.plugin.v1.ScanResponse
-	29, // 53: nexusd.plugin.v1.Host.Apply:output_type -> nexusd.plugin.v1.Applied
-	2,  // 54: nexusd.plugin.v1.Host.Audit:output_type -> nexusd.plugin.v1.Empty
-	32, // 55: nexusd.plugin.v1.Host.ListNodes:output_type -> nexusd.plugin.v1.NodeList
-	3,  // 56: nexusd.plugin.v1.Host.CallTool:output_type -> nexusd.plugin.v1.Json
-	3,  // 57: nexusd.plugin.v1.Host.RequestNode:output_type -> nexusd.plugin.v1.Json
-	3,  // 58: nexusd.plugin.v1.Host.Invoke:output_type -> nexusd.plugin.v1.Json
-	37, // 59: nexusd.plugin.v1.Host.IssueCredential:output_type -> nexusd.plugin.v1.Credential
-	37, // 60: nexusd.plugin.v1.Host.CheckCredential:output_type -> nexusd.plugin.v1.Credential
-	37, // 61: nexusd.plugin.v1.Host.RevokeCredential:output_type -> nexusd.plugin.v1.Credential
-	38, // 62: nexusd.plugin.v1.Host.ListCredentials:output_type -> nexusd.plugin.v1.CredentialList
-	41, // [41:63] is the sub-list for method output_type
-	19, // [19:41] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	39, // 6: nexusd.plugin.v1.Manifest.event_types:type_name -> nexusd.plugin.v1.EventType
+	0,  // 7: nexusd.plugin.v1.Tool.access:type_name -> nexusd.plugin.v1.Access
+	12, // 8: nexusd.plugin.v1.StartRequest.caller:type_name -> nexusd.plugin.v1.Caller
+	12, // 9: nexusd.plugin.v1.ToolCall.caller:type_name -> nexusd.plugin.v1.Caller
+	12, // 10: nexusd.plugin.v1.Invocation.caller:type_name -> nexusd.plugin.v1.Caller
+	45, // 11: nexusd.plugin.v1.HttpRequest.head:type_name -> nexusd.plugin.v1.HttpRequest.Head
+	18, // 12: nexusd.plugin.v1.HttpResponse.headers:type_name -> nexusd.plugin.v1.Header
+	23, // 13: nexusd.plugin.v1.ScanResponse.entries:type_name -> nexusd.plugin.v1.Entry
+	28, // 14: nexusd.plugin.v1.Batch.operations:type_name -> nexusd.plugin.v1.Operation
+	1,  // 15: nexusd.plugin.v1.Operation.kind:type_name -> nexusd.plugin.v1.Operation.Kind
+	31, // 16: nexusd.plugin.v1.NodeList.nodes:type_name -> nexusd.plugin.v1.Node
+	37, // 17: nexusd.plugin.v1.CredentialList.credentials:type_name -> nexusd.plugin.v1.Credential
+	39, // 18: nexusd.plugin.v1.EventTypeList.types:type_name -> nexusd.plugin.v1.EventType
+	46, // 19: nexusd.plugin.v1.Event.details:type_name -> nexusd.plugin.v1.Event.DetailsEntry
+	12, // 20: nexusd.plugin.v1.EventDelivery.caller:type_name -> nexusd.plugin.v1.Caller
+	41, // 21: nexusd.plugin.v1.EventDelivery.event:type_name -> nexusd.plugin.v1.Event
+	47, // 22: nexusd.plugin.v1.Publication.details:type_name -> nexusd.plugin.v1.Publication.DetailsEntry
+	12, // 23: nexusd.plugin.v1.HttpRequest.Head.caller:type_name -> nexusd.plugin.v1.Caller
+	18, // 24: nexusd.plugin.v1.HttpRequest.Head.headers:type_name -> nexusd.plugin.v1.Header
+	2,  // 25: nexusd.plugin.v1.Plugin.Describe:input_type -> nexusd.plugin.v1.Empty
+	13, // 26: nexusd.plugin.v1.Plugin.Start:input_type -> nexusd.plugin.v1.StartRequest
+	12, // 27: nexusd.plugin.v1.Plugin.Run:input_type -> nexusd.plugin.v1.Caller
+	3,  // 28: nexusd.plugin.v1.Plugin.Configure:input_type -> nexusd.plugin.v1.Json
+	14, // 29: nexusd.plugin.v1.Plugin.CallTool:input_type -> nexusd.plugin.v1.ToolCall
+	14, // 30: nexusd.plugin.v1.Plugin.Inspect:input_type -> nexusd.plugin.v1.ToolCall
+	12, // 31: nexusd.plugin.v1.Plugin.SharedContext:input_type -> nexusd.plugin.v1.Caller
+	17, // 32: nexusd.plugin.v1.Plugin.Invoke:input_type -> nexusd.plugin.v1.Invocation
+	19, // 33: nexusd.plugin.v1.Plugin.ServeHttp:input_type -> nexusd.plugin.v1.HttpRequest
+	42, // 34: nexusd.plugin.v1.Plugin.OnEvent:input_type -> nexusd.plugin.v1.EventDelivery
+	22, // 35: nexusd.plugin.v1.Host.Get:input_type -> nexusd.plugin.v1.GetRequest
+	24, // 36: nexusd.plugin.v1.Host.GetMany:input_type -> nexusd.plugin.v1.GetManyRequest
+	25, // 37: nexusd.plugin.v1.Host.Scan:input_type -> nexusd.plugin.v1.ScanRequest
+	27, // 38: nexusd.plugin.v1.Host.Apply:input_type -> nexusd.plugin.v1.Batch
+	30, // 39: nexusd.plugin.v1.Host.Audit:input_type -> nexusd.plugin.v1.AuditRequest
+	21, // 40: nexusd.plugin.v1.Host.ListNodes:input_type -> nexusd.plugin.v1.Handle
+	33, // 41: nexusd.plugin.v1.Host.CallTool:input_type -> nexusd.plugin.v1.HostToolCall
+	34, // 42: nexusd.plugin.v1.Host.RequestNode:input_type -> nexusd.plugin.v1.NodeRequest
+	35, // 43: nexusd.plugin.v1.Host.Invoke:input_type -> nexusd.plugin.v1.HostInvocation
+	36, // 44: nexusd.plugin.v1.Host.IssueCredential:input_type -> nexusd.plugin.v1.CredentialRequest
+	36, // 45: nexusd.plugin.v1.Host.CheckCredential:input_type -> nexusd.plugin.v1.CredentialRequest
+	36, // 46: nexusd.plugin.v1.Host.RevokeCredential:input_type -> nexusd.plugin.v1.CredentialRequest
+	36, // 47: nexusd.plugin.v1.Host.ListCredentials:input_type -> nexusd.plugin.v1.CredentialRequest
+	43, // 48: nexusd.plugin.v1.Host.Publish:input_type -> nexusd.plugin.v1.Publication
+	44, // 49: nexusd.plugin.v1.Host.Subscribe:input_type -> nexusd.plugin.v1.Subscription
+	21, // 50: nexusd.plugin.v1.Host.ListEventTypes:input_type -> nexusd.plugin.v1.Handle
+	5,  // 51: nexusd.plugin.v1.Plugin.Describe:output_type -> nexusd.plugin.v1.Manifest
+	2,  // 52: nexusd.plugin.v1.Plugin.Start:output_type -> nexusd.plugin.v1.Empty
+	2,  // 53: nexusd.plugin.v1.Plugin.Run:output_type -> nexusd.plugin.v1.Empty
+	2,  // 54: nexusd.plugin.v1.Plugin.Configure:output_type -> nexusd.plugin.v1.Empty
+	15, // 55: nexusd.plugin.v1.Plugin.CallTool:output_type -> nexusd.plugin.v1.ToolEvent
+	16, // 56: nexusd.plugin.v1.Plugin.Inspect:output_type -> nexusd.plugin.v1.Inspection
+	3,  // 57: nexusd.plugin.v1.Plugin.SharedContext:output_type -> nexusd.plugin.v1.Json
+	3,  // 58: nexusd.plugin.v1.Plugin.Invoke:output_type -> nexusd.plugin.v1.Json
+	20, // 59: nexusd.plugin.v1.Plugin.ServeHttp:output_type -> nexusd.plugin.v1.HttpResponse
+	2,  // 60: nexusd.plugin.v1.Plugin.OnEvent:output_type -> nexusd.plugin.v1.Empty
+	23, // 61: nexusd.plugin.v1.Host.Get:output_type -> nexusd.plugin.v1.Entry
+	26, // 62: nexusd.plugin.v1.Host.GetMany:output_type -> nexusd.plugin.v1.ScanResponse
+	26, // 63: nexusd.plugin.v1.Host.Scan:output_type -> nexusd.plugin.v1.ScanResponse
+	29, // 64: nexusd.plugin.v1.Host.Apply:output_type -> nexusd.plugin.v1.Applied
+	2,  // 65: nexusd.plugin.v1.Host.Audit:output_type -> nexusd.plugin.v1.Empty
+	32, // 66: nexusd.plugin.v1.Host.ListNodes:output_type -> nexusd.plugin.v1.NodeList
+	3,  // 67: nexusd.plugin.v1.Host.CallTool:output_type -> nexusd.plugin.v1.Json
+	3,  // 68: nexusd.plugin.v1.Host.RequestNode:output_type -> nexusd.plugin.v1.Json
+	3,  // 69: nexusd.plugin.v1.Host.Invoke:output_type -> nexusd.plugin.v1.Json
+	37, // 70: nexusd.plugin.v1.Host.IssueCredential:output_type -> nexusd.plugin.v1.Credential
+	37, // 71: nexusd.plugin.v1.Host.CheckCredential:output_type -> nexusd.plugin.v1.Credential
+	37, // 72: nexusd.plugin.v1.Host.RevokeCredential:output_type -> nexusd.plugin.v1.Credential
+	38, // 73: nexusd.plugin.v1.Host.ListCredentials:output_type -> nexusd.plugin.v1.CredentialList
+	2,  // 74: nexusd.plugin.v1.Host.Publish:output_type -> nexusd.plugin.v1.Empty
+	2,  // 75: nexusd.plugin.v1.Host.Subscribe:output_type -> nexusd.plugin.v1.Empty
+	40, // 76: nexusd.plugin.v1.Host.ListEventTypes:output_type -> nexusd.plugin.v1.EventTypeList
+	51, // [51:77] is the sub-list for method output_type
+	25, // [25:51] is the sub-list for method input_type
+	25, // [25:25] is the sub-list for extension type_name
+	25, // [25:25] is the sub-list for extension extendee
+	0,  // [0:25] is the sub-list for field type_name
 }
 
 func init() { file_sdk_pluginv1_plugin_proto_init() }
@@ -2964,7 +3418,7 @@ func file_sdk_pluginv1_plugin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sdk_pluginv1_plugin_proto_rawDesc), len(file_sdk_pluginv1_plugin_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   38,
+			NumMessages:   46,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

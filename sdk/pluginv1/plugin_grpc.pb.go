@@ -34,6 +34,7 @@ const (
 	Plugin_SharedContext_FullMethodName = "/nexusd.plugin.v1.Plugin/SharedContext"
 	Plugin_Invoke_FullMethodName        = "/nexusd.plugin.v1.Plugin/Invoke"
 	Plugin_ServeHttp_FullMethodName     = "/nexusd.plugin.v1.Plugin/ServeHttp"
+	Plugin_OnEvent_FullMethodName       = "/nexusd.plugin.v1.Plugin/OnEvent"
 )
 
 // PluginClient is the client API for Plugin service.
@@ -59,6 +60,8 @@ type PluginClient interface {
 	Invoke(ctx context.Context, in *Invocation, opts ...grpc.CallOption) (*Json, error)
 	// ServeHttp takes a head and then body parts, and answers likewise.
 	ServeHttp(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[HttpRequest, HttpResponse], error)
+	// OnEvent gets the events that Uses names, one at a time and in order. After a failure, the event comes again.
+	OnEvent(ctx context.Context, in *EventDelivery, opts ...grpc.CallOption) (*Empty, error)
 }
 
 type pluginClient struct {
@@ -171,6 +174,16 @@ func (c *pluginClient) ServeHttp(ctx context.Context, opts ...grpc.CallOption) (
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Plugin_ServeHttpClient = grpc.BidiStreamingClient[HttpRequest, HttpResponse]
 
+func (c *pluginClient) OnEvent(ctx context.Context, in *EventDelivery, opts ...grpc.CallOption) (*Empty, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Empty)
+	err := c.cc.Invoke(ctx, Plugin_OnEvent_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // PluginServer is the server API for Plugin service.
 // All implementations must embed UnimplementedPluginServer
 // for forward compatibility.
@@ -194,6 +207,8 @@ type PluginServer interface {
 	Invoke(context.Context, *Invocation) (*Json, error)
 	// ServeHttp takes a head and then body parts, and answers likewise.
 	ServeHttp(grpc.BidiStreamingServer[HttpRequest, HttpResponse]) error
+	// OnEvent gets the events that Uses names, one at a time and in order. After a failure, the event comes again.
+	OnEvent(context.Context, *EventDelivery) (*Empty, error)
 	mustEmbedUnimplementedPluginServer()
 }
 
@@ -230,6 +245,9 @@ func (UnimplementedPluginServer) Invoke(context.Context, *Invocation) (*Json, er
 }
 func (UnimplementedPluginServer) ServeHttp(grpc.BidiStreamingServer[HttpRequest, HttpResponse]) error {
 	return status.Error(codes.Unimplemented, "method ServeHttp not implemented")
+}
+func (UnimplementedPluginServer) OnEvent(context.Context, *EventDelivery) (*Empty, error) {
+	return nil, status.Error(codes.Unimplemented, "method OnEvent not implemented")
 }
 func (UnimplementedPluginServer) mustEmbedUnimplementedPluginServer() {}
 func (UnimplementedPluginServer) testEmbeddedByValue()                {}
@@ -396,6 +414,24 @@ func _Plugin_ServeHttp_Handler(srv interface{}, stream grpc.ServerStream) error 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Plugin_ServeHttpServer = grpc.BidiStreamingServer[HttpRequest, HttpResponse]
 
+func _Plugin_OnEvent_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(EventDelivery)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PluginServer).OnEvent(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Plugin_OnEvent_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PluginServer).OnEvent(ctx, req.(*EventDelivery))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // Plugin_ServiceDesc is the grpc.ServiceDesc for Plugin service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -431,6 +467,10 @@ var Plugin_ServiceDesc = grpc.ServiceDesc{
 			MethodName: "Invoke",
 			Handler:    _Plugin_Invoke_Handler,
 		},
+		{
+			MethodName: "OnEvent",
+			Handler:    _Plugin_OnEvent_Handler,
+		},
 	},
 	Streams: []grpc.StreamDesc{
 		{
@@ -462,6 +502,9 @@ const (
 	Host_CheckCredential_FullMethodName  = "/nexusd.plugin.v1.Host/CheckCredential"
 	Host_RevokeCredential_FullMethodName = "/nexusd.plugin.v1.Host/RevokeCredential"
 	Host_ListCredentials_FullMethodName  = "/nexusd.plugin.v1.Host/ListCredentials"
+	Host_Publish_FullMethodName          = "/nexusd.plugin.v1.Host/Publish"
+	Host_Subscribe_FullMethodName        = "/nexusd.plugin.v1.Host/Subscribe"
+	Host_ListEventTypes_FullMethodName   = "/nexusd.plugin.v1.Host/ListEventTypes"
 )
 
 // HostClient is the client API for Host service.
@@ -487,6 +530,12 @@ type HostClient interface {
 	CheckCredential(ctx context.Context, in *CredentialRequest, opts ...grpc.CallOption) (*Credential, error)
 	RevokeCredential(ctx context.Context, in *CredentialRequest, opts ...grpc.CallOption) (*Credential, error)
 	ListCredentials(ctx context.Context, in *CredentialRequest, opts ...grpc.CallOption) (*CredentialList, error)
+	// Publish does not wait for the plugins that listen.
+	Publish(ctx context.Context, in *Publication, opts ...grpc.CallOption) (*Empty, error)
+	// Subscribe narrows the events that Uses names, until the next Subscribe or the end of the process.
+	Subscribe(ctx context.Context, in *Subscription, opts ...grpc.CallOption) (*Empty, error)
+	// ListEventTypes returns, by their full names, the types that Uses names.
+	ListEventTypes(ctx context.Context, in *Handle, opts ...grpc.CallOption) (*EventTypeList, error)
 }
 
 type hostClient struct {
@@ -627,6 +676,36 @@ func (c *hostClient) ListCredentials(ctx context.Context, in *CredentialRequest,
 	return out, nil
 }
 
+func (c *hostClient) Publish(ctx context.Context, in *Publication, opts ...grpc.CallOption) (*Empty, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Empty)
+	err := c.cc.Invoke(ctx, Host_Publish_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *hostClient) Subscribe(ctx context.Context, in *Subscription, opts ...grpc.CallOption) (*Empty, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Empty)
+	err := c.cc.Invoke(ctx, Host_Subscribe_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *hostClient) ListEventTypes(ctx context.Context, in *Handle, opts ...grpc.CallOption) (*EventTypeList, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(EventTypeList)
+	err := c.cc.Invoke(ctx, Host_ListEventTypes_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // HostServer is the server API for Host service.
 // All implementations must embed UnimplementedHostServer
 // for forward compatibility.
@@ -650,6 +729,12 @@ type HostServer interface {
 	CheckCredential(context.Context, *CredentialRequest) (*Credential, error)
 	RevokeCredential(context.Context, *CredentialRequest) (*Credential, error)
 	ListCredentials(context.Context, *CredentialRequest) (*CredentialList, error)
+	// Publish does not wait for the plugins that listen.
+	Publish(context.Context, *Publication) (*Empty, error)
+	// Subscribe narrows the events that Uses names, until the next Subscribe or the end of the process.
+	Subscribe(context.Context, *Subscription) (*Empty, error)
+	// ListEventTypes returns, by their full names, the types that Uses names.
+	ListEventTypes(context.Context, *Handle) (*EventTypeList, error)
 	mustEmbedUnimplementedHostServer()
 }
 
@@ -698,6 +783,15 @@ func (UnimplementedHostServer) RevokeCredential(context.Context, *CredentialRequ
 }
 func (UnimplementedHostServer) ListCredentials(context.Context, *CredentialRequest) (*CredentialList, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListCredentials not implemented")
+}
+func (UnimplementedHostServer) Publish(context.Context, *Publication) (*Empty, error) {
+	return nil, status.Error(codes.Unimplemented, "method Publish not implemented")
+}
+func (UnimplementedHostServer) Subscribe(context.Context, *Subscription) (*Empty, error) {
+	return nil, status.Error(codes.Unimplemented, "method Subscribe not implemented")
+}
+func (UnimplementedHostServer) ListEventTypes(context.Context, *Handle) (*EventTypeList, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListEventTypes not implemented")
 }
 func (UnimplementedHostServer) mustEmbedUnimplementedHostServer() {}
 func (UnimplementedHostServer) testEmbeddedByValue()              {}
@@ -954,6 +1048,60 @@ func _Host_ListCredentials_Handler(srv interface{}, ctx context.Context, dec fun
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Host_Publish_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Publication)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(HostServer).Publish(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Host_Publish_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(HostServer).Publish(ctx, req.(*Publication))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Host_Subscribe_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Subscription)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(HostServer).Subscribe(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Host_Subscribe_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(HostServer).Subscribe(ctx, req.(*Subscription))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Host_ListEventTypes_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Handle)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(HostServer).ListEventTypes(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Host_ListEventTypes_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(HostServer).ListEventTypes(ctx, req.(*Handle))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // Host_ServiceDesc is the grpc.ServiceDesc for Host service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -1012,6 +1160,18 @@ var Host_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListCredentials",
 			Handler:    _Host_ListCredentials_Handler,
+		},
+		{
+			MethodName: "Publish",
+			Handler:    _Host_Publish_Handler,
+		},
+		{
+			MethodName: "Subscribe",
+			Handler:    _Host_Subscribe_Handler,
+		},
+		{
+			MethodName: "ListEventTypes",
+			Handler:    _Host_ListEventTypes_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

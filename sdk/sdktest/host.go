@@ -49,6 +49,8 @@ type Host struct {
 	plugins map[string]*installed
 	nodes   []Node
 	audit   []string
+
+	published []sdk.Event
 }
 
 type installed struct {
@@ -160,6 +162,7 @@ func (h *Host) Install(plugin *sdk.Plugin) (err error) {
 			h.t.Errorf("Run of %s: %v", p.GetName(), err)
 		}
 	})
+	workers.Go(func() { p.DeliverEvents(ctx, func(err error) { h.t.Logf("OnEvent of %s: %v", p.GetName(), err) }) })
 	return nil
 }
 

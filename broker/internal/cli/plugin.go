@@ -76,6 +76,10 @@ func printInstalled(c *Context, plugin pluginhost.Info) {
 	}
 	add("Calls tools", plugin.Uses.GetTools()...)
 	add("Calls plugins", plugin.Uses.GetPlugins()...)
+	add("Hears events", plugin.Uses.GetEvents()...)
+	for _, event := range plugin.Events {
+		add("Publishes", event.GetName()+": "+event.GetDescription())
+	}
 	c.Table(rows)
 }
 

@@ -136,6 +136,12 @@ func (n *Node) DeviceID() string { return n.stored.Load().DeviceID }
 // Offer returns the node's tools. They stay while it is offline.
 func (n *Node) Offer() *Offer { return n.offer.Load() }
 
+// HasLinked reports whether the node has ever said what it is.
+func (n *Node) HasLinked() bool {
+	offer := n.Offer()
+	return offer.Version != "" || offer.OS != "" || len(offer.Servers) > 0
+}
+
 // Expected reports whether the node's last link ended without a goodbye.
 func (n *Node) Expected() bool { return n.stored.Load().Expected }
 

@@ -162,8 +162,8 @@ func checkCertificate(e Edge) diag.Finding {
 	return finding
 }
 
-// diskMargin is how far above the threshold a warning starts.
-const diskMargin = 1 << 30
+// DiskMargin is how far above the threshold a warning starts.
+const DiskMargin = 1 << 30
 
 func checkDisk(dataDir string) diag.Finding {
 	space, err := badger.MeasureSpace(dataDir)
@@ -184,7 +184,7 @@ func checkFreeSpace(dataDir string, free, threshold int64) diag.Finding {
 	switch {
 	case free < threshold:
 		return diskCheck.Failed(fix, "Only %s is free under %s, and new data needs %s.", has, dataDir, needs)
-	case free < threshold+diskMargin:
+	case free < threshold+DiskMargin:
 		return diskCheck.Warned(fix, "%s is free under %s. New data needs %s.", has, dataDir, needs)
 	}
 	return diskCheck.Passed("%s is free under %s.", has, dataDir)

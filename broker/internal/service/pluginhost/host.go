@@ -21,6 +21,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/event"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
@@ -42,6 +43,7 @@ type Options struct {
 	Fleet              *fleet.Fleet
 	Calls              *call.Pipeline
 	Audit              *audit.Log
+	Events             *event.Bus
 	Log                zerolog.Logger
 	// ServeMCP serves a plugin's own MCP endpoint.
 	ServeMCP func(w http.ResponseWriter, r *http.Request, caller *authn.Principal, endpoint string)
@@ -237,6 +239,8 @@ type Info struct {
 	Pages       []*pb.Page       `json:"pages"`
 	Permissions []*pb.Permission `json:"permissions"`
 	Uses        *pb.Uses         `json:"uses"`
+	// Events are those that it publishes.
+	Events []*pb.EventType `json:"events"`
 }
 
 // List describes the plugins, by name.
@@ -265,7 +269,7 @@ func (p *plugin) info() Info {
 		Name: p.name, Version: v.GetVersion(), Description: v.GetDescription(), Bundled: v.bundled != nil,
 		SHA256: v.sha256, Tools: []string{}, Uses: v.GetUses(),
 		Routes: orEmpty(v.GetRoutes()), Endpoints: orEmpty(v.GetEndpoints()), Pages: orEmpty(v.GetPages()),
-		Permissions: v.allPermissions(),
+		Permissions: v.allPermissions(), Events: orEmpty(v.PublishedTypes()),
 	}
 	for _, tool := range v.GetTools() {
 		info.Tools = append(info.Tools, tool.GetName())

@@ -207,7 +207,9 @@ func (p *plugin) save(v *version, entry audit.Record, migration func(hostcore.Tx
 
 // activate makes v the version whose tools and routes the broker offers.
 func (p *plugin) activate(v *version) {
+	p.accepting.Lock()
 	p.update(func() { p.version.Store(v) })
+	p.accepting.Unlock()
 	plugins := maps.Clone(*p.host.plugins.Load())
 	plugins[p.name] = p
 	p.host.publish(plugins)

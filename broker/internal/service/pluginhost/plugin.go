@@ -44,6 +44,8 @@ type plugin struct {
 	started atomic.Bool
 	// configuring keeps a start and a change of settings apart.
 	configuring sync.Mutex
+	// accepting keeps events from being stored once the plugin is disabled, since its data may be purged next.
+	accepting sync.Mutex
 	// calls and requests are open at the plugin; outbound are its own calls, by the caller that they are for.
 	calls, requests, outbound openRequests
 
@@ -98,7 +100,7 @@ func (p *plugin) supervise() {
 				process, err = p.startInstalled(ctx)
 			}
 			if err == nil {
-				err = process.watch(ctx)
+				err = process.watch(ctx, p.log)
 			}
 			if ctx.Err() != nil || !clock.Sleep(ctx, p.failed(process, err)) {
 				return

@@ -161,12 +161,17 @@ func (pr *process) start(ctx context.Context, p *plugin, d *hostcore.Declaration
 	return nil
 }
 
-// watch runs the plugin's background work, until ctx ends or the process is gone. That work
-// ends as soon as the broker begins to stop, which tells the plugin to answer its long-polls.
-func (pr *process) watch(ctx context.Context) error {
+// watch runs the plugin's background work and delivers its events, until ctx ends or the process is gone.
+// That work ends as soon as the broker begins to stop, which tells the plugin to answer its long-polls.
+func (pr *process) watch(ctx context.Context, log zerolog.Logger) error {
+	var delivering sync.WaitGroup
+	defer delivering.Wait()
 	running, stop := context.WithCancel(ctx)
 	defer stop()
 	defer context.AfterFunc(pr.host.longRequests, stop)()
+	delivering.Go(func() {
+		pr.instance.DeliverEvents(running, func(err error) { log.Warn().Err(err).Msg("plugin did not take an event") })
+	})
 	if err := pr.instance.Run(running); err != nil && running.Err() == nil {
 		return pr.fail(fmt.Errorf("its background work failed: %w", err))
 	}

@@ -79,6 +79,7 @@ func Attach(p *sdk.Plugin, now func() time.Time) *Service {
 		s.presence.wake(agents)
 		return struct{}{}, nil
 	})
+	p.AddEventType(messageEvent, "A live agent has written to you, or in a group.")
 	p.Run = s.run
 	return s
 }

@@ -102,6 +102,7 @@ func (s *Service) Send(ctx context.Context, from Member, d Draft) (receipt Recei
 	}
 	// A repeat of what was sent is answered as such, even if it would be refused by now.
 	leak := checkForSecrets(ctx, from, d.Text)
+	var kind Kind
 	err = s.transact(ctx, func(c *change) error {
 		t, err := threadFor(ctx, from, d)
 		if err != nil {
@@ -117,10 +118,26 @@ func (s *Service) Send(ctx context.Context, from Member, d Draft) (receipt Recei
 		if leak != nil {
 			return leak
 		}
-		receipt = Receipt{ID: m.ID, Thread: t.ID}
+		receipt, kind = Receipt{ID: m.ID, Thread: t.ID}, t.Kind
 		return s.post(ctx, c, t, m)
 	})
+	if err == nil && !receipt.Duplicate && from != Owner() && kind != Pair {
+		announce(ctx, from, receipt)
+	}
 	return receipt, err
+}
+
+const messageEvent = "message"
+
+// announce says that there is a message for the owner, and nothing of its text. The message stands even if that fails.
+func announce(ctx context.Context, from Member, receipt Receipt) {
+	err := sdk.Publish(ctx, messageEvent, sdk.EventContent{
+		Text: fmt.Sprintf("The agent %q has sent a message.", from.Name), Path: "/live/chat/" + receipt.Thread,
+		Details: map[string]string{"agent": from.Name, "thread": receipt.Thread, "id": fmt.Sprint(receipt.ID)},
+	})
+	if err != nil && ctx.Err() == nil {
+		sdk.Log(ctx).Warn("cannot publish the event of a message", "error", err)
+	}
 }
 
 func threadFor(ctx context.Context, from Member, d Draft) (threadRecord, error) {
