@@ -8,6 +8,7 @@ import (
 	"github.com/nexusd/nexusd/plugins/evolution"
 	"github.com/nexusd/nexusd/plugins/live"
 	"github.com/nexusd/nexusd/plugins/notes"
+	"github.com/nexusd/nexusd/plugins/notify"
 	"github.com/nexusd/nexusd/plugins/recall"
 	"github.com/nexusd/nexusd/plugins/vector"
 	"github.com/nexusd/nexusd/plugins/workflow"
@@ -18,7 +19,9 @@ import (
 var version string
 
 func plugins() []*sdk.Plugin {
-	return []*sdk.Plugin{recall.New(), vector.New(), workflow.New(), notes.New(), evolution.New(), live.New()}
+	return []*sdk.Plugin{
+		recall.New(), vector.New(), workflow.New(), notes.New(), evolution.New(), live.New(), notify.New(),
+	}
 }
 
 func main() {

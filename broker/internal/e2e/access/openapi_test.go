@@ -18,6 +18,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
@@ -138,6 +139,8 @@ func TestTheAPIDescriptionIsTrue(t *testing.T) {
 		`POST /v1/recall/purge < {"path":"recall/a.md"}`,
 		`POST /v1/notes/import < {"path":"notes/a.md","content":"IyBB"}`,
 		`POST /v1/notes/identity`, `POST /v1/notes/export`, `POST /v1/evolution/test`,
+		`POST /v1/notify/receivers < {"name":"x","webhook":"`+mock.NewReceiver(t).URL+`","events":["disk.low"]}`,
+		`POST /v1/notify/receivers/{receiver}/test`,
 		`POST /v1/agents < {"name":"bot"}`, `POST /v1/agents < {"name":"peer"}`,
 		`PUT /v1/vault/{name} < {"value":"v"}`, `POST /v1/chat/threads < {"name":"x","agents":["bot","peer"]}`,
 		`POST /v1/chat/messages < {"thread":"x","text":"hello"}`, `POST /v1/chat/threads/{thread}/read < {"through":1}`,
@@ -149,5 +152,6 @@ func TestTheAPIDescriptionIsTrue(t *testing.T) {
 		}
 	}
 	check.Equal(t, "most reads succeed", read >= 15, true)
+	tryAll(`DELETE /v1/notify/receivers/{receiver}`)
 	tryAll(`DELETE /v1/nodes/{node}/mcp/{server}`, `DELETE /v1/tokens/{token}`, `DELETE /v1/nodes/{node}`)
 }

@@ -218,7 +218,7 @@ func TestEachCredentialOpensOnlyItsOwnRoutes(t *testing.T) {
 // bundledRules say who may call the bundled plugins' routes. The first that matches a pattern counts.
 var bundledRules = []struct{ pattern, callers string }{
 	{`POST /v1/recall/(import|export|purge)`, "owner"},
-	{`[A-Z]+ /v1/(vector|notes|workflow/import|evolution)(/.*)?`, "owner"},
+	{`[A-Z]+ /v1/(vector|notes|notify|workflow/import|evolution)(/.*)?`, "owner"},
 	{
 		`(GET|POST) /v1/recall|(GET|DELETE) /v1/recall/\{path\.\.\.\}|POST /v1/recall/(search|preview|context-index)`,
 		"node",

@@ -212,7 +212,7 @@ func TestBundledPluginsAreProcessesAndCannotBeReplaced(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
 	pids := map[int]bool{d.Process.Pid: true}
-	for _, name := range []string{"recall", "vector", "workflow", "notes", "evolution", "live"} {
+	for _, name := range []string{"recall", "vector", "workflow", "notes", "evolution", "live", "notify"} {
 		p := d.Plugin(name)
 		check.Equal(t, name, p.State == "running" && p.Bundled && !pids[p.PID], true)
 		pids[p.PID] = true

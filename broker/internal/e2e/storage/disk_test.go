@@ -15,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
@@ -155,4 +156,14 @@ func TestAWhollyFullDiskKillsNothingAndLosesNothing(t *testing.T) {
 	leaveFree(d.Machine, plenty)
 	d.StartBroker()
 	check.Equal(t, "the journal", strings.Join(strings.Fields(d.RecallRead(testbed.Journal)), " "), "Before. After.")
+}
+
+func TestTheOwnerHearsOfADiskThatIsTooFullToStoreTheNotice(t *testing.T) {
+	t.Parallel()
+	d := newDaemonOnSmallDisk(t)
+	hook := mock.NewReceiver(t)
+	d.Sh("nexusd notify add ops --event disk.low --webhook " + hook.URL)
+	hook.Await(`"level":"low"`)
+	leaveFree(d.Machine, nearlyFull)
+	hook.Await("new data is refused")
 }

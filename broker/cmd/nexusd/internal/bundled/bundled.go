@@ -18,7 +18,7 @@ import (
 func Commands() []*cobra.Command {
 	return []*cobra.Command{
 		recallCommand(), vectorCommand(), notesCommand(), evolutionCommand(),
-		agentCommand(), chatCommand(), vaultCommand(),
+		agentCommand(), chatCommand(), vaultCommand(), notifyCommand(),
 		cliutil.Group("import", "Bring in the data of another broker", nexusdock.Command()),
 	}
 }
@@ -28,6 +28,8 @@ func Completions() cli.Completions {
 	agents := cli.Names(routes.ListAgents, "agents")
 	return cli.Completions{
 		"AGENT": agents, "--agent": agents, "--add-agent": agents, "KEY": cli.Names(routes.ListVault, "entries"),
+		"RECEIVER": cli.Names(routes.ListReceivers, "receivers"),
+		"--event":  cli.Names(routes.ListReceivers, "event_types"),
 		"THREAD": func(c *cli.Context) []string { // an agent has no thread before the first message
 			names := append(cli.Names(routes.ListThreads, "threads")(c), agents(c)...)
 			slices.Sort(names)
@@ -36,7 +38,7 @@ func Completions() cli.Completions {
 	}
 }
 
-// printTest prints the result of a plugin's test of its model service, and fails if the test did.
+// printTest prints the result of a plugin's test of an outside service, and fails if the test did.
 func printTest(c *cli.Context, result any, ok bool, failure, success string) error {
 	if !ok {
 		return cmp.Or(c.Print(result, func() {}), errors.New(failure))

@@ -8,6 +8,7 @@ import (
 	"github.com/nexusd/nexusd/plugins/evolution"
 	"github.com/nexusd/nexusd/plugins/live"
 	"github.com/nexusd/nexusd/plugins/notes"
+	"github.com/nexusd/nexusd/plugins/notify"
 	"github.com/nexusd/nexusd/plugins/recall"
 	"github.com/nexusd/nexusd/plugins/vector"
 	"github.com/nexusd/nexusd/plugins/workflow"
@@ -21,6 +22,7 @@ func Operations() api.Routes {
 			ListAgents, CreateAgent, RekeyAgent, RevokeAgent, ListVault, SetVaultEntry, RemoveVaultEntry,
 			ListThreads, CreateGroup, GetThread, DeleteThread, ListMessages, MarkRead, SendMessage, AwaitChatChange,
 		},
+		"notify":   {ListReceivers, AddReceiver, TestReceiver, RemoveReceiver},
 		"recall":   {ImportDocuments, ExportDocuments, PurgeDocuments},
 		"vector":   {GetVectorStatus, TestEmbeddings, RebuildVectors},
 		"workflow": {ImportTemplate},
@@ -178,5 +180,24 @@ var (
 			{Name: "version", Description: "That of an earlier answer."},
 			{Name: "wait", Type: "number", Description: "Seconds."},
 		},
+	}
+)
+
+// The routes of notify.
+var (
+	ListReceivers = api.Route[api.None, notify.ReceiverList]{
+		Pattern: "GET " + notify.ReceiversPath, ID: "listReceivers",
+		Summary: "List the receivers, without their URLs, and the types of event",
+	}
+	AddReceiver = api.Route[notify.NewReceiver, notify.AddedReceiver]{
+		Pattern: "POST " + notify.ReceiversPath, ID: "addReceiver",
+		Summary: "Add a receiver; a webhook's secret is shown only now", Required: []string{"name"},
+	}
+	TestReceiver = api.Route[api.None, notify.TestResult]{
+		Pattern: "POST " + notify.ReceiversPath + "/{receiver}/test", ID: "testReceiver", Summary: "Send a test notice",
+	}
+	RemoveReceiver = api.Route[api.None, notify.Receiver]{
+		Pattern: "DELETE " + notify.ReceiversPath + "/{receiver}", ID: "removeReceiver",
+		Summary: "Delete a receiver, by name or id",
 	}
 )
