@@ -15,7 +15,7 @@ import (
 
 func approvalCommand() *cobra.Command {
 	return cliutil.Group("approval", "Allow or deny the destructive calls of credentials that need approval",
-		Command("list", "Show the calls that need a decision, with their exact arguments", listApprovals, printApprovals),
+		Command("list", "Show the calls to decide on, with their exact arguments", listApprovals, printApprovals),
 		decideCommand("allow ID...", "Let calls run or, if the client has left, the identical call once",
 			api.AllowCall, printAllowed),
 		decideCommand("deny ID...", "Fail calls without running them", api.DenyCall,

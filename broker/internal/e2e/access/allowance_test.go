@@ -1,7 +1,6 @@
 package access
 
 import (
-	"bufio"
 	"context"
 	"fmt"
 	"net/http"
@@ -275,16 +274,11 @@ func TestTheCommandsAndTheConsoleShowMarkedRequestsAndAllowances(t *testing.T) {
 	web := d.SignInOwner()
 	caller := d.WithToken(d.NewToken("careful --approve"))
 	leave := func(file string) string {
-		resp := must.Get(caller.Open(t.Context(), http.MethodPost, "/mcp", testbed.RPC("1", "tools/call",
-			`{"name":"recall_write","_meta":{"progressToken":1},`+
-				`"arguments":{"target":"markdown","action":"delete","confirmed":true,"path":"recall/`+file+`"}}`),
-			"Content-Type", "application/json", "Accept", "application/json, text/event-stream"))
-		for lines := bufio.NewScanner(resp.Body); lines.Scan(); {
-			if strings.Contains(lines.Text(), "Waiting for the owner") {
-				break
-			}
-		}
-		resp.Body.Close()
+		ctx, cancel := context.WithCancel(t.Context())
+		go caller.CallModern(ctx, "recall_write",
+			`{"target":"markdown","action":"delete","confirmed":true,"path":"recall/`+file+`"}`)
+		check.Eventually(t, "the call", func() bool { return strings.Contains(d.Sh("nexusd approval list"), file) })
+		cancel()
 		check.Eventually(t, "the mark", func() bool {
 			return strings.Contains(d.Sh("nexusd approval list"), "its client has left")
 		})
