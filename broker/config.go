@@ -87,10 +87,11 @@ func (l Limits) resultPool() int64  { return l.Memory / 8 }
 // openRequests allows for what a small request costs, with its connection and its answer.
 func (l Limits) openRequests() int64 { return max(l.Memory/(128<<10), 4096) }
 
-// keptByJobs is what one credential's jobs may take, on disk or in memory. It always holds at least one fleet call.
+// keptByJobs is what one credential's jobs may take, on disk or in memory. It always holds at least one fleet call, or
+// one result of the largest size.
 func (l Limits) keptByJobs() int64 {
 	const rows = 8 << 20
-	return max(min(8*l.ResultBytes, l.Memory/16), l.RequestBytes+l.ResultBytes/4+rows)
+	return max(min(8*l.ResultBytes, l.Memory/16), max(l.RequestBytes+l.ResultBytes/4, l.ResultBytes)+rows)
 }
 
 // HeapLimit is where the garbage collector should keep the broker. The rest is for its plugins and its program.

@@ -58,6 +58,7 @@ func (b *Broker) Run(ctx context.Context) error {
 	drained()
 	streams.Wait()
 	b.nodes.Hub.Close(b.fleet.Nodes())
+	b.jobs.EndQuestions()
 	b.plugins.Close()
 	listeners.drain(finalResponseTimeout)
 	b.end(errStopping)

@@ -18,8 +18,13 @@ type Usage struct {
 
 // Allows reports whether holder may take n more.
 func (u *Usage) Allows(limit int64, holder string, n int64) bool {
-	held := u.held[holder]
-	free := 2*limit - u.total - n
+	return u.AllowsAfter(limit, holder, 0, n)
+}
+
+// AllowsAfter reports whether holder could take n more if it gave back some first.
+func (u *Usage) AllowsAfter(limit int64, holder string, released, n int64) bool {
+	held := u.held[holder] - released
+	free := 2*limit - (u.total - released) - n
 	return held+n <= free || held == 0 && n <= limit && free >= 0
 }
 

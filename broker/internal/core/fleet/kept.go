@@ -26,6 +26,8 @@ type Claim struct {
 type Recorder interface {
 	// Sending returns once the record, if there is one, says that the call may have run. After an error it is not sent.
 	Sending(SentCall) error
+	// Followed reports whether a client waits for the call on another connection than its first. It takes no lock.
+	Followed() bool
 }
 
 // SentCall is one call on a Keeping link.

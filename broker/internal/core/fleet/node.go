@@ -55,8 +55,10 @@ type Caller struct {
 	Recorder Recorder
 }
 
-// Gone reports whether the call's client has left.
-func (c Caller) Gone() bool { return c.Connection != nil && c.Connection.Err() != nil }
+// Gone reports whether the call's client has left, and has not come back.
+func (c Caller) Gone() bool {
+	return c.Connection != nil && c.Connection.Err() != nil && (c.Recorder == nil || !c.Recorder.Followed())
+}
 
 // Status is the state of a Link.
 type Status struct {

@@ -44,23 +44,62 @@ func TestARecordedCallOutlivesRestartsAndRunsOnce(t *testing.T) {
 	}, recordSoon)
 }
 
-func TestACallThatNeverArrivedIsSentByTheNextProcess(t *testing.T) {
-	t.Parallel()
+// loseCall starts a handle whose call its link swallows, and restarts the broker. The link returns at relay.Cut.
+func loseCall(t *testing.T, w work) (_ *testbed.Broker, _ *testbed.Relay, handle string) {
 	b := testbed.NewBroker(t, recordSoon, func(c *broker.Config) { c.Timing.Silence = time.Hour })
-	w, relay := newWork(), b.NewRelay()
+	relay := b.NewRelay()
 	b.Pair("n", relay.URL).Connect(w.config())
 	relay.Freeze()
-	handle := startHandle(b.Client)
+	handle = startHandle(b.Client)
 	check.Eventually(t, "the call to be sent", func() bool {
 		return strings.Contains(b.Get("/v1/audit?tool=wait", "Authorization", "Bearer "+testbed.APIToken).Body, "running")
 	})
 	b.Restart()
 	check.Equal(t, "starts before the link returns", len(w.Started), 0)
+	return b, relay, handle
+}
+
+func TestACallThatNeverArrivedIsSentByTheNextProcess(t *testing.T) {
+	t.Parallel()
+	w := newWork()
+	b, relay, handle := loseCall(t, w)
 	relay.Cut()
 	check.Receive(t, w.Started)
 	w.Release()
 	check.Contains(t, fetch(b.Client, handle, 60).Text(t), marked)
 	w.ranOnce(t)
+}
+
+func TestACallThatNeverArrivedIsNotSentToAToolThatIsHiddenNow(t *testing.T) {
+	t.Parallel()
+	w := newWork()
+	w.Release()
+	b, relay, handle := loseCall(t, w)
+	b.Manage(http.MethodPatch, "/v1/tools/wait", map[string]bool{"hidden": true}, nil)
+	relay.Cut()
+	check.Contains(t, fetch(b.Client, handle, 60).Text(t), "UNKNOWN_TOOL")
+	w.ranOnce(t)
+}
+
+func TestACallOnItsNodeIsNeverSaidNotToHaveRun(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t, recordSoon)
+	gate := mock.NewGate()
+	nodes := []string{"a", "b", "c"}
+	for _, name := range nodes {
+		b.NewNode(name, testbed.WithTools(gate.Tool()))
+	}
+	handle := handleIn(t, b.Call("fleet_call",
+		`{"tool":"wait","nodes":"*","wait_seconds":0,"arguments":{"a":"`+strings.Repeat("a", 900<<10)+`"}}`).Text(t))
+	for range nodes {
+		check.Receive(t, gate.Started)
+	}
+	b.Config.Limits.Memory = 128 << 20 // now the rows take turns at the memory for their arguments
+	b.Restart()
+	b.Restart()
+	check.Contains(t, fetch(b.Client, handle, 0).Text(t), `"running":3`)
+	cancelled := b.Call("fleet_result", fmt.Sprintf(`{"handle":%q,"cancel":true}`, handle)).Text(t)
+	check.Equal(t, "rows that may have run", strings.Count(cancelled, "may have run"), len(nodes))
 }
 
 func TestTheRowsThatHadNotBegunRunAfterARestart(t *testing.T) {

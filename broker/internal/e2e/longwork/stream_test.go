@@ -1,11 +1,14 @@
 package longwork
 
 import (
+	"context"
+	"encoding/json"
 	"net/http"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
@@ -149,4 +152,81 @@ func TestOlderRevisionsGetNoEventWithoutData(t *testing.T) {
 	_, afterID, _ := strings.Cut(first.String(), "step 1")
 	check.Lacks(t, first.String()+second.String(), "data: \n")
 	check.Equal(t, "blank lines after the event", strings.Count(afterID, "\n\n"), 1)
+}
+
+func TestAStopLeavesAnOpenQuestionToTheNextProcess(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t, func(c *broker.Config) { recordSoon(c); c.Timing.KeepAlive = time.Hour })
+	gate := mock.NewGate()
+	ask := gate.Tool()
+	wait := ask.Handler
+	ask.Handler = func(ctx context.Context, call *agentlink.Call) (json.RawMessage, error) {
+		_, err := wait(ctx, call)
+		return json.RawMessage(`{"resultType":"input_required","inputRequests":{"who":{"method":"elicitation/create",` +
+			`"params":{"message":"?","requestedSchema":{"type":"object","properties":{}}}}}}`), err
+	}
+	b.NewNode("n", testbed.WithTools(ask))
+	s := newSession(b.Client)
+	first := s.startCall(waitCall)
+	gate.Release()
+	first.Await(t, "elicitation/create")
+	b.Restart() // which must not wait for the answer
+	check.Receive(t, first.Ended)
+	check.Lacks(t, first.String(), `"id":1`, "notifications/cancelled")
+	s.resume(first).Await(t, "elicitation/create")
+	check.Equal(t, "starts", len(gate.Started), 1)
+}
+
+func TestACallWhoseStreamWasResumedKeepsItsPlaceOnTheNode(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t, recordSoon, func(c *broker.Config) { c.Limits.NodeCalls = 1 })
+	w := newWork()
+	b.NewNode("n", w.config())
+	s := newSession(b.Client)
+	first := s.startCall(waitCall)
+	first.cut()
+	second := s.resume(first)
+	w.steps <- 1
+	second.Await(t, "step 1")
+	b.Call("echo", "{}").Fails(t, "NODE_BUSY")
+	second.cut()
+	check.Eventually(t, "a new call to take its place", func() bool { return b.Call("echo", "{}").Succeeded() })
+	check.Receive(t, w.Cancelled)
+}
+
+func TestOnlyItsOwnSessionGetsACallsNotifications(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t, recordSoon)
+	w := newWork()
+	b.NewNode("n", w.config())
+	first := newSession(b.Client).startCall(waitCall)
+	w.steps <- 1
+	first.Await(t, "step 1")
+	read := testbed.RPC("2", "tasks/result", `{"taskId":"`+awaitListed(b.Client, "running")+`"}`)
+	other := newSession(b.Client)
+	left, stayed := other.open(http.MethodPost, read), other.open(http.MethodPost, read)
+	left.cut()
+	b.Call("echo", "{}").Text(t) // on the same connection, so the broker has seen the break
+	w.steps <- 2
+	first.Await(t, "step 2")
+	w.Release()
+	stayed.Await(t, marked)
+	check.Lacks(t, stayed.String(), "step")
+}
+
+func TestANarrowedScopeWithholdsTheMissedNotifications(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t, recordSoon)
+	w := newWork()
+	b.NewNode("n", w.config())
+	s := newSession(b.Client)
+	first := s.startCall(waitCall)
+	first.cut()
+	w.steps <- 1
+	handle := awaitListed(b.Client, "running")
+	check.Eventually(t, "its progress", func() bool { return strings.Contains(fetch(b.Client, handle, 0).Body, "step 1") })
+	b.Manage(http.MethodPatch, "/v1/tokens/everything", map[string]bool{"read_only": true}, nil)
+	second := s.resume(first)
+	second.Await(t, "withheld")
+	check.Lacks(t, second.String(), "step 1")
 }

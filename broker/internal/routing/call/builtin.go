@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
@@ -30,5 +31,5 @@ func (tool Builtin) dispatch(p *Pipeline, c *state) (mcp.Object, error) {
 		return nil, err
 	}
 	c.record.ResultBytes = int64(len(raw))
-	return p.parseResult(raw)
+	return p.parseWrapped(raw, job.ReportOverhead, job.ReportDepth)
 }

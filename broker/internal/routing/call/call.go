@@ -135,11 +135,14 @@ func parseArguments(raw mcp.Raw) (mcp.Object, error) {
 }
 
 // parseResult trusts no target to have kept the limits.
-func (p *Pipeline) parseResult(raw mcp.Raw) (mcp.Object, error) {
-	if int64(len(raw)) > p.MaxResult {
+func (p *Pipeline) parseResult(raw mcp.Raw) (mcp.Object, error) { return p.parseWrapped(raw, 0, 0) }
+
+// parseWrapped is parseResult for one that may wrap others in so many more bytes and levels.
+func (p *Pipeline) parseWrapped(raw mcp.Raw, size int64, depth int) (mcp.Object, error) {
+	if int64(len(raw)) > p.MaxResult+size {
 		return nil, wire.ResultTooLarge(p.MaxResult)
 	}
-	if bounds.DeeperThan(raw, p.MaxDepth) {
+	if bounds.DeeperThan(raw, p.MaxDepth+depth) {
 		return nil, fault.New(fault.ResultTooLarge,
 			"The call ran, but its result is nested deeper than the limit of %d levels.", p.MaxDepth)
 	}

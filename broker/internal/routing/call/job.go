@@ -2,6 +2,7 @@ package call
 
 import (
 	"context"
+	"reflect"
 	"slices"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
@@ -14,23 +15,24 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-var errAnswersLost = fault.New(fault.OutcomeUnknown,
-	"The broker restarted before the client's answers reached the server. The call may have run in part.")
-
 // track lets the job record a client's call of a tool, if it runs long. A plugin's calls end with the plugin, and a
 // built-in tool's are its job's rows.
 func (p *Pipeline) track(c *state) error {
 	if c.Method != "" || c.Runtime != nil || c.Endpoint.Path != "" || c.work == nil && c.Via != "" {
+		c.row.Authorized(job.Target{}, c.permit) // its stream can still be resumed
 		return nil
 	}
 	target := job.Target{NodeID: c.record.NodeID, Name: c.record.Node}
 	private := false
 	switch t := c.target.(type) {
 	case Builtin:
+		if c.work == nil { // it may pass on any tool's results
+			c.permit, private = whileScopeStays(c.caller), true
+		}
 		if !c.Job.WantsTask() {
+			c.row.Authorized(target, c.permit)
 			return nil
 		}
-		private = true // it may pass on any tool's results
 	case *pluginTarget:
 		target.Tool, target.Level, target.Permissions = t.tool.Name, t.level, c.caller.Scope().Permissions
 		private = t.tool.Private
@@ -55,6 +57,12 @@ func (p *Pipeline) track(c *state) error {
 	}, c.ctx.(*authn.Binding).Cancel)
 }
 
+// whileScopeStays is the permit of a result that could hold anything that the caller's scope allows now.
+func whileScopeStays(caller *authn.Principal) Permit {
+	scope := caller.Scope()
+	return func() bool { return reflect.DeepEqual(caller.Scope(), scope) }
+}
+
 // progress reports to the call's job, which shows it to the client if that wants it.
 func (c *state) progress(params mcp.Raw) { c.row.Notify(mcp.Progress, params) }
 
@@ -66,16 +74,20 @@ func (c *state) sent() fleet.SentCall {
 	return c.work.Sent
 }
 
-// awaitSent returns the outcome of a call that was sent before. arrived is false if the call has yet to be sent.
-func (c *state) awaitSent() (_ mcp.Raw, arrived bool, _ error) {
+// awaitSent returns the outcome of a call that was sent before. done is false if the call has yet to be sent.
+func (c *state) awaitSent() (_ mcp.Raw, done bool, _ error) {
 	if c.sent() == nil {
 		return nil, false, nil
 	}
 	raw, err := c.sent().Wait(c.ctx, c.linkCaller())
-	if fault.Is(err, wire.NeverArrived) {
-		return nil, !c.row.Resend(), errAnswersLost
+	if !fault.Is(err, wire.NeverArrived) {
+		return raw, true, err
 	}
-	return raw, true, err
+	c.work.Sent = nil
+	if err = c.row.Resend(); err == nil {
+		err = c.recheck()
+	}
+	return nil, err != nil, err
 }
 
 // Run implements job.Runner.

@@ -132,9 +132,9 @@ func (t nodeTarget) dispatch(p *Pipeline, c *state) (mcp.Object, error) {
 func (p *Pipeline) callNode(c *state, first wire.Call) (mcp.Object, error) {
 	first.Credential = c.caller.ID
 	server := questioner{c.caller, c.node, first.Server}
-	raw, arrived, err := c.awaitSent()
+	raw, done, err := c.awaitSent()
 	var requestState mcp.Raw
-	if !arrived {
+	if !done {
 		if requestState, err = p.openState(server, first, c.Questions.State); err != nil {
 			return nil, err
 		}

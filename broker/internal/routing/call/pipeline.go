@@ -148,8 +148,11 @@ func (p *Pipeline) limit(c *state) (err error) {
 	if !c.SharesArguments {
 		return nil
 	}
-	if c.argsMemory, err = p.ArgumentCopies.Wait(c.ctx, c.caller.ID, int64(len(c.Arguments))); err != nil {
+	c.argsMemory, err = p.ArgumentCopies.Wait(c.ctx, c.caller.ID, int64(len(c.Arguments)))
+	if err != nil && c.sent() == nil {
 		return job.ErrNotStarted
+	} else if err != nil {
+		return err
 	}
 	c.args, err = parseArguments(c.Arguments)
 	return cmp.Or(err, c.recheck())

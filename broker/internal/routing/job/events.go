@@ -3,6 +3,7 @@ package job
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"strconv"
 	"time"
@@ -44,7 +45,6 @@ type events struct {
 	recent    []Event
 	bytes     int
 	questions []*question
-	followers int
 }
 
 type question struct {
@@ -111,7 +111,9 @@ func (r *Row) Ask(ctx, connection context.Context, name, method string, params m
 		return answer.Result, answer.Error
 	}
 	j.takeQuestion(func(other *question) bool { return other == q })
-	j.post(Event{Method: mcp.Cancelled, Question: q.Question})
+	if !errors.Is(context.Cause(ctx), errStopping) { // the next process asks again, under the same key
+		j.post(Event{Method: mcp.Cancelled, Question: q.Question})
+	}
 	return nil, errUnanswered
 }
 
@@ -132,11 +134,16 @@ func (j *Job) awaitAnswer(ctx, connection context.Context, q *question) (_ mcp.M
 			broken = nil
 		case <-check:
 			unlock := j.lock()
-			present := j.Kind == Task || j.events.followers > 0
+			present := j.Kind == Task || j.followers.Load() > 0
 			unlock()
 			if !present {
 				return mcp.Message{}, false
 			}
+		case <-j.table.unlinked:
+			unlock := j.lock()
+			j.interrupt(errStopping)
+			unlock()
+			return mcp.Message{}, false
 		case <-timeout:
 			return mcp.Message{}, false
 		case <-ctx.Done():
@@ -177,21 +184,21 @@ func (j *Job) Questions() (open []Event) {
 // Follow sends the events after a number, until ctx ends, the job is Suspended, or it has the Outcome for a response.
 // It reports whether it has. A first response may carry a handle in place of the result, unless toEnd is set.
 func (j *Job) Follow(ctx context.Context, after int64, toEnd bool, send func(Event)) (ready bool) {
+	j.followers.Add(1)
+	defer j.followers.Add(-1)
 	unlock := j.lock()
-	j.events.followers++
 	var reportDue <-chan time.Time
 	if j.isFleet() && j.Kind == "" {
 		reportDue = time.After(time.Until(j.ReportAt))
 	}
 	unlock()
-	defer func() {
-		defer j.lock()()
-		j.events.followers--
-	}()
 	for {
 		changed := j.changed.Next()
 		unlock := j.lock()
 		missed := j.events.since(after)
+		if missed != nil && !j.isFleet() && j.first.withheld() {
+			missed = nil
+		}
 		ready, suspended := j.running == 0 || j.Kind == Handle && !toEnd, j.suspended > 0
 		unlock()
 		for _, event := range missed {

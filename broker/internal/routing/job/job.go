@@ -6,6 +6,7 @@ package job
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
@@ -94,6 +95,8 @@ type Job struct {
 	first   Row
 	changed signal.Signal
 	saving  sync.Mutex // held across a write to the store
+	// followers counts the calls of Follow. A link reads it under its own lock.
+	followers atomic.Int32
 
 	// Guarded by table.mu.
 	header
@@ -174,7 +177,7 @@ func (j *Job) recordRunning() error {
 	if err != nil || id == "" {
 		return err
 	}
-	_ = j.save() // a job that cannot be stored goes on in memory
+	j.save()
 	j.changed.Broadcast()
 	if listener != nil {
 		listener.Recorded()
@@ -196,7 +199,7 @@ func (j *Job) giveHandle() {
 	_ = j.record() // it is in the table, so it fits
 	j.setKind(Handle)
 	unlock()
-	_ = j.save() // a job that cannot be stored goes on in memory
+	j.save()
 	j.changed.Broadcast()
 }
 
@@ -206,7 +209,7 @@ func (j *Job) IsTask() bool {
 	isTask := j.Kind == Task
 	unlock()
 	if isTask {
-		_ = j.save() // a job that cannot be stored goes on in memory
+		j.save()
 	}
 	return isTask
 }
@@ -225,9 +228,16 @@ func (j *Job) detach(ctx context.Context) context.Context {
 
 // applyCancel ends the calls of a job that was cancelled. It needs table.mu.
 func (j *Job) applyCancel() {
+	if j.Cancelled {
+		j.interrupt(errCancelled)
+	}
+}
+
+// interrupt ends the contexts of the job's calls. It needs table.mu.
+func (j *Job) interrupt(cause error) {
 	for _, cancel := range [...]context.CancelCauseFunc{j.cancelFirst, j.cancelBackground} {
-		if j.Cancelled && cancel != nil {
-			cancel(errCancelled)
+		if cancel != nil {
+			cancel(cause)
 		}
 	}
 }
@@ -242,6 +252,7 @@ func (j *Job) Cancel(ctx context.Context) bool {
 		j.applyCancel()
 	}
 	unlock()
+	j.save() // for the rows that are left to the next process
 	j.Wait(ctx, nil)
 	return running
 }
@@ -255,10 +266,11 @@ func (j *Job) Depart() {
 	}
 }
 
-// Abandon cancels a job whose first response has failed, unless its caller has its id or the broker is stopping.
-func (j *Job) Abandon() {
+// Abandon cancels a job whose first response has failed, unless its caller has its id, or the cause is the broker's
+// stop.
+func (j *Job) Abandon(cause error) {
 	unlock := j.lock()
-	wanted := j.Kind != "" || j.table.stopping && j.storage.onDisk()
+	wanted := j.Kind != "" || fault.Is(cause, fault.Unavailable) && j.storage.onDisk()
 	unlock()
 	if !wanted {
 		j.Depart()
@@ -268,7 +280,7 @@ func (j *Job) Abandon() {
 
 // Wait returns when ctx has ended, or this process has nothing more to do for the job. progress may be nil.
 func (j *Job) Wait(ctx context.Context, progress func(params mcp.Raw)) {
-	for ctx.Err() == nil {
+	for reported := -1; ctx.Err() == nil; {
 		changed := j.changed.Next()
 		unlock := j.lock()
 		running, suspended, total := j.running, j.suspended, len(j.allRows())
@@ -276,7 +288,8 @@ func (j *Job) Wait(ctx context.Context, progress func(params mcp.Raw)) {
 		if running == suspended {
 			return
 		}
-		if progress != nil {
+		if progress != nil && running != reported { // reporting is itself a change
+			reported = running
 			progress(mcp.Encode(map[string]int{"progress": total - running, "total": total}))
 		}
 		select {
@@ -313,7 +326,7 @@ func (j *Job) Leave(delivered bool) {
 		t.forget(j)
 	}
 	t.mu.Unlock()
-	_ = j.save() // a job that cannot be stored stays in memory
+	j.save()
 }
 
 // finish is for when the last row has its outcome. It needs table.mu.
@@ -326,4 +339,5 @@ func (j *Job) finish() {
 	}
 	j.table.resize(j, -j.Call.size())
 	j.Call.Input, j.cancelFirst = Input{}, nil
+	j.changed.Broadcast()
 }

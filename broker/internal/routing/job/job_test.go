@@ -1,6 +1,7 @@
 package job
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"flag"
@@ -248,4 +249,97 @@ func TestEachRowRunsAtMostOnceAndItsOutcomeSurvivesRestarts(t *testing.T) {
 			r.Fatalf("the report changed to %s", again)
 		}
 	})
+}
+
+// task begins a recorded call that the test ends.
+func (s *setup) task(call Call) *Job {
+	j := s.New(s.owner, Client{Tasks: TaskAtOnce})
+	must.Do(j.Begin(call, func(error) {}))
+	return j
+}
+
+func TestWaitReportsProgressOnlyWhenARowEnds(t *testing.T) {
+	s := newSetup(t)
+	next := make(chan struct{})
+	s.run = func(context.Context, Work) (mcp.Object, error) {
+		<-next
+		return mcp.Object{}, nil
+	}
+	j := s.fanOut(s.owner, nil, 3)
+	var reports []string
+	j.Wait(t.Context(), func(params mcp.Raw) {
+		if reports = append(reports, string(mcp.AsObject(params).Get("progress"))); len(reports) <= 3 {
+			j.First().Notify(mcp.Progress, params) // as fleet_call does
+			go func() { next <- struct{}{} }()
+		}
+	})
+	check.Equal(t, "reports", strings.Join(reports, " "), "0 1 2")
+}
+
+func TestACancelDuringAStopHoldsInTheNextProcess(t *testing.T) {
+	s := newSetup(t)
+	j := s.task(Call{Tool: "t"})
+	s.Drain()
+	done, _ := j.First().End(nil, fault.New(fault.NotApproved, "The broker is stopping."), false)
+	check.Equal(t, "it has ended", done, false)
+	check.Equal(t, "cancelled", j.Cancel(t.Context()), true)
+	s.run = func(context.Context, Work) (mcp.Object, error) {
+		t.Error("it ran")
+		return nil, nil
+	}
+	s.restart()
+	j = s.Find(s.owner.ID, j.id)
+	j.Wait(t.Context(), nil)
+	check.Equal(t, "status", j.State().Status, Cancelled)
+}
+
+func TestAResultThatCannotFitEvictsNothing(t *testing.T) {
+	s := newSetup(t)
+	kept := s.finished(s.owner, mcp.Raw("{}"))
+	j := s.task(Call{Tool: "t"})
+	_, _ = j.First().End(mcp.AsObject(mcp.TextResult(strings.Repeat("x", int(s.opts.MaxSize)))), nil, false)
+	check.Equal(t, "failure", j.State().Failure, fault.ResultTooLarge)
+	check.Equal(t, "the older job is kept", s.Find(s.owner.ID, kept) != nil, true)
+}
+
+func TestAResultLargerThanAStoredValueSurvivesARestart(t *testing.T) {
+	s := newSetup(t)
+	s.opts.MaxSize = 4 * partSize
+	j := s.task(Call{Tool: "t"})
+	result := mcp.Object{{Name: "text", Value: mcp.Raw(`"` + strings.Repeat("abc", 2*partSize/3+1) + `"`)}}
+	_, _ = j.First().End(result, nil, false)
+	s.restart()
+	got := must.Get(s.Find(s.owner.ID, j.id).Outcome(func(int64) error { return nil }))
+	check.Equal(t, "the same result", bytes.Equal(got.Get("text"), result.Get("text")), true)
+}
+
+func TestAFleetCallWithNothingToRunWakesItsFollowers(t *testing.T) {
+	s := newSetup(t)
+	j := s.task(Call{Tool: "fleet_call"})
+	changed := j.Changed()
+	must.Do(j.FanOut(t.Context(), Call{Tool: "t"}, []*Row{NewRow(Target{}, errTooMany)}, 0))
+	check.Receive(t, changed)
+}
+
+func TestAPrivateCallIsNeverSentWithoutItsArguments(t *testing.T) {
+	s := newSetup(t)
+	j := s.task(Call{Tool: "t", Private: true})
+	must.Do(j.First().Sending(nil))
+	err := j.First().Resend()
+	check.Equal(t, "sending it anew", err, error(errArgumentsLost))
+	_, _ = j.First().End(nil, err, false)
+	s.restart()
+	check.Contains(t, report(s.Find(s.owner.ID, j.id)), "It did not run")
+}
+
+func TestOnAFailingDiskResultsStayInMemory(t *testing.T) {
+	s := newSetup(t)
+	j := s.task(Call{Tool: "t"})
+	must.Do(j.First().Sending(nil))
+	s.db.failures.Store(1)
+	_, _ = j.First().End(mcp.AsObject(mcp.TextResult("kept")), nil, false)
+	check.Contains(t, report(s.Find(s.owner.ID, j.id)), "kept")
+	s.restart()
+	s.restart() // the first has deleted what was left
+	check.Equal(t, "keys", s.keys(), 0)
 }

@@ -20,6 +20,9 @@ const (
 	Cancelled Status = "cancelled"
 )
 
+// The Report of one result is at most this many bytes larger, and this many levels deeper.
+const ReportOverhead, ReportDepth = 2 << 10, 4
+
 var (
 	errWithheld = fault.New(fault.Forbidden,
 		"The credential no longer allows this call, so its outcome is withheld. The call may have run.")
@@ -39,13 +42,16 @@ type shownRow struct {
 	refused bool
 }
 
+// withheld reports whether the caller's scope has lost the call. It needs table.mu.
+func (r *Row) withheld() bool { return r.permit != nil && !r.permit() }
+
 // show needs table.mu.
 func (r *Row) show() shownRow {
 	shown := shownRow{NodeID: r.NodeID, Name: r.Name}
 	switch {
 	case !r.ended:
-		shown.Status, shown.Progress = Running, r.progress
-	case r.permit != nil && !r.permit():
+		shown.Status, shown.Progress = Running, r.latestProgress()
+	case r.withheld():
 		shown.Status, shown.Error = Failed, errWithheld
 	default:
 		shown.Status, shown.Result, shown.Error = r.Status, r.result, r.Error

@@ -164,8 +164,14 @@ func (r *Row) Sending(sent fleet.SentCall) error {
 	if !recorded {
 		return nil
 	}
-	return j.save()
+	if j.save(); j.isStale() {
+		return fault.New(fault.Unavailable, "The broker cannot write to its disk, so the call was not sent.")
+	}
+	return nil
 }
+
+// Followed implements fleet.Recorder.
+func (r *Row) Followed() bool { return r.job.followers.Load() > 0 }
 
 // keep has the node keep the row's call, and the row stored with the next write. It needs table.mu.
 func (r *Row) keep() {
@@ -177,14 +183,16 @@ func (r *Row) keep() {
 	r.job.markChanged(r)
 }
 
-// Resend reports whether a call that never arrived can be sent anew. A later round's answers are not stored.
-func (r *Row) Resend() bool {
+// Resend prepares a call that never arrived to be sent anew. It fails if what was sent is not stored.
+func (r *Row) Resend() error {
 	defer r.job.lock()()
-	if r.Rounds != 1 {
-		return false
+	if r.Rounds > 1 {
+		return errAnswersLost
 	}
-	r.Rounds = 0
-	return true
+	if r.Rounds = 0; r.job.Call.Private {
+		return errArgumentsLost
+	}
+	return nil
 }
 
 // End takes the outcome of the row's call, and returns the error for a caller that still waits. gone says that the
@@ -194,18 +202,21 @@ func (r *Row) End(result mcp.Object, err error, gone bool) (done bool, _ error) 
 	t := j.table
 	t.mu.Lock()
 	switch away := errors.Is(err, fleet.ErrAway); {
-	case away && (!t.stopping || j.storage.onDisk()):
-		t.mu.Unlock()
-		return false, r.away()
-	case away:
-		err = errRestarted
 	case r.replaced():
 		t.mu.Unlock()
 		return true, err
 	case r.outlivesStop(err):
 		j.suspend()
+		if r.Rounds > 0 {
+			err = errAway(j.id, r.Name, "the broker stopped")
+		}
 		t.mu.Unlock()
 		return false, err
+	case away && !t.stopping:
+		t.mu.Unlock()
+		return false, r.awaitNode()
+	case away:
+		err = errRestarted
 	case gone && j.Call.Tool != "":
 		j.unattended = true
 		_ = j.record() // over its quota, the outcome is lost
@@ -214,7 +225,6 @@ func (r *Row) End(result mcp.Object, err error, gone bool) (done bool, _ error) 
 		r.ended, j.running = true, 0
 		j.finish()
 		t.mu.Unlock()
-		j.changed.Broadcast()
 		return true, err
 	}
 	t.mu.Unlock()
@@ -230,7 +240,7 @@ func (r *Row) outlivesStop(err error) bool {
 		return false
 	}
 	if r.Rounds > 0 {
-		return r.Claim != nil && errors.Is(err, errStopping)
+		return r.Claim != nil && (errors.Is(err, errStopping) || errors.Is(err, fleet.ErrAway))
 	}
 	return (j.Kind != "" || j.isFleet()) && !j.Call.Private
 }
@@ -241,28 +251,29 @@ func (j *Job) suspend() {
 	j.changed.Broadcast()
 }
 
-// away has the table wait for a call whose node cannot be reached, and returns what its caller is told.
-func (r *Row) away() error {
+// nodeAway is a row's progress from the end of its link's grace.
+var nodeAway = &Progress{Message: "The node is offline. If it still has the call when it returns, it delivers."}
+
+// awaitNode has the table wait for a call whose node cannot be reached, and returns what its caller is told.
+func (r *Row) awaitNode() error {
 	j := r.job
-	t := j.table
-	t.mu.Lock()
-	id, node, fleetRow := j.id, r.Name, j.isFleet()
-	why := "the broker stopped"
-	stopping := t.stopping
-	if stopping {
-		j.suspend()
-	} else {
-		why = linkLost
-		r.progress = &Progress{Message: "The node is offline. The call goes on there, and delivers when it returns."}
+	unlock := j.lock()
+	r.progress = nodeAway
+	told, isFleet := errAway(j.id, r.Name, linkLost), j.isFleet()
+	unlock()
+	if !isFleet {
+		j.giveHandle()
 	}
-	t.mu.Unlock()
-	if !stopping {
-		if !fleetRow {
-			j.giveHandle()
-		}
-		j.start(r)
+	j.start(r)
+	return told
+}
+
+// latestProgress needs table.mu.
+func (r *Row) latestProgress() *Progress {
+	if r.progress == nodeAway && r.job.table.isOnline(r.NodeID) {
+		return nil
 	}
-	return errAway(id, node, why)
+	return r.progress
 }
 
 const linkLost = "its link was lost and has not returned"
@@ -289,7 +300,7 @@ func (j *Job) end(rows []*Row, result mcp.Object, err error) {
 		r.setOutcome(outcome, raw)
 	}
 	t.mu.Unlock()
-	_ = j.save() // a job that cannot be stored stays in memory
+	j.save()
 
 	t.mu.Lock()
 	for _, r := range rows {
@@ -297,12 +308,13 @@ func (j *Job) end(rows []*Row, result mcp.Object, err error) {
 	}
 	j.running -= len(rows)
 	j.updated = time.Now()
-	unattended := j.running == 0 && (j.Kind != "" || j.unattended && j.events.followers == 0)
+	unattended := j.running == 0 && (j.Kind != "" || j.unattended && j.followers.Load() == 0)
 	if j.running == 0 {
 		j.finish()
+	} else {
+		j.changed.Broadcast()
 	}
 	t.mu.Unlock()
-	j.changed.Broadcast()
 	if unattended {
 		s := j.State()
 		call := event.Call{ID: s.Handle, Credential: s.Who, Tool: s.Tool, Node: s.Node}

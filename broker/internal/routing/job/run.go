@@ -25,6 +25,8 @@ var (
 		"The broker restarted while the call ran, and cannot get its result. It may have run: check before repeating it.")
 	errArgumentsLost = fault.New(fault.Unavailable,
 		"The broker restarted before the call began, and does not store this tool's arguments. It did not run.")
+	errAnswersLost = fault.New(fault.OutcomeUnknown,
+		"The broker restarted before the client's answers reached the server. The call may have run in part.")
 )
 
 // Work is a row's call, for a Runner.
@@ -71,11 +73,11 @@ func (j *Job) FanOut(ctx context.Context, call Call, rows []*Row, wait time.Dura
 	for i, r := range rows {
 		r.job, r.index = j, i
 		size += r.size()
-		if node, _ := t.opts.Fleet.Find(r.NodeID); r.ended {
-			continue
-		} else if node == nil || node.Link.Status().Online {
+		switch {
+		case r.ended:
+		case r.NodeID == "" || t.isOnline(r.NodeID):
 			online = append(online, r)
-		} else {
+		default:
 			offline = append(offline, r)
 		}
 	}
@@ -107,9 +109,14 @@ func (j *Job) FanOut(ctx context.Context, call Call, rows []*Row, wait time.Dura
 		j.startTimer()
 	}
 	unlock()
-	_ = j.save() // a job that cannot be stored goes on in memory
+	j.save()
 	j.start(append(online, offline...)...)
 	return nil
+}
+
+func (t *Table) isOnline(nodeID string) bool {
+	node, _ := t.opts.Fleet.Find(nodeID)
+	return node != nil && node.Link.Status().Online
 }
 
 // start runs rows in the background. Those that are not on their node yet take turns.

@@ -109,7 +109,7 @@ func (j *Job) State() State {
 		s.Status = Failed
 	}
 	if len(rows) == 1 {
-		s.Node, s.Progress, s.Counts = rows[0].Name, rows[0].progress, nil
+		s.Node, s.Progress, s.Counts = rows[0].Name, rows[0].latestProgress(), nil
 	}
 	if j.Call.AtServer {
 		s.Endpoint = rows[0].NodeID + "/" + rows[0].Server

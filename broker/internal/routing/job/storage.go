@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -25,11 +24,15 @@ import (
 //	job/ID/NUMBER          an entry: what has changed since the one before
 //	job/ID/NUMBER.results  the results of that entry's rows, one after the other
 //	job/ID/input           the Input, until the job ends
+//
+// A value that fills a part goes on under its key with +1, +2 and so on.
 const KeyPrefix = "job/"
 
 const (
 	resultsSuffix = ".results"
 	inputName     = "input"
+	// partSize is less than the largest value that the store takes.
+	partSize = 32 << 20
 	// deleteBatch keys fit in one transaction.
 	deleteBatch = 500
 )
@@ -54,9 +57,10 @@ type storage struct {
 	recorded bool
 	// hasOwner says that a later process could find the job's credential, which those that plugins issue are not.
 	hasOwner bool
-	// failed is set after a write has failed. The job is then in memory only, and stale until its entries are deleted.
-	failed, stale bool
-	entries       int
+	// failed is set after a write has failed. The job is then in memory only.
+	failed bool
+	// entries counts those that a later process would load.
+	entries int
 
 	headerChanged, inputChanged bool
 	changedRows                 []*Row
@@ -67,6 +71,13 @@ type storage struct {
 func (s *storage) onDisk() bool { return s.recorded && s.hasOwner && !s.failed }
 
 func (j *Job) key(name string) string { return KeyPrefix + j.id + "/" + name }
+
+func (j *Job) partKey(name string, part int) string {
+	if part == 0 {
+		return j.key(name)
+	}
+	return fmt.Sprintf("%s+%d", j.key(name), part)
+}
 
 func entryName(number int) string { return fmt.Sprintf("%08d", number) }
 
@@ -109,44 +120,49 @@ type change struct {
 }
 
 // save writes what has changed. Rows that change meanwhile share the next write. If a write fails, the job goes on in
-// memory; save fails only if the disk then keeps a record from which a later process could repeat a call.
-func (j *Job) save() error {
+// memory, and its record is withdrawn.
+func (j *Job) save() {
 	j.saving.Lock()
 	defer j.saving.Unlock()
 	t := j.table
 	unlock := j.lock()
 	c, changed := j.takeChange()
-	stale := j.storage.stale
 	unlock()
-	defer func() {
-		for _, sent := range c.superseded {
-			sent.Release()
-		}
-	}()
 	if changed {
 		err := t.opts.Store.Update(context.Background(), func(tx store.Tx) error { return j.write(tx, c) })
-		if stale = err != nil; stale {
+		if err != nil {
 			t.opts.Log.Error().Err(err).Str("job", j.id).Msg("cannot store a job; it will not survive a restart")
 		}
-		unlock = j.lock()
-		j.storage.failed = stale
-		for _, r := range c.stored {
-			if !stale {
-				r.Result, r.result = c.Rows[r.index].Result, nil
-			}
+		j.written(c, err == nil)
+	}
+	if j.isStale() { // The stored results stay readable. Without its first entry, the rest is never loaded.
+		withdraw := func(tx store.Tx) error { return tx.Delete(j.key(entryName(1))) }
+		if t.opts.Store.Update(context.Background(), withdraw) == nil {
+			unlock := j.lock()
+			j.storage.entries = 0
+			unlock()
 		}
-		unlock()
 	}
-	if !stale {
-		return nil
+	for _, sent := range c.superseded {
+		sent.Release()
 	}
-	// The results that are stored stay readable. Without its first entry, the rest is never loaded.
-	err := t.opts.Store.Update(context.Background(), func(tx store.Tx) error { return tx.Delete(j.key(entryName(1))) })
+}
+
+// written notes how a write went, and frees the results that are now on disk.
+func (j *Job) written(c change, succeeded bool) {
 	defer j.lock()()
-	if j.storage.stale = err != nil && j.storage.entries > 1; j.storage.stale {
-		return fault.New(fault.Unavailable, "The broker cannot write to its disk, so the call was not sent.")
+	if j.storage.failed = !succeeded; succeeded {
+		j.storage.entries = c.number
+		for _, r := range c.stored {
+			r.Result, r.result = c.Rows[r.index].Result, nil
+		}
 	}
-	return nil
+}
+
+// isStale reports whether the disk has an outdated record, from which a later process could repeat a call.
+func (j *Job) isStale() bool {
+	defer j.lock()()
+	return j.storage.failed && j.storage.entries > 0
 }
 
 // takeChange needs table.mu.
@@ -160,8 +176,7 @@ func (j *Job) takeChange() (c change, changed bool) {
 	if !s.onDisk() || j.table.byID[j.id] != j || !s.headerChanged && rows == nil {
 		return c, false
 	}
-	s.entries++
-	c.number, c.Time, c.Rows = s.entries, time.Now(), map[int]rowState{}
+	c.number, c.Time, c.Rows = s.entries+1, time.Now(), map[int]rowState{}
 	if s.headerChanged {
 		c.Header = new(j.header)
 	}
@@ -174,6 +189,9 @@ func (j *Job) takeChange() (c change, changed bool) {
 		switch {
 		case j.Call.Private && state.Status != "":
 			state.Status, state.Refused, state.Result, state.Error = Failed, false, location{}, errNotStored
+			if state.Rounds == 0 {
+				state.Error = errArgumentsLost
+			}
 		case r.result != nil:
 			state.Result = location{Entry: c.number, Offset: offset, Size: len(r.result)}
 			offset += len(r.result)
@@ -194,7 +212,11 @@ var errNotStored = fault.New(fault.ResultLost,
 
 func (j *Job) write(tx store.Tx, c change) (err error) {
 	set := func(name string, value []byte) {
-		err = cmp.Or(err, tx.Set(j.key(name), j.table.sealer.Seal(value, j.key(name))))
+		sealed := j.table.sealer.Seal(value, j.key(name))
+		for part := range len(sealed)/partSize + 1 {
+			start := part * partSize
+			err = cmp.Or(err, tx.Set(j.partKey(name, part), sealed[start:min(start+partSize, len(sealed))]))
+		}
 	}
 	if c.number > 1 && c.results == nil { // a job that is stored must stay true
 		tx.Raise(store.Routine)
@@ -206,7 +228,23 @@ func (j *Job) write(tx store.Tx, c change) (err error) {
 	if c.input != nil {
 		set(inputName, c.input.encode())
 	} else if c.ends && c.number > 1 {
-		err = cmp.Or(err, tx.Delete(j.key(inputName)))
+		keys, scanErr := keysWith(tx, j.key(inputName))
+		err = cmp.Or(err, scanErr, deleteKeys(tx, keys))
+	}
+	return err
+}
+
+func keysWith(tx store.Tx, prefix string) (keys []string, _ error) {
+	err := tx.ScanKeys(prefix, "", store.Ascending, func(key string) (bool, error) {
+		keys = append(keys, key)
+		return true, nil
+	})
+	return keys, err
+}
+
+func deleteKeys(tx store.Tx, keys []string) (err error) {
+	for _, key := range keys {
+		err = cmp.Or(err, tx.Delete(key))
 	}
 	return err
 }
@@ -232,6 +270,11 @@ func decodeInput(data []byte) (Input, error) {
 
 func (j *Job) read(tx store.Tx, name string) ([]byte, error) {
 	sealed, err := tx.Get(j.key(name))
+	for part := 1; err == nil && len(sealed) == part*partSize; part++ {
+		var more []byte
+		more, err = tx.Get(j.partKey(name, part))
+		sealed = append(sealed, more...)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -324,28 +367,29 @@ func (t *Table) deleteForgotten() {
 	jobs := t.forgotten
 	t.forgotten = nil
 	t.mu.Unlock()
-	for _, j := range jobs {
-		_ = j.save() // it writes nothing, but waits for a write that is under way
-	}
-	var keys []string // each job's first entry leads, so that a crash leaves nothing that would be loaded
-	err := t.opts.Store.View(context.Background(), func(tx store.Tx) (err error) {
-		for _, j := range jobs {
-			err = errors.Join(err, tx.ScanKeys(j.key(""), "", store.Ascending, func(key string) (bool, error) {
-				keys = append(keys, key)
-				return true, nil
-			}))
-		}
-		return err
-	})
-	for batch := range slices.Chunk(keys, deleteBatch) {
-		err = cmp.Or(err, t.opts.Store.Update(context.Background(), func(tx store.Tx) (err error) {
-			for _, key := range batch {
-				err = cmp.Or(err, tx.Delete(key))
-			}
-			return err
-		}))
-	}
-	if err != nil {
+	if err := t.delete(jobs); err != nil {
 		t.opts.Log.Error().Err(err).Msg("cannot delete old jobs; the next start tries again")
 	}
+}
+
+// delete takes each job's first entry first, so that a crash or a failure leaves nothing that would be loaded in part.
+func (t *Table) delete(jobs []*Job) error {
+	var keys []string
+	for _, j := range jobs {
+		j.save() // it writes nothing, but waits for a write that is under way
+		if err := t.opts.Store.View(context.Background(), func(tx store.Tx) error {
+			own, err := keysWith(tx, j.key(""))
+			keys = append(keys, own...)
+			return err
+		}); err != nil {
+			return err
+		}
+	}
+	for batch := range slices.Chunk(keys, deleteBatch) {
+		err := t.opts.Store.Update(context.Background(), func(tx store.Tx) error { return deleteKeys(tx, batch) })
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }

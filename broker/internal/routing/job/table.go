@@ -61,6 +61,8 @@ type Table struct {
 	stop    context.CancelCauseFunc
 	workers group.Group
 	wake    chan struct{} // there is something to delete
+	// unlinked is closed by EndQuestions.
+	unlinked chan struct{}
 
 	mu            sync.Mutex // never held across I/O
 	byID          map[string]*Job
@@ -74,7 +76,7 @@ type Table struct {
 func Open(opts Options) *Table {
 	t := &Table{
 		opts: opts, sealer: opts.Store.Keyring().Sealer("jobs"), wake: make(chan struct{}, 1),
-		byID: map[string]*Job{}, byOwner: map[string][]*Job{},
+		byID: map[string]*Job{}, byOwner: map[string][]*Job{}, unlinked: make(chan struct{}),
 	}
 	t.ctx, t.stop = context.WithCancelCause(opts.Log.WithContext(context.Background()))
 	return t
@@ -124,6 +126,10 @@ func (t *Table) Drain() {
 	defer t.mu.Unlock()
 	t.stopping = true
 }
+
+// EndQuestions is for a stopping broker whose links have closed. No answer could reach its server, so the calls that
+// wait for one stop waiting.
+func (t *Table) EndQuestions() { close(t.unlinked) }
 
 // Close cancels the calls that run, and waits for them. The links must be closed first, or nodes would get the cancels.
 func (t *Table) Close() {
@@ -178,22 +184,33 @@ func (t *Table) checkResult(j *Job, size int64) *fault.Error {
 	return nil
 }
 
-// evictFor forgets the credential's own ended jobs, and no other's, until it may have this much more. It needs t.mu.
+// evictFor forgets the credential's own ended jobs, and no other's, until it may have this much more. It forgets none
+// if that would not do. It needs t.mu.
 func (t *Table) evictFor(owner string, count, size int64) bool {
-	fits := func() bool {
-		return (count == 0 || t.counts.Allows(maxJobs, owner, count)) && t.sizes.Allows(t.opts.MaxSize, owner, size)
+	fitsWithout := func(freedCount, freedSize int64) bool {
+		return (count == 0 || t.counts.AllowsAfter(maxJobs, owner, freedCount, count)) &&
+			t.sizes.AllowsAfter(t.opts.MaxSize, owner, freedSize, size)
 	}
-	for _, listedToo := range []bool{false, true} {
-		if fits() {
-			return true
-		}
-		for _, j := range slices.Clone(t.byOwner[owner]) {
-			if j.running == 0 && (listedToo || !j.listed()) && !fits() {
-				t.forget(j)
+	if fitsWithout(0, 0) {
+		return true
+	}
+	var victims []*Job
+	var freed int64
+	for _, listed := range []bool{false, true} { // what was delivered goes first
+		for _, j := range t.byOwner[owner] {
+			if j.running > 0 || j.listed() != listed {
+				continue
+			}
+			victims, freed = append(victims, j), freed+j.size
+			if fitsWithout(int64(len(victims)), freed) {
+				for _, victim := range victims {
+					t.forget(victim)
+				}
+				return true
 			}
 		}
 	}
-	return fits()
+	return false
 }
 
 // listed reports whether the job is more than a stream that might be resumed. It needs t.mu.
@@ -222,6 +239,8 @@ func (t *Table) expire() {
 	for _, j := range t.byID {
 		if j.expired() {
 			t.forget(j)
+		} else if j.running == 0 && time.Since(j.updated) > shortRetention {
+			j.events.recent = nil // no quota counts them
 		}
 	}
 }

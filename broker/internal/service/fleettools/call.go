@@ -85,7 +85,7 @@ func (b builtins) runRows(
 	}
 	result, err := b.report(ctx, tools, request, j, wait)
 	if err != nil {
-		j.Abandon()
+		j.Abandon(err)
 	}
 	return result, err
 }

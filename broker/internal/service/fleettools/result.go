@@ -2,6 +2,7 @@ package fleettools
 
 import (
 	"context"
+	"slices"
 
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/broker/internal/routing/job"
@@ -48,7 +49,12 @@ func (b builtins) result(ctx context.Context, tools toolset.Set, r call.Request,
 
 // mayRead keeps a plugin, which acts with its caller's credential, to the results of the tools that it declares.
 func mayRead(r call.Request, j *job.Job) bool {
-	return r.Declares == nil || r.Declares(j.State().Tool)
+	if r.Declares == nil {
+		return true
+	}
+	// A built-in tool passes on any tool's results, and at a server's endpoint the name is not the declared one.
+	state := j.State()
+	return r.Declares(state.Tool) && state.Endpoint == "" && !slices.Contains(toolset.BuiltinNames(), state.Tool)
 }
 
 func (b builtins) jobsOf(tools toolset.Set, r call.Request) (jobs []*job.Job) {

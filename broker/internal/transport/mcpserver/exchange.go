@@ -143,7 +143,7 @@ func (x *exchange) respond(out *reply, answer []byte, status int) {
 // release is for when the response has ended. A modern client that has closed it wants no answer.
 func (x *exchange) release() {
 	x.resultMemory.Release()
-	if j := x.stream.job; j != nil {
+	if j := x.stream.job; j != nil && !x.stream.at.OfTask { // tasks/result only reads
 		j.Leave(x.delivered || x.modern())
 	}
 }

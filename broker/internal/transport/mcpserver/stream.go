@@ -192,11 +192,11 @@ func (s *Server) follow(
 	s.openCallStream(x, out, j, at.Request, state.Client.ProgressToken)
 	x.stream.at, x.stream.logLevel = at, s.logLevel(x)
 	send := func(job.Event) {}
-	if out.canStream {
+	if out.canStream && x.mayFollow(state) {
 		send = x.stream.Send
-		if state.Status == job.Running {
-			x.stream.Recorded()
-		}
+	}
+	if state.Status == job.Running {
+		x.stream.Recorded()
 	}
 	if !j.Follow(ctx, at.Event, at.OfTask, send) {
 		return nil, internalError(ctx, cmp.Or[error](context.Cause(ctx), errStopping))

@@ -193,7 +193,9 @@ func (s *Server) serveTask(ctx context.Context, x *exchange, out *reply) (mcp.Ob
 		return s.follow(ctx, x, out, j, position{Job: id, Request: x.ID, OfTask: true})
 	case mcp.UpdateTask:
 		for _, response := range x.params.Object("inputResponses") {
-			j.Answer(response.Name, mcp.Message{Result: response.Value})
+			if j.IsTask() { // any other job's questions are its session's
+				j.Answer(response.Name, mcp.Message{Result: response.Value})
+			}
 		}
 		return nil, nil
 	case mcp.CancelTask:
@@ -209,7 +211,7 @@ func (s *Server) serveTask(ctx context.Context, x *exchange, out *reply) (mcp.Ob
 func (s *Server) getTask(ctx context.Context, x *exchange, j *job.Job) (mcp.Object, *mcp.Error) {
 	questions := j.Questions()
 	state := j.State()
-	state.Asking = len(questions) > 0
+	state.Asking = len(questions) > 0 && state.Kind == job.Task
 	status := taskStatus(state)
 	task := x.describeTask(state, status)
 	if status == mcp.InputRequired && x.modern() {

@@ -302,7 +302,7 @@ func (p *peer) handleOutcome(from *connection, frame wire.Frame) {
 	case c == nil:
 		from.Offer(ack) // the node has been told to forget it already
 		return
-	case c.done: // a new link has brought it again
+	case c.done, !c.sent: // a new link has brought it again, or the node has guessed an id
 		return
 	case c.kept: // Release acknowledges it, once the record has it
 	case frame.Large():
