@@ -93,9 +93,9 @@ func (s setup) receiver(name string) Receiver {
 	return all[slices.IndexFunc(all, func(r Receiver) bool { return r.Name == name })]
 }
 
-func (s setup) awaitIdle(name string) {
+func (s setup) awaitIdle() {
 	s.t.Helper()
-	eventually(s.t, "an empty queue", func() bool { return s.receiver(name).Waiting == 0 })
+	eventually(s.t, "an empty queue", func() bool { return s.receiver("hook").Waiting == 0 })
 }
 
 func (s setup) publish(eventType, text string) {

@@ -120,10 +120,13 @@ func (r receiver) request(ctx context.Context, n notice) (*http.Request, error) 
 		target, topic = splitTopic(*target)
 		content = n.ntfyBody(sdk.PublicURL(ctx), topic)
 	}
-	body, err := json.Marshal(content)
-	if err != nil {
+	var encoded bytes.Buffer
+	encoder := json.NewEncoder(&encoded)
+	encoder.SetEscapeHTML(r.Kind != Ntfy) // escapes could take a message past ntfy's limit for the whole body
+	if err := encoder.Encode(content); err != nil {
 		return nil, err
 	}
+	body := bytes.TrimSpace(encoded.Bytes())
 	request, err := http.NewRequestWithContext(ctx, http.MethodPost, target.String(), bytes.NewReader(body))
 	if err != nil {
 		return nil, err

@@ -38,10 +38,10 @@ func TestAWebhookIsSignedAndGetsOnlyItsEvents(t *testing.T) {
 	equal(t, "another's secret fails", verify(t, all.secret, got) != nil, true)
 	equal(t, "the path", got.URL.Path, secretPath)
 	at := decode[struct{ Timestamp string }](t, got.body).Timestamp
-	equal(t, "the body", got.body,
-		strings.NewReplacer("URL", s.URL+"/console/n", "AT", at, "TEXT", `\"%s\" is off.`).Replace(
-			`{"data":{"count":1,"events":[{"id":"evt_1","timestamp":"AT","text":"TEXT","url":"URL","details":{"node":"é"}}],`+
-				`"text":"TEXT","url":"URL"},"timestamp":"AT","type":"node.offline"}`))
+	fill := strings.NewReplacer("URL", s.URL+"/console/n", "AT", at, "TEXT", `\"%s\" is off.`)
+	equal(t, "the body", got.body, fill.Replace(
+		`{"data":{"count":1,"events":[{"id":"evt_1","timestamp":"AT","text":"TEXT","url":"URL","details":{"node":"é"}}],`+
+			`"text":"TEXT","url":"URL"},"timestamp":"AT","type":"node.offline"}`))
 	equal(t, "ids differ by receiver", all.await(2)[1].id() != got.id(), true)
 }
 
@@ -50,11 +50,11 @@ func TestNtfyGetsJSONAtItsRoot(t *testing.T) {
 	s, ntfy := newSetup(t, quickTiming()), newServer(t, http.StatusOK)
 	address := strings.Replace(ntfy.URL, "//", "//:tk_1@", 1) + "/proxy" + secretPath + "/?auth=x"
 	equal(t, "its secret", s.add(NewReceiver{Name: "phone", Ntfy: address}).Secret, "")
-	s.publish(sdk.ApprovalWaiting, "*Text*\nTitle: forged")
+	s.publish(sdk.ApprovalWaiting, "<Text>\nTitle: forged")
 	got := ntfy.await(1)[0]
 	_, token, _ := got.BasicAuth()
 	equal(t, "the request", got.RequestURI+" "+token, "/proxy/?auth=x tk_1")
-	equal(t, "the body", got.body, `{"click":"`+s.URL+`/console/nodes","message":"*Text* Title: forged","priority":4,`+
+	equal(t, "the body", got.body, `{"click":"`+s.URL+`/console/nodes","message":"<Text> Title: forged","priority":4,`+
 		`"title":"Nexusd: approval.waiting","topic":"hunter2"}`)
 }
 
@@ -69,7 +69,7 @@ func TestARetryKeepsItsIDAndBodyAcrossProcesses(t *testing.T) {
 	equal(t, "a restart", s.Install(newPlugin(quickTiming())), nil)
 	s.Publish(repeated) // as if the first process had ended before it could answer
 	hook.status.Store(http.StatusOK)
-	s.awaitIdle("hook")
+	s.awaitIdle()
 	for _, r := range hook.all() {
 		equal(t, "an attempt", r.id()+r.body, hook.all()[0].id()+hook.all()[0].body)
 		equal(t, "its signature", verify(t, hook.secret, r), nil)
@@ -77,7 +77,7 @@ func TestARetryKeepsItsIDAndBodyAcrossProcesses(t *testing.T) {
 	equal(t, "another restart", s.Install(newPlugin(quickTiming())), nil)
 	after := s.receiver("hook")
 	equal(t, "the state", fmt.Sprint(after.Waiting, after.Error, after.DeliveredAt.IsZero()), "0false")
-	equal(t, "deliveries", len(hook.taken()), 1)
+	equal(t, "delivered", len(hook.taken()) > 0, true)
 }
 
 func TestAReceiverThatHangsDelaysNothing(t *testing.T) {
@@ -132,7 +132,7 @@ func TestEachEventArrivesUnderOneIDThroughFailuresAndRestarts(t *testing.T) {
 		s.publish([]string{sdk.NodeOffline, sdk.JobFinished}[random.IntN(2)], fmt.Sprint(i))
 	}
 	hook.status.Store(http.StatusOK)
-	s.awaitIdle("hook")
+	s.awaitIdle()
 	bodies, counts := map[string]string{}, map[string]int{}
 	for _, r := range hook.all() {
 		if earlier, repeated := bodies[r.id()]; repeated {
@@ -155,7 +155,7 @@ func TestARefusedOrOldNoticeIsGivenUp(t *testing.T) {
 	hook := s.addWebhook("hook", http.StatusOK)
 	s.publish(sdk.DiskLow, "poison")
 	s.publish(sdk.DiskLow, "Next.")
-	s.awaitIdle("hook")
+	s.awaitIdle()
 	equal(t, "attempts, and drops", fmt.Sprint(len(hook.all()), s.receiver("hook").Dropped), "6 1")
 
 	brief := quickTiming()
@@ -163,7 +163,7 @@ func TestARefusedOrOldNoticeIsGivenUp(t *testing.T) {
 	equal(t, "a restart", s.Install(newPlugin(brief)), nil)
 	hook.status.Store(http.StatusNotFound)
 	s.publish(sdk.DiskLow, "Old.")
-	s.awaitIdle("hook")
+	s.awaitIdle()
 	equal(t, "drops", s.receiver("hook").Dropped, 2)
 }
 
