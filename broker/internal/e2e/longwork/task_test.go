@@ -199,3 +199,14 @@ func TestATaskOrAHandleWaitsForApprovalAcrossARestart(t *testing.T) {
 	check.Contains(t, s.task("tasks/result", id), marked)
 	check.Equal(t, "starts", len(w.Started), 1)
 }
+
+func TestAnAnswerReachesANodeThatIsAtItsLimitOfCalls(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t, recordSoon, func(c *broker.Config) { c.Limits.NodeCalls = 1 })
+	b.NewFullNode(mock.StdioServer("s", "full"))
+	e := extension{b.Client}
+	id := newSession(b.Client).startTask("ask", "{}")
+	awaitTask(t, e.task, id, "inputRequests")
+	e.post("tasks/update", id, fmt.Sprintf(`"taskId":%q,"inputResponses":{"who":%s}`, id, accepted))
+	check.Contains(t, awaitTask(t, e.task, id, `"status":"completed"`), "Hello, Ada")
+}

@@ -321,7 +321,7 @@ func (j *Job) Leave(delivered bool) {
 		_ = j.record() // it is in the table, so it fits
 	case j.storage.recorded && j.Client.RequestID != nil && !j.Cancelled:
 		// The answer may yet be lost on its way, and the client would then resume.
-		j.Delivered, j.storage.headerChanged = true, true
+		j.Delivered, j.storage.headerChanged, j.updated = true, true, time.Now()
 	default:
 		t.forget(j)
 	}

@@ -29,10 +29,14 @@ import (
 type watchedStore struct {
 	store.Store
 	writes, failures atomic.Int64
+	full             atomic.Bool
 }
 
 func (s *watchedStore) Update(ctx context.Context, change func(store.Tx) error) error {
 	s.writes.Add(1)
+	if s.full.Load() {
+		return fault.New(fault.DiskFull, "The disk is full.")
+	}
 	if s.failures.Add(-1) >= 0 {
 		return errors.New("the disk has failed")
 	}
@@ -342,4 +346,26 @@ func TestOnAFailingDiskResultsStayInMemory(t *testing.T) {
 	s.restart()
 	s.restart() // the first has deleted what was left
 	check.Equal(t, "keys", s.keys(), 0)
+}
+
+func TestATaskRunsOnAFullDisk(t *testing.T) {
+	s := newSetup(t)
+	s.db.full.Store(true)
+	j := s.task(Call{Tool: "t"})
+	must.Do(j.First().Sending(nil))
+	_, _ = j.First().End(mcp.AsObject(mcp.TextResult("kept")), nil, false)
+	check.Contains(t, report(s.Find(s.owner.ID, j.id)), "kept")
+}
+
+func TestAResultThatIsDeliveredLateCanBeFetchedAgain(t *testing.T) {
+	s := newSetup(t)
+	j := s.New(s.owner, Client{RequestID: mcp.Raw("1")})
+	must.Do(j.Begin(Call{Tool: "t"}, func(error) {}))
+	_, _ = j.First().End(mcp.Object{}, nil, true)
+	j.Leave(false)
+	unlock := j.lock()
+	j.updated = time.Now().Add(-time.Hour)
+	unlock()
+	j.Leave(true)
+	check.Equal(t, "the job", s.Find(s.owner.ID, j.id), j)
 }

@@ -59,7 +59,7 @@ type storage struct {
 	hasOwner bool
 	// failed is set after a write has failed. The job is then in memory only.
 	failed bool
-	// entries counts those that a later process would load.
+	// entries counts those that a later process might load.
 	entries int
 
 	headerChanged, inputChanged bool
@@ -133,7 +133,7 @@ func (j *Job) save() {
 		if err != nil {
 			t.opts.Log.Error().Err(err).Str("job", j.id).Msg("cannot store a job; it will not survive a restart")
 		}
-		j.written(c, err == nil)
+		j.written(c, err)
 	}
 	if j.isStale() { // The stored results stay readable. Without its first entry, the rest is never loaded.
 		withdraw := func(tx store.Tx) error { return tx.Delete(j.key(entryName(1))) }
@@ -149,10 +149,12 @@ func (j *Job) save() {
 }
 
 // written notes how a write went, and frees the results that are now on disk.
-func (j *Job) written(c change, succeeded bool) {
+func (j *Job) written(c change, err error) {
 	defer j.lock()()
-	if j.storage.failed = !succeeded; succeeded {
+	if !fault.Is(err, fault.DiskFull) { // after any other error, the entry may be there
 		j.storage.entries = c.number
+	}
+	if j.storage.failed = err != nil; err == nil {
 		for _, r := range c.stored {
 			r.Result, r.result = c.Rows[r.index].Result, nil
 		}
@@ -218,7 +220,7 @@ func (j *Job) write(tx store.Tx, c change) (err error) {
 			err = cmp.Or(err, tx.Set(j.partKey(name, part), sealed[start:min(start+partSize, len(sealed))]))
 		}
 	}
-	if c.number > 1 && c.results == nil { // a job that is stored must stay true
+	if c.number > 1 && c.results == nil && c.input == nil { // a job that is stored must stay true
 		tx.Raise(store.Routine)
 	}
 	set(entryName(c.number), mcp.Encode(c.entry))

@@ -187,14 +187,6 @@ func (p *peer) add(c *call) {
 	p.calls[p.lastID] = c
 }
 
-// remove undoes add, and may be repeated. The caller holds p.mu.
-func (p *peer) remove(c *call) {
-	if p.calls[c.frame.ID] == c {
-		delete(p.calls, c.frame.ID)
-		p.usageOf(c).Release(c.credential, 1)
-	}
-}
-
 // open returns the call with this id if it has no outcome yet. The caller holds p.mu.
 func (p *peer) open(id uint64) *call {
 	if c := p.calls[id]; c != nil && !c.done {
@@ -204,7 +196,8 @@ func (p *peer) open(id uint64) *call {
 }
 
 func (p *peer) hasCapacity(credential string) bool {
-	return p.running.Total() < wire.MaxCalls && p.running.Allows(int64(p.hub.MaxCalls), credential, 1)
+	held := int64(len(p.calls)) - p.listeners.Total()
+	return held < wire.MaxCalls && p.running.Allows(int64(p.hub.MaxCalls), credential, 1)
 }
 
 func (p *peer) usageOf(c *call) *fair.Usage {
@@ -262,10 +255,12 @@ func (p *peer) fail(c *call, err error) {
 	if !c.done {
 		p.settle(c, nil, err)
 	}
-	p.remove(c)
+	delete(p.calls, c.frame.ID)
 }
 
+// settle gives a call its outcome, once. It frees the call's place, which the next round of a kept one may need.
 func (p *peer) settle(c *call, result mcp.Raw, err error) {
+	p.usageOf(c).Release(c.credential, 1)
 	c.done = true
 	c.result, c.err = result, err
 	if p.current != nil {
@@ -312,6 +307,6 @@ func (p *peer) handleOutcome(from *connection, frame wire.Frame) {
 	}
 	p.settle(c, result, err)
 	if !c.kept {
-		p.remove(c)
+		delete(p.calls, c.frame.ID)
 	}
 }

@@ -51,7 +51,7 @@ type peer struct {
 	generation  uint64
 	lastID      uint64
 	calls       map[uint64]*call
-	// running and listeners count the calls, and the mcp.Listen calls, by credential.
+	// running and listeners count the calls without an outcome, and the mcp.Listen calls, by credential.
 	running, listeners fair.Usage
 	inbound            *memory.Pool // see inboundPool
 	// Without a link, the node counts as reconnecting until reconnectBy.
