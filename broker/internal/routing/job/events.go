@@ -58,6 +58,30 @@ func (e *events) number() int64 {
 	return e.last
 }
 
+// Notify implements wire.Notify for the row's call.
+func (r *Row) Notify(method string, params mcp.Raw) {
+	j := r.job
+	switch method {
+	case wire.TaskStarted:
+		unlock := j.lock()
+		takesTask := j.Client.Tasks == TaskIfLong && !j.isFleet()
+		unlock()
+		if takesTask {
+			_ = j.recordRunning() // over its quota, the call is answered plainly
+		}
+	case mcp.Progress:
+		progress := parseProgress(params)
+		unlock := j.lock()
+		r.progress, j.updated = progress, time.Now()
+		unlock()
+		fallthrough
+	case mcp.LogMessage:
+		if r == &j.first { // a fleet call's client hears only how many rows have ended
+			j.post(Event{Method: method, Params: params})
+		}
+	}
+}
+
 // post sends a notification to the client, and keeps it for one that can resume.
 func (j *Job) post(event Event) {
 	unlock := j.lock()

@@ -1,6 +1,19 @@
 // Package job keeps long work. Every call has a Job, which costs a quick call no more than its memory. One that runs
 // long, or whose id is given out, is recorded on disk and outlives the broker's process. A handle, an MCP task and a
 // resumed stream are three views of a Job.
+//
+// A job takes these steps, each only if it must:
+//
+//	New     in memory, known only to its request
+//	add     in the Table, with an id and a share of its credential's quota
+//	record  its nodes keep its calls, and each save writes what has changed
+//	finish  every Row has its outcome
+//	forget  out of the Table, and soon off the disk
+//
+// A Row is Authorized, is Sending once for each round of questions, and comes to an End. If the broker stops first, the
+// row is suspended, and the next process resumes it.
+//
+// The locks are taken in this order: Job.saving, Table.mu, and then a link's.
 package job
 
 import (
@@ -151,6 +164,30 @@ func (j *Job) ID() (string, error) {
 	defer j.lock()()
 	err := j.table.add(j)
 	return j.id, err
+}
+
+// Begin lets the job record its first call, which is Authorized, and which cancel ends. Without Begin, a job is never
+// stored or listed.
+func (j *Job) Begin(call Call, cancel context.CancelCauseFunc) error {
+	t := j.table
+	t.mu.Lock()
+	j.Call, j.cancelFirst = call, cancel
+	j.applyCancel()
+	atOnce := j.Client.Tasks == TaskAtOnce
+	if !atOnce {
+		j.startTimer()
+	}
+	t.mu.Unlock()
+	if atOnce {
+		return j.recordRunning()
+	}
+	return nil
+}
+
+// WantsTask reports whether the client has asked for a task, however quick the call.
+func (j *Job) WantsTask() bool {
+	defer j.lock()()
+	return j.Client.Tasks == TaskAtOnce
 }
 
 // startTimer records the job if it runs long. It needs table.mu.
@@ -327,17 +364,4 @@ func (j *Job) Leave(delivered bool) {
 	}
 	t.mu.Unlock()
 	j.save()
-}
-
-// finish is for when the last row has its outcome. It needs table.mu.
-func (j *Job) finish() {
-	if j.timer != nil {
-		j.timer.Stop()
-	}
-	if j.cancelBackground != nil {
-		j.cancelBackground(nil)
-	}
-	j.table.resize(j, -j.Call.size())
-	j.Call.Input, j.cancelFirst = Input{}, nil
-	j.changed.Broadcast()
 }

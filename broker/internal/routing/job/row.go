@@ -1,24 +1,13 @@
 package job
 
 import (
-	"context"
-	"errors"
-	"time"
-
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
-	"github.com/nexusd/nexusd/broker/internal/core/catalog"
-	"github.com/nexusd/nexusd/broker/internal/core/event"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
-	"github.com/nexusd/nexusd/internal/wire"
 )
 
-const (
-	rowOverhead = 200 // bytes
-	// A fleet call's report may repeat an error thousands of times.
-	maxError, maxFleetError = 4_000, 500
-)
+const rowOverhead = 200 // bytes
 
 // Target is where a row's call goes.
 type Target struct {
@@ -92,30 +81,6 @@ func (r *Row) replaced() bool { return r == &r.job.first && r.job.isFleet() }
 func (r *Row) Authorized(target Target, permit func() bool) {
 	defer r.job.lock()()
 	r.Target, r.permit = target, permit
-}
-
-// Begin lets the job record its first call, which is Authorized, and which cancel ends. Without Begin, a job is never
-// stored or listed.
-func (j *Job) Begin(call Call, cancel context.CancelCauseFunc) error {
-	t := j.table
-	t.mu.Lock()
-	j.Call, j.cancelFirst = call, cancel
-	j.applyCancel()
-	atOnce := j.Client.Tasks == TaskAtOnce
-	if !atOnce {
-		j.startTimer()
-	}
-	t.mu.Unlock()
-	if atOnce {
-		return j.recordRunning()
-	}
-	return nil
-}
-
-// WantsTask reports whether the client has asked for a task, however quick the call.
-func (j *Job) WantsTask() bool {
-	defer j.lock()()
-	return j.Client.Tasks == TaskAtOnce
 }
 
 // Patient reports whether the row's caller has a handle or a task, and so need not wait on a connection. A
@@ -193,186 +158,4 @@ func (r *Row) Resend() error {
 		return errArgumentsLost
 	}
 	return nil
-}
-
-// End takes the outcome of the row's call, and returns the error for a caller that still waits. gone says that the
-// client has left without cancelling. done is false if the call goes on, here or in the next broker process.
-func (r *Row) End(result mcp.Object, err error, gone bool) (done bool, _ error) {
-	j := r.job
-	t := j.table
-	t.mu.Lock()
-	switch away := errors.Is(err, fleet.ErrAway); {
-	case r.replaced():
-		t.mu.Unlock()
-		return true, err
-	case r.outlivesStop(err):
-		j.suspend()
-		if r.Rounds > 0 {
-			err = errAway(j.id, r.Name, "the broker stopped")
-		}
-		t.mu.Unlock()
-		return false, err
-	case away && !t.stopping:
-		t.mu.Unlock()
-		return false, r.awaitNode()
-	case away:
-		err = errRestarted
-	case gone && j.Call.Tool != "":
-		j.unattended = true
-		_ = j.record() // over its quota, the outcome is lost
-	}
-	if j.id == "" {
-		r.ended, j.running = true, 0
-		j.finish()
-		t.mu.Unlock()
-		return true, err
-	}
-	t.mu.Unlock()
-	j.end([]*Row{r}, result, err)
-	return true, err
-}
-
-// outlivesStop reports whether err only says that the broker is stopping, and its next process can go on. The first
-// response still waits for a call that has not begun, and gets the error. It needs table.mu.
-func (r *Row) outlivesStop(err error) bool {
-	j := r.job
-	if err == nil || !j.table.stopping || !j.storage.onDisk() || j.Cancelled {
-		return false
-	}
-	if r.Rounds > 0 {
-		return r.Claim != nil && (errors.Is(err, errStopping) || errors.Is(err, fleet.ErrAway))
-	}
-	return (j.Kind != "" || j.isFleet()) && !j.Call.Private
-}
-
-// suspend needs table.mu.
-func (j *Job) suspend() {
-	j.suspended++
-	j.changed.Broadcast()
-}
-
-// nodeAway is a row's progress from the end of its link's grace.
-var nodeAway = &Progress{Message: "The node is offline. If it still has the call when it returns, it delivers."}
-
-// awaitNode has the table wait for a call whose node cannot be reached, and returns what its caller is told.
-func (r *Row) awaitNode() error {
-	j := r.job
-	unlock := j.lock()
-	r.progress = nodeAway
-	told, isFleet := errAway(j.id, r.Name, linkLost), j.isFleet()
-	unlock()
-	if !isFleet {
-		j.giveHandle()
-	}
-	j.start(r)
-	return told
-}
-
-// latestProgress needs table.mu.
-func (r *Row) latestProgress() *Progress {
-	if r.progress == nodeAway && r.job.table.isOnline(r.NodeID) {
-		return nil
-	}
-	return r.progress
-}
-
-const linkLost = "its link was lost and has not returned"
-
-func errAway(id, node, why string) error {
-	return fault.New(fault.OutcomeUnknown, "The call went to the node %q, but %s. It may still be running there. "+
-		"Do not repeat it: fleet_result with the handle %s gets its result.", node, why, id)
-}
-
-// end gives rows one outcome, stores it, and then shows it.
-func (j *Job) end(rows []*Row, result mcp.Object, err error) {
-	t := j.table
-	outcome := rowState{Status: Failed}
-	var raw mcp.Raw
-	if refusal, refused := errors.AsType[*mcp.Error](err); refused {
-		raw, outcome.Refused, outcome.Error = refusal.JSON(), true, fault.New(fault.Failed, "%s", refusal.Error())
-	} else if err != nil {
-		outcome.Error = fault.Public(t.ctx, err)
-	} else if raw = result.JSON(); !result.Flag("isError") {
-		outcome.Status = Succeeded
-	}
-	t.mu.Lock()
-	for _, r := range rows {
-		r.setOutcome(outcome, raw)
-	}
-	t.mu.Unlock()
-	j.save()
-
-	t.mu.Lock()
-	for _, r := range rows {
-		r.ended, r.progress = true, nil
-	}
-	j.running -= len(rows)
-	j.updated = time.Now()
-	unattended := j.running == 0 && (j.Kind != "" || j.unattended && j.followers.Load() == 0)
-	if j.running == 0 {
-		j.finish()
-	} else {
-		j.changed.Broadcast()
-	}
-	t.mu.Unlock()
-	if unattended {
-		s := j.State()
-		call := event.Call{ID: s.Handle, Credential: s.Who, Tool: s.Tool, Node: s.Node}
-		t.opts.Events.Publish(event.JobFinished(call, string(s.Failure)))
-	}
-}
-
-// setOutcome needs table.mu.
-func (r *Row) setOutcome(outcome rowState, raw mcp.Raw) {
-	j := r.job
-	t := j.table
-	limit := maxError
-	if j.isFleet() {
-		if limit = maxFleetError; outcome.Refused {
-			raw, outcome.Refused = nil, false
-		}
-	}
-	size := int64(len(raw))
-	if tooLarge := t.checkResult(j, size); tooLarge != nil {
-		raw, outcome = nil, rowState{Status: Failed, Error: tooLarge}
-	}
-	before := r.size()
-	r.Status, r.Refused, r.result, r.Result = outcome.Status, outcome.Refused, raw, location{Size: len(raw)}
-	if failure := outcome.Error; failure != nil {
-		r.Error = &fault.Error{
-			Code: fault.Code(catalog.Clip(string(failure.Code), limit)), Message: catalog.Clip(failure.Message, limit),
-		}
-	}
-	if r.Claim != nil {
-		j.storage.superseded = append(j.storage.superseded, r.sent)
-	}
-	r.sent, r.Claim = nil, nil
-	j.outcomes++
-	j.resultSize += int64(len(raw))
-	t.resize(j, r.size()-before)
-	j.markChanged(r)
-}
-
-// Notify implements wire.Notify for the row's call.
-func (r *Row) Notify(method string, params mcp.Raw) {
-	j := r.job
-	switch method {
-	case wire.TaskStarted:
-		unlock := j.lock()
-		takesTask := j.Client.Tasks == TaskIfLong && !j.isFleet()
-		unlock()
-		if takesTask {
-			_ = j.recordRunning() // over its quota, the call is answered plainly
-		}
-	case mcp.Progress:
-		progress := parseProgress(params)
-		unlock := j.lock()
-		r.progress, j.updated = progress, time.Now()
-		unlock()
-		fallthrough
-	case mcp.LogMessage:
-		if r == &j.first { // a fleet call's client hears only how many rows have ended
-			j.post(Event{Method: method, Params: params})
-		}
-	}
 }
