@@ -40,8 +40,8 @@ func TestAWebhookIsSignedAndGetsOnlyItsEvents(t *testing.T) {
 	at := decode[struct{ Timestamp string }](t, got.body).Timestamp
 	fill := strings.NewReplacer("URL", s.URL+"/console/n", "AT", at, "TEXT", `\"%s\" is off.`)
 	equal(t, "the body", got.body, fill.Replace(
-		`{"data":{"count":1,"events":[{"id":"evt_1","timestamp":"AT","text":"TEXT","url":"URL","details":{"node":"é"}}],`+
-			`"text":"TEXT","url":"URL"},"timestamp":"AT","type":"node.offline"}`))
+		`{"data":{"count":1,"events":[{"id":"evt_1","timestamp":"AT","text":"TEXT","url":"URL",`+
+			`"details":{"node":"é"}}],"text":"TEXT","url":"URL"},"timestamp":"AT","type":"node.offline"}`))
 	equal(t, "ids differ by receiver", all.await(2)[1].id() != got.id(), true)
 }
 

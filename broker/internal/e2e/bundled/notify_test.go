@@ -157,3 +157,29 @@ func TestTheOwnerHearsOnceOfEachConditionOfTheFleet(t *testing.T) {
 		check.Equal(t, "notices with "+text, len(hook.Notices(text)), want)
 	}
 }
+
+func TestAFleetCallThatWaitsOnManyNodesIsSummarisedAndItsEndIsHeard(t *testing.T) {
+	t.Parallel()
+	const nodes = 24
+	d := testbed.NewDaemon(t)
+	hook, _ := addWebhook(d, "ops --event approval.waiting --event job.finished")
+	var names []string
+	for i := range nodes {
+		names = append(names, fmt.Sprint("dock", i))
+		ad := d.NewAgentDock(names[i], "")
+		ad.Tools["wipe"] = ad.Tools["echo"]
+		ad.Connect()
+	}
+	check.Eventually(t, "all links", func() bool { return strings.Count(d.Sh("nexusd node list"), "online") == nodes })
+	careful := d.WithToken(d.NewToken("careful --approve"))
+	careful.Call("fleet_call",
+		`{"tool":"wipe","arguments":{"say":"numbatargument"},"wait_seconds":0,"nodes":`+must.Encode(names)+`}`).Text(t)
+	hook.Await("4 more events of the type approval.waiting")
+	check.Equal(t, "notices", len(hook.Notices("approval.waiting")), 21)
+
+	for _, waiting := range must.Decode[[]struct{ ID string }](d.Sh("nexusd approval list --json")) {
+		d.Sh("nexusd approval allow " + waiting.ID)
+	}
+	check.Contains(t, hook.Await("job.finished").Body, `"outcome":"ok"`, `"credential":"careful"`)
+	check.Equal(t, "notices with the argument or result", len(hook.Notices("numbatargument")), 0)
+}
