@@ -33,13 +33,16 @@ var (
 	errUnanswered = mcp.Errorf(mcp.CodeInternal, "The client did not answer.")
 )
 
-// interaction is a call to a legacy server that may ask its client something. The call
+// interaction is a call to a legacy server that may ask its client something, or a task. The call
 // then stays open here, parked, while the question travels as an input_required result.
 type interaction struct {
 	session *session
 	client  *client
 	cancel  context.CancelFunc
 	wake    chan struct{}
+	isTask  bool
+	// takeAnswers is set if the questions are no JSON-RPC requests, and so get no responses.
+	takeAnswers func([]mcp.Message)
 
 	mu           sync.Mutex  // taken after session.mu
 	notify       wire.Notify // that of the round that is running, or nil
@@ -59,20 +62,38 @@ type question struct {
 	lastCandidate int64
 }
 
-func (s *session) callInteractive(ctx context.Context, r request) (mcp.Raw, error) {
-	running, cancel := context.WithCancel(context.WithoutCancel(ctx))
+func (s *session) newInteraction(caller *client, isTask bool) *interaction {
 	c := &interaction{
-		session: s, client: r.client, cancel: cancel, wake: make(chan struct{}, 1),
-		notify: r.client.notify, markStale: func() {},
+		session: s, client: caller, wake: make(chan struct{}, 1), isTask: isTask,
+		notify: caller.notify, markStale: func() {},
 	}
-	r.client.notify = c.forward
-	r.client.interaction = c
-	run := func() {
-		result, err := s.request(running, r)
+	caller.notify = c.forward
+	caller.interaction = c
+	return c
+}
+
+// start runs the call's work, which outlasts the round of ctx. It fails if the session has ended.
+func (c *interaction) start(ctx context.Context, work func(context.Context) (mcp.Raw, error)) (started bool) {
+	ctx, c.cancel = context.WithCancel(context.WithoutCancel(ctx))
+	started = c.session.ctx.Err() == nil && c.session.calls.Go(func() {
+		result, err := work(ctx)
 		c.finish(outcome{result, err})
+	})
+	if !started {
+		c.cancel()
 	}
-	if s.ctx.Err() != nil || !s.calls.Go(run) {
-		cancel()
+	return started
+}
+
+func (s *session) callInteractive(ctx context.Context, r request, asTask bool) (mcp.Raw, error) {
+	c := s.newInteraction(r.client, asTask)
+	started := c.start(ctx, func(ctx context.Context) (mcp.Raw, error) {
+		if asTask {
+			return s.runLegacyTask(ctx, c, r)
+		}
+		return s.request(ctx, r)
+	})
+	if !started {
 		return nil, notRunError{context.Cause(s.ctx)}
 	}
 	return c.await(ctx)
@@ -111,7 +132,7 @@ func (c *interaction) ask(q question) (taken bool) {
 				c.delayQuestions(questionBatchDelay)
 			}
 			c.asked++
-			q.key = "question_" + strconv.Itoa(c.asked)
+			q.key = cmp.Or(q.key, "question_"+strconv.Itoa(c.asked))
 			c.questions = append(c.questions, q)
 		}
 	})
@@ -137,17 +158,19 @@ func (s *session) withdraw(id mcp.Raw) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, p := range s.pending {
-		if p.client == nil || p.client.interaction == nil {
-			continue
+		if p.client != nil && p.client.interaction != nil {
+			p.client.interaction.withdraw(id)
 		}
-		c := p.client.interaction
-		c.update(func() {
-			if at := slices.IndexFunc(c.questions, func(q question) bool { return bytes.Equal(q.ID, id) }); at >= 0 {
-				c.questions = slices.Delete(c.questions, at, at+1)
-				c.markStale()
-			}
-		})
 	}
+}
+
+func (c *interaction) withdraw(id mcp.Raw) {
+	c.update(func() {
+		if at := slices.IndexFunc(c.questions, func(q question) bool { return bytes.Equal(q.ID, id) }); at >= 0 {
+			c.questions = slices.Delete(c.questions, at, at+1)
+			c.markStale()
+		}
+	})
 }
 
 // await returns the call's outcome, or parks it and returns its open questions.
@@ -199,11 +222,15 @@ func (s *session) resume(ctx context.Context, state string, responses mcp.Object
 			if refusal := response.Get(wire.Refusal); refusal != nil {
 				answers = append(answers, mcp.Message{ID: q.ID, Error: mcp.ParseError(refusal)})
 			} else if response != nil {
-				answers = append(answers, mcp.Message{ID: q.ID, Result: responses.Get(q.key)})
+				answers = append(answers, mcp.Message{ID: q.ID, Result: withTaskOf(q, response).JSON()})
 			}
 			return response != nil
 		})
 	})
+	if c.takeAnswers != nil {
+		c.takeAnswers(answers)
+		return c.await(ctx)
+	}
 	for _, answer := range answers {
 		if err := s.transport.send(ctx, c.client.Credential, answer, s.header(request{})); err != nil {
 			c.end()
@@ -232,8 +259,18 @@ func (c *interaction) finish(got outcome) {
 
 // end cancels the call, if it still runs.
 func (c *interaction) end() {
-	c.release(func() { c.notify = nil })
-	c.cancel()
+	defer c.cancel()
+	// A task whose question were refused first could go on without the answer. Its finish releases it instead.
+	runningTask := false
+	c.update(func() {
+		runningTask = c.isTask && c.outcome == nil
+		if runningTask {
+			c.notify, c.parked, c.ended = nil, false, true
+		}
+	})
+	if !runningTask {
+		c.release(func() { c.notify = nil })
+	}
 }
 
 // release takes no more questions. An open one goes to another call of the same client
@@ -247,7 +284,7 @@ func (c *interaction) release(also func()) {
 		c.markStale()
 	})
 	for _, q := range open {
-		if !c.session.reassign(q, c.client) {
+		if c.takeAnswers == nil && !c.session.reassign(q, c.client) {
 			c.session.sendNotice(c.client.Credential, mcp.Message{ID: q.ID, Error: errUnanswered})
 		}
 	}
@@ -286,12 +323,13 @@ func (c *interaction) park(questions []question, stale <-chan struct{}) (mcp.Raw
 	s.mu.Unlock()
 	if !taken {
 		c.end()
-		return nil, cmp.Or[error](ended, errTooManyParked)
+		return nil, cmp.Or[error](mayHaveRun(ended), errTooManyParked)
 	}
 	var requests mcp.Object
 	for _, q := range questions {
+		params := withoutMeta(mcp.AsObject(q.Params), mcp.MetaRelatedTask)
 		requests.Set(q.key, mcp.Object{
-			{Name: "method", Value: mcp.Quote(q.Method)}, {Name: "params", Value: mcp.AsObject(q.Params).JSON()},
+			{Name: "method", Value: mcp.Quote(q.Method)}, {Name: "params", Value: params.JSON()},
 		}.JSON())
 	}
 	return mcp.Object{

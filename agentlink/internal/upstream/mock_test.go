@@ -15,6 +15,7 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/tasktest"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
@@ -23,6 +24,10 @@ const habitsVariable = "UPSTREAM_TEST_HABITS"
 func TestMain(m *testing.M) {
 	if habits, isServer := os.LookupEnv(habitsVariable); isServer {
 		serveStdio(strings.Fields(habits))
+		return
+	}
+	if design, isServer := os.LookupEnv(designVariable); isServer {
+		(&tasktest.Server{Legacy: design == "legacy", Log: os.Stderr}).ServeStdio(os.Stdin, os.Stdout)
 		return
 	}
 	_ = flag.Set("rapid.seed", "1") // the command line can still choose another

@@ -11,7 +11,7 @@ import (
 func isOwnMethod(method string) bool {
 	return mcp.IsRelayed(method) || slices.Contains([]string{
 		"initialize", "server/discover", mcp.Listen, "tools/list", mcp.CallTool, "logging/setLevel",
-		"resources/subscribe", "resources/unsubscribe",
+		"resources/subscribe", "resources/unsubscribe", mcp.GetTask, mcp.TaskResult, mcp.UpdateTask, mcp.CancelTask,
 	}, method)
 }
 
@@ -29,6 +29,7 @@ func (s *session) receive(message mcp.Message, during int64) {
 	case message.Method == "ping":
 		s.sendNotice("", mcp.Message{ID: message.ID, Result: mcp.Raw("{}")})
 	case !isOwnMethod(message.Method):
+		during = s.causeOf(mcp.AsObject(message.Params), during)
 		if refusal := s.forwardQuestion(message, during); refusal != nil {
 			s.sendNotice("", mcp.Message{ID: message.ID, Error: refusal})
 		}
@@ -60,7 +61,8 @@ func (s *session) find(id int64) *pending {
 
 func (s *session) receiveNotice(method string, params mcp.Object, during int64) {
 	subscription := params.Object("_meta").Get(mcp.MetaSubscription)
-	params = withoutMeta(params, mcp.MetaSubscription)
+	during = s.causeOf(params, during)
+	params = withoutMeta(withoutMeta(params, mcp.MetaSubscription), mcp.MetaRelatedTask)
 	switch method {
 	case mcp.Progress:
 		p := s.find(requestID(params.Take("progressToken")))
@@ -78,6 +80,10 @@ func (s *session) receiveNotice(method string, params mcp.Object, during int64) 
 			p.acknowledged()
 		} else {
 			clock.Wake(s.changed) // the list may have changed before the subscription began
+		}
+	case mcp.TaskStatus:
+		if t := s.findTask(params.Text("taskId")); t != nil {
+			clock.Wake(t.wake)
 		}
 	case mcp.ToolsChanged:
 		s.toolsNotified.Store(true)

@@ -15,7 +15,9 @@ import (
 
 // relay makes one round of a client's request, and returns a result that belongs to no revision.
 func (s *session) relay(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {
-	r := request{version: s.version, method: cmp.Or(call.Method, mcp.CallTool), params: mcp.AsObject(call.Extra)}
+	// A client that named a task could have its messages taken for another credential's.
+	params := withoutMeta(mcp.AsObject(call.Extra), mcp.MetaRelatedTask)
+	r := request{version: s.version, method: cmp.Or(call.Method, mcp.CallTool), params: params}
 	if call.Method == "" {
 		r.params = append(mcp.Object{
 			{Name: "name", Value: mcp.Quote(call.Tool)}, {Name: "arguments", Value: call.Arguments},
@@ -47,8 +49,7 @@ func (s *session) relay(ctx context.Context, call wire.Call, notify wire.Notify)
 	for _, response := range r.params.Object("inputResponses") {
 		// a question in a result cannot be refused
 		if refusal := mcp.AsObject(response.Value).Get(wire.Refusal); refusal != nil {
-			return nil, fault.New(fault.Cancelled,
-				"The client did not answer the server's question: %.300s", mcp.ParseError(refusal).Message)
+			return nil, errRefusedQuestion(mcp.ParseError(refusal))
 		}
 	}
 	if s.version == mcp.Modern {
@@ -58,10 +59,15 @@ func (s *session) relay(ctx context.Context, call wire.Call, notify wire.Notify)
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
-	if r.client.mayAsk && len(call.Capabilities) > len("{}") {
-		return markInputRequired(s.callInteractive(ctx, r))
+	asTask := r.method == mcp.CallTool && s.isTaskOnly(call.Tool)
+	if asTask || r.client.mayAsk && len(call.Capabilities) > len("{}") {
+		return markInputRequired(s.callInteractive(ctx, r, asTask))
 	}
 	return markInputRequired(s.request(ctx, r))
+}
+
+func errRefusedQuestion(refusal *mcp.Error) error {
+	return fault.New(fault.Cancelled, "The client did not answer the server's question: %.300s", refusal.Message)
 }
 
 // markInputRequired marks a legacy result that holds questions, as a server written for both eras may give.
@@ -79,7 +85,7 @@ func markInputRequired(raw mcp.Raw, err error) (mcp.Raw, error) {
 
 func (s *session) relayModern(ctx context.Context, r request) (mcp.Raw, error) {
 	r.header = s.nameHeaders(r)
-	raw, err := s.request(ctx, r)
+	raw, err := s.requestAllowingTask(ctx, r)
 	if refusal, ok := errors.AsType[*mcp.Error](err); ok && r.method == mcp.ReadResource &&
 		refusal.Code == mcp.CodeInvalidParams && mcp.AsObject(refusal.Data).Get("uri") != nil {
 		return nil, &mcp.Error{Code: mcp.CodeResourceNotFound, Message: refusal.Message, Data: refusal.Data}
@@ -88,7 +94,10 @@ func (s *session) relayModern(ctx context.Context, r request) (mcp.Raw, error) {
 	if result == nil {
 		return raw, err // the broker names what is wrong with a result
 	}
-	if result.Text("resultType") != mcp.InputRequired {
+	switch kind := result.Text("resultType"); {
+	case kind == mcp.TaskResultType:
+		return s.followModernTask(ctx, *r.client, parseTask(result))
+	case kind != mcp.InputRequired:
 		result.Take("resultType")
 	}
 	return withoutMeta(result, mcp.MetaServerInfo).JSON(), nil
@@ -113,7 +122,7 @@ func (s *session) nameHeaders(r request) http.Header {
 	header := make(http.Header, 8)
 	name := r.params.Text(mcp.NameParam(r.method))
 	header.Set(mcp.HeaderName, mcp.EncodeHeader(name))
-	for _, param := range (*s.headers.Load())[name] {
+	for _, param := range s.tools.Load().headers[name] {
 		if text, ok := param.Value(r.params.Get("arguments")); ok {
 			header.Set(param.Name, mcp.EncodeHeader(text))
 		}

@@ -50,8 +50,8 @@ type session struct {
 	workers   group.Group
 	calls     group.Group // the interactive ones, which over HTTP may outlast the session
 	lastID    atomic.Int64
-	received  atomic.Int64                                 // counts the server's messages
-	headers   atomic.Pointer[map[string][]mcp.ParamHeader] // by tool
+	received  atomic.Int64 // counts the server's messages
+	tools     atomic.Pointer[toolFacts]
 	// toolsNotified is set when the server says that its tools have changed.
 	toolsNotified atomic.Bool
 	// withheld is set once a question or log message has been dropped because the session is shared.
@@ -83,6 +83,9 @@ type pending struct {
 	outcome      chan outcome
 	client       *client
 	acknowledged func()
+	answered     func(result mcp.Raw)
+	// task is set for an entry that stands for a task, and is no request.
+	task *task
 }
 
 type outcome struct {
@@ -137,6 +140,10 @@ type request struct {
 	client *client
 	// credential is the one whose turn the request takes at a process's input. It is the client's, if there is one.
 	credential string
+	// capabilities are those that a modern request of our own declares.
+	capabilities mcp.Raw
+	// answered gets the result before the server's next message is read.
+	answered func(result mcp.Raw)
 	// acknowledged is called when the server has taken a subscriptions/listen.
 	acknowledged func()
 }
@@ -184,7 +191,7 @@ func (s *session) exchange(ctx context.Context, r request) (mcp.Raw, error) {
 
 // sendAndWait gives r a fresh id, which is also its progress token.
 func (s *session) sendAndWait(ctx context.Context, r request) (mcp.Raw, error) {
-	p := &pending{make(chan outcome, 1), r.client, r.acknowledged}
+	p := &pending{outcome: make(chan outcome, 1), client: r.client, acknowledged: r.acknowledged, answered: r.answered}
 	id, err := s.register(ctx, p)
 	if err != nil {
 		return nil, err
@@ -232,14 +239,14 @@ func (s *session) ownRequest(ctx context.Context, method string, params mcp.Obje
 }
 
 func (s *session) withMeta(r request, id mcp.Raw) mcp.Object {
-	var c client
-	if r.client != nil {
-		c = *r.client
-	}
+	c := cmp.Or(r.client, &client{Client: wire.Client{Capabilities: r.capabilities}})
 	if r.version != mcp.Modern && !c.wantsProgress {
 		return r.params
 	}
 	meta := r.params.Object("_meta")
+	if c.progressToken != 0 {
+		id = strconv.AppendInt(nil, c.progressToken, 10)
+	}
 	if c.wantsProgress {
 		meta.Set("progressToken", id)
 	}
@@ -294,6 +301,9 @@ func (s *session) takePending(id int64) *pending {
 
 func (s *session) complete(id int64, got outcome) {
 	if p := s.takePending(id); p != nil {
+		if p.answered != nil {
+			p.answered(got.result)
+		}
 		p.outcome <- got
 	}
 }
@@ -307,6 +317,8 @@ func isRefusal(err error) bool {
 type client struct {
 	wire.Client
 	wantsProgress bool
+	// progressToken is the key of a pending entry that outlasts the request, or zero.
+	progressToken int64
 	// mayAsk is set for the methods during which a server may ask its client something.
 	mayAsk bool
 	// notify is nil for a client that wants no notifications.

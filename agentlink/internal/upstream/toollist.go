@@ -81,8 +81,7 @@ func (s *session) listTools(ctx context.Context) ([]mcp.Raw, error) {
 		}
 		refusal, refused := errors.AsType[*mcp.Error](err)
 		if refused && isUnknownMethod(refusal) || undeclared && (refused || errors.Is(err, context.DeadlineExceeded)) {
-			s.cacheParamHeaders(tools)
-			return tools, nil
+			return s.learnTools(tools), nil
 		}
 		if err != nil {
 			return nil, fmt.Errorf("listing its tools: %w", err)
@@ -97,9 +96,7 @@ func (s *session) listTools(ctx context.Context) ([]mcp.Raw, error) {
 		// over when given it. Stopping at a repeat serves both.
 		cursor := page.Get("nextCursor")
 		if mcp.Absent(cursor) || seen[string(cursor)] {
-			tools = deduplicate(tools)
-			s.cacheParamHeaders(tools)
-			return tools, nil
+			return s.learnTools(deduplicate(tools)), nil
 		}
 		seen[string(cursor)] = true
 		params = mcp.Object{{Name: "cursor", Value: cursor}}
@@ -115,13 +112,30 @@ func deduplicate(tools []mcp.Raw) []mcp.Raw {
 	})
 }
 
-func (s *session) cacheParamHeaders(tools []mcp.Raw) {
-	headers := map[string][]mcp.ParamHeader{}
-	if s.http != nil && s.version == mcp.Modern {
-		for _, raw := range tools {
-			tool := mcp.AsObject(raw)
-			headers[tool.Text("name")] = mcp.ParamHeaders(tool.Object("inputSchema"))
+// toolFacts is what calls must know of the tools, by name.
+type toolFacts struct {
+	headers  map[string][]mcp.ParamHeader
+	taskOnly map[string]bool
+}
+
+func (s *session) isTaskOnly(tool string) bool {
+	facts := s.tools.Load()
+	return facts != nil && facts.taskOnly[tool]
+}
+
+// learnTools notes the tools' facts, and returns them as the broker can call them: none needs a task there.
+func (s *session) learnTools(tools []mcp.Raw) []mcp.Raw {
+	facts := &toolFacts{headers: map[string][]mcp.ParamHeader{}, taskOnly: map[string]bool{}}
+	for i, raw := range tools {
+		tool := mcp.AsObject(raw)
+		if s.http != nil && s.version == mcp.Modern {
+			facts.headers[tool.Text("name")] = mcp.ParamHeaders(tool.Object("inputSchema"))
+		}
+		if tool.Object("execution").Text("taskSupport") == "required" {
+			facts.taskOnly[tool.Text("name")] = true
+			tools[i] = mcp.WithOptionalTask(raw)
 		}
 	}
-	s.headers.Store(&headers)
+	s.tools.Store(facts)
+	return tools
 }

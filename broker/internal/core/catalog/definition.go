@@ -184,9 +184,10 @@ func checkMembers(members *mcp.Object) error {
 	if annotations != nil {
 		members.Set("annotations", annotations.JSON())
 	}
+	// A node that follows its servers' tasks announces their tools as "optional".
 	support := members.Object("execution").Get("taskSupport")
 	if support != nil && !slices.Contains([]string{"forbidden", "optional"}, mcp.Unquote(support)) {
-		return errors.New(`its "taskSupport" does not allow a plain call, and the broker relays no tasks`)
+		return errors.New(`its "taskSupport" allows no plain call, and only a current agentlink runs such tools`)
 	}
 	for _, raw := range members.Array("icons") {
 		if icon := mcp.AsObject(raw); !iconKinds.allows(icon) || icon.Get("src") == nil {

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -26,10 +27,8 @@ var digestSeed = maphash.MakeSeed()
 // List is a caller's tools at one endpoint. It is merged only from what is in that caller's scope, so that no schema
 // betrays another node's.
 type List struct {
-	// Tools is the JSON array of definitions.
+	// Tools is the JSON array of definitions, as the modern era has them.
 	Tools mcp.Raw
-	// LegacyTools is the same without the output schemas that are not objects, which only the modern era allows.
-	LegacyTools mcp.Raw
 	// Digest differs when Tools do, and is never zero.
 	Digest uint64
 	// Omitted has the tools that belong in the list, but for which it has no room.
@@ -39,6 +38,17 @@ type List struct {
 	AppServers map[string][]Endpoint
 
 	instructions string
+	// legacyTools lacks the output schemas that are not objects, which only the modern era allows.
+	legacyTools mcp.Raw
+	taskTools   func() mcp.Raw
+}
+
+// LegacyTools returns Tools for the legacy era, where a tool must say if it can run as a task.
+func (l *List) LegacyTools(asTasks bool) mcp.Raw {
+	if asTasks {
+		return l.taskTools()
+	}
+	return l.legacyTools
 }
 
 // Omitted is the tools of one server that a List leaves out.
@@ -246,10 +256,17 @@ func (l *List) encode(tools []mcp.Object) *List {
 		legacy = append(legacy, tool.JSON())
 	}
 	l.Tools = mcp.Array(modern)
-	l.LegacyTools = mcp.Array(legacy)
+	l.legacyTools = mcp.Array(legacy)
 	l.Digest = maphash.Bytes(digestSeed, l.Tools) | 1
-	if slices.Equal(l.Tools, l.LegacyTools) {
-		l.LegacyTools = l.Tools
+	if slices.Equal(l.Tools, l.legacyTools) {
+		l.legacyTools = l.Tools
 	}
+	l.taskTools = sync.OnceValue(func() mcp.Raw {
+		definitions, _ := mcp.ParseArrayUpTo(l.legacyTools, len(l.legacyTools)) // it is our own JSON
+		for i, definition := range definitions {
+			definitions[i] = mcp.WithOptionalTask(definition)
+		}
+		return mcp.Array(definitions)
+	})
 	return l
 }

@@ -347,12 +347,16 @@ func (s *Server) listTools(ctx context.Context, x *exchange) (mcp.Object, *mcp.E
 		return nil, mcp.Errorf(mcp.CodeInvalidParams, "The tool list has one page, so no cursor is valid.")
 	}
 	list := s.tools(x.caller).List(s.endpoint)
-	if err := s.opts.Calls.ReserveResult(ctx, x.caller, &x.resultMemory, int64(len(list.Tools))); err != nil {
+	tools := list.Tools
+	if !x.modern() {
+		tools = list.LegacyTools(s.servesTasks(x))
+	}
+	if err := s.opts.Calls.ReserveResult(ctx, x.caller, &x.resultMemory, int64(len(tools))); err != nil {
 		return nil, internalError(ctx, err)
 	}
 	if x.modern() {
-		return markPrivate(mcp.Object{{Name: "tools", Value: list.Tools}}), nil
+		return markPrivate(mcp.Object{{Name: "tools", Value: tools}}), nil
 	}
 	x.session.Listed.Store(list.Digest)
-	return mcp.Object{{Name: "tools", Value: list.LegacyTools}}, nil
+	return mcp.Object{{Name: "tools", Value: tools}}, nil
 }
