@@ -21,3 +21,8 @@
   tools-call-elicitation:tools-call-elicitation: *sends
   elicitation-sep1034-defaults:elicitation-sep1034-general: *sends
   elicitation-sep1330-enums:elicitation-sep1330-general: *sends
+# The checks of the tasks extension that fail through the broker.
+tasks:
+  tasks-required-task-error:sep-2663-server-returns-missing-capability-when-required: >-
+    It wants a client without the extension to be refused a tool that only runs as a task. The node follows the
+    task, so that client gets the result instead.

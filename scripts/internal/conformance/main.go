@@ -1,6 +1,6 @@
 // Conformance runs the official MCP suite through a broker and a tunnel, for each era of client
-// against each era of server, and with agentlink as an OAuth client. Run it through scripts/conformance, which puts
-// the programs next to it.
+// against each era of server, for the tasks extension, and with agentlink as an OAuth client. Run it through
+// scripts/conformance, which puts the programs next to it.
 package main
 
 import (
@@ -13,7 +13,6 @@ import (
 	"flag"
 	"fmt"
 	"io"
-	"maps"
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
@@ -27,6 +26,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
+	"github.com/nexusd/nexusd/internal/tasktest"
 	"github.com/nexusd/nexusd/scripts/internal/loopback"
 	"github.com/nexusd/nexusd/scripts/internal/script"
 )
@@ -36,7 +36,8 @@ const (
 	legacy = "2025-11-25"
 )
 
-// expectedFailures is by the client's era, for a server of the other: each scenario:check, with its reason.
+// expectedFailures has each scenario:check with its reason, under "tasks" or the era of a client whose server is of
+// the other.
 //
 //go:embed expected-failures.yaml
 var expectedFailures []byte
@@ -57,12 +58,12 @@ func run(ctx context.Context, _ []string) (failures error) {
 	if err := s.start(ctx); err != nil {
 		return err
 	}
+	allReports := cmp.Or(*keep, script.Path("reports"))
 	for _, pairing := range [][2]string{{modern, modern}, {legacy, legacy}, {modern, legacy}, {legacy, modern}} {
 		client, server := pairing[0], pairing[1]
-		url := s.proxy.URL + "/nodes/" + nodeName + "/" + server + "/mcp"
-		reports := filepath.Join(cmp.Or(*keep, script.Path("reports")), client+"-to-"+server)
+		reports := filepath.Join(allReports, client+"-to-"+server)
 		suite := exec.CommandContext(ctx, "node", script.Path("node_modules/.bin/conformance"),
-			"server", "--requirements", client, "--url", url, "--output-dir", reports)
+			"server", "--requirements", client, "--url", s.serverURL(server), "--output-dir", reports)
 		output, _ := suite.CombinedOutput() // checkResults reads how it went
 		var allowed map[string]string
 		if client != server {
@@ -70,14 +71,18 @@ func run(ctx context.Context, _ []string) (failures error) {
 		}
 		failures = errors.Join(failures, checkResults(client, server, string(output), reports, allowed))
 	}
+	failures = errors.Join(failures, s.checkTasks(ctx, allReports, expected["tasks"]))
 	for _, revision := range []string{modern, legacy} {
-		failures = errors.Join(failures, checkAuth(ctx, revision, cmp.Or(*keep, script.Path("reports"))))
+		failures = errors.Join(failures, checkAuth(ctx, revision, allReports))
 	}
 	return failures
 }
 
-// scenarios are those that a revision requires of a server, and of a client.
-type scenarios struct{ Server, Client []string }
+// scenarios are those that a revision requires of a server and of a client, and those that it only lists.
+type scenarios struct {
+	Server, Client []string
+	NotScored      []struct{ Scenario string } `yaml:"not_scored"`
+}
 
 func requirements(revision string) (required scenarios, err error) {
 	folder := script.Path("node_modules/@modelcontextprotocol/conformance/requirements")
@@ -99,65 +104,82 @@ func checkResults(client, server, output, reports string, expected map[string]st
 	for _, line := range summaryLine.FindAllStringSubmatch(output, -1) {
 		passed[line[2]] = line[1] == "✓" && line[3] != "0"
 	}
-	failed := map[string]bool{}
+	var failed []string
 	score := len(required.Server)
 	for _, scenario := range required.Server {
 		if !passed[scenario] {
 			score--
-			for _, check := range failedChecks(reports, scenario) {
-				failed[scenario+":"+check] = true
-			}
+			failed = append(failed, failedChecks(reports, scenario)...)
 		}
 	}
-	fmt.Printf("client %s, server %s: %d of %d\n", client, server, score, len(required.Server))
-	for _, check := range slices.Sorted(maps.Keys(failed)) {
+	pairing := fmt.Sprintf("client %s, server %s", client, server)
+	fmt.Printf("%s: %d of %d\n", pairing, score, len(required.Server))
+	return checkFailures(pairing, failed, expected)
+}
+
+// checkFailures prints the checks that have failed, and demands that they are exactly the expected ones.
+func checkFailures(what string, failed []string, expected map[string]string) (failures error) {
+	slices.Sort(failed)
+	failed = slices.Compact(failed)
+	for _, check := range failed {
 		fmt.Printf("  %s: %s\n", check, strings.TrimSpace(expected[check]))
 		if expected[check] == "" {
-			failures = errors.Join(failures,
-				fmt.Errorf("%s did not pass for a client of %s and a server of %s; --output keeps the details", check,
-					client, server))
+			failures = errors.Join(failures, fmt.Errorf("%s: %s did not pass; --output keeps the details", what, check))
 		}
 	}
 	for check := range expected {
-		if !failed[check] {
-			failures = errors.Join(failures,
-				fmt.Errorf("%s is expected to fail for a client of %s, but did not", check, client))
+		if !slices.Contains(failed, check) {
+			failures = errors.Join(failures, fmt.Errorf("%s: %s is expected to fail, but did not", what, check))
 		}
 	}
 	return failures
 }
 
-// failedChecks reads the last report of a scenario that did not pass. It names at least one.
-func failedChecks(reports, scenario string) (ids []string) {
+// checksByStatus reads the ids in a scenario's last report. It is empty if there is none that can be read.
+func checksByStatus(reports, scenario string) map[string][]string {
 	var checks []struct{ ID, Status string }
 	runs, _ := filepath.Glob(filepath.Join(reports, "server-"+scenario+"-????-??-??T*", "checks.json"))
 	if len(runs) > 0 {
 		text, err := os.ReadFile(runs[len(runs)-1])
 		if errors.Join(err, json.Unmarshal(text, &checks)) != nil {
-			return []string{"(an unreadable report)"}
+			return nil
 		}
 	}
+	ids := map[string][]string{}
 	for _, check := range checks {
-		if check.Status == "FAILURE" {
-			ids = append(ids, check.ID)
-		}
-	}
-	if len(ids) == 0 {
-		return []string{"(no check ran)"}
+		ids[check.Status] = append(ids[check.Status], check.ID)
 	}
 	return ids
 }
 
+// failedChecks is for a scenario that did not pass. It names at least one scenario:check.
+func failedChecks(reports, scenario string) (names []string) {
+	for _, id := range checksByStatus(reports, scenario)["FAILURE"] {
+		names = append(names, scenario+":"+id)
+	}
+	if len(names) == 0 {
+		return []string{scenario + ":(no check reported)"}
+	}
+	return names
+}
+
 const nodeName = "fixtures"
 
-// stack is a broker with its defaults, and a node that has the official fixture once for each era.
+// stack is a broker with its defaults, and a node that has the official fixture once for each era, and ours for
+// tasks.
 type stack struct {
 	loopback.Stack
-	proxy *httptest.Server
+	proxy, tasks *httptest.Server
+	taskFixture  tasktest.Server
+}
+
+func (s *stack) serverURL(server string) string {
+	return s.proxy.URL + "/nodes/" + nodeName + "/" + server + "/mcp"
 }
 
 func (s *stack) start(ctx context.Context) error {
-	servers := map[string]any{}
+	s.tasks = httptest.NewServer(&s.taskFixture)
+	servers := map[string]any{tasksServer: map[string]string{"url": s.tasks.URL}}
 	for _, era := range []string{modern, legacy} {
 		address, err := loopback.FreeAddress()
 		if err != nil {
@@ -172,7 +194,7 @@ func (s *stack) start(ctx context.Context) error {
 	if err := s.Start(ctx, nodeName, servers); err != nil {
 		return err
 	}
-	if err := s.AwaitReady(ctx, modern, legacy); err != nil {
+	if err := s.AwaitReady(ctx, modern, legacy, tasksServer); err != nil {
 		return err
 	}
 	return s.startProxy(ctx)
@@ -209,4 +231,6 @@ func (s *stack) stop() {
 		s.proxy.Close()
 	}
 	s.Stop()
+	s.tasks.Close()
+	s.taskFixture.Close()
 }

@@ -35,7 +35,12 @@ func normalize(r request, answer object) any {
 		}
 	}
 	if r.Method == "tools/list" {
-		result["tools"] = toolsByName(answer)
+		tools := toolsByName(answer)
+		for name, tool := range tools {
+			fields, _ := tool.(object)
+			tools[name] = without(fields, "execution") // whether it can be a task, which checkTasks covers
+		}
+		result["tools"] = tools
 	}
 	if name, _ := r.Params["name"].(string); slices.Contains(readsClock, name) {
 		return object{"result": rewrite(result, maskTimes)}

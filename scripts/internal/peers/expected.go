@@ -19,11 +19,6 @@ type exception struct {
 
 var exceptions = []exception{
 	{
-		[]string{"everything", "sse", "sse-bare"},
-		regexp.MustCompile(`^tools/list /result/tools/simulate-research-query: \{.* became nothing$`),
-		"`simulate-research-query` can only run as an MCP task, so the broker sets it aside.",
-	},
-	{
 		[]string{"typescript"},
 		regexp.MustCompile(
 			`^tools/list /result/tools/contact/outputSchema/properties/email/pattern: ".* became nothing$`,

@@ -59,6 +59,9 @@ func (t *trial) run(ctx context.Context) error {
 			}
 		}
 	}
+	if err := t.checkTasks(ctx); err != nil {
+		return err
+	}
 	return t.checkOtherClients(ctx)
 }
 
@@ -191,14 +194,19 @@ func (t *trial) ownURI(server string) func(scalar any) any {
 	}
 }
 
-// addressed returns a call as /mcp takes it: with the node, and with the server if another's tool has the bare name.
+// addressed returns a call as /mcp takes it.
 func (t *trial) addressed(server string, r request) request {
 	tool, arguments := r.Params["name"].(string), maps.Clone(r.Params["arguments"].(object))
 	arguments["node_id"] = nodeName
+	return call(t.listedName(server, tool), arguments)
+}
+
+// listedName is a tool's name on /mcp, which has the server if another's tool has the bare name.
+func (t *trial) listedName(server, tool string) string {
 	if prefixed := server + "_" + tool; slices.Contains(t.node.Tools, prefixed) {
-		return call(prefixed, arguments)
+		return prefixed
 	}
-	return call(tool, arguments)
+	return tool
 }
 
 // checkReadOnly expects a read-only token to get just the read-only part of the filesystem server.
