@@ -104,4 +104,11 @@ func TestTheConsoleListsAndCancelsRunningWork(t *testing.T) {
 	check.Receive(t, w.Cancelled)
 	check.Lacks(t, page(), `id="jobs"`)
 	cancel().Contains(t, http.StatusConflict, "has ended already")
+
+	s := newSession(b.Client)
+	for range 22 {
+		s.startTask("wait", "{}")
+	}
+	check.Equal(t, "jobs shown", strings.Count(page(), `<li id="job_`), 20)
+	check.Contains(t, page(), "And 2 more")
 }

@@ -71,6 +71,9 @@ func (r *request) awaitsFirstCall() bool {
 
 const recordsPerPage = 50
 
+// jobsShown keeps the log in reach, on a page that reloads every few seconds.
+const jobsShown = 20
+
 func showActivity(r *request) error {
 	var filter []any
 	param := func(name string) string {
@@ -85,9 +88,11 @@ func showActivity(r *request) error {
 	if err != nil {
 		return err
 	}
+	jobs := r.admin.Jobs(false)
+	shown := min(len(jobs), jobsShown)
 	return r.show("activity.html", map[string]any{
 		"Approvals": r.admin.Approvals(), "Log": log, "Filtered": q != audit.Query{Limit: recordsPerPage},
-		"Jobs": r.admin.Jobs(false), "Allowances": r.admin.Allowances(),
+		"Jobs": jobs[:shown], "OlderJobs": len(jobs) - shown, "Allowances": r.admin.Allowances(),
 		"Newest": page.Link(activityPath, filter...),
 		"Older":  page.Link(activityPath, append(filter, "from", log.Older)...),
 	})
