@@ -201,7 +201,7 @@ func TestEachRowRunsAtMostOnceAndItsOutcomeSurvivesRestarts(t *testing.T) {
 	must.Do(flag.Set("rapid.checks", "25"))
 	s := newSetup(t)
 	rapid.Check(t, func(r *rapid.T) {
-		// Each row succeeds, fails, is cut off while it runs, or waits until the broker stops and then succeeds.
+		// Each row succeeds, fails, is cut off while it runs, or has its turn only once the broker is stopping.
 		plans := rapid.SliceOfN(rapid.SampledFrom([]string{"ok", "fail", "cut", "wait"}), 1, 40).Draw(r, "plans")
 		var sent sync.Map
 		var restarted atomic.Bool
@@ -209,16 +209,20 @@ func TestEachRowRunsAtMostOnceAndItsOutcomeSurvivesRestarts(t *testing.T) {
 		begun.Add(len(plans))
 		s.run = func(ctx context.Context, w Work) (mcp.Object, error) {
 			plan := plans[w.Row.index]
-			if !restarted.Load() {
+			if plan == "wait" && !restarted.Load() {
 				begun.Done()
-				if plan == "wait" {
-					<-ctx.Done()
-					return nil, context.Cause(ctx)
-				}
+				<-ctx.Done()
 			}
-			must.Do(w.Row.Sending(nil))
+			if err := w.Row.Sending(nil); err != nil {
+				return nil, err
+			}
+			if plan != "wait" {
+				begun.Done()
+			}
 			if _, again := sent.LoadOrStore(w.Target.Name, true); again {
 				t.Errorf("row %s ran twice", w.Target.Name)
+			} else if plan == "wait" && !restarted.Load() {
+				t.Errorf("row %s began during the stop", w.Target.Name)
 			}
 			switch plan {
 			case "cut":

@@ -116,6 +116,10 @@ func (r *Row) AnswerInResponse() bool {
 func (r *Row) Sending(sent fleet.SentCall) error {
 	j := r.job
 	j.table.mu.Lock()
+	if r.Rounds == 0 && r.outlivesStop(errStopping) { // the stop might cut it off, so the next process begins it
+		j.table.mu.Unlock()
+		return errStopping
+	}
 	if r.Claim != nil {
 		j.storage.superseded = append(j.storage.superseded, r.sent)
 	}
