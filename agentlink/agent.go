@@ -23,6 +23,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/internal/service"
 	"github.com/nexusd/nexusd/agentlink/internal/share"
 	"github.com/nexusd/nexusd/agentlink/internal/tunnel"
+	"github.com/nexusd/nexusd/agentlink/internal/upload"
 	"github.com/nexusd/nexusd/agentlink/internal/upstream"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -68,6 +69,7 @@ type agent struct {
 	tunnel  *tunnel.Tunnel
 	builtin *builtinServer
 	servers *registry.Registry
+	uploads *upload.Store // nil without a writable share
 }
 
 // Run serves the node until ctx ends, through any number of lost links. It returns an error only if it cannot start.
@@ -86,7 +88,7 @@ func Run(ctx context.Context, config Config) error {
 		folders.RemoveUnsaved()
 		shares = folders.Shares()
 		a.builtin.state.Description = describeShares(shares)
-		if err := a.builtin.add(shareTools(folders)); err != nil {
+		if err := a.addShares(config, folders); err != nil {
 			return err
 		}
 	}
@@ -98,6 +100,9 @@ func Run(ctx context.Context, config Config) error {
 	background, stop := context.WithCancel(context.WithoutCancel(ctx))
 	var workers sync.WaitGroup
 	workers.Go(func() { a.builtin.files.Run(background) })
+	if a.uploads != nil {
+		workers.Go(func() { a.uploads.Run(background) })
+	}
 	a.servers.Start(ctx)
 	var watching sync.WaitGroup
 	watching.Go(func() { a.files.watch(ctx, config.Reload, a.servers.SetLocal, a.tunnel.ManifestChanged) })
@@ -107,6 +112,18 @@ func Run(ctx context.Context, config Config) error {
 	a.servers.Close()
 	workers.Wait()
 	return nil
+}
+
+func (a *agent) addShares(config Config, folders *share.Folders) (err error) {
+	a.builtin.files.OpenOrigin = func(path string) (publish.Origin, error) { return folders.Open(path) }
+	tools := shareTools(folders)
+	if folders.Writable() {
+		if a.uploads, err = upload.Open(filepath.Join(config.StateDir, "uploads"), folders, config.Log); err != nil {
+			return err
+		}
+		tools = append(tools, a.uploadTool())
+	}
+	return a.builtin.add(tools)
 }
 
 // Check says why Run would not start, and changes nothing.
@@ -176,6 +193,7 @@ func newAgent(config Config) (*agent, error) {
 	opts.Execute = a.execute
 	opts.Manifest = a.manifest
 	opts.ReadFile = func(read wire.FileRead, buffer []byte) error { return a.builtin.files.Read(read, buffer) }
+	opts.WriteFile = a.writeFile
 	if a.tunnel, err = tunnel.New(opts); err != nil {
 		return nil, err
 	}
@@ -205,6 +223,9 @@ func (a *agent) manifest() wire.Manifest {
 
 func (a *agent) execute(ctx context.Context, call wire.Call, notify wire.Notify) (mcp.Raw, error) {
 	if call.Server == wire.RuntimeServer {
+		if strings.HasPrefix(call.Tool, "POST "+wire.FilesPath) {
+			return a.serveFiles(ctx, strings.TrimPrefix(call.Tool, "POST "), call)
+		}
 		return a.serveRuntime(ctx, call.Tool, call.Arguments)
 	}
 	if call.Server == wire.BuiltinServer {

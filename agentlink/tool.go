@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strings"
 	"time"
 
 	"github.com/nexusd/nexusd/agentlink/internal/publish"
@@ -51,6 +52,7 @@ type Call struct {
 	notify     wire.Notify
 	files      *publish.Store
 	credential string
+	extra      mcp.Raw
 }
 
 // Progress tells a caller who asked for it how far the call has come. done must
@@ -133,7 +135,7 @@ func (b *builtinServer) call(ctx context.Context, call wire.Call, notify wire.No
 		return nil, fault.New(fault.UnknownTool, "The node no longer has the tool %q. List the tools again.", call.Tool)
 	}
 	result, err := handler(ctx, &Call{
-		Arguments: call.Arguments, notify: notify, files: b.files, credential: call.Credential,
+		Arguments: call.Arguments, notify: notify, files: b.files, credential: call.Credential, extra: call.Extra,
 	})
 	if err != nil {
 		return mcp.ErrorResult(err.Error()), nil
@@ -191,7 +193,7 @@ func shareTools(folders *share.Folders) []Tool {
 			offsetSchema+","+countSchema("max_entries", defaultEntries, maxEntries), false, listDir),
 		tool("read_file", "Read a shared UTF-8 text file, from a byte offset. For other files, use file_publish.",
 			offsetSchema+","+countSchema("max_bytes", defaultRead, maxRead), true, readFile),
-		tool("file_publish",
+		tool(wire.PublishTool,
 			"Get an expiring URL at which anyone can download a snapshot of a shared file or folder (.tar.gz).",
 			countSchema("retention_seconds", int(publish.DefaultRetention.Seconds()),
 				int(publish.MaxRetention.Seconds())), true, publishFile),
@@ -240,24 +242,46 @@ func readFile(_ context.Context, _ *Call, item *share.Item, args shareArgs) (jso
 // published is the result of file_publish.
 type published struct {
 	publish.File
-	HiddenLeftOut int    `json:"hidden_left_out,omitempty"`
-	Note          string `json:"note,omitempty"`
+	// Modified and Mode are those of a file. A folder's are in its archive.
+	Modified      time.Time    `json:"modified,omitzero"`
+	Mode          string       `json:"mode,omitempty"`
+	HiddenLeftOut int          `json:"hidden_left_out,omitempty"`
+	LeftOut       wire.LeftOut `json:"left_out,omitzero"`
+	Note          string       `json:"note,omitempty"`
 }
 
 func publishFile(ctx context.Context, call *Call, item *share.Item, args shareArgs) (json.RawMessage, error) {
 	var result published
-	write := func(w io.Writer) (err error) {
-		result.HiddenLeftOut, err = item.WriteSnapshot(w)
-		return err
-	}
-	file, err := call.files.Add(ctx, publish.Source{
-		Name: item.SnapshotName(), Archive: item.Info.IsDir(), Write: write, Credential: call.credential,
+	source := publish.Source{
+		Name: item.SnapshotName(), Archive: item.Info.IsDir(), Credential: call.credential,
 		Retention: time.Duration(args.Retention) * time.Second,
-	})
+		Write: func(w io.Writer) (err error) {
+			result.HiddenLeftOut, err = item.WriteSnapshot(w)
+			return err
+		},
+	}
+	// A copy reads at once and is verified, so it needs no second file on the disk, and gzip would slow it down.
+	switch forCopy := mcp.AsObject(call.extra).Object("_meta").Flag(wire.MetaCopy); {
+	case forCopy && source.Archive:
+		source.Name = strings.TrimSuffix(source.Name, ".gz")
+		source.Write = func(w io.Writer) (err error) {
+			result.LeftOut, err = item.WriteTar(w)
+			return err
+		}
+	case forCopy:
+		source.Origin = item.Path
+	}
+	file, err := call.files.Add(ctx, source)
 	if err != nil {
 		return nil, err
 	}
 	result.File = file
+	if !source.Archive {
+		result.Mode = fmt.Sprintf("%04o", item.Mode())
+		if modified := item.Info.ModTime().UTC(); modified.Year() >= 0 && modified.Year() <= 9999 { // as JSON demands
+			result.Modified = modified
+		}
+	}
 	if result.HiddenLeftOut > 0 {
 		result.Note = "Hidden files and folders are left out, unless agentlink runs with --share-hidden."
 	}

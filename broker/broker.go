@@ -65,7 +65,7 @@ type Broker struct {
 	fleet       *fleet.Fleet
 	nodes       agentlink.Handler
 	docks       *agentdock.Hub
-	downloads   *transfer.Service
+	transfers   *transfer.Service
 	calls       *call.Pipeline
 	jobs        *job.Table
 	mcpServer   *mcpserver.Server
@@ -162,7 +162,7 @@ func (b *Broker) id() string { return hex.EncodeToString(b.store.Keyring().Key("
 func (b *Broker) wireCalls() (err error) {
 	c := b.config
 	b.approvals = &approval.Queue{Audit: b.audit, Events: b.events, Timeout: c.Timing.Approval}
-	b.downloads = transfer.New(transfer.Options{
+	b.transfers = transfer.New(transfer.Options{
 		Fleet: b.fleet, Credentials: b.credentials, Audit: b.audit, Log: c.Log,
 		Key: b.store.Keyring().Key("download links"), PublicURL: b.URL(), PerNode: c.Limits.NodeDownloads,
 		Buffer: c.Limits.DownloadBuffer, Linger: c.Timing.Heartbeat,
@@ -176,7 +176,7 @@ func (b *Broker) wireCalls() (err error) {
 		RecordAfter: c.Timing.RecordAfter, ResumeWithin: 4 * c.Timing.retry(),
 	})
 	b.calls = call.New(call.Options{
-		Fleet: b.fleet, Tools: tools, Approvals: b.approvals, Transfers: b.downloads, Audit: b.audit, Log: c.Log,
+		Fleet: b.fleet, Tools: tools, Approvals: b.approvals, Transfers: b.transfers, Audit: b.audit, Log: c.Log,
 		Jobs: b.jobs, Results: b.results, ArgumentCopies: memory.NewPool(c.Limits.requestPool()),
 		MaxResult: c.Limits.ResultBytes, MaxDepth: c.Limits.JSONDepth,
 		Sealer: b.store.Keyring().Sealer("request states"), StateTTL: c.Timing.RequestState,
@@ -219,7 +219,7 @@ func (b *Broker) wireMonitoring() {
 	}
 	b.metrics = metrics.New(metrics.Options{
 		Version: c.Version, DataDir: c.DataDir, Fleet: b.fleet, Plugins: b.plugins, Audit: b.audit,
-		Downloads: b.downloads, Approvals: b.approvals, Certificate: b.edge.Certificate,
+		Transfers: b.transfers, Approvals: b.approvals, Certificate: b.edge.Certificate,
 	})
 }
 

@@ -51,7 +51,7 @@ func (b *Broker) ownRoutes() *web.Mux {
 	mux.Handle(api.LinkAgentDock.Pattern, b.docks.Handler(b.fleet))
 
 	// The link's signature.
-	mux.Handle(transfer.Pattern, b.downloads.ServeHTTP)
+	b.transfers.Register(mux)
 
 	// The secret of a running doctor check.
 	b.doctor.Register(mux)
@@ -75,11 +75,12 @@ func (b *Broker) publicRoutes() http.Handler {
 		b.plugins.Routes(b.authenticateOwner, b.console.ServePluginPage, b.ownRoutes()))
 }
 
-// originAccess opens MCP endpoints and download links to the origins that the owner has listed.
+// originAccess opens MCP endpoints and the links of files to the origins that the owner has listed.
 func (b *Broker) originAccess() func(*http.Request) edge.Access {
 	forClients := http.NewServeMux()
 	// A preflight has a method of its own.
-	for _, pattern := range append([]string{strings.TrimPrefix(transfer.Pattern, "GET ")}, mcpPatterns...) {
+	links := []string{strings.TrimPrefix(transfer.DownloadPattern, "GET "), transfer.UploadPattern}
+	for _, pattern := range append(links, mcpPatterns...) {
 		forClients.Handle(pattern, http.NotFoundHandler())
 	}
 	return func(r *http.Request) edge.Access {
@@ -100,6 +101,7 @@ func (b *Broker) localRoutes() http.Handler {
 	b.api.Register(mux, local)
 	b.registerMetrics(mux, local)
 	mux.Handle(api.Readiness.Pattern, b.serveReadiness)
+	b.transfers.Register(mux)
 	mux.Handle("POST "+BackupPath, b.serveBackup)
 	return b.plugins.Routes(local, nil, mux)
 }

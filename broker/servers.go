@@ -20,6 +20,9 @@ import (
 
 const leftoverTimeout = 2 * time.Second
 
+// http2Window is the most that net/http allows. Its default would hold an upload to 20 MB/s at a round trip of 50 ms.
+const http2Window = 4<<20 - 1
+
 // servers are the broker's HTTP servers.
 type servers struct {
 	base context.Context
@@ -44,8 +47,10 @@ func (s *servers) start(listener net.Listener, routes http.Handler, tlsConfig *t
 		ReadHeaderTimeout: 10 * time.Second,
 		IdleTimeout:       2 * time.Minute,
 		MaxHeaderBytes:    64 << 10,
-		HTTP2:             &http.HTTP2Config{MaxConcurrentStreams: 1_000},
-		ErrorLog:          stdlog.New(serverLog{s.log}, "", 0),
+		HTTP2: &http.HTTP2Config{
+			MaxConcurrentStreams: 1_000, MaxReceiveBufferPerConnection: http2Window, MaxReceiveBufferPerStream: http2Window,
+		},
+		ErrorLog: stdlog.New(serverLog{s.log}, "", 0),
 	}
 	s.all = append(s.all, server)
 	s.serving.Go(func() {

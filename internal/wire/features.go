@@ -11,13 +11,15 @@ const (
 	FeatureOptionalFrames Feature = "optional-frames"
 	// FeatureTypedStreams says that the end accepts further streams, and refuses types that it does not know.
 	FeatureTypedStreams Feature = "typed-streams"
+	// FeatureUploads says that the end knows the writes stream, and the requests under FilesPath.
+	FeatureUploads Feature = "uploads"
 	// FeatureKeptCalls says that the end knows Keep and Claim, by which a call outlives its broker's process.
 	FeatureKeptCalls Feature = "kept-calls"
 )
 
 // Features lists what this build announces in its Hello or Welcome.
 func Features() []Feature {
-	return []Feature{FeatureOptionalFrames, FeatureTypedStreams, FeatureKeptCalls}
+	return []Feature{FeatureOptionalFrames, FeatureTypedStreams, FeatureUploads, FeatureKeptCalls}
 }
 
 // SetPeerFeatures takes those of the peer's Hello or Welcome, before other goroutines use the link.

@@ -13,13 +13,13 @@ import (
 )
 
 const (
-	// MaxChunk is the most that one FileRead may ask for.
+	// MaxChunk is the most that one read or write may move.
 	MaxChunk = 256 << 10
 	// MinChunk is the unit in which reads cost the node least.
 	MinChunk = 16 << 10
 )
 
-// ErrLinkLost reports a read whose link ended first. It is safe to repeat.
+// ErrLinkLost reports a read or a write whose link ended first. It is safe to repeat.
 var ErrLinkLost = errors.New("the link was lost")
 
 // FileRead names a position in a published file.
@@ -77,12 +77,15 @@ func ServeFiles(ctx context.Context, stream io.ReadWriter, fill func(FileRead, [
 	}
 }
 
-// FileClient sends reads on a link's files stream. Each chunk lands in a buffer
+// FileClient sends reads on a link's files stream, or writes on its writes stream.
+// Each chunk lands in a buffer
 // that already waits for it, so a slow consumer never holds up the stream.
 type FileClient struct {
 	conn   *Conn
 	stream io.Reader
 	out    outbox
+	// writeTurn is held by the one write that is being sent.
+	writeTurn chan struct{}
 
 	mu      sync.Mutex
 	lastID  uint64
@@ -94,27 +97,39 @@ type fileRequest struct {
 	done   chan error
 }
 
-// NewFileClient wraps the files stream of conn. Its owner must call Run.
+// NewFileClient wraps a stream of conn. Its owner must call Run.
 func NewFileClient(conn *Conn, stream io.ReadWriter) *FileClient {
 	return &FileClient{
 		conn: conn, stream: stream, out: outbox{stream: stream, fail: conn.Close}, waiting: map[uint64]*fileRequest{},
+		writeTurn: make(chan struct{}, 1),
 	}
 }
 
 // Read fills buffer, which holds at most MaxChunk bytes. It never touches the buffer after it has returned.
 func (c *FileClient) Read(ctx context.Context, read FileRead, buffer []byte) error {
-	request := &fileRequest{buffer, make(chan error, 1)}
+	id, request := c.expect(buffer)
+	if request != nil {
+		c.out.Send(Frame{kindRead, id, read.encode(len(buffer))})
+	}
+	return c.await(ctx, id, request)
+}
+
+// expect registers a request whose answer fills buffer. It returns nil if the stream has failed.
+func (c *FileClient) expect(buffer []byte) (uint64, *fileRequest) {
 	c.mu.Lock()
+	defer c.mu.Unlock()
 	if c.waiting == nil {
-		c.mu.Unlock()
-		return ErrLinkLost
+		return 0, nil
 	}
 	c.lastID++
-	id := c.lastID
-	c.waiting[id] = request
-	c.out.Send(Frame{kindRead, id, read.encode(len(buffer))})
-	c.mu.Unlock()
+	c.waiting[c.lastID] = &fileRequest{buffer, make(chan error, 1)}
+	return c.lastID, c.waiting[c.lastID]
+}
 
+func (c *FileClient) await(ctx context.Context, id uint64, request *fileRequest) error {
+	if request == nil {
+		return ErrLinkLost
+	}
 	select {
 	case err := <-request.done:
 		return err

@@ -2,7 +2,7 @@
 // yamux or QUIC session. It serves both ends, and has no stable Go API.
 //
 // The node dials and opens the calls stream. The broker opens the files stream when it first needs it. A lane is a
-// further connection whose Hello says so; it carries only heartbeats and a files stream.
+// further connection whose Hello says so; it carries only heartbeats and the streams for files.
 //
 //	node → broker                      broker → node
 //	Auth (QUIC only)
@@ -14,6 +14,7 @@
 //	Ping, Pong, Goodbye                Ping, Pong, Goodbye
 //
 //	Chunk or Failure                   Read        (files stream, in order)
+//	Chunk or Failure                   Write       (writes stream, in order)
 //
 // The protocol grows without a new Version. The Hello and the Welcome list each end's Features.
 // An end refuses a stream whose type it does not know, and skips such an optional frame; the link lives on.
@@ -59,6 +60,7 @@ const (
 	KindResend                     // now there is
 	KindKeep                       // keep the call for Timing.Keep without a link; it may overtake its Call
 	KindClaim                      // Origin: this id now stands for that kept call of an earlier broker process
+	kindWrite                      // FileWrite and its bytes; an empty Chunk says that they are stored
 	endRequired
 )
 
@@ -69,8 +71,11 @@ const (
 	endOptional = firstOptional + iota
 )
 
-// FilesStream is the type of the stream that ServeFiles answers.
-const FilesStream = kindRead
+// The types of the streams that ServeFiles and ServeWrites answer.
+const (
+	FilesStream  = kindRead
+	WritesStream = kindWrite
+)
 
 // skipped reports an optional kind that this build does not know.
 func (k Kind) skipped() bool { return k >= endOptional }

@@ -54,12 +54,31 @@ type snapshot struct {
 	File
 	BlockSums  []byte `json:"block_sums"`
 	Credential string `json:"credential,omitempty"`
+	// Origin is the shared file that is read in place of the data, which is then empty.
+	Origin string `json:"origin,omitempty"`
 
 	keepUntil time.Time // guarded by Store.mu
 }
 
+// diskSize is what the snapshot takes of its credential's share.
+func (s *snapshot) diskSize() int64 {
+	if s.Origin != "" {
+		return 0
+	}
+	return s.Size
+}
+
+// Origin is an open shared file.
+type Origin interface {
+	io.ReaderAt
+	Close()
+}
+
 // Store is a folder of snapshots.
 type Store struct {
+	// OpenOrigin opens the Origin of a Source. It is nil on a node without shares.
+	OpenOrigin func(path string) (Origin, error)
+
 	dir     string
 	changed chan struct{}
 	quota   quota
@@ -89,7 +108,7 @@ func Open(dir string) (*Store, error) {
 		}
 		snap.keepUntil = snap.ExpiresAt
 		s.snapshots[id] = &snap
-		s.quota.restore(snap.Credential, snap.Size)
+		s.quota.restore(snap.Credential, snap.diskSize())
 	}
 	return s, nil
 }
@@ -130,9 +149,24 @@ func (s *Store) sweep() time.Duration {
 	s.mu.Unlock()
 	for id, snap := range expired {
 		s.remove(id)
-		s.quota.release(snap.Credential, snap.Size)
+		s.quota.release(snap.Credential, snap.diskSize())
 	}
 	return next
+}
+
+// Discard removes a credential's snapshot before its time, if it has one with this id.
+func (s *Store) Discard(credential, id string) {
+	s.mu.Lock()
+	snap := s.snapshots[id]
+	found := snap != nil && snap.Credential == credential
+	if found {
+		delete(s.snapshots, id)
+	}
+	s.mu.Unlock()
+	if found {
+		s.remove(id)
+		s.quota.release(credential, snap.diskSize())
+	}
 }
 
 // The broker can check SHA-256 only over a whole file. A checksum for each block
@@ -147,6 +181,7 @@ var (
 
 	errGone    = fault.New(fault.Expired, "The node no longer has this file. Publish it again.")
 	errDamaged = fault.New(fault.FileCorrupt, "The node's copy of this file is damaged. Publish it again.")
+	errChanged = fault.New(fault.FileCorrupt, "The source changed while it was copied, so nothing was saved. Try again.")
 )
 
 func blocks(size int64) int64 { return (size + blockSize - 1) / blockSize }
@@ -161,6 +196,9 @@ func (s *Store) Read(read wire.FileRead, buffer []byte) error {
 	if snap.Size != read.Size {
 		return errDamaged
 	}
+	if snap.Origin != "" {
+		return s.readOrigin(snap, read.Offset, buffer)
+	}
 	data, err := os.Open(s.path(read.ID, dataSuffix))
 	if errors.Is(err, os.ErrNotExist) {
 		return errGone
@@ -169,12 +207,32 @@ func (s *Store) Read(read wire.FileRead, buffer []byte) error {
 		return err
 	}
 	defer data.Close()
+	return snap.readChecked(data, read.Offset, buffer)
+}
+
+// readOrigin opens the file anew each time, so that the rules of shares apply as they are now.
+func (s *Store) readOrigin(snap *snapshot, offset int64, buffer []byte) error {
+	if s.OpenOrigin == nil {
+		return errGone
+	}
+	file, err := s.OpenOrigin(snap.Origin)
+	if err != nil {
+		return errChanged
+	}
+	defer file.Close()
+	if snap.readChecked(file, offset, buffer) != nil {
+		return errChanged
+	}
+	return nil
+}
+
+func (s *snapshot) readChecked(data io.ReaderAt, offset int64, buffer []byte) error {
 	if len(buffer) == 0 {
 		return nil
 	}
-
-	first := read.Offset / blockSize
-	start, stop := first*blockSize, min(blocks(end)*blockSize, snap.Size)
+	end := offset + int64(len(buffer))
+	first := offset / blockSize
+	start, stop := first*blockSize, min(blocks(end)*blockSize, s.Size)
 	whole := buffer
 	if stop-start != int64(len(buffer)) {
 		whole = make([]byte, stop-start)
@@ -182,7 +240,7 @@ func (s *Store) Read(read wire.FileRead, buffer []byte) error {
 	if _, err := data.ReadAt(whole, start); err != nil {
 		return errDamaged
 	}
-	sums := snap.BlockSums[first*sumSize:]
+	sums := s.BlockSums[first*sumSize:]
 	for block := range slices.Chunk(whole, blockSize) {
 		if crc32.Checksum(block, castagnoli) != binary.BigEndian.Uint32(sums) {
 			return errDamaged
@@ -190,7 +248,7 @@ func (s *Store) Read(read wire.FileRead, buffer []byte) error {
 		sums = sums[sumSize:]
 	}
 	if len(whole) != len(buffer) {
-		copy(buffer, whole[read.Offset-start:])
+		copy(buffer, whole[offset-start:])
 	}
 	return nil
 }
@@ -224,6 +282,23 @@ type Source struct {
 	Write     func(io.Writer) error
 	// Credential is the one whose share of the limits the snapshot takes.
 	Credential string
+	// Origin, if set, is the path of the shared file that Write writes. Only its checksums need then be kept,
+	// and a read fails if it has changed.
+	Origin string
+}
+
+// maxOrigins bounds a credential's snapshots whose checksums no share of the disk does. Further ones have data.
+const maxOrigins = 64
+
+func (s *Store) countOrigins(credential string) (count int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, snap := range s.snapshots {
+		if snap.Origin != "" && snap.Credential == credential {
+			count++
+		}
+	}
+	return count
 }
 
 // Add takes a snapshot.
@@ -240,8 +315,11 @@ func (s *Store) Add(ctx context.Context, source Source) (File, error) {
 	file := File{ID: hex.EncodeToString(random[:]), Name: source.Name, Archive: source.Archive}
 	snap := &snapshot{File: file, Credential: source.Credential}
 	snap.MIMEType = cmp.Or(mime.TypeByExtension(filepath.Ext(source.Name)), "application/octet-stream")
-	if source.Archive {
+	if source.Archive && strings.HasSuffix(source.Name, ".gz") {
 		snap.MIMEType = "application/gzip"
+	}
+	if source.Origin != "" && s.countOrigins(source.Credential) < maxOrigins {
+		snap.Origin = source.Origin
 	}
 	stored := false
 	defer func() { // also if source.Write panics
@@ -274,7 +352,11 @@ func (s *Store) write(ctx context.Context, snap *snapshot, source Source, reserv
 	}
 	digest := sha256.New()
 	sums := &blockSummer{}
-	out := bufio.NewWriterSize(io.MultiWriter(cancelGuard{ctx}, reserved, data, digest, sums), 256<<10)
+	kept := io.MultiWriter(reserved, data)
+	if snap.Origin != "" {
+		kept = io.Discard
+	}
+	out := bufio.NewWriterSize(io.MultiWriter(cancelGuard{ctx}, kept, digest, sums), 256<<10)
 	if err := cmp.Or(source.Write(out), out.Flush(), data.Close()); err != nil {
 		return err
 	}

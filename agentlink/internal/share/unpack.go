@@ -32,7 +32,8 @@ const (
 )
 
 var (
-	errNoTopFolder = errors.New("the archive must hold one folder, with everything else inside it")
+	// ErrNoTopFolder is Unpack's refusal of an archive that UnpackLoose takes.
+	ErrNoTopFolder = errors.New("the archive must hold one folder, with everything else inside it")
 	errLink        = errors.New("it is a link, and links are not copied")
 	errNameTaken   = errors.New("the target takes its name, or a folder's above it, for that of another entry")
 )
@@ -58,6 +59,7 @@ type unpacker struct {
 	target  place
 	staging *os.Root
 
+	loose       bool
 	top         string
 	folders     []stagedFolder
 	folderBytes int
@@ -72,12 +74,21 @@ type unpacker struct {
 // Unpack makes the part's target of a tar that holds one folder, and removes the part. A new folder appears whole.
 // One that exists gets the files one by one, once all have been unpacked, and keeps its others.
 func (p *Part) Unpack(ctx context.Context, archive io.Reader) (Unpacked, error) {
+	return p.unpack(ctx, archive, false)
+}
+
+// UnpackLoose is Unpack for a tar that holds the folder's content, without the folder around it.
+func (p *Part) UnpackLoose(ctx context.Context, archive io.Reader) (Unpacked, error) {
+	return p.unpack(ctx, archive, true)
+}
+
+func (p *Part) unpack(ctx context.Context, archive io.Reader, loose bool) (Unpacked, error) {
 	w, at, err := p.relocate()
 	if err != nil {
 		return Unpacked{}, err
 	}
 	defer at.dir.Close()
-	u := &unpacker{part: p, writer: w, target: at, buffer: make([]byte, 256<<10)}
+	u := &unpacker{part: p, writer: w, target: at, loose: loose, buffer: make([]byte, 256<<10)}
 	u.syncs.SetLimit(parallelSyncs)
 	defer p.dir.dir.RemoveAll(stagingName(p.name)) // RemovePart tries again
 	if err := u.stage(ctx, archive); err != nil {
@@ -156,7 +167,7 @@ func (u *unpacker) readEntries(archive io.Reader) error {
 		header, err := entries.Next()
 		switch {
 		case err == io.EOF && u.top == "": //nolint:errorlint // a wrapped one is not the archive's end
-			return errNoTopFolder
+			return ErrNoTopFolder
 		case err == io.EOF: //nolint:errorlint // as above
 			// A gzip's checksum follows the tar's padding.
 			_, err = io.Copy(io.Discard, io.LimitReader(archive, 1<<20))
@@ -174,10 +185,13 @@ func (u *unpacker) readEntries(archive io.Reader) error {
 
 func (u *unpacker) add(header *tar.Header, content io.Reader) error {
 	isFolder := header.Typeflag == tar.TypeDir
+	if u.loose {
+		header.Name = "./" + strings.TrimPrefix(header.Name, "./")
+	}
 	top, name, _ := strings.Cut(strings.Trim(header.Name, "/"), "/")
 	u.top = cmp.Or(u.top, top)
 	if top == "" || top != u.top || name == "" && !isFolder {
-		return errNoTopFolder
+		return ErrNoTopFolder
 	}
 	folder := stagedFolder{cmp.Or(name, "."), header.FileInfo().Mode().Perm(), header.ModTime}
 	if name == "" {

@@ -39,7 +39,9 @@ type Options struct {
 	Manifest func() wire.Manifest
 	// ReadFile fills the whole buffer from a published file.
 	ReadFile func(read wire.FileRead, buffer []byte) error
-	Log      zerolog.Logger
+	// WriteFile stores a chunk of an upload.
+	WriteFile func(write wire.FileWrite, data []byte) error
+	Log       zerolog.Logger
 }
 
 // Tunnel keeps a node linked to its broker.
@@ -53,6 +55,7 @@ type Tunnel struct {
 	changed    chan struct{}      // the manifest may have changed
 	flush      chan chan struct{} // asks the link to send the manifest, and then to close the channel
 	publicURL  atomic.Value       // a string
+	uploads    atomic.Bool
 }
 
 // New checks the options, and dials nothing yet.
@@ -102,6 +105,9 @@ func (t *Tunnel) PublicURL() string {
 	address, _ := t.publicURL.Load().(string)
 	return address
 }
+
+// CarriesUploads reports whether the broker of the latest link can send files.
+func (t *Tunnel) CarriesUploads() bool { return t.uploads.Load() }
 
 // MaxResult is the broker's limit on a result, or zero before the first link.
 func (t *Tunnel) MaxResult() int64 { return t.calls.maxResult.Load() }
@@ -186,6 +192,7 @@ func (l *link) run(ctx context.Context, session wire.Session) (err error) {
 	l.timing = welcome.Timing
 	l.publicURL.Store(welcome.PublicURL)
 	l.conn.SetPeerFeatures(welcome.Features)
+	l.uploads.Store(l.conn.Supports(wire.FeatureUploads))
 	l.conn.SetTiming(welcome.Timing)
 	l.conn.SetLimit(welcome.MaxRequest + wire.Slack)
 	l.calls.attach(l.conn, welcome, claims)
@@ -298,6 +305,9 @@ func (l *link) serveStreams(conn *wire.Conn) {
 	conn.ServeStreams(l.calls.base, wire.StreamHandlers{
 		wire.FilesStream: func(ctx context.Context, stream io.ReadWriter) error {
 			return wire.ServeFiles(ctx, stream, l.opts.ReadFile)
+		},
+		wire.WritesStream: func(ctx context.Context, stream io.ReadWriter) error {
+			return wire.ServeWrites(ctx, stream, l.opts.WriteFile)
 		},
 	})
 }

@@ -30,6 +30,13 @@ type Link interface {
 	Drop(reason *fault.Error)
 }
 
+// FileWriter is a Link whose node may take uploads, and answers the requests under wire.FilesPath.
+type FileWriter interface {
+	// WriteFile stores data, of at most wire.MaxChunk bytes, in an upload of about fileSize bytes.
+	// It waits for a lost link as long as a running call does.
+	WriteFile(ctx context.Context, write wire.FileWrite, fileSize int64, data []byte) error
+}
+
 // SelfDescribing is a Link whose node has more context for a model than its manifest holds.
 type SelfDescribing interface {
 	// LocalContext returns a JSON object of bounded size. If ctx ends first, it is the last one.
@@ -105,7 +112,7 @@ type Offer struct {
 type Node struct {
 	ID   string
 	Link Link
-	// Calls counts the calls that were started, so that downloads can yield to them.
+	// Calls counts the calls that were started, so that transfers can yield to them.
 	Calls atomic.Uint64
 
 	fleet  *Fleet

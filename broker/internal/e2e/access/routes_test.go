@@ -10,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
@@ -66,6 +67,7 @@ var routeRules = map[string][]string{
 	"device dock":   {"GET /v1/nodes/link/status"},
 	"pairing-code":  {"POST /v1/nodes/pair"},
 	"download-link": {"GET /artifacts/{ticket}/{name}"},
+	"upload-link":   {"GET /artifacts/upload/{ticket}/{name}", "PUT /artifacts/upload/{ticket}/{name}"},
 	"setup-link":    {"GET /console/setup", "POST /console/setup"},
 	"password":      {"POST /console/sign-in"},
 	"refresh-token": {"POST /oauth/token"},
@@ -134,7 +136,7 @@ func opensRoute(app testbed.OAuthClient, pattern, secret, csrf, browser string) 
 	must.Do(resp.Err)
 	switch {
 	case pattern == "POST /oauth/token" || strings.HasPrefix(path, "/artifacts/"):
-		return resp.Status == http.StatusOK
+		return resp.Status == http.StatusOK || resp.Status == http.StatusCreated
 	case pattern == "POST /v1/nodes/pair": // without a code it is 400 or 429, by what came before
 		return resp.Status == http.StatusCreated
 	case path == "/console/sign-out":
@@ -166,6 +168,8 @@ func TestEachCredentialOpensOnlyItsOwnRoutes(t *testing.T) {
 	ad := b.NewAgentDock("dock")
 	ad.Connect()
 	n, _ := b.NewNodeWithFile(b.URL, "f", 10)
+	b.NewNode("writable", agentlink.Config{WriteShares: []string{t.TempDir()}})
+	upload := must.Decode[struct{ URL string }](b.Call("file_upload", `{"path":"f"}`).Text(t))
 	web := b.SignInOwner()
 	app := b.NewOAuthClient("app")
 	granted := web.Grant(app)
@@ -185,7 +189,8 @@ func TestEachCredentialOpensOnlyItsOwnRoutes(t *testing.T) {
 		"client-secret": b.RegisterOAuthClient(`{"redirect_uris":["` + testbed.RedirectURI +
 			`"],"token_endpoint_auth_method":"client_secret_post"}`).Secret,
 		"cookie": cookie("sign_in"), "browser-cookie": cookie("browser"), "password": testbed.OwnerPassword,
-		"setup-link": strings.Split(recovery.URL, "=")[1],
+		"upload-link": strings.Split(upload.URL, "/")[5],
+		"setup-link":  strings.Split(recovery.URL, "=")[1],
 	}
 	const last = "POST /console/sign-out"
 	for _, pattern := range append(slices.DeleteFunc(slices.Sorted(maps.Keys(openers)), func(p string) bool {

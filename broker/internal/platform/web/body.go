@@ -147,6 +147,49 @@ func (s *deadlineReader) Read(p []byte) (int, error) {
 	return n, err
 }
 
+// StreamBody returns the body of a request that may be of any length. A read fails if the client stalls, or when ctx
+// ends. The handler must call done before it returns.
+func StreamBody(ctx context.Context, w http.ResponseWriter, r *http.Request) (body io.Reader, done func()) {
+	stream := &bodyStream{ctx: ctx, body: r.Body, control: http.NewResponseController(w)}
+	interrupted := make(chan struct{})
+	stop := context.AfterFunc(ctx, func() {
+		defer close(interrupted)
+		_ = stream.control.SetReadDeadline(time.Now()) // Read reports a dead connection
+	})
+	return stream, func() {
+		if !stop() {
+			<-interrupted
+		}
+		_ = stream.control.SetReadDeadline(time.Time{})
+	}
+}
+
+// bodyStream times only the waits for the client, since its reader may itself be held up for long.
+type bodyStream struct {
+	ctx     context.Context
+	body    io.Reader
+	control *http.ResponseController
+	// What is left of the current chunk, and of the time that it may take.
+	chunkLeft int
+	timeLeft  time.Duration
+}
+
+func (s *bodyStream) Read(p []byte) (int, error) {
+	if s.chunkLeft <= 0 {
+		s.chunkLeft, s.timeLeft = chunkSize, stallTimeout
+	}
+	start := time.Now()
+	_ = s.control.SetReadDeadline(start.Add(s.timeLeft)) // Read reports a dead connection
+	if s.ctx.Err() != nil {                              // only now, or that deadline could replace the interruption
+		return 0, context.Cause(s.ctx)
+	}
+	n, err := s.body.Read(p)
+	_ = s.control.SetReadDeadline(time.Time{}) // over HTTP/2 it fires even when nothing is being read
+	s.chunkLeft -= n
+	s.timeLeft -= time.Since(start)
+	return n, err
+}
+
 // A client must read or send each chunk of a body within stallTimeout. There is no limit on the whole.
 const (
 	stallTimeout = time.Minute

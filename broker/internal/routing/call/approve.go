@@ -2,6 +2,7 @@ package call
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
@@ -18,7 +19,8 @@ func (p *Pipeline) approve(c *state) error {
 		return err
 	}
 	shown.Caller = c.caller
-	shown.StartedAt = c.record.Time
+	waiting := cmp.Or(c.parent, c) // a copy's calls have its client
+	shown.StartedAt = waiting.record.Time
 	shown.Via = c.Via
 	shown.Node = c.record.Node
 	shown.NodeID = c.record.NodeID
@@ -28,13 +30,13 @@ func (p *Pipeline) approve(c *state) error {
 	ctx, release := c.caller.BindUntilExpiry(c.ctx)
 	defer release()
 	waiter := approval.Waiter{
-		Connection: c.Connection, Progress: c.progress, Patient: c.row.Patient, UseMeta: c.useMeta,
+		Connection: waiting.Connection, Progress: waiting.progress, Patient: waiting.row.Patient, UseMeta: c.useMeta,
 	}
 	switch {
-	case c.work == nil:
-	case c.work.Fleet:
-		waiter.Connection = c.work.Connection
-	case !c.row.Patient(): // its client's connection ended with the last process
+	case waiting.work == nil:
+	case waiting.work.Fleet:
+		waiter.Connection = waiting.work.Connection
+	case !waiting.row.Patient(): // its client's connection ended with the last process
 		waiter.Connection = ended()
 	}
 	if err := p.Approvals.Hold(ctx, *shown, waiter); err != nil {

@@ -55,11 +55,13 @@ type Pipeline struct {
 	unchangedLinks unchangedLinks
 	builtins       map[string]Builtin
 	questions      openQuestions
+	started        time.Time
 }
 
 // New returns a Pipeline, which must be closed.
 func New(opts Options) *Pipeline {
 	p := &Pipeline{Options: opts, Directory: directory.New(opts.Fleet, opts.Log), builtins: map[string]Builtin{}}
+	p.started = time.Now()
 	p.questions.ctx, p.questions.stop = context.WithCancel(opts.Log.WithContext(context.Background()))
 	p.questions.expiries = map[questioner]*time.Timer{}
 	return p

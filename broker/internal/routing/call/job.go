@@ -36,6 +36,8 @@ func (p *Pipeline) track(c *state) error {
 	case *pluginTarget:
 		target.Tool, target.Level, target.Permissions = t.tool.Name, t.level, c.caller.Scope().Permissions
 		private = t.tool.Private
+	case *copyTarget:
+		target.Server, target.Tool = t.to.Tool.Server, t.to.Tool.Original
 	case nodeTarget:
 		if c.tool == nil {
 			return nil

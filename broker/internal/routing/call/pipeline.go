@@ -59,6 +59,8 @@ type state struct {
 	row    *job.Row
 	// work is set for a job's call that no request runs.
 	work *job.Work
+	// parent is set for a call that a copy makes.
+	parent *state
 
 	// Set by resolve, except that shared args are set by limit, and a runtime request's node by authorize.
 	// node and tool are nil unless the target is on a node.
@@ -116,6 +118,8 @@ func (p *Pipeline) resolve(c *state) (err error) {
 		c.target = resolveServer(c)
 	case c.sent() != nil:
 		c.target = resolveNode(p.Fleet, c)
+	case c.work != nil && c.Tool == toolset.CopyTool:
+		c.target = resolveCopy(c)
 	case c.Endpoint.IsFleet() && p.builtins[c.Tool] != nil:
 		c.target = p.builtins[c.Tool]
 	case pluginTool != nil || c.Endpoint.Path != "":
@@ -134,7 +138,7 @@ func (p *Pipeline) authorize(c *state) error {
 	}
 	if c.tool != nil {
 		c.record.Listed.Listing = c.tool.ID
-	} else if c.Endpoint.IsFleet() {
+	} else if c.Endpoint.IsFleet() && c.record.Action != copyAction {
 		c.record.Listed.Central = c.Tool
 	}
 	c.permit = permit
@@ -177,7 +181,9 @@ func (p *Pipeline) readArguments(c *state) error {
 
 // dispatch runs the call on its target.
 func (p *Pipeline) dispatch(c *state) (err error) {
-	if _, isNode := c.target.(nodeTarget); !isNode { // which says so itself, for each round
+	switch c.target.(type) {
+	case nodeTarget, *copyTarget: // these say themselves when they have begun
+	default:
 		if err := c.row.Sending(nil); err != nil {
 			return err
 		}

@@ -146,7 +146,7 @@ func (r *Row) setOutcome(outcome rowState, raw mcp.Raw) {
 	j := r.job
 	t := j.table
 	limit := maxError
-	if j.isFleet() {
+	if j.isFleet() && !j.Call.Single {
 		if limit = maxFleetError; outcome.Refused {
 			raw, outcome.Refused = nil, false
 		}

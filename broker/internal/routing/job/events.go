@@ -76,10 +76,15 @@ func (r *Row) Notify(method string, params mcp.Raw) {
 		unlock()
 		fallthrough
 	case mcp.LogMessage:
-		if r == &j.first { // a fleet call's client hears only how many rows have ended
+		if r == &j.first || j.isSingle() { // a fleet call's client hears only how many rows have ended
 			j.post(Event{Method: method, Params: params})
 		}
 	}
+}
+
+func (j *Job) isSingle() bool {
+	defer j.lock()()
+	return j.Call.Single
 }
 
 // post sends a notification to the client, and keeps it for one that can resume.

@@ -41,7 +41,9 @@ type Call struct {
 	ReadsLinks   bool `json:"reads_links,omitempty"`
 	// Private keeps what the call takes and returns off the disk.
 	Private bool `json:"private,omitempty"`
-	Input   `json:"-"`
+	// Single marks a FanOut of one row, whose progress and outcome its client gets as those of a plain call.
+	Single bool `json:"single,omitempty"`
+	Input  `json:"-"`
 }
 
 // Input is the part of a Call that is dropped when the job ends.
@@ -320,12 +322,12 @@ func (j *Job) Wait(ctx context.Context, progress func(params mcp.Raw)) {
 	for reported := -1; ctx.Err() == nil; {
 		changed := j.changed.Next()
 		unlock := j.lock()
-		running, suspended, total := j.running, j.suspended, len(j.allRows())
+		running, suspended, total, single := j.running, j.suspended, len(j.allRows()), j.Call.Single
 		unlock()
 		if running == suspended {
 			return
 		}
-		if progress != nil && running != reported { // reporting is itself a change
+		if progress != nil && !single && running != reported { // reporting is itself a change
 			reported = running
 			progress(mcp.Encode(map[string]int{"progress": total - running, "total": total}))
 		}

@@ -105,6 +105,12 @@ func (j *Job) Report(byHandle bool, reserve Reserve) (mcp.Raw, error) {
 	if err != nil {
 		return nil, err
 	}
+	if !byHandle && rows[0].Status != Running && j.answersPlainly() {
+		if rows[0].Error != nil {
+			return nil, rows[0].Error
+		}
+		return rows[0].Result, nil
+	}
 	counts := map[Status]int{Succeeded: 0, Failed: 0, Running: 0}
 	for i, row := range rows {
 		counts[row.Status]++
@@ -131,6 +137,12 @@ func (j *Job) Report(byHandle bool, reserve Reserve) (mcp.Raw, error) {
 		return result.JSON(), nil
 	}
 	return mcp.StructuredResult(mcp.Encode(output)), nil
+}
+
+// answersPlainly reports whether the first response is that of a Single call, and has not promised a handle.
+func (j *Job) answersPlainly() bool {
+	defer j.lock()()
+	return j.Call.Single && j.Kind != Handle
 }
 
 // Outcome returns what the job's first response would have carried: the result of its call, or a fleet call's Report.

@@ -93,8 +93,11 @@ func (s Set) instructions(aboutList string) string {
 
 // fullList has the central and the featured tools, and the others as far as the limit allows.
 func (all *inventory) fullList(s Set) *List {
-	builtins, ofPlugins := s.builtinDefinitions(true), s.pluginDefinitions("")
+	builtins, ofPlugins := all.builtinDefinitions(s, true), s.pluginDefinitions("")
 	room := s.registry.opts.MaxListed - len(BuiltinNames()) - len(ofPlugins)
+	if !all.canCopy() {
+		room++
+	}
 	listed := map[*mergedTool]bool{}
 	for _, tool := range byPriority(all.tools) {
 		listed[tool] = room > 0 || tool.first().Featured
@@ -142,9 +145,9 @@ func (all *inventory) compactList(s Set) *List {
 		}
 		return bytes
 	}
-	listed := s.builtinDefinitions(true)
+	listed := all.builtinDefinitions(s, true)
 	if size(listed...) > maxCompactBytes {
-		listed = s.builtinDefinitions(false)
+		listed = all.builtinDefinitions(s, false)
 	}
 	room := maxCompactBytes - size(listed...)
 	omitted := map[string][]string{}
@@ -222,13 +225,13 @@ func described(definition mcp.Object, description string) mcp.Object {
 }
 
 // builtinDefinitions lists the built-in tools that the caller may use, with or without the owner's descriptions.
-func (s Set) builtinDefinitions(curated bool) (definitions []mcp.Object) {
+func (all *inventory) builtinDefinitions(s Set, curated bool) (definitions []mcp.Object) {
 	for _, tool := range s.registry.opts.Builtins(s.Caller) {
 		name := tool.Text("name")
 		if curated {
 			tool = described(tool, s.curation(name).Description)
 		}
-		if s.MayUseBuiltin(name) {
+		if s.MayUseBuiltin(name) && (name != CopyTool || all.canCopy()) {
 			definitions = append(definitions, tool)
 		}
 	}

@@ -26,12 +26,15 @@ import (
 const (
 	ContextTool = "agentdock_context"
 	CallTool    = "fleet_call"
+	CopyTool    = "fleet_copy"
 	ResultTool  = "fleet_result"
 	SearchTool  = "fleet_tools"
 )
 
 // BuiltinNames lists the built-in tools.
-func BuiltinNames() []string { return []string{ContextTool, CallTool, ResultTool, SearchTool} }
+func BuiltinNames() []string {
+	return []string{ContextTool, CallTool, CopyTool, ResultTool, SearchTool}
+}
 
 // Options are a Registry's parts and limits.
 type Options struct {

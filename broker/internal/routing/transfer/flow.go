@@ -14,17 +14,17 @@ const (
 	initialWindow = 8 * wire.MinChunk
 	minWindow     = 2 * wire.MinChunk
 	maxWindow     = 16 << 20
-	// Downloads yield to calls until callIdleTime after the node's last call.
+	// Transfers yield to calls until callIdleTime after the node's last call.
 	callIdleTime = 2 * time.Second
 	// The unloaded round trip is measured again after baseRTTMaxAge, as routes change.
 	baseRTTMaxAge = 10 * time.Second
 )
 
-// pacer decides how many bytes the downloads from one node keep in flight. More than the path holds would only wait in
+// pacer decides how many bytes the transfers of one route keep in flight. More than the path holds would only wait in
 // a queue, with the node's calls behind it. So the window is the measured rate times the unloaded round trip, plus the
 // delay that a call may suffer.
 type pacer struct {
-	downloads fair.Usage // guarded by Service.mu
+	transfers fair.Usage // guarded by Service.mu
 	calls     *atomic.Uint64
 	// queueShare is the part of a round trip by which a call may be delayed.
 	queueShare float64
@@ -32,7 +32,7 @@ type pacer struct {
 	mu        sync.Mutex
 	window    int64
 	inFlight  int64
-	flows     fair.Usage // downloads with reads in flight
+	flows     fair.Usage // transfers with chunks in flight
 	seenCalls uint64
 	lastCall  time.Time
 
@@ -49,15 +49,15 @@ func newPacer(calls *atomic.Uint64) *pacer {
 	return &pacer{calls: calls, queueShare: 0.1, seenCalls: calls.Load(), window: initialWindow, baseRTTAt: time.Now()}
 }
 
-// sample is one read's measure of the path.
+// sample is one chunk's measure of the path.
 type sample struct {
 	size  int
-	ahead int64 // bytes in flight when it was asked for, its own included
+	ahead int64 // bytes in flight when it started, its own included
 	rtt   time.Duration
 }
 
 // observe adjusts the window once in each round trip, by that round's best
-// sample: jitter and loss make single reads late, but only a queue delays them all.
+// sample: jitter and loss make single chunks late, but only a queue delays them all.
 func (p *pacer) observe(s sample, now time.Time) {
 	if calls := p.calls.Load(); calls != p.seenCalls {
 		p.seenCalls = calls
@@ -108,13 +108,13 @@ func (p *pacer) currentWindow() int64 {
 	return p.window
 }
 
-// flow is one download's part of a pacer.
+// flow is one transfer's part of a pacer.
 type flow struct {
 	pacer      *pacer
 	credential string
-	reads      int // in flight; guarded by pacer.mu
+	chunks     int // in flight; guarded by pacer.mu
 
-	// A slow client needs no deep read-ahead. Only the download's goroutine uses these.
+	// A slow client needs no deep queue. Only the transfer's goroutine uses these.
 	readAhead int64
 	since     time.Time
 	taken     int64
@@ -125,8 +125,8 @@ func newFlow(p *pacer, credential string) *flow {
 	return &flow{pacer: p, credential: credential, readAhead: initialWindow, since: time.Now()}
 }
 
-// allowance returns how many bytes the download may hold, and in chunks of what size.
-// Credentials get equal parts of the window, however many downloads each has.
+// allowance returns how many bytes the transfer may hold, and in chunks of what size.
+// Credentials get equal parts of the window, however many transfers each has.
 func (f *flow) allowance() (total, chunk int64) {
 	p := f.pacer
 	p.mu.Lock()
@@ -135,7 +135,7 @@ func (f *flow) allowance() (total, chunk int64) {
 	if flows == 0 {
 		credentials++
 	}
-	if f.reads == 0 {
+	if f.chunks == 0 {
 		flows++
 	}
 	f.baseRTT = p.baseRTT
@@ -143,24 +143,24 @@ func (f *flow) allowance() (total, chunk int64) {
 	return total, min(max(int64(1)<<bits.Len64(uint64(total/16)), wire.MinChunk), wire.MaxChunk)
 }
 
-func (f *flow) readStarted(size int) (ahead int64) {
+func (f *flow) chunkStarted(size int) (ahead int64) {
 	p := f.pacer
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	f.reads++
-	if f.reads == 1 {
+	f.chunks++
+	if f.chunks == 1 {
 		p.flows.Add(f.credential, 1)
 	}
 	p.inFlight += int64(size)
 	return p.inFlight
 }
 
-func (f *flow) readFinished(s sample, ok bool) {
+func (f *flow) chunkFinished(s sample, ok bool) {
 	p := f.pacer
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	f.reads--
-	if f.reads == 0 {
+	f.chunks--
+	if f.chunks == 0 {
 		p.flows.Release(f.credential, 1)
 	}
 	p.inFlight -= int64(s.size)
@@ -169,8 +169,8 @@ func (f *flow) readFinished(s sample, ok bool) {
 	}
 }
 
-// consumed notes that the client has taken size bytes. The read-ahead may be
-// what the client takes in a few round trips.
+// consumed notes that size bytes have left the transfer's queue. The read-ahead may be
+// what leaves it in a few round trips.
 func (f *flow) consumed(size int) {
 	f.taken += int64(size)
 	if elapsed := time.Since(f.since); elapsed >= max(f.baseRTT, 5*time.Millisecond) {
@@ -181,13 +181,13 @@ func (f *flow) consumed(size int) {
 	}
 }
 
-// minReserved is the buffer that a download is guaranteed, whatever the others hold.
+// minReserved is the buffer that a transfer is guaranteed, whatever the others hold.
 const minReserved = 4 * wire.MinChunk
 
-// MinBuffer is the smallest budget that serves a download.
+// MinBuffer is the smallest budget that serves a transfer.
 const MinBuffer = 16 * minReserved
 
-// budget shares one amount of memory among all downloads, of which one credential may have half.
+// budget shares one amount of memory among all transfers, of which one credential may have half.
 type budget struct {
 	total int64
 
@@ -195,7 +195,7 @@ type budget struct {
 	usage fair.Usage
 }
 
-// admit sets aside minReserved for a download, if the budget allows.
+// admit sets aside minReserved for a transfer, if the budget allows.
 func (b *budget) admit(credential string) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -208,8 +208,8 @@ func (b *budget) release(credential string) {
 	b.usage.Release(credential, minReserved)
 }
 
-// resize changes what a download holds, if it may. An eighth of a credential's share is kept for its
-// new downloads, and a quarter of the budget for everyone's. Of the rest no download holds more than
+// resize changes what a transfer holds, if it may. An eighth of a credential's share is kept for its
+// new transfers, and a quarter of the budget for everyone's. Of the rest no transfer holds more than
 // is still free, so stalled ones cannot take it all.
 func (b *budget) resize(credential string, from, to int64) bool {
 	extra := max(to, minReserved) - max(from, minReserved)

@@ -84,9 +84,9 @@ func TestThePacerFillsAPathWithoutFloodingIt(t *testing.T) {
 func TestCredentialsGetEqualPartsOfANodesWindow(t *testing.T) {
 	p := newPacer(new(atomic.Uint64))
 	many := newFlow(p, "a")
-	many.readStarted(1)
+	many.chunkStarted(1)
 	for range 15 {
-		newFlow(p, "a").readStarted(1)
+		newFlow(p, "a").chunkStarted(1)
 	}
 	ofMany, _ := many.allowance()
 	single, _ := newFlow(p, "b").allowance()

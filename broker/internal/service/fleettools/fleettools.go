@@ -34,6 +34,7 @@ func Register(pipeline *call.Pipeline) {
 	b.add(toolset.ContextTool, describeFleet)
 	b.add(toolset.SearchTool, b.search)
 	b.add(toolset.CallTool, b.call)
+	b.add(toolset.CopyTool, b.copy)
 	b.add(toolset.ResultTool, b.result)
 }
 
@@ -73,6 +74,17 @@ func definitions(readOnly bool) []mcp.Object {
 			wait,
 		),
 		definition{
+			name: toolset.CopyTool, title: "Copy between nodes", required: "from_node from_path to_node to_path",
+			destructive: true,
+			description: "Copy a file or folder from one node to another. A long copy returns a handle for " +
+				toolset.ResultTool + ".",
+		}.with(
+			property("from_node", `"string"`, ""), property("from_path", `"string"`, ""),
+			property("to_node", `"string"`, ""),
+			property("to_path", `"string"`, "The copy's own path, or a folder's with / at its end"),
+			property("overwrite", `"boolean"`, ""), wait,
+		),
+		definition{
 			name: toolset.ResultTool, title: "Await a long call", readOnly: readOnly,
 			description: "Wait for a handle's results, or cancel it. With no handle, list your long or cut-off calls.",
 		}.with(property("handle", `"string"`, ""), wait, property("cancel", `"boolean"`, ""), offset),
@@ -94,7 +106,7 @@ func (d definition) with(properties ...mcp.Member) mcp.Object {
 	schema := mcp.Object{{Name: "type", Value: mcp.Quote("object")}}
 	schema.Set("properties", mcp.Object(properties).JSON())
 	if d.required != "" {
-		schema.Set("required", mcp.Encode([]string{d.required}))
+		schema.Set("required", mcp.Encode(strings.Fields(d.required)))
 	}
 	hints := mcp.Object{{Name: "readOnlyHint", Value: mcp.Encode(d.readOnly)}}
 	if !d.readOnly { // or else it has no meaning

@@ -30,7 +30,7 @@ type Options struct {
 	Audit            *audit.Log
 	Certificate      func() (*x509.Certificate, diag.CertificateSource)
 	Fleet            *fleet.Fleet
-	Downloads        *transfer.Service
+	Transfers        *transfer.Service
 	Approvals        *approval.Queue
 	Plugins          *pluginhost.Host
 }
@@ -55,7 +55,8 @@ func (state) Describe(chan<- *prometheus.Desc) {}
 func (s state) Collect(metrics chan<- prometheus.Metric) {
 	out := scrape(metrics)
 	out.gauge("nexusd_build_info", "The broker's version.", 1, prometheus.Labels{"version": s.Version})
-	out.gauge("nexusd_downloads_active", "Downloads under way.", float64(s.Downloads.Active()), nil)
+	out.gauge("nexusd_downloads_active", "Downloads under way.", float64(s.Transfers.Active(transfer.Down)), nil)
+	out.gauge("nexusd_uploads_active", "Uploads under way.", float64(s.Transfers.Active(transfer.Up)), nil)
 	out.gauge("nexusd_approvals_waiting", "Calls that wait for the owner.", float64(s.Approvals.Waiting()), nil)
 	if leaf, source := s.Certificate(); leaf != nil {
 		out.gauge("nexusd_certificate_expiry_timestamp_seconds", "When the served certificate expires.",
@@ -132,6 +133,7 @@ var (
 	downloadOutcomes = []fault.Code{
 		audit.OK, fault.Cancelled, fault.NodeOffline, fault.NodeBusy, fault.Expired, fault.FileCorrupt,
 	}
+	uploadOutcomes = append([]fault.Code{fault.Conflict, fault.DiskFull}, downloadOutcomes...)
 
 	durationBuckets = []float64{0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 60, 300}
 )
@@ -158,10 +160,10 @@ type calls struct {
 
 // events counts audit records, which the log hands it outside the call path.
 type events struct {
-	onNodes, onBroker calls
-	downloads         outcomes
-	downloaded        prometheus.Counter
-	allowed, denied   prometheus.Counter
+	onNodes, onBroker    calls
+	downloads, uploads   outcomes
+	downloaded, uploaded prometheus.Counter
+	allowed, denied      prometheus.Counter
 }
 
 func newEvents(registry prometheus.Registerer) *events {
@@ -183,9 +185,12 @@ func newEvents(registry prometheus.Registerer) *events {
 	decisions := counters("nexusd_approval_decisions_total", "The owner's decisions on calls that waited.", "decision")
 	downloads := counters("nexusd_downloads_total", "Downloads that have ended.", "outcome")
 	downloaded := counters("nexusd_download_bytes_total", "Bytes sent by downloads that have ended.")
+	uploads := counters("nexusd_uploads_total", "Uploads that have ended.", "outcome")
+	uploaded := counters("nexusd_upload_bytes_total", "Bytes received by uploads that have ended.")
 	return &events{
 		onNodes: callsTo("node"), onBroker: callsTo("broker"),
 		downloads: newOutcomes(downloads, downloadOutcomes), downloaded: downloaded.WithLabelValues(),
+		uploads: newOutcomes(uploads, uploadOutcomes), uploaded: uploaded.WithLabelValues(),
 		allowed: decisions.WithLabelValues("allow"), denied: decisions.WithLabelValues("deny"),
 	}
 }
@@ -202,7 +207,10 @@ func (e *events) count(r *audit.Record) {
 		}
 		target.count(r.Outcome)
 		target.durations.Observe(r.DurationMS / 1000)
-	case "download":
+	case string(transfer.Up):
+		e.uploads.count(r.Outcome)
+		e.uploaded.Add(float64(r.RequestBytes))
+	case string(transfer.Down):
 		e.downloads.count(r.Outcome)
 		e.downloaded.Add(float64(r.ResultBytes))
 	case approval.ActionAllow, approval.ActionAllowTool:

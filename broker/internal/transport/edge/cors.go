@@ -54,11 +54,13 @@ func (s *settings) lists(header string) bool {
 func withCORS(next http.Handler) http.Handler {
 	return cors.New(cors.Options{
 		AllowOriginFunc: func(string) bool { return true },
-		AllowedMethods:  []string{http.MethodGet, http.MethodHead, http.MethodPost, http.MethodDelete},
-		AllowedHeaders:  []string{"*"}, // each tool names its own Mcp-Param headers
+		AllowedMethods: []string{
+			http.MethodGet, http.MethodHead, http.MethodPost, http.MethodPut, http.MethodDelete,
+		},
+		AllowedHeaders: []string{"*"}, // each tool names its own Mcp-Param headers
 		ExposedHeaders: []string{
 			mcp.HeaderSession, mcp.HeaderVersion, "WWW-Authenticate", "Retry-After", "Allow", "Accept-Ranges",
-			"Content-Disposition", "Content-Range", "ETag", "Repr-Digest",
+			"Content-Disposition", "Content-Range", "ETag", "Repr-Digest", "Upload-Offset", "Upload-Complete",
 		},
 		AllowPrivateNetwork: true,
 		MaxAge:              600,

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -27,11 +26,9 @@ type connection struct {
 	peer    *peer
 	authCtx context.Context
 
-	openFiles  sync.Once
-	fileClient *wire.FileClient
-	fileReader sync.WaitGroup
-	reading    atomic.Int64 // bytes asked for
-	lanes      lanes
+	reads, writes fileStream
+	moving        atomic.Int64 // bytes of the chunks in flight
+	lanes         lanes
 
 	// Guarded by peer.mu.
 	inbound    map[uint64]*inboundFrame // by frame id; nil if there is none
@@ -43,7 +40,8 @@ type connection struct {
 func (c *connection) serve(linked func()) {
 	stop := context.AfterFunc(c.authCtx, func() { c.Goodbye(fault.Public(c.authCtx, context.Cause(c.authCtx))) })
 	defer stop()
-	defer c.waitForFiles()
+	defer c.reads.wait()
+	defer c.writes.wait()
 	defer c.releaseInbound()
 	c.SetAdmitter(c)
 	err := fault.Contain(c.authCtx, c.handshake)

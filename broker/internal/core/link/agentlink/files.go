@@ -9,24 +9,54 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/link"
+	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// ReadFile implements fleet.Link. Reads change nothing, so one that a lost link
-// cuts short is simply sent again on the next.
+// ReadFile implements fleet.Link.
 func (p *peer) ReadFile(ctx context.Context, read wire.FileRead, buffer []byte, underWay bool) error {
 	timeout := p.hub.ReconnectWait
 	if underWay {
 		timeout = p.hub.Timing.Grace
 	}
+	return p.moveChunk(ctx, timeout, read.Size, len(buffer), func(_, via *connection) error {
+		client, err := via.reads.open(via)
+		if err != nil {
+			return err
+		}
+		return client.Read(ctx, read, buffer)
+	})
+}
+
+// WriteFile implements fleet.FileWriter.
+func (p *peer) WriteFile(ctx context.Context, write wire.FileWrite, fileSize int64, data []byte) error {
+	return p.moveChunk(ctx, p.hub.Timing.Grace, fileSize, len(data), func(primary, via *connection) error {
+		if !primary.Supports(wire.FeatureUploads) {
+			return fault.New(fault.Expired, "The node now runs an agentlink that takes no uploads.")
+		}
+		client, err := via.writes.open(via)
+		if err != nil {
+			return err
+		}
+		return client.Write(ctx, write, data)
+	})
+}
+
+// moveChunk runs move on the link or on one of its lanes. A chunk can be read or written twice without harm,
+// so one that a lost link cuts short is simply sent again on the next.
+func (p *peer) moveChunk(
+	ctx context.Context, timeout time.Duration, fileSize int64, length int, move func(primary, via *connection) error,
+) error {
 	var lost *connection
 	for {
 		c, err := p.await(ctx, timeout, lost)
 		if err != nil {
 			return err
 		}
-		via := c.lanes.choose(c, read.Size, len(buffer))
-		if err := via.readFile(ctx, read, buffer); !errors.Is(err, wire.ErrLinkLost) {
+		via := c.lanes.choose(c, fileSize, length)
+		err = move(c, via)
+		via.moving.Add(-int64(length))
+		if !errors.Is(err, wire.ErrLinkLost) {
 			return err
 		}
 		timeout = p.hub.Timing.Grace
@@ -50,28 +80,34 @@ func (p *peer) await(ctx context.Context, timeout time.Duration, lost *connectio
 	return c, err
 }
 
-// readFile opens the files stream on first use.
-func (c *connection) readFile(ctx context.Context, read wire.FileRead, buffer []byte) error {
-	defer c.reading.Add(-int64(len(buffer)))
-	c.openFiles.Do(func() {
+// fileStream is a connection's stream for the chunks of one direction.
+type fileStream struct {
+	opening sync.Once
+	client  *wire.FileClient
+	reader  sync.WaitGroup
+}
+
+// open opens the stream on first use.
+func (s *fileStream) open(c *connection) (*wire.FileClient, error) {
+	s.opening.Do(func() {
 		stream, err := c.Session.Open(c.Context())
 		if err != nil {
 			c.Close(err)
 			return
 		}
-		c.fileClient = wire.NewFileClient(c.Conn, stream)
-		c.fileReader.Go(func() { c.fileClient.Run(c.authCtx) })
+		s.client = wire.NewFileClient(c.Conn, stream)
+		s.reader.Go(func() { s.client.Run(c.authCtx) })
 	})
-	if c.fileClient == nil {
-		return wire.ErrLinkLost
+	if s.client == nil {
+		return nil, wire.ErrLinkLost
 	}
-	return c.fileClient.Read(ctx, read, buffer)
+	return s.client, nil
 }
 
-// waitForFiles returns when the files stream has ended, and can no longer start.
-func (c *connection) waitForFiles() {
-	c.openFiles.Do(func() {})
-	c.fileReader.Wait()
+// wait returns when the stream has ended, and can no longer start.
+func (s *fileStream) wait() {
+	s.opening.Do(func() {})
+	s.reader.Wait()
 }
 
 const (
@@ -96,7 +132,7 @@ type lanes struct {
 	closed  bool
 }
 
-// choose returns the connection for a read, and counts the read against it.
+// choose returns the connection for a chunk, and counts the chunk against it.
 func (l *lanes) choose(primary *connection, fileSize int64, length int) *connection {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -104,10 +140,10 @@ func (l *lanes) choose(primary *connection, fileSize int64, length int) *connect
 	l.open = slices.DeleteFunc(l.open, func(lane *connection) bool { return lane.Context().Err() != nil })
 	if length > 0 && len(l.open) > 0 {
 		via = slices.MinFunc(l.open, func(a, b *connection) int {
-			return cmp.Compare(a.reading.Load(), b.reading.Load())
+			return cmp.Compare(a.moving.Load(), b.moving.Load())
 		})
 	}
-	via.reading.Add(int64(length))
+	via.moving.Add(int64(length))
 	l.usedAt = time.Now()
 	if length > 0 && fileSize >= laneFileSize && len(l.open) < wire.MaxLanes &&
 		primary.Session.Transport() == wire.TransportTCP && l.usedAt.Sub(l.askedAt) > laneAskEvery {
@@ -158,7 +194,7 @@ func (c *connection) serveLane(boot string, generation uint64) error {
 	}
 	defer primary.lanes.remove(c)
 	c.OnHeartbeat(func() {
-		if c.reading.Load() == 0 && primary.lanes.idle() {
+		if c.moving.Load() == 0 && primary.lanes.idle() {
 			c.Close(errLaneIdle)
 		}
 	})

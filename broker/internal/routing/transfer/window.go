@@ -1,0 +1,124 @@
+package transfer
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/wire"
+)
+
+// window holds the chunks that one transfer has on their way from a node or to it, in the order of the file.
+// One goroutine uses it.
+type window struct {
+	service *Service
+	route   route
+	flow    *flow
+	queue   []*chunk
+	held    int64 // bytes of the queue's buffers
+
+	// moving outlasts the transfer's own context: see close.
+	moving context.Context
+	cancel context.CancelFunc
+	movers sync.WaitGroup
+}
+
+type chunk struct {
+	buffer *[]byte
+	data   []byte // a prefix of buffer
+	done   chan error
+}
+
+// openWindow counts a transfer against its credential's shares of the node and of the budget.
+func (s *Service) openWindow(ctx context.Context, g grant, direction Direction) (*window, error) {
+	r := route{g.node, direction}
+	pacer, err := s.join(r, g.holderID)
+	if err != nil {
+		return nil, err
+	}
+	if !s.budget.admit(g.holderID) {
+		s.leave(r, g.holderID)
+		return nil, fault.New(fault.RateLimited,
+			"The broker is serving as many transfers as --download-buffer allows. Try again shortly.")
+	}
+	w := &window{service: s, route: r, flow: newFlow(pacer, g.holderID)}
+	w.moving, w.cancel = context.WithCancel(context.WithoutCancel(ctx))
+	return w, nil
+}
+
+// close ends a transfer whose outcome is err.
+func (w *window) close(err error) {
+	// Chunks in flight take up the link even if the client has left. Until they have arrived, the transfer
+	// stays counted, or a client could queue any amount ahead of others by leaving again and again.
+	if errors.Is(err, errClientLeft) || errors.Is(err, context.Canceled) {
+		defer time.AfterFunc(w.service.opts.Linger, w.cancel).Stop()
+	} else {
+		w.cancel()
+	}
+	w.movers.Wait()
+	w.cancel()
+	for len(w.queue) > 0 {
+		w.pop()
+	}
+	w.service.budget.release(w.flow.credential)
+	w.service.leave(w.route, w.flow.credential)
+}
+
+// push adds a chunk, which the caller must start. It returns nil if the pacer or the budget allows no more,
+// which they always do while the window is empty.
+func (w *window) push() *chunk {
+	allowance, size := w.flow.allowance()
+	if w.held > 0 && w.held+size/2 > allowance {
+		return nil
+	}
+	for !w.service.budget.resize(w.flow.credential, w.held, w.held+size) {
+		if size /= 2; size < wire.MinChunk {
+			return nil
+		}
+	}
+	c := &chunk{buffer: getBuffer(size), done: make(chan error, 1)}
+	c.data = *c.buffer
+	w.queue = append(w.queue, c)
+	w.held += size
+	return c
+}
+
+// start runs move, which takes size bytes of c over the link, and times it for the pacer.
+func (w *window) start(c *chunk, size int, move func(context.Context) error) {
+	ahead := w.flow.chunkStarted(size)
+	start := time.Now()
+	w.movers.Go(func() {
+		err := fault.Contain(w.moving, func() error { return move(w.moving) })
+		w.flow.chunkFinished(sample{size, ahead, time.Since(start)}, err == nil && size > 0)
+		c.done <- err
+	})
+}
+
+// headArrived reports whether awaitHead would return at once.
+func (w *window) headArrived() bool { return len(w.queue) > 0 && len(w.queue[0].done) > 0 }
+
+// awaitHead returns the first chunk's bytes, once they have been moved. They are valid until pop.
+func (w *window) awaitHead(ctx context.Context) (data []byte, err error) {
+	select {
+	case err = <-w.queue[0].done:
+	case <-ctx.Done():
+	}
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
+	return w.queue[0].data, err
+}
+
+// pop gives up the first chunk.
+func (w *window) pop() {
+	head := w.queue[0]
+	size := int64(len(*head.buffer))
+	w.flow.consumed(len(head.data))
+	w.service.budget.resize(w.flow.credential, w.held, w.held-size)
+	w.queue[0] = nil
+	w.queue = w.queue[1:]
+	w.held -= size
+	putBuffer(head.buffer)
+}
