@@ -233,6 +233,10 @@ var peerRequirements = map[string][]requirement{
 		{"nginx", "nginx", "-v"}, {"ssh", "openssh-client", "-V"}, {"ssh-keygen", "openssh-client", ""},
 		{"sshd", "openssh-server", ""},
 	},
+	sshPeer: {
+		{"ssh", "openssh-client", "-V"}, {"ssh-keygen", "openssh-client", ""}, {"scp", "openssh-client", ""},
+		{"sshd", "openssh-server", ""}, {"rsync", "rsync", "--version"},
+	},
 	proxyPeer: {{"node", "nodejs", "--version"}, {"npm", "npm", ""}},
 }
 
@@ -247,7 +251,7 @@ func (b *bench) findPrograms(ctx context.Context, chosen []measure) (map[string]
 	versions := map[string]string{"go": runtime.Version()}
 	for _, m := range chosen {
 		withPeer := slices.Contains(b.stacksOf(m), peerStack)
-		var needed []requirement
+		needed := slices.Clone(m.needs)
 		if withPeer {
 			needed = append(needed, peerRequirements[m.peer]...)
 		}
@@ -287,6 +291,9 @@ func (r requirement) find(ctx context.Context, versions map[string]string) error
 		return fmt.Errorf("%s does not run: %w: %s", r.program, err, out)
 	}
 	version, _, _ := strings.Cut(strings.TrimSpace(string(out)), ",")
+	if rest, found := strings.CutPrefix(version, "rsync  version "); found {
+		version, _, _ = strings.Cut(rest, " ")
+	}
 	versions[r.program] = strings.TrimPrefix(version, "nginx version: nginx/")
 	return nil
 }

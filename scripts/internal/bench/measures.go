@@ -15,6 +15,7 @@ import (
 const (
 	nginxPeer = "nginx + ssh"
 	proxyPeer = "mcp-proxy"
+	sshPeer   = "scp, rsync"
 )
 
 // measure is one experiment, which each stack goes through.
@@ -28,6 +29,8 @@ type measure struct {
 	transport string
 	// noTransport is for a measure that does not depend on a node's transport.
 	noTransport bool
+	// needs lists the programs that Nexusd's side runs.
+	needs []requirement
 	// once is for a measure too slow to repeat.
 	once  bool
 	run   func(context.Context, *trial) error
@@ -67,6 +70,26 @@ func measures() []measure {
 		// The queue is the textbook one: a round trip's worth.
 		link: netem.Link{RoundTrip: roundTrip, BitsPerSecond: 100e6, Queue: roundTrip},
 		run:  onStack(busyLink), goals: map[string]goal{busyP99: atMost(0.3, 0.13), busyMBs: atLeast(0.9, 0)},
+	}, {
+		name: "upload-50ms", title: "Upload", peer: sshPeer, workload: stack.Files, link: netem.Link{RoundTrip: roundTrip},
+		run: fileRate(uploadPeers, (*stack.Nexusd).Upload), goals: map[string]goal{copyMBs: atLeast(2, 4)},
+		needs: []requirement{{"curl", "curl", ""}},
+	}, {
+		name: "copy-50ms", title: "Copy between nodes", peer: sshPeer, workload: stack.Files,
+		link: netem.Link{RoundTrip: roundTrip},
+		run:  fileRate(copyPeers, (*stack.Nexusd).FleetCopy), goals: map[string]goal{copyMBs: atLeast(2, 4)},
+	}, {
+		name: "small-files", title: "10,000 small files between nodes", peer: sshPeer, workload: stack.Files,
+		link: netem.Link{RoundTrip: roundTrip},
+		run:  smallFileRate, goals: map[string]goal{filesPerSecond: atLeast(1, 0)},
+	}, {
+		name: "busy-upload", title: "Calls beside 4 downloads, and beside 4 uploads", workload: stack.Files,
+		link: netem.Link{RoundTrip: roundTrip, BitsPerSecond: 100e6, Queue: roundTrip},
+		// The bounds allow for the difference between two runs of the same load.
+		run: onNexusd(busyUploads), goals: map[string]goal{uploadsP99: atMost(1.1, 0), uploadsMBs: atLeast(0.9, 0)},
+	}, {
+		name: "large-file", title: "Uploading and copying 5 GiB", workload: stack.Files, noTransport: true, once: true,
+		run: onNexusd(largeFile),
 	}, {
 		name: "lossy-link", title: "Calls and one download", peer: nginxPeer, workload: stack.Files,
 		link: netem.Link{RoundTrip: roundTrip, Loss: 0.02},

@@ -106,13 +106,13 @@ func selfSigned(ip string) (string, error) {
 	return encode("CERTIFICATE", certificate) + encode("PRIVATE KEY", keyBytes), errors.Join(certificateErr, keyErr)
 }
 
-const sshdConfig = `ListenAddress %[1]s
-HostKey "%[2]s/host_key"
-AuthorizedKeysFile "%[2]s/user_key.pub"
+const sshdConfig = `HostKey "%[1]s/host_key"
+AuthorizedKeysFile "%[1]s/user_key.pub"
 AuthenticationMethods publickey
 PidFile none
 StrictModes no
 UsePAM no
+Subsystem sftp internal-sftp
 `
 
 const sshConfig = `IdentityFile "%[1]s/user_key"
@@ -129,18 +129,11 @@ ExitOnForwardFailure yes
 // returns the address at the edge that leads to originAddress.
 func (e *Env) startTunnel(ctx context.Context, originAddress string) (string, error) {
 	edge := e.Network.Edge
-	address, err := edge.FreeAddress(edge.IP)
+	if err := e.prepareSSH(ctx); err != nil {
+		return "", err
+	}
+	address, err := e.startSSHD(ctx, edge)
 	if err != nil {
-		return "", err
-	}
-	if err := e.prepareSSH(ctx, address); err != nil {
-		return "", err
-	}
-	sshd, err := exec.LookPath("sshd") // it insists on an absolute path
-	if err != nil {
-		return "", err
-	}
-	if err := e.serve(ctx, edge, address, "sshd", sshd, "-D", "-e", "-f", e.Path("sshd_config")); err != nil {
 		return "", err
 	}
 	tunnel, err := edge.FreeAddress(netem.Loopback)
@@ -156,7 +149,7 @@ func (e *Env) startTunnel(ctx context.Context, originAddress string) (string, er
 	return tunnel, e.awaitPort(ctx, edge, tunnel, "the ssh tunnel")
 }
 
-func (e *Env) prepareSSH(ctx context.Context, address string) error {
+func (e *Env) prepareSSH(ctx context.Context) error {
 	for _, key := range []string{"host_key", "user_key"} {
 		keygen := proc.Command(ctx, "ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", e.Path(key))
 		if err := proc.Run(keygen); err != nil {
@@ -169,7 +162,7 @@ func (e *Env) prepareSSH(ctx context.Context, address string) error {
 			return err
 		}
 	}
-	return errors.Join(e.write("sshd_config", fmt.Sprintf(sshdConfig, address, e.Dir)),
+	return errors.Join(e.write("sshd_config", fmt.Sprintf(sshdConfig, e.Dir)),
 		e.write("ssh_config", fmt.Sprintf(sshConfig, e.Dir)))
 }
 

@@ -32,7 +32,7 @@ const (
 	HTTP
 	// Stdio is the origin on standard input and output.
 	Stdio
-	// Files is the HTTP origin and a shared folder.
+	// Files is the HTTP origin, a shared folder, and Env.Inbox as a writable one.
 	Files
 )
 

@@ -21,6 +21,8 @@ const (
 // Nexusd is a broker with default settings, the node that is called, and any idle ones.
 type Nexusd struct {
 	*Broker
+	// Node is the agentlink command, in the workloads that run it.
+	Node      *proc.Process
 	transport string
 	nodes     int
 }
@@ -59,7 +61,10 @@ func (n *Nexusd) startNode(ctx context.Context, workload Workload) error {
 	case Stdio:
 		args = append(args, "--", os.Args[0], stdioOriginRole)
 	case Files:
-		args = append(args, "--share", env.Share)
+		if err := os.Mkdir(env.Inbox(), 0o700); err != nil {
+			return err
+		}
+		args = append(args, "--share", env.Share, "--share-write", env.Inbox())
 		fallthrough
 	case HTTP:
 		address, err := env.startOrigin(ctx)
@@ -72,7 +77,8 @@ func (n *Nexusd) startNode(ctx context.Context, workload Workload) error {
 		}
 		args = append(args, "--mcp-config", config)
 	}
-	_, err := n.StartAgentlink(ctx, nodeName, n.Endpoint(), args...)
+	var err error
+	n.Node, err = n.StartAgentlink(ctx, nodeName, n.Endpoint(), args...)
 	return err
 }
 
