@@ -61,6 +61,13 @@ func New(opts Options) *Client {
 	return &Client{&http.Client{Timeout: timeout, Transport: transport}, opts}
 }
 
+// WithMCPToken returns a client with another credential on the same connections.
+func (c *Client) WithMCPToken(token string) *Client {
+	other := *c
+	other.opts.MCPToken = token
+	return &other
+}
+
 // Result is the outcome of a request.
 type Result struct {
 	Code fault.Code
@@ -144,8 +151,12 @@ func (c *Client) Do(ctx context.Context, method, path, body string, header ...st
 		return result
 	}
 	defer response.Body.Close()
+	return readAll(response.Body)
+}
+
+func readAll(body io.Reader) Result {
 	var text strings.Builder
-	if _, err := io.Copy(&text, response.Body); err != nil {
+	if _, err := io.Copy(&text, body); err != nil {
 		return ConnError(err)
 	}
 	return Result{Code: OK, Text: text.String()}

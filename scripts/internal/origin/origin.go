@@ -4,11 +4,15 @@ package origin
 
 import (
 	"bufio"
+	"bytes"
+	"cmp"
 	"encoding/json"
 	"io"
 	"net/http"
 	"os"
 	"strconv"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/nexusd/nexusd/internal/mcp"
 )
@@ -116,4 +120,18 @@ func ServeStdio(tool ToolFunc) error {
 		}
 	}
 	return lines.Err()
+}
+
+// ServeStdioInParallel is ServeStdio for a tool that may take long.
+func ServeStdioInParallel(tool ToolFunc) error {
+	var calls errgroup.Group
+	lines := bufio.NewScanner(os.Stdin)
+	for lines.Scan() {
+		message := bytes.Clone(lines.Bytes())
+		calls.Go(func() error {
+			_, err := os.Stdout.Write(answer(message, tool)) // a File does not mix writes
+			return err
+		})
+	}
+	return cmp.Or(lines.Err(), calls.Wait())
 }

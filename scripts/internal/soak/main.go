@@ -5,6 +5,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -47,6 +48,9 @@ func soak(ctx context.Context, args []string) (err error) {
 	if opts.atLimits {
 		return limits.Run(ctx, env, opts.limits, os.Stdout)
 	}
+	if opts.soak.Kills > 0 {
+		return chaos.RunKills(ctx, env, opts.soak, os.Stdout)
+	}
 	return chaos.Run(ctx, env, opts.soak, os.Stdout)
 }
 
@@ -54,19 +58,27 @@ func parseOptions(args []string) (opts options, err error) {
 	flags := flag.NewFlagSet("scripts/soak", flag.ExitOnError)
 	flags.DurationVar(&opts.soak.Duration, "duration", 20*time.Minute,
 		"time under load; the start and the quiet samples come on top")
-	flags.IntVar(&opts.soak.Nodes, "nodes", 1000, "nodes; a tenth use QUIC, and two are the agentlink command")
+	flags.IntVar(&opts.soak.Kills, "kills", 0, "kill the broker so many times under long calls, in place of the soak")
+	flags.IntVar(&opts.soak.Nodes, "nodes", 0,
+		"nodes, of which two are the agentlink command (default 1000, or 20 with --kills)")
 	flags.Uint64Var(&opts.soak.Seed, "seed", rand.Uint64N(1e9),
 		"decides the faults and the load; a new one for each run")
 	flags.BoolVar(&opts.atLimits, "limits", false, "try each limit under a memory cap, in place of the soak")
 	flags.IntVar(&opts.limits.CapMiB, "cap", 512, "with --limits: the memory of the broker and its plugins, in `MiB`")
 	flags.StringVar(&opts.limits.Only, "only", "", "with --limits: try those whose name holds this `text`")
 	_ = flags.Parse(args) // it exits on an error
+	if opts.soak.Kills > 0 {
+		opts.soak.Nodes = cmp.Or(opts.soak.Nodes, 20)
+	}
+	opts.soak.Nodes = cmp.Or(opts.soak.Nodes, 1000)
 	switch {
 	case flags.NArg() > 0:
 		return opts, fmt.Errorf("unexpected argument %q", flags.Arg(0))
 	case opts.soak.Duration < 30*time.Second || opts.soak.Duration > 2*time.Hour || opts.soak.Nodes < 10 ||
 		opts.soak.Nodes > 5000:
 		return opts, errors.New("--duration must be from 30s to 2h, and --nodes from 10 to 5000")
+	case opts.soak.Kills != 0 && (opts.soak.Kills < 10 || opts.soak.Kills > 2000 || opts.atLimits):
+		return opts, errors.New("--kills must be from 10 to 2000, and excludes --limits")
 	case opts.limits.CapMiB < 64 || opts.limits.CapMiB > 8192:
 		return opts, errors.New("--cap must be from 64 to 8192")
 	}

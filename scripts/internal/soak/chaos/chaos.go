@@ -36,7 +36,9 @@ const (
 
 // Options say how long and how large.
 type Options struct {
+	// Duration is for Run, and Kills for RunKills.
 	Duration time.Duration
+	Kills    int
 	Nodes    int
 	Seed     uint64
 }
@@ -56,29 +58,49 @@ type soak struct {
 	streams uint64
 }
 
+func newSoak(opts Options, out io.Writer) *soak {
+	s := &soak{Options: opts, out: out, start: time.Now(), ledger: newLedger()}
+	s.faults.killsOf = map[string]int{}
+	return s
+}
+
 // Run soaks a broker in env, prints what it finds, and fails unless all is well.
 func Run(ctx context.Context, env *stack.Env, opts Options, out io.Writer) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, opts.Duration+setupTimeout)
 	defer cancel()
-	s := &soak{Options: opts, out: out, start: time.Now(), ledger: newLedger()}
-	s.faults.killsOf = map[string]int{}
+	s := newSoak(opts, out)
 	s.logf("seed %d, %d nodes, %v under load", opts.Seed, opts.Nodes, opts.Duration)
 	if s.Broker, err = env.StartBroker(ctx); err != nil {
 		return err
 	}
 	defer s.fleet.close()
-	err = cmp.Or(s.AwaitReady(ctx), s.findLayouts(), s.InstallHello(ctx), s.startFleet(ctx), s.seedRecall(ctx))
+	err = cmp.Or(s.AwaitReady(ctx), s.findLayouts(), s.InstallHello(ctx), s.startFleet(ctx, max(s.Nodes/10, 2)),
+		s.seedRecall(ctx))
 	if err != nil {
 		return err
 	}
-	err = s.runRounds(ctx)
+	return s.conclude(ctx, s.runRounds(ctx), s.report)
+}
+
+// conclude prints the report and the findings of a run that has ended with err.
+func (s *soak) conclude(ctx context.Context, err error, report func()) error {
+	l := s.ledger
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return err
 	}
 	if err != nil {
-		s.ledger.addFinding("the run was cut short", "%v", err)
+		l.addFinding("the run was cut short", "%v", err)
 	}
-	return s.report()
+	report()
+	for _, what := range slices.Sorted(maps.Keys(l.findings)) {
+		fmt.Fprintf(s.out, "\nFAILED, %d times: %s\n  %s\n", l.findings[what].count, what,
+			strings.Join(l.findings[what].examples, "\n  "))
+	}
+	if len(l.findings) > 0 {
+		return fmt.Errorf("failed, with seed %d", s.Seed)
+	}
+	fmt.Fprintln(s.out, "\nPassed.")
+	return nil
 }
 
 func (s *soak) runRounds(ctx context.Context) error {
@@ -117,7 +139,7 @@ func (s *soak) runPhase(ctx context.Context, length time.Duration, scope faultTa
 	defer end()
 	s.startLoad(ctx, running, &workers)
 	cuts := s.random()
-	workers.Go(func() { s.cutLinks(running, cuts) })
+	workers.Go(func() { s.cutLinks(running, cuts, 0.01) })
 	return s.killProcesses(ctx, running, scope)
 }
 
@@ -132,7 +154,7 @@ func (s *soak) logf(format string, args ...any) {
 }
 
 // report also fails a run that has tested too little to mean anything.
-func (s *soak) report() error {
+func (s *soak) report() {
 	l := s.ledger
 	f := &s.faults
 	fmt.Fprintf(s.out,
@@ -142,8 +164,20 @@ func (s *soak) report() error {
 	if min(f.kills, f.stops, f.pluginKills, f.tcpCuts, f.quicCuts) == 0 {
 		l.addFinding("a kind of fault never happened", "run for longer")
 	}
+	s.reportOutcomes(libraryCall, serverCall, pluginCall, recallWrite, download)
+	fmt.Fprint(s.out,
+		"\n| Quiet samples | Resident, MiB | Live heap, MiB | Goroutines | File handles |\n|---|---|---|---|---|\n")
+	for _, one := range s.series {
+		fmt.Fprintf(s.out, "| %s | %s | %s | %s | %s |\n", one.name, one.text(resident), one.text(liveHeap),
+			one.text(goroutines), one.text(handles))
+		one.checkFlat(l)
+	}
+}
+
+func (s *soak) reportOutcomes(kinds ...kind) {
+	l := s.ledger
 	fmt.Fprint(s.out, "\n| Requests | Succeeded | Failed |\n|---|--:|---|\n")
-	for _, k := range []kind{libraryCall, serverCall, pluginCall, recallWrite, download} {
+	for _, k := range kinds {
 		var failures []string
 		for _, code := range slices.Sorted(maps.Keys(l.outcomes[k])) {
 			if code != client.OK {
@@ -155,22 +189,6 @@ func (s *soak) report() error {
 			l.addFinding("a kind of request never succeeded", "%s", k)
 		}
 	}
-	fmt.Fprint(s.out,
-		"\n| Quiet samples | Resident, MiB | Live heap, MiB | Goroutines | File handles |\n|---|---|---|---|---|\n")
-	for _, one := range s.series {
-		fmt.Fprintf(s.out, "| %s | %s | %s | %s | %s |\n", one.name, one.text(resident), one.text(liveHeap),
-			one.text(goroutines), one.text(handles))
-		one.checkFlat(l)
-	}
-	for _, what := range slices.Sorted(maps.Keys(l.findings)) {
-		fmt.Fprintf(s.out, "\nFAILED, %d times: %s\n  %s\n", l.findings[what].count, what,
-			strings.Join(l.findings[what].examples, "\n  "))
-	}
-	if len(l.findings) > 0 {
-		return fmt.Errorf("failed, with seed %d", s.Seed)
-	}
-	fmt.Fprintln(s.out, "\nPassed.")
-	return nil
 }
 
 const (
@@ -204,12 +222,13 @@ func jitter(random *rand.Rand, d time.Duration) time.Duration {
 	return d/2 + time.Duration(random.Int64N(int64(d)))
 }
 
-func (s *soak) cutLinks(running context.Context, random *rand.Rand) {
+// cutLinks cuts each connection of a library node with the chance libraryOdds at each turn.
+func (s *soak) cutLinks(running context.Context, random *rand.Rand, libraryOdds float64) {
 	for clock.Sleep(running, jitter(random, cutEvery)) {
 		// The number of connections varies from run to run, and must not shift later draws.
 		each := rand.New(rand.NewPCG(random.Uint64(), 0))
 		for _, h := range s.fleet.hosts() {
-			chance := cutOdds{cut: 0.01, silent: 0.3}
+			chance := cutOdds{cut: libraryOdds, silent: 0.3}
 			if slices.Contains(s.fleet.commands, h) {
 				// A lane that dies unnoticed stalls its download until the broker gives it up, so that is rare.
 				chance = cutOdds{cut: 0.1, silent: 0.01}

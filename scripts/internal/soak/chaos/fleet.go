@@ -14,6 +14,7 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 	"github.com/nexusd/nexusd/scripts/internal/origin"
 	"github.com/nexusd/nexusd/scripts/internal/proc"
@@ -49,12 +50,11 @@ func (f *fleet) close() {
 
 func (s *soak) journalPath() string { return s.Env.Path("journal") }
 
-func (s *soak) startFleet(ctx context.Context) (err error) {
+func (s *soak) startFleet(ctx context.Context, overQUIC int) (err error) {
 	s.Env.Share = s.Env.Path("share")
 	if s.fleet.file, err = stack.CreateShare(s.Env.Share, fileSize); err != nil {
 		return err
 	}
-	overQUIC := max(s.Nodes/10, 2)
 	for i, count := range []int{s.Nodes - overQUIC, overQUIC} {
 		transport := []string{wire.TransportTCP, wire.TransportQUIC}[i]
 		if err := cmp.Or(s.startCommand(ctx, transport), s.startNodeGroup(transport, count-1)); err != nil {
@@ -127,7 +127,7 @@ func Roles() script.Roles {
 			return withJournal(args[1], func(j journal) error { return stack.RunNodeGroup(args[0], j.tools) })
 		},
 		serverRole: func(args []string) error {
-			return withJournal(args[1], func(j journal) error { return origin.ServeStdio(j.echo(args[0])) })
+			return withJournal(args[1], func(j journal) error { return origin.ServeStdioInParallel(j.echo(args[0])) })
 		},
 	}
 }
@@ -152,6 +152,8 @@ func (j journal) echo(node string) origin.ToolFunc {
 		var call struct {
 			Mark  string
 			Sleep time.Duration
+			// Padding asks for paddedText in place of the echo.
+			Padding int
 		}
 		if err := json.Unmarshal(arguments, &call); err != nil {
 			return nil, err
@@ -160,8 +162,16 @@ func (j journal) echo(node string) origin.ToolFunc {
 			return nil, err
 		}
 		time.Sleep(call.Sleep)
+		if call.Padding > 0 {
+			return mcp.TextResult(paddedText(call.Mark, node, call.Padding)), nil
+		}
 		return origin.Echo(arguments)
 	}
+}
+
+// paddedText is a result that only one call on one node has.
+func paddedText(mark, node string, padding int) string {
+	return mark + " " + node + strings.Repeat(".", padding)
 }
 
 // collectMarks returns where each mark has been left: on nodes, and in Recall's documents.

@@ -40,19 +40,7 @@ type worker struct {
 // startLoad keeps requests going until running ends. Their pauses bound their number.
 func (s *soak) startLoad(ctx, running context.Context, workers *sync.WaitGroup) {
 	start := func(count int, pause time.Duration, step func(*worker, context.Context)) {
-		for i := range count {
-			w := &worker{soak: s, client: s.Client(i), random: s.random()}
-			workers.Go(func() {
-				for clock.Sleep(running, jitter(w.random, pause)) {
-					brokerEpoch := s.faults.brokerEpoch.Load()
-					step(w, ctx)
-					// An absent broker is tried less often, or its refused connections would swamp the figures.
-					if brokerEpoch%2 == 1 {
-						clock.Sleep(running, jitter(w.random, 500*time.Millisecond)) // the loop asks again
-					}
-				}
-			})
-		}
+		s.startWorkers(ctx, running, workers, count, pause, step)
 	}
 	start(16, 40*time.Millisecond, (*worker).callLibrary)
 	start(4, 40*time.Millisecond, (*worker).callServer)
@@ -60,6 +48,25 @@ func (s *soak) startLoad(ctx, running context.Context, workers *sync.WaitGroup) 
 	start(2, 100*time.Millisecond, (*worker).callPlugin)
 	for _, h := range s.fleet.commands {
 		start(2, 500*time.Millisecond, func(w *worker, ctx context.Context) { w.download(ctx, h.name) })
+	}
+}
+
+func (s *soak) startWorkers(
+	ctx, running context.Context, workers *sync.WaitGroup,
+	count int, pause time.Duration, step func(*worker, context.Context),
+) {
+	for i := range count {
+		w := &worker{soak: s, client: s.Client(i), random: s.random()}
+		workers.Go(func() {
+			for clock.Sleep(running, jitter(w.random, pause)) {
+				brokerEpoch := s.faults.brokerEpoch.Load()
+				step(w, ctx)
+				// An absent broker is tried less often, or its refused connections would swamp the figures.
+				if brokerEpoch%2 == 1 {
+					clock.Sleep(running, jitter(w.random, 500*time.Millisecond)) // the loop asks again
+				}
+			}
+		})
 	}
 }
 
@@ -211,7 +218,22 @@ var guarantees = map[fault.Code]guarantee{
 	fault.PluginUnavailable: {},
 	fault.OutcomeUnknown:    {maxRuns: 1, needsBroker: true, orPlugin: true},
 	fault.Unavailable:       {maxRuns: 1, needsBroker: true},
+	fault.Cancelled:         {maxRuns: 1},
 	client.NoAnswer:         {maxRuns: 1, needsBroker: true},
+}
+
+// cancelState says whether a client has cancelled its call.
+type cancelState int
+
+const (
+	notCancelled cancelState = iota
+	cancelAnswered
+	// cancelRepeated had no answer at first. Its broker may have died between telling the node and storing that.
+	cancelRepeated
+)
+
+func (s cancelState) explains(code fault.Code) bool {
+	return code == fault.Cancelled && s != notCancelled || code == fault.OutcomeUnknown && s == cancelRepeated
 }
 
 // operation is one request and its outcome.
@@ -219,7 +241,12 @@ type operation struct {
 	kind kind
 	// A request that has a mark leaves it at target, a node or a document, each time that it runs.
 	mark, target string
-	result       client.Result
+	// siblings are the other nodes of a call that went to several.
+	siblings []string
+	result   client.Result
+	// recorded says that the client knew its call to be recorded.
+	recorded bool
+	cancel   cancelState
 	// disturbed says that the broker was away meanwhile, and wrong that the answer is not the one that was due.
 	disturbed, wrong bool
 }
@@ -259,6 +286,10 @@ func (l *ledger) addFinding(what, format string, args ...any) {
 func (l *ledger) record(op operation) {
 	code := op.result.Code
 	switch m, known := guarantees[code]; {
+	case op.recorded && code != client.OK && !op.cancel.explains(code):
+		l.addFinding("a recorded call was lost", "%s, %s %s: %v", op.kind, op.target, op.mark, op.result)
+	case code == fault.Cancelled && !op.cancel.explains(code):
+		l.addFinding("a call was cancelled unasked", "%s, %s %s: %v", op.kind, op.target, op.mark, op.result)
 	case !known:
 		l.addFinding("a failure has no known code", "%s, %s: %v", op.kind, op.target, op.result)
 	case code == client.OK && op.wrong:
@@ -278,6 +309,14 @@ func (l *ledger) record(op operation) {
 	}
 }
 
+// cancels counts the calls that a cancel has ended. The load must have ended.
+func (l *ledger) cancels() (count int) {
+	for _, outcomes := range l.outcomes {
+		count += outcomes[fault.Cancelled]
+	}
+	return count
+}
+
 // targets returns where requests of a kind were to leave marks. The load must have ended.
 func (l *ledger) targets(of kind) []string {
 	targets := map[string]bool{}
@@ -293,7 +332,9 @@ func (l *ledger) targets(of kind) []string {
 func (l *ledger) reconcile(marks map[string][]string) {
 	for _, op := range l.marked {
 		var what string
-		found := marks[op.mark]
+		found := slices.DeleteFunc(slices.Clone(marks[op.mark]), func(at string) bool {
+			return slices.Contains(op.siblings, at)
+		})
 		switch m, known := guarantees[op.result.Code]; {
 		case len(found) > 1:
 			what = "a request ran twice"
