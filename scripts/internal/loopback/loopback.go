@@ -47,6 +47,21 @@ func (s *Stack) Start(ctx context.Context, node string, servers any, flags ...st
 	return s.Launch(ctx, "agentlink", append([]string{"run", "--mcp-config", script.Path("mcp.json")}, flags...)...)
 }
 
+// RestartBroker ends the broker with a signal, and after outage starts another at its address.
+func (s *Stack) RestartBroker(ctx context.Context, signal os.Signal, outage time.Duration) error {
+	if err := s.processes[0].Process.Signal(signal); err != nil {
+		return err
+	}
+	_ = s.processes[0].Wait() // a kill is an error to it
+	time.Sleep(outage)
+	next := s.Command(ctx, "nexusd", "serve", "--listen", strings.TrimPrefix(s.Endpoint, "http://"))
+	err := next.Start()
+	if err == nil {
+		s.processes[0] = next
+	}
+	return err
+}
+
 // Configure writes the node's config file.
 func (s *Stack) Configure(servers any) error {
 	return os.WriteFile(script.Path("mcp.json"), mcp.Encode(map[string]any{"mcpServers": servers}), 0o600)

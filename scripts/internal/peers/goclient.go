@@ -55,7 +55,11 @@ func runSession(s session) (outcome, error) {
 		handshake, cancel = context.WithTimeout(ctx, 10*time.Second)
 		defer cancel()
 	}
-	connection, err := newGoClient().Connect(handshake, transport(s), nil)
+	var options sdk.ClientSessionOptions
+	if s.Legacy {
+		options.ProtocolVersion = mcp.LatestLegacy
+	}
+	connection, err := newGoClient().Connect(handshake, transport(s), &options)
 	if err != nil {
 		return outcome{}, err
 	}

@@ -15,6 +15,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"github.com/nexusd/nexusd/scripts/internal/loopback"
 	"github.com/nexusd/nexusd/scripts/internal/peers/servers"
@@ -25,7 +26,12 @@ func main() { script.Main("peers", script.Roles{goClientRole: goClient}, run) }
 
 func run(ctx context.Context, _ []string) error {
 	update := flag.Bool("update", false, "write the table to "+docPath)
+	restarts := flag.Bool("restarts", false, "check that the clients resume across restarts, in place of the comparison")
+	outage := flag.Duration("outage", 10*time.Second, "with --restarts: how long the broker stays down after its kill")
 	flag.Parse()
+	if *restarts {
+		return checkRestarts(ctx, *outage)
+	}
 	if *update && flag.NArg() > 0 {
 		return errors.New("--update needs the results of all servers, so name none")
 	}

@@ -34,6 +34,8 @@ type session struct {
 	Requests []request     `json:"requests"`
 	// MayHang tells the Go client, which has no timeout of its own, not to wait long for the handshake.
 	MayHang bool `json:"mayHang"`
+	// Legacy has the Go and Python clients speak 2025-11-25, as the TypeScript client does by itself.
+	Legacy bool `json:"legacy"`
 }
 
 type request struct {

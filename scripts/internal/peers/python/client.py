@@ -21,11 +21,12 @@ async def sample(context: object, params: object) -> types.CreateMessageResult:
     return types.CreateMessageResult(role="assistant", model="none", content=types.TextContent(text="Hello."))
 
 
-def connect(entry: Object, token: str) -> Client:
+def connect(entry: Object, token: str, legacy: bool) -> Client:
     server = entry.get("url") or StdioServerParameters(**entry)
     return Client(
         sse_client(entry["url"]) if entry.get("type") == "sse" else server,
         auth=BearerAuth(token) if token else None,
+        mode="legacy" if legacy else "auto",
         read_timeout_seconds=60,
         elicitation_callback=elicit,
         sampling_callback=sample,
@@ -64,7 +65,7 @@ async def send(client: Client, request: Object) -> Object:
 
 async def run(session: Object) -> Object:
     try:
-        async with connect(session["entry"], session["token"]) as client:
+        async with connect(session["entry"], session["token"], session["legacy"]) as client:
             answers = [await send(client, request) for request in session["requests"]]
             return {"answers": answers}
     except Exception as error:
