@@ -24,11 +24,16 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-func TestReleasedProgramsWorkWithThese(t *testing.T) {
+func releasedBin(t *testing.T) string {
 	released := os.Getenv("RELEASED_BIN")
 	if released == "" {
 		t.Fatal("RELEASED_BIN is not set: run scripts/compat")
 	}
+	return released
+}
+
+func TestReleasedProgramsWorkWithThese(t *testing.T) {
+	released := releasedBin(t)
 	for _, transport := range []string{"tcp", "quic"} {
 		t.Run("released node over "+transport, func(t *testing.T) {
 			t.Parallel()
@@ -41,28 +46,30 @@ func TestReleasedProgramsWorkWithThese(t *testing.T) {
 	}
 }
 
-// countingServer is an MCP server whose tool "wait" counts its runs, and answers when it is released.
+// countingServer is an MCP server whose tool "wait" counts its runs and cancels, and answers when it is released.
 type countingServer struct {
-	url     string
-	runs    atomic.Int32
-	release chan struct{}
+	url           string
+	runs, cancels atomic.Int32
+	release       chan struct{}
 }
 
 func newCountingServer(t *testing.T) *countingServer {
 	s := &countingServer{release: make(chan struct{})}
 	server := sdk.NewServer(&sdk.Implementation{Name: "counting", Version: "1"}, nil)
 	tool := &sdk.Tool{Name: "wait", InputSchema: map[string]string{"type": "object"}}
-	server.AddTool(tool, func(_ context.Context, r *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
+	server.AddTool(tool, func(ctx context.Context, r *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
 		s.runs.Add(1)
 		select {
 		case <-s.release:
+		case <-ctx.Done():
+			s.cancels.Add(1)
 		case <-t.Context().Done():
 		}
 		return mock.TextResult(string(r.Params.Arguments)), nil
 	})
 	listener := httptest.NewServer(sdk.NewStreamableHTTPHandler(func(*http.Request) *sdk.Server {
 		return server
-	}, &sdk.StreamableHTTPOptions{Stateless: true}))
+	}, &sdk.StreamableHTTPOptions{Stateless: true, PropagateRequestCancellation: true}))
 	t.Cleanup(listener.Close)
 	s.url = listener.URL
 	return s
