@@ -373,3 +373,32 @@ func TestAResultThatIsDeliveredLateCanBeFetchedAgain(t *testing.T) {
 	j.Leave(true)
 	check.Equal(t, "the job", s.Find(s.owner.ID, j.id), j)
 }
+
+func TestARowThatAReportShowsAsRunningOutlivesAStop(t *testing.T) {
+	for _, wait := range []time.Duration{0, time.Second} {
+		s := newSetup(t)
+		stop := make(chan struct{})
+		succeed := s.run
+		s.run = func(context.Context, Work) (mcp.Object, error) {
+			<-stop
+			return nil, fault.New(fault.NodeOffline, "The broker is stopping.")
+		}
+		j := s.New(s.owner, Client{})
+		call := Call{Tool: "t", Input: Input{Arguments: mcp.Raw("{}")}}
+		must.Do(j.FanOut(t.Context(), call, []*Row{NewRow(Target{}, nil)}, wait))
+		check.Equal(t, "stored before its rows begin", s.keys() > 0, wait == 0)
+		shown := must.Get(j.Report(false, func(int64) error { // the stop comes while the report waits for memory
+			s.Drain()
+			close(stop)
+			j.Wait(t.Context(), nil)
+			return nil
+		}))
+		check.Contains(t, string(shown), `"done":false`, j.id)
+		j.Leave(true)
+		s.run = succeed
+		s.restart()
+		j = s.Find(s.owner.ID, j.id)
+		j.Wait(t.Context(), nil)
+		check.Equal(t, "status", j.State().Status, Succeeded)
+	}
+}

@@ -101,6 +101,9 @@ func (j *Job) showRows(reserve Reserve, copies int64) ([]shownRow, error) {
 // Report returns the result of fleet_call, or byHandle that of fleet_result. If calls still run, the first gives the job
 // its handle.
 func (j *Job) Report(byHandle bool, reserve Reserve) (mcp.Raw, error) {
+	if !byHandle {
+		j.keepRunningRows() // the rows may take long to show, and those shown as running must go on
+	}
 	rows, err := j.showRows(reserve, 3) // each row is there twice, once escaped
 	if err != nil {
 		return nil, err
@@ -143,6 +146,16 @@ func (j *Job) Report(byHandle bool, reserve Reserve) (mcp.Raw, error) {
 func (j *Job) answersPlainly() bool {
 	defer j.lock()()
 	return j.Call.Single && j.Kind != Handle
+}
+
+// keepRunningRows records a job that is in the table, unless it has ended.
+func (j *Job) keepRunningRows() {
+	unlock := j.lock()
+	if j.running > 0 {
+		_ = j.record() // it is in the table, so it fits
+	}
+	unlock()
+	j.save()
 }
 
 // Outcome returns what the job's first response would have carried: the result of its call, or a fleet call's Report.

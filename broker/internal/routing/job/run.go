@@ -102,6 +102,8 @@ func (j *Job) FanOut(ctx context.Context, call Call, rows []*Row, wait time.Dura
 	j.detach(ctx)
 	if j.storage.recorded {
 		j.markAllChanged()
+	} else if wait == 0 && j.running > 0 { // its handle is certain, so no row may begin that a stop would end
+		_ = j.record() // it is in the table, so it fits
 	}
 	if j.running == 0 {
 		j.finish()
