@@ -27,7 +27,7 @@ func main() { script.Main("peers", script.Roles{goClientRole: goClient}, run) }
 func run(ctx context.Context, _ []string) error {
 	update := flag.Bool("update", false, "write the table to "+docPath)
 	restarts := flag.Bool("restarts", false, "check that the clients resume across restarts, in place of the comparison")
-	outage := flag.Duration("outage", 10*time.Second, "with --restarts: how long the broker stays down after its kill")
+	outage := flag.Duration("outage", 8*time.Second, "with --restarts: how long the broker stays down after its kill")
 	flag.Parse()
 	if *restarts {
 		return checkRestarts(ctx, *outage)

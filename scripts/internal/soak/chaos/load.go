@@ -200,7 +200,7 @@ const (
 	download    kind = "Downloads"
 
 	// maxExamples are kept of each finding.
-	maxExamples = 3
+	maxExamples = 10
 )
 
 // guarantee is what an outcome promises, and what may cause it here.
