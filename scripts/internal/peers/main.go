@@ -26,8 +26,8 @@ func main() { script.Main("peers", script.Roles{goClientRole: goClient}, run) }
 
 func run(ctx context.Context, _ []string) error {
 	update := flag.Bool("update", false, "write the table to "+docPath)
-	restarts := flag.Bool("restarts", false, "check that the clients resume across restarts, in place of the comparison")
-	outage := flag.Duration("outage", 8*time.Second, "with --restarts: how long the broker stays down after its kill")
+	restarts := flag.Bool("restarts", false, "only check that the clients resume across restarts")
+	outage := flag.Duration("outage", 8*time.Second, "with --restarts: how long the killed broker stays down")
 	flag.Parse()
 	if *restarts {
 		return checkRestarts(ctx, *outage)

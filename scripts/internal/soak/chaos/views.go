@@ -97,23 +97,28 @@ type caller struct {
 func (r *killRun) newCallers(ctx context.Context) (callers []*caller, err error) {
 	for i := range callersPerView * len(views) {
 		var created struct{ Token string }
-		err := r.Client(0).Do(ctx, http.MethodPost, "/v1/tokens", fmt.Sprintf(`{"name":"caller-%d"}`, i)).Decode(&created)
-		if err != nil {
+		request := fmt.Sprintf(`{"name":"caller-%d"}`, i)
+		if err := r.Client(0).Do(ctx, http.MethodPost, "/v1/tokens", request).Decode(&created); err != nil {
 			return nil, err
 		}
-		c := &caller{
-			killRun: r, view: views[i/callersPerView], client: r.Client(i).WithMCPToken(created.Token), random: r.random(),
+		c := &caller{killRun: r, view: views[i/callersPerView], random: r.random()}
+		c.client = r.Client(i).WithMCPToken(created.Token)
+		if err := c.initialize(ctx); err != nil {
+			return nil, err
 		}
-		response, result := c.client.Open(ctx, http.MethodPost, "/mcp",
-			c.message("initialize", object{"protocolVersion": mcp.LatestLegacy, "capabilities": object{}}))
-		if response == nil {
-			return nil, result.Err()
-		}
-		closeAll(response.Body)
-		c.session = []string{mcp.HeaderSession, response.Header.Get(mcp.HeaderSession), mcp.HeaderVersion, mcp.LatestLegacy}
 		callers = append(callers, c)
 	}
 	return callers, nil
+}
+
+func (c *caller) initialize(ctx context.Context) error {
+	request := c.message("initialize", object{"protocolVersion": mcp.LatestLegacy, "capabilities": object{}})
+	response, result := c.client.Open(ctx, http.MethodPost, "/mcp", request)
+	if response == nil {
+		return result.Err()
+	}
+	c.session = []string{mcp.HeaderSession, response.Header.Get(mcp.HeaderSession), mcp.HeaderVersion, mcp.LatestLegacy}
+	return response.Body.Close()
 }
 
 // run makes calls until running ends, and follows the last to its end.
@@ -231,12 +236,13 @@ func (c *caller) resumeStream(ctx context.Context, call *longCall) []client.Resu
 
 // fetchFromList breaks its connection once the call is recorded.
 func (c *caller) fetchFromList(ctx context.Context, call *longCall) []client.Result {
-	result := c.client.Exchange(ctx, http.MethodPost, c.message(mcp.CallTool, call.params()), func(e client.Event) bool {
-		if e.Data == "" {
+	onEvent := func(event client.Event) bool {
+		if event.Data == "" {
 			call.markRecorded()
 		}
 		return !call.isRecorded()
-	}, c.session...)
+	}
+	result := c.client.Exchange(ctx, http.MethodPost, c.message(mcp.CallTool, call.params()), onEvent, c.session...)
 	if !call.isRecorded() {
 		return one(client.ParseToolResult(result))
 	}
@@ -321,7 +327,9 @@ func (c *caller) useLegacyTask(ctx context.Context, call *longCall) []client.Res
 	call.markRecorded()
 	task := object{"taskId": mcp.AsObject(result.Structured).Object("task").Text("taskId")}
 	c.mayCancel(ctx, call, func() client.Result { return client.ParseResult(c.legacy(ctx, mcp.CancelTask, task)) })
-	return one(c.insist(ctx, func() client.Result { return client.ParseToolResult(c.legacy(ctx, mcp.TaskResult, task)) }))
+	return one(c.insist(ctx, func() client.Result {
+		return client.ParseToolResult(c.legacy(ctx, mcp.TaskResult, task))
+	}))
 }
 
 func (c *caller) useExtensionTask(ctx context.Context, call *longCall) []client.Result {
