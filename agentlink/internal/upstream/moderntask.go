@@ -138,12 +138,9 @@ func (t *modernTask) ask(requests mcp.Object) {
 	})
 	for _, request := range requests {
 		asked := mcp.AsObject(request.Value)
-		q := question{
-			Message: mcp.Message{ID: mcp.Quote(request.Name), Method: asked.Text("method"), Params: asked.Get("params")},
-			key:     request.Name,
-		}
+		message := mcp.Message{ID: mcp.Quote(request.Name), Method: asked.Text("method"), Params: asked.Get("params")}
 		// One that finds no room is asked after a later poll.
-		if !t.asked[request.Name] && t.call.ask(q) {
+		if !t.asked[request.Name] && t.call.ask(question{Message: message, key: request.Name}) {
 			t.asked[request.Name] = true
 		}
 	}

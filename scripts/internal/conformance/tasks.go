@@ -56,7 +56,8 @@ func (s *stack) checkTasks(ctx context.Context, reports string, expected map[str
 				failed = append(failed, failedChecks(folder, scenario)...)
 			}
 		}
-		fmt.Printf("tasks, %s: %d of %d; the suite skips %d more\n", route.name, passed, len(scenarios)-skipped, skipped)
+		fmt.Printf("tasks, %s: %d of %d; the suite skips %d more\n",
+			route.name, passed, len(scenarios)-skipped, skipped)
 		failures = errors.Join(failures, checkFailures("tasks, "+route.name, failed, route.expected))
 	}
 	return failures

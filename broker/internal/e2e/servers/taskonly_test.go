@@ -82,7 +82,8 @@ func TestCancellingAClientsTaskCancelsTheServersWhileItAsks(t *testing.T) {
 		send := func(method, name, params string) mcp.Object {
 			meta := `"_meta":{"` + mcp.MetaVersion + `":"` + mcp.Modern + `","` + mcp.MetaCapabilities +
 				`":{"elicitation":{},"extensions":{"` + mcp.TasksExtension + `":{}}}}`
-			answer := b.PostMCP(testbed.RPC("1", method, "{"+params+","+meta+"}"), testbed.ModernHeaders(method, name)...)
+			body := testbed.RPC("1", method, "{"+params+","+meta+"}")
+			answer := b.PostMCP(body, testbed.ModernHeaders(method, name)...)
 			return mcp.AsObject(mcp.Raw(answer.Body)).Object("result")
 		}
 		// The question comes at once, and must still be the task's.
