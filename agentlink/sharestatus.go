@@ -5,9 +5,9 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/nexusd/nexusd/agentlink/internal/disk"
 	"github.com/nexusd/nexusd/agentlink/internal/share"
 	"github.com/nexusd/nexusd/internal/diag"
+	"github.com/nexusd/nexusd/internal/disk"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 

@@ -22,9 +22,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/internal/disk"
 	"github.com/nexusd/nexusd/agentlink/internal/private"
 	"github.com/nexusd/nexusd/internal/clock"
+	"github.com/nexusd/nexusd/internal/disk"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -181,7 +181,8 @@ var (
 
 	errGone    = fault.New(fault.Expired, "The node no longer has this file. Publish it again.")
 	errDamaged = fault.New(fault.FileCorrupt, "The node's copy of this file is damaged. Publish it again.")
-	errChanged = fault.New(fault.FileCorrupt, "The source changed while it was copied, so nothing was saved. Try again.")
+	errChanged = fault.New(fault.FileCorrupt,
+		"The source changed while it was copied, so nothing was saved. Try again.")
 )
 
 func blocks(size int64) int64 { return (size + blockSize - 1) / blockSize }

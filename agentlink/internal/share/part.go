@@ -8,12 +8,10 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
-	"runtime"
 	"strings"
-	"syscall"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/internal/disk"
+	"github.com/nexusd/nexusd/internal/disk"
 )
 
 // ErrDiskFull is the cause of a write that found no room.
@@ -111,42 +109,13 @@ func (f *Folders) OpenPart(t Target, id string) (*Part, error) {
 	p := &Part{folders: f, target: t, name: partPrefix + id}
 	if err = w.makeParents(&at); err == nil {
 		p.dir = at.dir
-		p.file, err = openPartFile(at.dir.dir, p.name)
+		p.file, err = disk.OpenPart(at.dir.dir, p.name)
 	}
 	if err != nil {
 		at.dir.Close()
 		return nil, writeError(t.Path, err)
 	}
 	return p, nil
-}
-
-// openPartFile starts afresh if the name is a link of either kind, through which another file would be written.
-func openPartFile(dir *os.Root, name string) (*os.File, error) {
-	if info, err := dir.Lstat(name); err == nil {
-		if file := reopen(dir, name, info); file != nil {
-			return file, nil
-		}
-		if err := dir.Remove(name); err != nil {
-			return nil, err
-		}
-	}
-	return dir.OpenFile(name, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
-}
-
-// reopen returns nil unless it has opened the regular file that info describes, and that has no other name.
-func reopen(dir *os.Root, name string, info fs.FileInfo) *os.File {
-	if !info.Mode().IsRegular() {
-		return nil
-	}
-	file, err := dir.OpenFile(name, os.O_RDWR|syscall.O_NONBLOCK, 0)
-	if err != nil {
-		return nil
-	}
-	if opened, err := file.Stat(); err != nil || !isSame(info, opened) || !disk.HasOneName(file) {
-		_ = file.Close() // nothing was written
-		return nil
-	}
-	return file
 }
 
 // RemovePart removes a part of the target at path, with its staging folder. It is no error if there is none.
@@ -249,17 +218,20 @@ func (p *Part) commit(at place, attributes Attributes) error {
 	if at.old != nil {
 		disk.KeepOwner(p.file, at.old)
 	}
-	setMode(p.file, p.mode(attributes.Mode, at.old))
+	disk.SetMode(p.file, p.mode(attributes.Mode, at.old))
 	if err := p.file.Close(); err != nil {
 		return err
 	}
-	setModified(dir, p.name, attributes.Modified)
+	disk.SetModified(dir, p.name, attributes.Modified)
 	if p.target.Overwrite {
 		err = dir.Rename(p.name, at.rest[0])
 	} else {
-		err = renameNoReplace(dir, p.name, at.rest[0])
+		err = disk.RenameNoReplace(dir, p.name, at.rest[0])
 	}
-	syncFolder(dir)
+	if errors.Is(err, fs.ErrExist) {
+		return errExists
+	}
+	disk.SyncFolder(dir)
 	return err
 }
 
@@ -270,55 +242,5 @@ func (p *Part) mode(asked *fs.FileMode, old fs.FileInfo) fs.FileMode {
 	case old != nil:
 		return old.Mode()
 	}
-	// The umask cannot be read without changing it for every thread, so a new file has to show it.
-	name := stagingName(p.name)
-	probe, err := p.dir.dir.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
-	if err != nil {
-		return 0o600
-	}
-	info, err := probe.Stat()
-	if cmp.Or(err, probe.Close(), p.dir.dir.Remove(name)) != nil {
-		return 0o600
-	}
-	return info.Mode()
-}
-
-// setMode may fail, as on a FAT memory stick, and then leaves the file private.
-func setMode(file *os.File, mode fs.FileMode) {
-	if runtime.GOOS != "windows" { // where all that it could do is keep the file from being replaced
-		_ = file.Chmod(mode.Perm())
-	}
-}
-
-// setModified may fail on a network drive, which is no reason to lose the file.
-func setModified(dir *os.Root, name string, modified time.Time) {
-	if modified.IsZero() {
-		modified = time.Now()
-	}
-	_ = dir.Chtimes(name, time.Time{}, modified)
-}
-
-func renameNoReplace(dir *os.Root, from, to string) error {
-	if dir.Link(from, to) == nil {
-		return dir.Remove(from)
-	}
-	// Either the name is taken, or the file system has no hard links. A placeholder takes the name, or fails.
-	placeholder, err := dir.OpenFile(to, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-	if errors.Is(err, fs.ErrExist) {
-		return errExists
-	} else if err != nil {
-		return err
-	}
-	if err = cmp.Or(placeholder.Close(), dir.Rename(from, to)); err != nil {
-		_ = dir.Remove(to) // err says more
-	}
-	return err
-}
-
-// syncFolder makes a folder's names survive a power cut, on the systems that have a way to ask for that.
-func syncFolder(dir *os.Root) {
-	if file, err := dir.Open("."); err == nil {
-		_ = file.Sync()
-		_ = file.Close()
-	}
+	return disk.NewFileMode(p.dir.dir, stagingName(p.name))
 }

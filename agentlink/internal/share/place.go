@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/text/unicode/norm"
 
+	"github.com/nexusd/nexusd/internal/disk"
 	"github.com/nexusd/nexusd/internal/filename"
 )
 
@@ -195,7 +196,7 @@ func (w *writer) makeParents(p *place) error {
 		if err := p.dir.dir.Mkdir(p.rest[0], 0o777); err != nil && !errors.Is(err, fs.ErrExist) {
 			return err
 		}
-		syncFolder(p.dir.dir)
+		disk.SyncFolder(p.dir.dir)
 		moved, err := w.step(p)
 		if err != nil {
 			return err

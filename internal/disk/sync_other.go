@@ -8,4 +8,4 @@ import "os"
 const SyncsAll = false
 
 // SyncAll does nothing here.
-func SyncAll(*os.File) error { return nil }
+func SyncAll(*os.Root) error { return nil }

@@ -23,8 +23,8 @@ func FreeSpace(dir string) (free uint64, err error) {
 	return free, err
 }
 
-// HasOneName reports whether a file has no other hard link.
-func HasOneName(file *os.File) bool {
+// hasOneName reports whether a file has no other hard link.
+func hasOneName(file *os.File) bool {
 	var info windows.ByHandleFileInformation
 	return windows.GetFileInformationByHandle(windows.Handle(file.Fd()), &info) == nil && info.NumberOfLinks <= 1
 }

@@ -22,8 +22,8 @@ func FreeSpace(dir string) (uint64, error) {
 	return uint64(stat.Bavail) * uint64(stat.Bsize), err //nolint:unconvert // the types differ by system
 }
 
-// HasOneName reports whether a file has no other hard link.
-func HasOneName(file *os.File) bool {
+// hasOneName reports whether a file has no other hard link.
+func hasOneName(file *os.File) bool {
 	var stat unix.Stat_t
 	return unix.Fstat(int(file.Fd()), &stat) == nil && stat.Nlink <= 1
 }
