@@ -54,9 +54,9 @@ var routeRules = map[string][]string{
 		"GET /console/nodes", "GET /console/pair/arrivals", "GET /console/plugins", "POST /console/sign-out",
 		"GET /console/tasks", "GET /console/skills", "GET /console/skills/skill", "GET /console/mcp",
 		"GET /console/nodes/{node}/glance", "GET /console/tasks/choose", "GET /console/skills/choose",
-		"GET /console/mcp/choose", "GET /console/tool-preview",
+		"GET /console/mcp/choose", "GET /console/files/choose", "GET /console/tool-preview",
 	}, withForms(
-		"/console/tasks/task", "/console/mcp/server", "/console/mcp/add", "/console/tool-changes",
+		"/console/files", "/console/tasks/task", "/console/mcp/server", "/console/mcp/add", "/console/tool-changes",
 		"/oauth/authorize", "/console", "/console/activity", "/console/tools/{tool}", "/console/account",
 		"/console/account/second-factor",
 		"/console/access", "/console/access/token", "/console/access/edit/{id}", "/console/nodes/{node}",

@@ -20,6 +20,7 @@ import (
 
 // The pages about one node. A name goes in the query, where a browser leaves ".." alone.
 const (
+	filesPath   = homePath + "/files"
 	tasksPath   = homePath + "/tasks"
 	taskPath    = tasksPath + "/task"
 	skillsPath  = homePath + "/skills"
@@ -32,9 +33,11 @@ const (
 )
 
 func registerNodePages(add func(string, handler, actions)) {
-	for _, section := range []string{tasksPath, skillsPath, serversPath} {
+	for _, section := range []string{filesPath, tasksPath, skillsPath, serversPath} {
 		add(section+chooser, showChooser, nil)
 	}
+	add(filesPath, fromNode("files.html", loadFiles),
+		actions{"download": withNode(downloadFile), "upload": withNode(uploadFile)})
 	add(tasksPath, fromNode("tasks.html", loadTasks), nil)
 	add(taskPath, fromNode("task.html", loadTask), actions{"delete": changeNode(deleteTask)})
 	add(skillsPath, fromNode("skills.html", loadSkills), nil)
@@ -98,7 +101,9 @@ func (n nodeRequest) Link(path string, query ...any) string {
 }
 
 // Unsupported reports a page that the node's kind has nothing for.
-func (n nodeRequest) Unsupported() bool { return n.Section != serversPath && !n.Node.CallsBack() }
+func (n nodeRequest) Unsupported() bool { return isForAgentDock(n.Section) && !n.Node.CallsBack() }
+
+func isForAgentDock(section string) bool { return section == tasksPath || section == skillsPath }
 
 // Reachable reports whether the node can be asked for this page.
 func (n nodeRequest) Reachable() bool { return n.Node.Enabled && n.Node.Online && !n.Unsupported() }
@@ -106,7 +111,7 @@ func (n nodeRequest) Reachable() bool { return n.Node.Enabled && n.Node.Online &
 func showChooser(r *request) error {
 	section := path.Dir(r.URL.Path)
 	return r.show("chooser.html", map[string]any{
-		"Nodes": r.listNodes(50), "Section": section, "AgentDockOnly": section != serversPath,
+		"Nodes": r.listNodes(50), "Section": section, "AgentDockOnly": isForAgentDock(section),
 		"Chosen": r.console.Owner.Preference(r.Request, nodePreference),
 	})
 }

@@ -206,7 +206,8 @@ func (c *Console) menu(path string) *menu {
 		{"", []*entry{single("Overview", homePath), tools, single("Activity", activityPath)}},
 		shared,
 		{"On a node", []*entry{
-			single("Tasks", tasksPath), single("Skills", skillsPath), single("MCP servers", serversPath),
+			single("Files", filesPath), single("Tasks", tasksPath), single("Skills", skillsPath),
+			single("MCP servers", serversPath),
 		}},
 		settings,
 	}}

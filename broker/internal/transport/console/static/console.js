@@ -1,6 +1,7 @@
 // What data attributes add to a page; docs/reference/pages.md lists them. Links and forms work without this script.
 
 import "./choices.js";
+import "./files.js";
 import "./forms.js";
 import { all, byId, showLocalTimes, sleep } from "./page.js";
 import { followRegions } from "./regions.js";
