@@ -102,6 +102,7 @@ func (b *Broker) localRoutes() http.Handler {
 	b.registerMetrics(mux, local)
 	mux.Handle(api.Readiness.Pattern, b.serveReadiness)
 	b.transfers.Register(mux)
+	mux.Handle(transfer.DiscardPattern, b.transfers.ServeDiscard)
 	mux.Handle("POST "+BackupPath, b.serveBackup)
 	return b.plugins.Routes(local, nil, mux)
 }

@@ -170,7 +170,7 @@ func completer(placeholder string, source Names) cobra.CompletionFunc {
 	case source != nil:
 	case placeholder == "DIR" || placeholder == "FOLDER":
 		return cobra.FixedCompletions(nil, cobra.ShellCompDirectiveFilterDirs)
-	case slices.Contains([]string{"FILE", "--", "COMMAND", "ARGS"}, placeholder):
+	case slices.Contains([]string{"FILE", "SOURCE", "TARGET", "--", "COMMAND", "ARGS"}, placeholder):
 		return cobra.FixedCompletions(nil, cobra.ShellCompDirectiveDefault)
 	default:
 		return cobra.NoFileCompletions

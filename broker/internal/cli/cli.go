@@ -55,6 +55,7 @@ func Main(p Program) {
 	root.AddCommand(
 		p.serveCommand(), p.demoCommand(), p.openAPICommand(), healthCommand(), doctorCommand(), auditCommand(),
 		pairCommand(), nodeCommand(), taskCommand(), skillCommand(), mcpCommand(), toolCommand(), callCommand(),
+		copyCommand(),
 		pluginCommand(), adminCommand(), tokenCommand(), grantCommand(), approvalCommand(), jobCommand(),
 		backupCommand(), restoreCommand(), archiveServiceCommand(),
 	)

@@ -157,17 +157,30 @@ type Progress struct {
 }
 
 // Show draws the bar.
-func (p *Progress) Show(done, total int) {
+func (p *Progress) Show(done, total int) { p.show(int64(done), int64(total)) }
+
+// ShowBytes draws the bar with sizes and a speed. A new label starts a new bar.
+func (p *Progress) ShowBytes(label string, done, total int64) {
+	if label != p.Label {
+		p.Clear()
+		p.Label, p.bar = label, nil
+	}
+	p.show(done, total, progressbar.OptionShowBytes(true), progressbar.OptionUseIECUnits(true),
+		progressbar.OptionSetWidth(15))
+}
+
+func (p *Progress) show(done, total int64, options ...progressbar.Option) {
 	// A bar that was once full draws no more, and the total may still grow.
 	if done >= total || !isatty.IsTerminal(os.Stderr.Fd()) {
 		return
 	}
 	if p.bar == nil {
-		p.bar = progressbar.NewOptions(total, progressbar.OptionSetWriter(os.Stderr), progressbar.OptionShowCount(),
-			progressbar.OptionSetDescription(p.Label), progressbar.OptionThrottle(50*time.Millisecond))
+		p.bar = progressbar.NewOptions64(total, append(options, progressbar.OptionSetWriter(os.Stderr),
+			progressbar.OptionShowCount(), progressbar.OptionSetDescription(p.Label),
+			progressbar.OptionThrottle(50*time.Millisecond))...)
 	}
-	p.bar.ChangeMax(total)
-	_ = p.bar.Set(done) // it is only for show
+	p.bar.ChangeMax64(total)
+	_ = p.bar.Set64(done) // it is only for show
 }
 
 // Clear erases the bar.

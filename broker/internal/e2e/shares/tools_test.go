@@ -28,7 +28,7 @@ func TestOnlyAWritableShareBringsWritingTools(t *testing.T) {
 	check.Lacks(t, b.ToolNames(), "file_write", "file_upload")
 
 	n.Restart(agentlink.Config{Shares: []string{reading}, WriteShares: []string{writing}})
-	check.Eventually(t, "file_write", func() bool { return b.HasTool("file_write") })
+	check.Eventually(t, "file_write", func() bool { return strings.Contains(b.ToolNames(), "file_write") })
 	check.Contains(t, b.Call("list_dir", "{}").Text(t),
 		`"shares":[{"path":"`+reading+`","writable":false},{"path":"`+writing+`","writable":true}]`)
 	check.Contains(t, b.Call("file_write", `{"path":"new/a.txt","content":"abc"}`).Text(t),
@@ -96,7 +96,7 @@ func TestAgentlinksOwnFilesAreNeverWritten(t *testing.T) {
 	d.WriteFile("mcp.json", `{"mcpServers":{"s":{"command":"true","envFile":"`+d.Home()+`/keys.env"}}}`)
 	d.Pair("n")
 	d.Start("env AGENTLINK_SHARE_WRITE=" + d.Home() + " bin/agentlink run --share-hidden --mcp-config mcp.json")
-	check.Eventually(t, "file_write", func() bool { return d.HasTool("file_write") })
+	check.Eventually(t, "file_write", func() bool { return strings.Contains(d.ToolNames(), "file_write") })
 	d.Sh("rm keys.env")
 	write := func(path string) testbed.CallResult {
 		return d.Call("file_write", `{"path":"`+path+`","content":"x","overwrite":true}`)

@@ -2,6 +2,7 @@ package transfer
 
 import (
 	"context"
+	"net/http"
 	"net/url"
 	"strings"
 	"time"
@@ -145,6 +146,15 @@ func (c *copying) attempt(ctx context.Context) (err error) {
 		c.result.Stored = *stored
 	}
 	return err
+}
+
+// DiscardPattern ends a download link early. It is for the local socket, since others may hold the same link.
+const DiscardPattern = "DELETE " + downloadPrefix + "{ticket}/{name}"
+
+// ServeDiscard serves DiscardPattern.
+func (s *Service) ServeDiscard(w http.ResponseWriter, r *http.Request) {
+	s.Discard(r.Context(), s.opts.PublicURL+r.URL.EscapedPath())
+	w.WriteHeader(http.StatusNoContent)
 }
 
 // Discard has a node remove the snapshot or the upload behind a link, if it can. ctx may have ended.

@@ -12,6 +12,7 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
+	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 	"github.com/nexusd/nexusd/broker/internal/transport/openapi"
@@ -56,7 +57,7 @@ func (c Client) Open(ctx context.Context, method, target string, body any) (io.R
 	if err != nil {
 		return nil, err
 	}
-	resp, err := (&http.Transport{DisableKeepAlives: true, DialContext: c.dial}).RoundTrip(req)
+	resp, err := c.RoundTrip(req)
 	if err != nil {
 		return nil, err
 	}
@@ -68,6 +69,14 @@ func (c Client) Open(ctx context.Context, method, target string, body any) (io.R
 		return nil, fault.FromResponse(resp)
 	}
 	return resp.Body, nil
+}
+
+// RoundTrip sends an http request to the broker's socket, whatever host it names.
+func (c Client) RoundTrip(req *http.Request) (*http.Response, error) {
+	transport := &http.Transport{
+		DisableKeepAlives: true, DisableCompression: true, DialContext: c.dial, ExpectContinueTimeout: time.Minute,
+	}
+	return transport.RoundTrip(req)
 }
 
 func (c Client) dial(ctx context.Context, _, _ string) (net.Conn, error) {

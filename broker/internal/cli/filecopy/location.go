@@ -1,0 +1,140 @@
+package filecopy
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/home"
+)
+
+// location is a path on a node, or on this machine if node is empty.
+type location struct {
+	node, nodeID, path string
+	// system is the operating system whose rules the path follows.
+	system string
+}
+
+// parseLocation follows scp: a colon ends a node's name, unless a slash comes before it or it is a drive's.
+func parseLocation(system, text string) location {
+	local := location{path: text, system: system}
+	node, path, found := strings.Cut(text, ":")
+	if !found || node == "" || strings.ContainsAny(node, local.separators()) || system == "windows" && hasDrive(text) {
+		if rest, inHome := home.Cut(text); inHome {
+			local.path = home.Expand("~") + rest // not cleaned, since a last "/" or "/." has a meaning
+		}
+		return local
+	}
+	return location{node: node, path: path}
+}
+
+func hasDrive(path string) bool {
+	return len(path) >= 2 && path[1] == ':' && 'a' <= path[0]|0x20 && path[0]|0x20 <= 'z'
+}
+
+func (l location) String() string {
+	if l.node == "" {
+		return l.path
+	}
+	return l.node + ":" + l.path
+}
+
+func (l location) separators() string {
+	if l.system == "windows" {
+		return `/\`
+	}
+	return "/"
+}
+
+func (l location) endsInSeparator(path string) bool {
+	return strings.TrimRight(path, l.separators()) != path
+}
+
+// name is the last step of the path, as it was written.
+func (l location) name() string {
+	path := strings.TrimRight(l.path, l.separators())
+	if l.system == "windows" && hasDrive(path) {
+		path = path[2:]
+	}
+	return path[strings.LastIndexAny(path, l.separators())+1:]
+}
+
+func (l location) isAbsolute() bool {
+	startsAtRoot := strings.IndexAny(strings.TrimPrefix(l.path, "~"), l.separators()) == 0
+	return startsAtRoot || l.path == "~" || l.system == "windows" && hasDrive(l.path)
+}
+
+// join leaves it to the node to clean the path. Every system takes a slash.
+func join(dir, name string) string {
+	if dir == "" || name == "" {
+		return dir + name
+	}
+	return strings.TrimSuffix(dir, "/") + "/" + name
+}
+
+// copyName is the name that a source gets inside a target folder. "dir/." has none: its content is what is copied.
+// absolute is the source's path in full, for "~" and the like, which do not show a name.
+func copyName(source location, absolute string) string {
+	switch name := source.name(); name {
+	case ".":
+		return ""
+	case "", "..", "~":
+		return location{path: absolute, system: source.system}.name()
+	default:
+		return name
+	}
+}
+
+func (c copier) findNode(ctx context.Context, l *location) error {
+	if l.node == "" {
+		return nil
+	}
+	node, err := api.GetNode.Call(ctx, c.Client, l.node)
+	if fault.Is(err, fault.UnknownNode) || fault.Is(err, fault.NotFound) {
+		return fmt.Errorf("%w For a local path with a colon, write .%c%s", err, os.PathSeparator, l)
+	}
+	l.node, l.nodeID, l.system = node.Name, node.ID, node.OS
+	return err
+}
+
+// listing is what list_dir says of a folder.
+type listing struct {
+	Path   string
+	Shares []share
+}
+
+type share struct {
+	Path     string
+	Writable bool
+}
+
+// list reports whether a node has a folder at path. Whatever else is wrong with the path, the transfer will say.
+func (c copier) list(ctx context.Context, l location, path string) (folder listing, found bool) {
+	err := c.call(ctx, "list_dir", map[string]any{"node_id": l.nodeID, "path": path, "max_entries": 1}, &folder)
+	return folder, err == nil
+}
+
+// nodeTarget returns the path that a copy with this name gets on a node.
+func (c copier) nodeTarget(ctx context.Context, to location, name string) (string, error) {
+	path := to.path
+	if first, found := c.list(ctx, to, ""); found {
+		at := slices.IndexFunc(first.Shares, func(s share) bool { return s.Writable })
+		if at < 0 {
+			return "", fmt.Errorf("%s has no writable share; start its agentlink with --share-write DIR", to.node)
+		}
+		if !to.isAbsolute() { // list_dir would start at the first share, writable or not
+			path = join(first.Shares[at].Path, path)
+		}
+	}
+	if _, isFolder := c.list(ctx, to, path); !isFolder && !to.endsInSeparator(path) {
+		return path, nil
+	}
+	if strings.ContainsAny(name, to.separators()) {
+		return "", fmt.Errorf("%s cannot have a file named %q; give the copy a name", to.node, name)
+	}
+	return join(path, name), nil
+}
