@@ -51,7 +51,9 @@ func TestARefusedCallStaysRefusedWhenItComesAgain(t *testing.T) {
 
 // The broker sends a call again if it never arrived, so the node must not say that of one that it has forgotten.
 func TestOnlyACallThatCannotHaveRunIsSaidNeverToHaveArrived(t *testing.T) {
-	table := newCallTable(func(context.Context, wire.Call, wire.Notify) (mcp.Raw, error) { return nil, nil }, zerolog.Nop())
+	table := newCallTable(func(context.Context, wire.Call, wire.Notify) (mcp.Raw, error) {
+		return nil, nil
+	}, zerolog.Nop())
 	table.epoch = "last"
 	table.keep(5) // it overtakes its call
 	for _, id := range []uint64{5, 9} {

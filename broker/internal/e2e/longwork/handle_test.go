@@ -77,7 +77,9 @@ func TestAResultThatWasPassedOnStaysWithinItsReaders(t *testing.T) {
 func TestAResultAtTheLimitsCanBeFetchedByItsHandle(t *testing.T) {
 	t.Parallel()
 	const size, depth = 100 << 10, 20
-	b := testbed.NewBroker(t, recordSoon, func(c *broker.Config) { c.Limits.ResultBytes, c.Limits.JSONDepth = size, depth })
+	b := testbed.NewBroker(t, recordSoon, func(c *broker.Config) {
+		c.Limits.ResultBytes, c.Limits.JSONDepth = size, depth
+	})
 	b.NewNode("n", testbed.WithTools(mock.Mirror))
 	start := `{"content":[],"deep":` + strings.Repeat("[", depth-1) + strings.Repeat("]", depth-1) + `,"text":"`
 	result := start + strings.Repeat("x", size-len(start)-2) + `"}`

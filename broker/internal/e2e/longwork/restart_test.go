@@ -26,7 +26,8 @@ func TestARecordedCallOutlivesRestartsAndRunsOnce(t *testing.T) {
 			b.Restart()
 			b.AwaitOnline("n", true)
 			check.Eventually(t, "the latest progress", func() bool {
-				return strings.Contains(fetch(b.Client, handle, 0).Text(t), `"progress":{"progress":7,"message":"step 7"}`)
+				return strings.Contains(fetch(b.Client, handle, 0).Text(t),
+					`"progress":{"progress":7,"message":"step 7"}`)
 			})
 		}
 		b.Stop()
@@ -52,7 +53,8 @@ func loseCall(t *testing.T, w work) (_ *testbed.Broker, _ *testbed.Relay, handle
 	relay.Freeze()
 	handle = startHandle(b.Client)
 	check.Eventually(t, "the call to be sent", func() bool {
-		return strings.Contains(b.Get("/v1/audit?tool=wait", "Authorization", "Bearer "+testbed.APIToken).Body, "running")
+		return strings.Contains(b.Get("/v1/audit?tool=wait", "Authorization", "Bearer "+testbed.APIToken).Body,
+			"running")
 	})
 	b.Restart()
 	check.Equal(t, "starts before the link returns", len(w.Started), 0)
@@ -174,7 +176,8 @@ func TestANodeKeepsACallOnlyAsLongAsItWasAsked(t *testing.T) {
 func TestWhatEndsARecordedCall(t *testing.T) {
 	t.Parallel()
 	cancel := func(b *testbed.Broker, handle string) {
-		check.Contains(b.T, b.Call("fleet_result", fmt.Sprintf(`{"handle":%q,"cancel":true}`, handle)).Text(b.T), "CANCELLED")
+		check.Contains(b.T, b.Call("fleet_result", fmt.Sprintf(`{"handle":%q,"cancel":true}`, handle)).Text(b.T),
+			"CANCELLED")
 	}
 	for name, end := range map[string]func(*testbed.Broker, *testbed.Relay, string){
 		"a cancel": func(b *testbed.Broker, _ *testbed.Relay, handle string) { cancel(b, handle) },

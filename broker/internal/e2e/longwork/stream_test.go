@@ -129,7 +129,8 @@ func TestAQuestionIsAskedAgainOnAResumedStream(t *testing.T) {
 	first.Await(t, "elicitation/create")
 	first.cut()
 	second := s.resume(first) // it has had the question, and answers it by a POST
-	s.PostMCP(`{"jsonrpc":"2.0","id":`+find(t, `"id":("job_[^"]+")`, first.String())+`,"result":`+accepted+`}`, s.headers...)
+	s.PostMCP(`{"jsonrpc":"2.0","id":`+find(t, `"id":("job_[^"]+")`, first.String())+`,"result":`+accepted+`}`,
+		s.headers...)
 	second.Await(t, "Hello, Ada")
 }
 
@@ -224,7 +225,9 @@ func TestANarrowedScopeWithholdsTheMissedNotifications(t *testing.T) {
 	first.cut()
 	w.steps <- 1
 	handle := awaitListed(b.Client, "running")
-	check.Eventually(t, "its progress", func() bool { return strings.Contains(fetch(b.Client, handle, 0).Body, "step 1") })
+	check.Eventually(t, "its progress", func() bool {
+		return strings.Contains(fetch(b.Client, handle, 0).Body, "step 1")
+	})
 	b.Manage(http.MethodPatch, "/v1/tokens/everything", map[string]bool{"read_only": true}, nil)
 	second := s.resume(first)
 	second.Await(t, "withheld")

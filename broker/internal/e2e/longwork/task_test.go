@@ -17,7 +17,8 @@ import (
 func (s session) startTask(tool, arguments string) (id string) {
 	s.T.Helper()
 	created := s.post("1", "tools/call", fmt.Sprintf(`{"name":%q,"arguments":%s,"task":{}}`, tool, arguments))
-	check.Contains(s.T, created, `"result":{"task":{"taskId":`, `"status":"working"`, `"ttl":86400000`, `"pollInterval":`)
+	check.Contains(s.T, created, `"result":{"task":{"taskId":`, `"status":"working"`, `"ttl":86400000`,
+		`"pollInterval":`)
 	return handleIn(s.T, created)
 }
 
@@ -29,7 +30,8 @@ func (s session) task(method, id string) string {
 type extension struct{ testbed.Client }
 
 func (e extension) post(method, name, members string) string {
-	meta := strings.Replace(testbed.ModernMeta, "{}", `{"elicitation":{},"extensions":{"io.modelcontextprotocol/tasks":{}}}`, 1)
+	meta := strings.Replace(testbed.ModernMeta, "{}",
+		`{"elicitation":{},"extensions":{"io.modelcontextprotocol/tasks":{}}}`, 1)
 	return e.PostMCP(testbed.RPC("1", method, "{"+members+","+meta+"}"), testbed.ModernHeaders(method, name)...).Body
 }
 
@@ -124,7 +126,8 @@ func TestEachDesignsWordsForAFailureAndACancel(t *testing.T) {
 	b.NewNode("n", testbed.WithTools(gate.Tool(), mock.Mirror))
 	s, e := newSession(b.Client), extension{b.Client}
 
-	failed := s.startTask("mirror", `{"result":"{\"isError\":true,\"content\":[{\"type\":\"text\",\"text\":\"no disk\"}]}"}`)
+	failed := s.startTask("mirror",
+		`{"result":"{\"isError\":true,\"content\":[{\"type\":\"text\",\"text\":\"no disk\"}]}"}`)
 	check.Contains(t, awaitTask(t, s.task, failed, `"status":"failed"`), `"statusMessage":"no disk"`)
 	check.Contains(t, e.task("tasks/get", failed), `"status":"completed"`, `"isError":true`)
 	check.Contains(t, s.post("1", "tools/call", `{"name":"missing","task":{}}`), "-32602")
@@ -145,7 +148,9 @@ func TestAFleetCallIsATaskAndAHandleIsOneToo(t *testing.T) {
 	b.NewNode("n", w.config())
 	s, e := newSession(b.Client), extension{b.Client}
 	const arguments = `{"tool":"wait","arguments":{"mark":1}}`
-	ids := []string{s.startTask("fleet_call", arguments), handleIn(t, e.call("fleet_call", arguments)), startHandle(b.Client)}
+	ids := []string{
+		s.startTask("fleet_call", arguments), handleIn(t, e.call("fleet_call", arguments)), startHandle(b.Client),
+	}
 	for range ids {
 		check.Receive(t, w.Started)
 	}
@@ -178,7 +183,8 @@ func TestATasksQuestionSurvivesARestartInBothDesigns(t *testing.T) {
 	result.Await(t, "Hello, Ada in own-state")
 
 	awaitTask(t, e.task, modern, "inputRequests")
-	e.post("tasks/update", modern, fmt.Sprintf(`"taskId":%q,"inputResponses":{"unknown":{},"who":%s}`, modern, accepted))
+	e.post("tasks/update", modern,
+		fmt.Sprintf(`"taskId":%q,"inputResponses":{"unknown":{},"who":%s}`, modern, accepted))
 	awaitTask(t, e.task, modern, "Hello, Ada in own-state")
 }
 

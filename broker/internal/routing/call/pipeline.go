@@ -192,8 +192,8 @@ func (p *Pipeline) dispatch(c *state) (err error) {
 	return err
 }
 
-// finish adds a download link to a result that describes a file, gives the job its outcome, audits the call and releases
-// what it holds.
+// finish adds a download link to a result that describes a file, gives the job its outcome, audits the call and
+// releases what it holds.
 func (p *Pipeline) finish(c *state, err error) (mcp.Object, error) {
 	if err == nil && c.tool != nil {
 		err = fault.Contain(c.ctx, func() error {

@@ -118,7 +118,8 @@ var errUnanswered = mcp.Errorf(mcp.CodeInternal, "The client has left, or did no
 // connection is that of the first response, or nil.
 func (r *Row) Ask(ctx, connection context.Context, name, method string, params mcp.Raw) (mcp.Raw, *mcp.Error) {
 	j := r.job
-	q := &question{Event{Method: method, Params: params, Question: catalog.Clip(name, maxKey)}, make(chan mcp.Message, 1)}
+	asked := Event{Method: method, Params: params, Question: catalog.Clip(name, maxKey)}
+	q := &question{asked, make(chan mcp.Message, 1)}
 	unlock := j.lock()
 	if j.table.add(j) != nil {
 		unlock()

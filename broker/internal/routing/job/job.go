@@ -137,9 +137,9 @@ type Job struct {
 
 // New returns the job of a call that is about to begin. Leave must follow.
 func (t *Table) New(caller *authn.Principal, client Client) *Job {
-	j := &Job{table: t, caller: caller, header: header{Owner: caller.ID, Created: time.Now(), Client: client}, running: 1}
+	j := &Job{table: t, caller: caller, running: 1, updated: time.Now()}
+	j.header = header{Owner: caller.ID, Created: j.updated, Client: client}
 	j.first.job = j
-	j.updated = j.Created
 	return j
 }
 

@@ -243,9 +243,10 @@ func TestEachRowRunsAtMostOnceAndItsOutcomeSurvivesRestarts(t *testing.T) {
 		got := report(j)
 		for i, plan := range plans {
 			want := fmt.Sprintf("result %d of [7].", i)
-			if plan == "fail" {
+			switch plan {
+			case "fail":
 				want = fmt.Sprintf("failure %d.", i)
-			} else if plan == "cut" {
+			case "cut":
 				want = fmt.Sprintf(`"name":"%d","status":"error"`, i)
 			}
 			if !strings.Contains(got, want) {

@@ -21,7 +21,10 @@ const (
 )
 
 // The Report of one result is at most this many bytes larger, and this many levels deeper.
-const ReportOverhead, ReportDepth = 2 << 10, 4
+const (
+	ReportOverhead = 2 << 10
+	ReportDepth    = 4
+)
 
 var (
 	errWithheld = fault.New(fault.Forbidden,
@@ -98,8 +101,8 @@ func (j *Job) showRows(reserve Reserve, copies int64) ([]shownRow, error) {
 	})
 }
 
-// Report returns the result of fleet_call, or byHandle that of fleet_result. If calls still run, the first gives the job
-// its handle.
+// Report returns the result of fleet_call, or byHandle that of fleet_result. If calls still run, the first gives the
+// job its handle.
 func (j *Job) Report(byHandle bool, reserve Reserve) (mcp.Raw, error) {
 	if !byHandle {
 		j.keepRunningRows() // the rows may take long to show, and those shown as running must go on
@@ -126,7 +129,8 @@ func (j *Job) Report(byHandle bool, reserve Reserve) (mcp.Raw, error) {
 		if !byHandle && !j.Suspended() { // the client of a suspended job may rather resume its stream
 			j.giveHandle()
 		}
-		output["note"] = "Some calls are still running. Pass the handle to fleet_result to wait for them, or to cancel them."
+		output["note"] = "Some calls are still running. " +
+			"Pass the handle to fleet_result to wait for them, or to cancel them."
 	}
 	unlock := j.lock()
 	if output["tool"] = j.Call.Tool; byHandle || j.Kind != "" || counts[Running] > 0 {

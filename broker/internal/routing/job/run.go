@@ -21,8 +21,8 @@ const (
 var ErrNotStarted = fault.New(fault.Cancelled, "The call was cancelled before its turn. It did not run.")
 
 var (
-	errRestarted = fault.New(fault.OutcomeUnknown,
-		"The broker restarted while the call ran, and cannot get its result. It may have run: check before repeating it.")
+	errRestarted = fault.New(fault.OutcomeUnknown, "The broker restarted while the call ran, and cannot get its "+
+		"result. It may have run: check before repeating it.")
 	errArgumentsLost = fault.New(fault.Unavailable,
 		"The broker restarted before the call began, and does not store this tool's arguments. It did not run.")
 	errAnswersLost = fault.New(fault.OutcomeUnknown,

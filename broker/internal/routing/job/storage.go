@@ -257,7 +257,8 @@ func (in Input) encode() []byte {
 		{Name: "arguments", Value: in.Arguments}, {Name: "extra", Value: in.Extra},
 		{Name: "state", Value: in.State}, {Name: "responses", Value: in.Responses},
 		{Name: "capabilities", Value: in.Client.Capabilities},
-		{Name: "log_level", Value: mcp.Quote(in.Client.LogLevel)}, {Name: "session", Value: mcp.Quote(in.Client.Session)},
+		{Name: "log_level", Value: mcp.Quote(in.Client.LogLevel)},
+		{Name: "session", Value: mcp.Quote(in.Client.Session)},
 	}
 	return slices.DeleteFunc(members, func(m mcp.Member) bool { return len(m.Value) == 0 }).JSON()
 }
@@ -266,7 +267,9 @@ func decodeInput(data []byte) (Input, error) {
 	o, err := mcp.ParseObject(data)
 	return Input{
 		Arguments: o.Get("arguments"), Extra: o.Get("extra"), State: o.Get("state"), Responses: o.Get("responses"),
-		Client: wire.Client{Capabilities: o.Get("capabilities"), LogLevel: o.Text("log_level"), Session: o.Text("session")},
+		Client: wire.Client{
+			Capabilities: o.Get("capabilities"), LogLevel: o.Text("log_level"), Session: o.Text("session"),
+		},
 	}, err
 }
 

@@ -33,7 +33,8 @@ const (
 var (
 	errStopping = fault.New(fault.Unavailable, "The broker is stopping. The call may have run.")
 	errTooMany  = fault.New(fault.RateLimited,
-		"This credential has too many long calls running, or too large ones. Nothing was run. Wait for one, or cancel it.")
+		"This credential has too many long calls running, or too large ones. "+
+			"Nothing was run. Wait for one, or cancel it.")
 )
 
 // Options are a Table's parts and limits.

@@ -99,7 +99,9 @@ func (b builtins) report(
 	if j.Wait(limited, request.Progress()); ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
-	return j.Report(j != request.Job, func(size int64) error { return b.pipeline.ReserveResult(ctx, tools.Caller, request.Memory, size) })
+	return j.Report(j != request.Job, func(size int64) error {
+		return b.pipeline.ReserveResult(ctx, tools.Caller, request.Memory, size)
+	})
 }
 
 // selectors are node ids, names, tag:NAME or "*". One string stands for a list of one, as models write it.

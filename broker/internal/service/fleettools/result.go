@@ -37,8 +37,8 @@ func (b builtins) result(ctx context.Context, tools toolset.Set, r call.Request,
 	}
 	j := b.pipeline.Jobs.Find(tools.Caller.ID, in.Handle)
 	if j == nil || !mayRead(r, j) {
-		return nil, fault.New(fault.NotFound, "There is no such handle. Results are kept for %d hours after their last "+
-			"call has ended; the calls may have run. Without a handle, %s lists those that there are.",
+		return nil, fault.New(fault.NotFound, "There is no such handle. Results are kept for %d hours after their "+
+			"last call has ended; the calls may have run. Without a handle, %s lists those that there are.",
 			int(job.Retention.Hours()), toolset.ResultTool)
 	}
 	if in.Cancel {

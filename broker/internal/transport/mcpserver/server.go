@@ -116,8 +116,8 @@ func (s *Server) Serve(w http.ResponseWriter, r *http.Request, caller *authn.Pri
 		s.post(w, r, caller)
 		return
 	}
-	if at, ours := parsePosition(r.Header.Get("Last-Event-ID")); ours && r.Method == http.MethodGet && acceptsStream(r) &&
-		r.Header.Get(mcp.HeaderVersion) != mcp.Modern {
+	at, ours := parsePosition(r.Header.Get("Last-Event-ID"))
+	if ours && r.Method == http.MethodGet && acceptsStream(r) && r.Header.Get(mcp.HeaderVersion) != mcp.Modern {
 		x := &exchange{caller: caller, session: noSession}
 		if refused := s.joinSession(r, x); refused != nil {
 			refuse(w, nil, refused)
