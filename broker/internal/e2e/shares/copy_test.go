@@ -1,16 +1,21 @@
 package shares
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
+	"sync"
 	"testing"
 
 	"github.com/nexusd/nexusd/broker/internal/cli/filecopy"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 // startNode starts an agentlink with these flags, and makes a folder of its name.
@@ -117,4 +122,48 @@ func TestCopyingFromAnAgentDock(t *testing.T) {
 	d.Sh("nexusd cp studio:1000 . && : > usual")
 	check.Equal(t, "the file", content(d.Home(), "1000"), string(testbed.RandomBytes(1000)))
 	check.Equal(t, "its mode", d.Sh("stat -c %a 1000"), d.Sh("stat -c %a usual"))
+}
+
+func TestALongCopyBetweenNodesIsFollowedOrCancelled(t *testing.T) {
+	t.Parallel()
+	d := testbed.NewDaemon(t)
+	startNode(d, "nas", "--share-write nas")
+	studio := d.PairAgentDock(must.Decode[admin.Pairing](d.Sh("nexusd pair --json")).Code, "studio")
+	g := mock.NewGate()
+	studio.Operations["artifact.read"] = testbed.Gated(g, studio.ReadFile)
+	studio.Connect()
+
+	// Progress is first shown when the copy has its handle.
+	ctx, interrupt := context.WithCancel(t.Context())
+	defer interrupt()
+	opts := filecopy.Options{
+		Client: &api.Client{DataDir: d.DataDir}, Progress: func(string, int64, int64) { interrupt() },
+	}
+	_, err := filecopy.Copy(ctx, opts, "studio:10", "nas:")
+	check.Contains(t, err.Error(), "cancelled")
+	check.Contains(t, d.Sh("nexusd job list --all"), "cancelled")
+
+	release := sync.OnceFunc(g.Release)
+	opts.Progress = func(string, int64, int64) { release() }
+	result := must.Get(filecopy.Copy(t.Context(), opts, "studio:1000", "nas:"))
+	check.Equal(t, "the copy", content(result.Path), string(testbed.RandomBytes(1000)))
+	check.Equal(t, "the share", d.Sh("ls nas"), "1000\n")
+}
+
+func TestNoRoomLeavesTheOldFile(t *testing.T) {
+	t.Parallel()
+	d := testbed.NewDaemon(t)
+	const small = "ulimit -f 100; exec "
+	big := strings.Repeat("x", 1<<20)
+	d.Sh("mkdir full here && echo old > full/f && echo old > here/f")
+	d.Pair("full")
+	d.Start("sh -c '" + small + "agentlink run --share-write full'")
+	d.AwaitOnline()
+	startNode(d, "nas", "--share nas")
+	d.WriteFile("nas/f", big)
+
+	d.Call("file_write", `{"node_id":"full","path":"f","overwrite":true,"content":"`+big+`"}`).Fails(t, "disk is full")
+	check.Contains(t, d.ShFails("nexusd cp --overwrite nas/f full:"), "DISK_FULL")
+	check.Contains(t, d.ShFails("sh -c '"+small+"nexusd cp --overwrite nas:f here'"), "file too large")
+	check.Equal(t, "what is left", d.Sh("ls -A here; cat full/f here/f"), "f\nold\nold\n")
 }
