@@ -89,11 +89,12 @@ func (j *Job) showRows(reserve Reserve, copies int64) ([]shownRow, error) {
 			if results[at.Entry] == nil {
 				results[at.Entry], err = j.read(tx, entryName(at.Entry)+resultsSuffix)
 			}
-			if errors.Is(err, store.ErrNotFound) {
+			switch {
+			case errors.Is(err, store.ErrNotFound):
 				rows[i], err = shownRow{NodeID: r.NodeID, Name: r.Name, Status: Failed, Error: errEvicted}, nil
-			} else if err != nil {
+			case err != nil:
 				return err
-			} else {
+			default:
 				rows[i].Result = results[at.Entry][at.Offset : at.Offset+at.Size]
 			}
 		}
