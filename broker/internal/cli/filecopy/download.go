@@ -151,7 +151,7 @@ type responseBody struct{ io.Reader }
 
 func (b responseBody) Read(p []byte) (int, error) {
 	n, err := b.Reader.Read(p)
-	if err != nil && err != io.EOF { //nolint:errorlint // only io.EOF itself is an end
+	if err != nil && err != io.EOF {
 		err = connectionError{fmt.Errorf("the download was cut: %w", err)}
 	}
 	return n, err

@@ -72,7 +72,7 @@ func (c copier) upload(ctx context.Context, from, to location) (result Result, e
 	result.Resumed, result.Stored = link.Received, wire.Stored{Path: link.Path, Size: read.done, SHA256: sum}
 	err = c.retry(ctx, func() (int64, error) { return c.put(ctx, link.URL, write, read.done, &result.Stored) })
 	if fault.Is(err, fault.FileCorrupt) {
-		return result, fmt.Errorf("%w Did %s change while it was copied?", err, from) //nolint:staticcheck // sentences
+		return result, fmt.Errorf("%w Did %s change while it was copied?", err, from)
 	}
 	result.LeftOut.Merge(leftOut)
 	return result, err

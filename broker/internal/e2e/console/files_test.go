@@ -28,7 +28,12 @@ func TestTheFileBrowserListsFindsAndDownloads(t *testing.T) {
 
 	top := getRegion(web, files).Body
 	check.Lacks(t, top, ".env", "Upload to this folder")
-	check.Contains(t, getRegion(web, linkIn(t, top, filepath.Base(writing))).Body, "Upload to this folder", "nothing to show")
+	check.Contains(
+		t,
+		getRegion(web, linkIn(t, top, filepath.Base(writing))).Body,
+		"Upload to this folder",
+		"nothing to show",
+	)
 	first := getRegion(web, linkIn(t, top, "<bdi>a &amp; b")).Body
 	check.Contains(t, first, "199.txt")
 	check.Lacks(t, first, "200.txt")
