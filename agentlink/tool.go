@@ -10,6 +10,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/klauspost/compress/s2"
+
 	"github.com/nexusd/nexusd/agentlink/internal/publish"
 	"github.com/nexusd/nexusd/agentlink/internal/share"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -260,13 +262,15 @@ func publishFile(ctx context.Context, call *Call, item *share.Item, args shareAr
 			return err
 		},
 	}
-	// A copy reads at once and is verified, so it needs no second file on the disk, and gzip would slow it down.
+	// A copy reads at once and is verified, so it needs no second file on the disk. For a folder gzip would be
+	// too slow, and S2 still removes the tar's headers and padding, which outweigh small files.
 	switch forCopy := mcp.AsObject(call.extra).Object("_meta").Flag(wire.MetaCopy); {
 	case forCopy && source.Archive:
-		source.Name = strings.TrimSuffix(source.Name, ".gz")
+		source.Name = strings.TrimSuffix(source.Name, ".gz") + ".s2"
 		source.Write = func(w io.Writer) (err error) {
-			result.LeftOut, err = item.WriteTar(w)
-			return err
+			compressed := s2.NewWriter(w, s2.WriterConcurrency(1))
+			result.LeftOut, err = item.WriteTar(compressed)
+			return cmp.Or(err, compressed.Close())
 		}
 	case forCopy:
 		source.Origin = item.Path

@@ -150,25 +150,27 @@ func (s *deadlineReader) Read(p []byte) (int, error) {
 // StreamBody returns the body of a request that may be of any length. A read fails if the client stalls, or when ctx
 // ends. The handler must call done before it returns.
 func StreamBody(ctx context.Context, w http.ResponseWriter, r *http.Request) (body io.Reader, done func()) {
-	stream := &bodyStream{ctx: ctx, body: r.Body, control: http.NewResponseController(w)}
+	// A deadline for each read would cost HTTP/2 a message to its connection's goroutine, so one is set only to interrupt.
+	ctx, stalled := context.WithCancel(ctx)
 	interrupted := make(chan struct{})
 	stop := context.AfterFunc(ctx, func() {
 		defer close(interrupted)
-		_ = stream.control.SetReadDeadline(time.Now()) // Read reports a dead connection
+		_ = http.NewResponseController(w).SetReadDeadline(time.Now()) // Read reports a dead connection
 	})
+	stream := &bodyStream{body: r.Body, stall: time.AfterFunc(stallTimeout, stalled)}
+	stream.stall.Stop()
 	return stream, func() {
 		if !stop() {
 			<-interrupted
 		}
-		_ = stream.control.SetReadDeadline(time.Time{})
+		stalled()
 	}
 }
 
 // bodyStream times only the waits for the client, since its reader may itself be held up for long.
 type bodyStream struct {
-	ctx     context.Context
-	body    io.Reader
-	control *http.ResponseController
+	body  io.Reader
+	stall *time.Timer
 	// What is left of the current chunk, and of the time that it may take.
 	chunkLeft int
 	timeLeft  time.Duration
@@ -179,12 +181,9 @@ func (s *bodyStream) Read(p []byte) (int, error) {
 		s.chunkLeft, s.timeLeft = chunkSize, stallTimeout
 	}
 	start := time.Now()
-	_ = s.control.SetReadDeadline(start.Add(s.timeLeft)) // Read reports a dead connection
-	if s.ctx.Err() != nil {                              // only now, or that deadline could replace the interruption
-		return 0, context.Cause(s.ctx)
-	}
+	s.stall.Reset(s.timeLeft)
 	n, err := s.body.Read(p)
-	_ = s.control.SetReadDeadline(time.Time{}) // over HTTP/2 it fires even when nothing is being read
+	s.stall.Stop()
 	s.chunkLeft -= n
 	s.timeLeft -= time.Since(start)
 	return n, err

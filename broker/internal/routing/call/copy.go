@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -132,12 +133,14 @@ func (t *copyTarget) awaitNodes(ctx context.Context) {
 	}
 }
 
+var archiveSuffix = regexp.MustCompile(`\.tar(\.gz|\.s2)?$`)
+
 func (t *copyTarget) uploadArguments(source publishedFile) map[string]any {
 	path := t.ToPath
 	if strings.HasSuffix(path, "/") || strings.HasSuffix(path, `\`) && t.to.Node.Offer().OS == "windows" {
 		name := source.Name
 		if source.Archive {
-			name = strings.TrimSuffix(strings.TrimSuffix(name, ".gz"), ".tar")
+			name = archiveSuffix.ReplaceAllString(name, "")
 		}
 		// The source chose the name, and must not choose the folder with it.
 		if name = strings.NewReplacer("/", "_", `\`, "_").Replace(name); strings.Trim(name, ".") == "" {

@@ -18,7 +18,25 @@ const (
 	callIdleTime = 2 * time.Second
 	// The unloaded round trip is measured again after baseRTTMaxAge, as routes change.
 	baseRTTMaxAge = 10 * time.Second
+	// A start lasts startRounds round trips, and at most maxStart.
+	startRounds = 24
+	maxStart    = 1200 * time.Millisecond
 )
+
+// start lets a limit keep ahead of new connections, whose own slow start makes the path look slower than it is.
+// On a slow path few bytes arrive in that time, so the limit stays small.
+type start struct {
+	began time.Time
+	moved int64
+}
+
+// limit is zero once the start is over.
+func (s *start) limit(now time.Time, baseRTT time.Duration) int64 {
+	if now.Sub(s.began) > min(startRounds*baseRTT, maxStart) {
+		return 0
+	}
+	return min(initialWindow+3*s.moved, maxWindow)
+}
 
 // pacer decides how many bytes the transfers of one route keep in flight. More than the path holds would only wait in
 // a queue, with the node's calls behind it. So the window is the measured rate times the unloaded round trip, plus the
@@ -35,6 +53,7 @@ type pacer struct {
 	flows     fair.Usage // transfers with chunks in flight
 	seenCalls uint64
 	lastCall  time.Time
+	start     start
 
 	baseRTT     time.Duration // the shortest round trip
 	baseRTTAt   time.Time
@@ -46,7 +65,11 @@ type pacer struct {
 }
 
 func newPacer(calls *atomic.Uint64) *pacer {
-	return &pacer{calls: calls, queueShare: 0.1, seenCalls: calls.Load(), window: initialWindow, baseRTTAt: time.Now()}
+	now := time.Now()
+	return &pacer{
+		calls: calls, queueShare: 0.1, seenCalls: calls.Load(), window: initialWindow, baseRTTAt: now,
+		start: start{began: now},
+	}
 }
 
 // sample is one chunk's measure of the path.
@@ -71,6 +94,10 @@ func (p *pacer) observe(s sample, now time.Time) {
 		p.roundMinRTT = s.rtt
 	}
 	p.bestRate = max(p.bestRate, float64(s.ahead)/s.rtt.Seconds())
+	p.start.moved += int64(s.size)
+	if p.lastCall.IsZero() {
+		defer func() { p.window = max(p.window, p.start.limit(now, p.baseRTT)) }()
+	}
 	if now.Add(-s.rtt).Before(p.roundStart) {
 		return
 	}
@@ -119,10 +146,12 @@ type flow struct {
 	since     time.Time
 	taken     int64
 	baseRTT   time.Duration
+	start     start
 }
 
 func newFlow(p *pacer, credential string) *flow {
-	return &flow{pacer: p, credential: credential, readAhead: initialWindow, since: time.Now()}
+	now := time.Now()
+	return &flow{pacer: p, credential: credential, readAhead: initialWindow, since: now, start: start{began: now}}
 }
 
 // allowance returns how many bytes the transfer may hold, and in chunks of what size.
@@ -139,7 +168,7 @@ func (f *flow) allowance() (total, chunk int64) {
 		flows++
 	}
 	f.baseRTT = p.baseRTT
-	total = min(p.currentWindow()/credentials/flows, f.readAhead)
+	total = min(p.currentWindow()/credentials/flows, max(f.readAhead, f.start.limit(time.Now(), p.baseRTT)))
 	return total, min(max(int64(1)<<bits.Len64(uint64(total/16)), wire.MinChunk), wire.MaxChunk)
 }
 
@@ -173,6 +202,7 @@ func (f *flow) chunkFinished(s sample, ok bool) {
 // what leaves it in a few round trips.
 func (f *flow) consumed(size int) {
 	f.taken += int64(size)
+	f.start.moved += int64(size)
 	if elapsed := time.Since(f.since); elapsed >= max(f.baseRTT, 5*time.Millisecond) {
 		rate := float64(f.taken) / elapsed.Seconds()
 		f.readAhead = max(int64(rate*(4*f.baseRTT+3*time.Millisecond).Seconds()), f.readAhead*3/4, minReserved)

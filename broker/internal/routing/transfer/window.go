@@ -44,6 +44,9 @@ func (s *Service) openWindow(ctx context.Context, g grant, direction Direction) 
 			"The broker is serving as many transfers as --download-buffer allows. Try again shortly.")
 	}
 	w := &window{service: s, route: r, flow: newFlow(pacer, g.holderID)}
+	if direction == Up { // chunks leave as fast as the link takes them, which is the pacer's to judge
+		w.flow.readAhead = maxWindow
+	}
 	w.moving, w.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	return w, nil
 }
@@ -115,7 +118,9 @@ func (w *window) awaitHead(ctx context.Context) (data []byte, err error) {
 func (w *window) pop() {
 	head := w.queue[0]
 	size := int64(len(*head.buffer))
-	w.flow.consumed(len(head.data))
+	if w.route.direction == Down {
+		w.flow.consumed(len(head.data))
+	}
 	w.service.budget.resize(w.flow.credential, w.held, w.held-size)
 	w.queue[0] = nil
 	w.queue = w.queue[1:]
