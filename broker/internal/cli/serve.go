@@ -62,7 +62,7 @@ func networkFlags(flags *pflag.FlagSet, n *broker.Network) {
 	flags.StringSliceVar(&n.TrustedProxies, "trusted-proxies", nil,
 		"`addresses` and networks whose forwarded headers count")
 	flags.StringSliceVar(&n.AllowedOrigins, "allowed-origin", nil,
-		"`origin` whose pages may call MCP endpoints and fetch download links (repeatable)")
+		"`origin` whose pages may call MCP endpoints and use the links of files (repeatable)")
 	flags.StringVar(&n.Domain, "domain", "", "get and renew a certificate for this `name`, accepting the CA's terms")
 	flags.StringVar(&n.ACMEEmail, "acme-email", "", "contact `address` for the CA")
 	flags.StringVar(&n.ACMECA, "acme-ca", "", "the CA's ACME directory `URL` (default: Let's Encrypt)")
@@ -84,8 +84,8 @@ func limitFlags(flags *pflag.FlagSet, l *broker.Limits) {
 	flags.IntVar(&l.NodeTools, "max-node-tools", l.NodeTools, "tools of one node")
 	flags.IntVar(&l.ListedTools, "max-listed-tools", l.ListedTools, "tools that /mcp lists; fleet_tools finds the rest")
 	flags.IntVar(&l.NodeCalls, "max-node-calls", l.NodeCalls, "calls in flight on one node")
-	flags.IntVar(&l.NodeDownloads, "max-node-downloads", l.NodeDownloads, "downloads from one node at a time")
-	flags.Var((*byteSize)(&l.DownloadBuffer), "download-buffer", "memory that all downloads share")
+	flags.IntVar(&l.NodeDownloads, "max-node-downloads", l.NodeDownloads, "transfers at a time, each way on a node")
+	flags.Var((*byteSize)(&l.DownloadBuffer), "download-buffer", "memory that all downloads and uploads share")
 	flags.Var((*byteSize)(&l.PluginBytes), "plugin-quota", "storage of each plugin")
 	flags.Var((*byteSize)(&l.AuditBytes), "audit-max-size", "size at which the oldest audit records go")
 }
@@ -101,7 +101,7 @@ func timingFlags(flags *pflag.FlagSet, t *broker.Timing) {
 		"life of the state that a client gets with a server's question")
 	flags.Var((*duration)(&t.Heartbeat), "link-heartbeat", "time between pings on a link")
 	flags.Var((*duration)(&t.Silence), "link-silence", "silence after which a link is given up")
-	flags.Var((*duration)(&t.Grace), "link-grace", "how long calls and downloads outlive a lost link")
+	flags.Var((*duration)(&t.Grace), "link-grace", "how long calls and transfers outlive a lost link")
 	flags.Var((*duration)(&t.ReconnectWait), "reconnect-wait", "how long a new call waits for a reconnecting node")
 	flags.Var((*duration)(&t.KeepAlive), "keep-alive", "time between signs of life on a long call's response")
 	flags.Var((*duration)(&t.PluginTimeout), "plugin-timeout",
