@@ -48,7 +48,8 @@ func (s *servers) start(listener net.Listener, routes http.Handler, tlsConfig *t
 		IdleTimeout:       2 * time.Minute,
 		MaxHeaderBytes:    64 << 10,
 		HTTP2: &http.HTTP2Config{
-			MaxConcurrentStreams: 1_000, MaxReceiveBufferPerConnection: http2Window, MaxReceiveBufferPerStream: http2Window,
+			MaxConcurrentStreams: 1_000, MaxReceiveBufferPerConnection: http2Window,
+			MaxReceiveBufferPerStream: http2Window,
 		},
 		ErrorLog: stdlog.New(serverLog{s.log}, "", 0),
 	}

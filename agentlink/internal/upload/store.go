@@ -108,7 +108,9 @@ func Open(dir string, folders *share.Folders, log zerolog.Logger) (*Store, error
 		}
 		var r record
 		if data, err := os.ReadFile(s.path(id, recordSuffix)); err == nil && json.Unmarshal(data, &r) == nil {
-			s.uploads[id] = &upload{store: s, id: id, first: r.Request, record: r, mark: readMark(s.path(id, markSuffix))}
+			s.uploads[id] = &upload{
+				store: s, id: id, first: r.Request, record: r, mark: readMark(s.path(id, markSuffix)),
+			}
 			s.counts.Add(r.Credential, 1)
 		}
 	}
@@ -225,7 +227,8 @@ func (s *Store) forget(u *upload, state *wire.UploadState) {
 	delete(s.uploads, u.id)
 	s.counts.Release(u.first.Credential, 1)
 	if state != nil {
-		s.finished = append(s.finished[max(len(s.finished)-maxFinished+1, 0):], finished{u.id, u.first.Credential, *state})
+		s.finished = append(s.finished[max(len(s.finished)-maxFinished+1, 0):],
+			finished{u.id, u.first.Credential, *state})
 	}
 }
 

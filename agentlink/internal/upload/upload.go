@@ -34,7 +34,7 @@ const (
 
 var (
 	errInterrupted = fault.New(fault.Unavailable,
-		"The node was restarted during the upload, or waited too long for it. HEAD gives the offset at which to resume.")
+		"The node has restarted, or has waited too long for the upload. HEAD gives the offset at which to resume.")
 	errTakenOver = fault.New(fault.Conflict, "A later request has taken this upload over.")
 	errPartLost  = fault.New(fault.Conflict,
 		"The bytes that had arrived on the node were changed or lost there. Send the file again from its start.")

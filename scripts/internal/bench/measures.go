@@ -71,9 +71,9 @@ func measures() []measure {
 		link: netem.Link{RoundTrip: roundTrip, BitsPerSecond: 100e6, Queue: roundTrip},
 		run:  onStack(busyLink), goals: map[string]goal{busyP99: atMost(0.3, 0.13), busyMBs: atLeast(0.9, 0)},
 	}, {
-		name: "upload-50ms", title: "Upload", peer: sshPeer, workload: stack.Files, link: netem.Link{RoundTrip: roundTrip},
-		run: fileRate(uploadPeers, (*stack.Nexusd).Upload), goals: map[string]goal{copyMBs: atLeast(2, 4)},
-		needs: []requirement{{"curl", "curl", ""}},
+		name: "upload-50ms", title: "Upload", peer: sshPeer, workload: stack.Files,
+		link: netem.Link{RoundTrip: roundTrip}, run: fileRate(uploadPeers, (*stack.Nexusd).Upload),
+		goals: map[string]goal{copyMBs: atLeast(2, 4)}, needs: []requirement{{"curl", "curl", ""}},
 	}, {
 		name: "copy-50ms", title: "Copy between nodes", peer: sshPeer, workload: stack.Files,
 		link: netem.Link{RoundTrip: roundTrip},

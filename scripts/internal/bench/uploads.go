@@ -76,7 +76,9 @@ func (t *trial) timeCopy(ctx context.Context, copier stack.Copier, name string) 
 }
 
 // fileRate measures one large file, with each of the peers.
-func fileRate(peer func(*stack.SSH) []stack.Copier, ours func(*stack.Nexusd) stack.Copier) func(context.Context, *trial) error {
+func fileRate(
+	peer func(*stack.SSH) []stack.Copier, ours func(*stack.Nexusd) stack.Copier,
+) func(context.Context, *trial) error {
 	return func(ctx context.Context, t *trial) error {
 		copiers, err := t.copiers(ctx, peer, ours)
 		if err != nil {

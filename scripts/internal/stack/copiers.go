@@ -97,7 +97,8 @@ func (e *Env) startSSHD(ctx context.Context, host *netem.Host) (string, error) {
 
 // AddTarget starts a second node beside the first, which writes to Env.Inbox.
 func (n *Nexusd) AddTarget(ctx context.Context) (*proc.Process, error) {
-	target, err := n.StartAgentlink(ctx, targetName, n.Endpoint(), "--transport", n.transport, "--share-write", n.Env.Inbox())
+	target, err := n.StartAgentlink(ctx, targetName, n.Endpoint(), "--transport", n.transport, "--share-write",
+		n.Env.Inbox())
 	if err != nil {
 		return nil, err
 	}
@@ -158,5 +159,6 @@ func (n *Nexusd) FleetCopy() Copier {
 // CopyTo is FleetCopy for any two paths.
 func (n *Nexusd) CopyTo(ctx context.Context, from, to string) error {
 	return n.Client(0).Call(ctx, "fleet_copy", fmt.Sprintf(
-		`{"from_node":%q,"from_path":%q,"to_node":%q,"to_path":%q,"wait_seconds":3600}`, nodeName, from, targetName, to)).Err()
+		`{"from_node":%q,"from_path":%q,"to_node":%q,"to_path":%q,"wait_seconds":3600}`, nodeName, from, targetName,
+		to)).Err()
 }

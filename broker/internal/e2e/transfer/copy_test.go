@@ -77,7 +77,8 @@ func TestACopyKeepsAFileAndItsAttributes(t *testing.T) {
 		c.Call("fleet_copy", copying("source:f", "n:x", `"move":true`)).Fails(t, `"move"`)
 		c.Call("fleet_copy", copying("source:empty", "n:to/f", overwrite)).Text(t)
 		in.holds(t, "to/f", "")
-		check.Equal(t, "what is left", in.names()+folder(filepath.Join(source.Config.StateDir, "published")).names(), "to to/f")
+		check.Equal(t, "what is left", in.names()+folder(filepath.Join(source.Config.StateDir, "published")).names(),
+			"to to/f")
 	})
 }
 
@@ -122,14 +123,16 @@ func TestACopyNeedsBothToolsAndOneApproval(t *testing.T) {
 	out.write("top/b", "b")
 	arguments := copying("source:top", "n:top")
 	for name, scope := range map[string]authz.ScopeSpec{
-		"reader": {ReadOnly: true}, "at-source": {Nodes: []string{"source"}}, "publisher": {Tools: []string{"file_publish"}},
-		"uploader": {Tools: []string{"!file_publish"}}, "no-copies": {Tools: []string{"!fleet_copy"}},
+		"reader": {ReadOnly: true}, "at-source": {Nodes: []string{"source"}},
+		"publisher": {Tools: []string{"file_publish"}}, "uploader": {Tools: []string{"!file_publish"}},
+		"no-copies": {Tools: []string{"!fleet_copy"}},
 	} {
 		c := b.ScopedToken(name, scope)
 		check.Lacks(t, c.AllToolNames(), "fleet_copy")
 		check.Equal(t, name+" copies", c.Call("fleet_copy", arguments).Succeeded(), false)
 	}
-	b.ScopedToken("at-target", authz.ScopeSpec{Nodes: []string{"n"}}).Call("fleet_copy", arguments).Fails(t, "UNKNOWN_NODE")
+	b.ScopedToken("at-target", authz.ScopeSpec{Nodes: []string{"n"}}).Call("fleet_copy", arguments).Fails(t,
+		"UNKNOWN_NODE")
 
 	careful := b.ScopedToken("careful", authz.ScopeSpec{Approve: true, Tools: []string{"file_publish", "file_upload"}})
 	decide := func(verb string) testbed.CallResult {
@@ -170,10 +173,13 @@ func TestACopyReportsItsProgress(t *testing.T) {
 	out.write("f", random(largeSize))
 	reports := make(chan *sdk.ProgressNotificationParams, 1000)
 	session := b.SDKSession("2025-11-25", &sdk.ClientOptions{
-		ProgressNotificationHandler: func(_ context.Context, r *sdk.ProgressNotificationClientRequest) { reports <- r.Params },
+		ProgressNotificationHandler: func(_ context.Context, r *sdk.ProgressNotificationClientRequest) {
+			reports <- r.Params
+		},
 	})
 	testbed.SDKText(t, session, &sdk.CallToolParams{
-		Name: "fleet_copy", Arguments: must.Decode[any](copying("source:f", "n:f")), Meta: sdk.Meta{"progressToken": "p"},
+		Name: "fleet_copy", Arguments: must.Decode[any](copying("source:f", "n:f")),
+		Meta: sdk.Meta{"progressToken": "p"},
 	})
 	for last := 0.0; last < largeSize; {
 		report := check.Receive(t, reports)
@@ -242,10 +248,13 @@ func TestALongCopyOutlastsAKilledNodeAndBroker(t *testing.T) {
 	node.Stop(syscall.SIGKILL)
 	startNode(d)
 	dock.lowest.Store(largeSize)
-	dock.advance(in, 4<<20)
-	d.CrashAndRestart()
-	dock.HTTP = d.HTTP
-	dock.Connect()
+	for i, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGTERM} {
+		dock.advance(in, int64(3+i)<<20)
+		d.Process.Stop(signal)
+		d.StartBroker()
+		dock.HTTP = d.HTTP
+		dock.Connect()
+	}
 	dock.allowed.Store(largeSize)
 	check.Contains(t, d.Call("fleet_result", handle+"}").Text(t), `"status":"ok"`, `"resumed_bytes":`)
 	check.Equal(t, "it never began again", dock.lowest.Load() >= 1<<20, true)
@@ -301,5 +310,6 @@ func TestAnArchiveBecomesAFolder(t *testing.T) {
 	send("loose", archive("a", "./sub/b", "../out", "/root")).Contains(t, 201, `"files":2`, `"path":"../out"`)
 	whole := archive("top/a")
 	send("cut", whole[:len(whole)/2]).Contains(t, 500, "not a whole tar")
-	check.Equal(t, "the share", in.names(), "inside inside/a inside/sub inside/sub/b loose loose/a loose/sub loose/sub/b")
+	check.Equal(t, "the share", in.names(),
+		"inside inside/a inside/sub inside/sub/b loose loose/a loose/sub loose/sub/b")
 }

@@ -99,7 +99,8 @@ func TestANodeRemovesThePartsOfExpiredUploads(t *testing.T) {
 	n.Stop()
 	// A day passes for the one.
 	for _, record := range testbed.FilesContaining(n.Config.StateDir, "abandoned") {
-		aged := regexp.MustCompile(`"ExpiresAt":"\d+`).ReplaceAll(must.Get(os.ReadFile(record)), []byte(`"ExpiresAt":"2000`))
+		aged := regexp.MustCompile(`"ExpiresAt":"\d+`).ReplaceAll(must.Get(os.ReadFile(record)),
+			[]byte(`"ExpiresAt":"2000`))
 		must.Do(os.WriteFile(record, aged, 0o600))
 	}
 	n.Connect(n.Config)
@@ -115,7 +116,8 @@ func startNodeOnSmallDisk(d *testbed.Daemon) folder {
 	if exec.Command("unshare", flags, "true").Run() != nil { // only root needs no user namespace
 		flags += " --user --map-root-user"
 	}
-	node := d.Start("unshare " + flags + " sh -c 'mount -t tmpfs -o size=2m tmpfs in && exec agentlink run --share-write in'")
+	node := d.Start("unshare " + flags +
+		" sh -c 'mount -t tmpfs -o size=2m tmpfs in && exec agentlink run --share-write in'")
 	node.Find(d.T, "(linked to the broker)")
 	return folder(fmt.Sprintf("/proc/%d/root%s/in", node.Pid, d.Home()))
 }

@@ -46,7 +46,8 @@ func startNode(d *testbed.Daemon) (*testbed.Process, folder) {
 
 // newDaemon starts a broker that keeps its address when it is restarted, and pairs the node "n".
 func newDaemon(t *testing.T) *testbed.Daemon {
-	d := &testbed.Daemon{Machine: testbed.NewMachine(t), T: t, Address: fmt.Sprint("127.0.0.1:", testbed.FreePort())}
+	d := &testbed.Daemon{Machine: testbed.NewMachine(t, "NEXUS_DRAIN_TIMEOUT=100ms"), T: t}
+	d.Address = fmt.Sprint("127.0.0.1:", testbed.FreePort())
 	d.StartBroker()
 	d.Token = d.NewToken("everything")
 	d.Pair("n")

@@ -105,7 +105,8 @@ func TestAnUploadResumesFromAnyOffsetThatArrived(t *testing.T) {
 
 	// A request that its client has given up may still be open.
 	stale := startPut(b.Client, link, len(data)).send(data[:500_000] + "wrong")
-	put(b.Client, link, data[400_000:700_000], "Content-Range", "bytes 400000-699999/1048576").Contains(t, 202, "700000")
+	put(b.Client, link, data[400_000:700_000], "Content-Range", "bytes 400000-699999/1048576").Contains(t, 202,
+		"700000")
 	stale.finish(strings.Repeat("x", len(data)-stale.sent)).Contains(t, 409, "taken this upload over")
 	putFrom(b.Client, link, data+"x", 700_000).Contains(t, 409, "from its start")
 	check.Equal(t, "received", received(b.Client, link), 700_000)

@@ -150,7 +150,7 @@ func (s *deadlineReader) Read(p []byte) (int, error) {
 // StreamBody returns the body of a request that may be of any length. A read fails if the client stalls, or when ctx
 // ends. The handler must call done before it returns.
 func StreamBody(ctx context.Context, w http.ResponseWriter, r *http.Request) (body io.Reader, done func()) {
-	// A deadline for each read would cost HTTP/2 a message to its connection's goroutine, so one is set only to interrupt.
+	// Over HTTP/2 each deadline is a message to the connection's goroutine, so one is set only to interrupt.
 	ctx, stalled := context.WithCancel(ctx)
 	interrupted := make(chan struct{})
 	stop := context.AfterFunc(ctx, func() {

@@ -100,7 +100,7 @@ func (t *copyTarget) dispatch(p *Pipeline, c *state) (_ mcp.Object, err error) {
 	}
 	if !p.Transfers.Serves(source.URL) {
 		return nil, fault.New(fault.InvalidResult,
-			"The node %q has published the file, but cannot send it over its link. Nothing was copied.", c.record.Subject)
+			"The node %q cannot send files over its link. Nothing was copied.", c.record.Subject)
 	}
 	defer p.Transfers.Discard(c.ctx, source.URL)
 
@@ -180,7 +180,8 @@ func (p *Pipeline) callForCopy(c *state, end toolset.CopyEnd, args map[string]an
 		if content := result.Array("content"); len(content) > 0 {
 			reason = mcp.AsObject(content[0]).Text("text")
 		}
-		return fault.New(fault.Failed, "Nothing was copied. %s on %q: %s", end.Tool.Original, name, catalog.Clip(reason, 2000))
+		return fault.New(fault.Failed,
+			"Nothing was copied. %s on %q: %s", end.Tool.Original, name, catalog.Clip(reason, 2000))
 	}
 	if json.Unmarshal(result.Get("structuredContent"), into) != nil {
 		return fault.New(fault.InvalidResult,

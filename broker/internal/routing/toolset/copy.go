@@ -42,7 +42,9 @@ func (s Set) copyEnd(name, original, needs string) (CopyEnd, error) {
 // canCopy reports whether CopyTool is of any use to the caller.
 func (all *inventory) canCopy() bool {
 	has := func(match func(*catalog.Tool) bool) bool {
-		return slices.ContainsFunc(all.tools, func(t *mergedTool) bool { return slices.ContainsFunc(t.variants, match) })
+		return slices.ContainsFunc(all.tools, func(t *mergedTool) bool {
+			return slices.ContainsFunc(t.variants, match)
+		})
 	}
 	return has(func(t *catalog.Tool) bool { return t.Original == wire.UploadTool && t.Server == wire.BuiltinServer }) &&
 		has(func(t *catalog.Tool) bool { return t.Original == wire.PublishTool })

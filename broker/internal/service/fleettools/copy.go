@@ -14,7 +14,8 @@ import (
 // copy is fleet_copy. The copy itself is its job's one row, so that it can outlast the response.
 func (b builtins) copy(ctx context.Context, tools toolset.Set, request call.Request, args mcp.Object) (mcp.Raw, error) {
 	if name, found := inputs[toolset.CopyTool].Unknown(args); found {
-		return nil, fault.New(fault.InvalidArgument, "%s has no argument %.64q. Nothing was copied.", toolset.CopyTool, name)
+		return nil, fault.New(fault.InvalidArgument,
+			"%s has no argument %.64q. Nothing was copied.", toolset.CopyTool, name)
 	}
 	in, err := decode[struct {
 		call.CopyArguments
