@@ -22,6 +22,7 @@ import (
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/scripts/internal/loopback"
 	"github.com/nexusd/nexusd/scripts/internal/peers/servers"
+	"github.com/nexusd/nexusd/scripts/internal/script"
 )
 
 // restartTrial has each official client wait for a call while the broker is replaced.
@@ -32,9 +33,13 @@ type restartTrial struct {
 	tap   tap
 }
 
+func resumingClients() []client {
+	return append(clients(), client{"TypeScript 1", []string{"node", script.Path("js/client-v1.js")}})
+}
+
 // checkRestarts kills the broker for as long as outage, and then stops it and starts it at once, as an upgrade does.
 func checkRestarts(ctx context.Context, outage time.Duration) (err error) {
-	t := &restartTrial{gate: gate{opened: make(chan struct{}, len(clients()))}}
+	t := &restartTrial{gate: gate{opened: make(chan struct{}, len(resumingClients()))}}
 	server := httptest.NewServer(t.gate.handler())
 	defer server.Close()
 	defer close(t.gate.opened)
@@ -65,7 +70,7 @@ func (t *restartTrial) callAcross(ctx context.Context, signal syscall.Signal, ou
 	var running sync.WaitGroup
 	defer running.Wait()
 	defer cancel()
-	all := clients()
+	all := resumingClients()
 	failures := make([]error, len(all))
 	for i, c := range all {
 		running.Go(func() { failures[i] = t.call(ctx, c) })
