@@ -11,6 +11,9 @@ import (
 // maxClaims is more than a broker has calls on one node.
 const maxClaims = 2 * wire.MaxCalls
 
+// maxEpochs are remembered. After that, an unknown epoch proves nothing.
+const maxEpochs = 4096
+
 var (
 	errForgotten = fault.New(fault.OutcomeUnknown,
 		"The broker restarted, and the node no longer has the call. It may have run: check before repeating it.")
@@ -75,6 +78,10 @@ func (t *callTable) attach(conn *wire.Conn, welcome wire.Welcome, claimed claims
 	if welcome.Epoch != t.epoch {
 		t.epoch, t.lastForgotten = welcome.Epoch, 0
 	}
+	t.noteEpoch(t.epoch)
+	for origin := range claimed { // its call may now be sent anew, so the same claim must not get that answer again
+		t.noteEpoch(origin.Epoch)
+	}
 	for _, call := range t.held {
 		if call.outcome.Kind != 0 {
 			conn.SendFor(call.credential, call.outcome)
@@ -85,15 +92,23 @@ func (t *callTable) attach(conn *wire.Conn, welcome wire.Welcome, claimed claims
 }
 
 // lostCall stands for a claimed call that is not held. The broker sends one again that never arrived, so that answer
-// needs proof: the call is of the last epoch, and newer than any that was forgotten.
+// needs proof: the call is of the last epoch and newer than any that was forgotten, or of an epoch whose welcome never
+// came.
 func (t *callTable) lostCall(origin wire.Origin, id uint64) *heldCall {
 	failure := errForgotten
-	if origin.Epoch == t.epoch && origin.ID > t.lastForgotten {
+	unheardOf := !t.epochs[origin.Epoch] && len(t.epochs) < maxEpochs
+	if unheardOf || origin.Epoch == t.epoch && origin.ID > t.lastForgotten {
 		failure = errNeverArrived
 	}
 	call := &heldCall{id: id, origin: origin, kept: true, cancel: func() {}}
 	t.setOutcome(call, wire.FailureFrame(id, failure))
 	return call
+}
+
+func (t *callTable) noteEpoch(epoch string) {
+	if len(t.epochs) < maxEpochs {
+		t.epochs[epoch] = true
+	}
 }
 
 // keep serves Keep.

@@ -62,6 +62,8 @@ type callTable struct {
 	keptEarly map[uint64]bool
 	// lastForgotten is the highest id of this epoch that a broker may have recorded, and that is no longer held.
 	lastForgotten uint64
+	// epochs has those that a welcome or a claim has named.
+	epochs map[string]bool
 }
 
 type heldCall struct {
@@ -78,7 +80,7 @@ type heldCall struct {
 func newCallTable(execute executor, log zerolog.Logger) *callTable {
 	return &callTable{
 		execute: execute, base: log.WithContext(context.Background()),
-		held: map[uint64]*heldCall{}, keptEarly: map[uint64]bool{},
+		held: map[uint64]*heldCall{}, keptEarly: map[uint64]bool{}, epochs: map[string]bool{},
 	}
 }
 

@@ -3,6 +3,7 @@ package tunnel
 import (
 	"bytes"
 	"context"
+	"strconv"
 	"testing"
 
 	"github.com/rs/zerolog"
@@ -54,7 +55,9 @@ func TestOnlyACallThatCannotHaveRunIsSaidNeverToHaveArrived(t *testing.T) {
 	table := newCallTable(func(context.Context, wire.Call, wire.Notify) (mcp.Raw, error) {
 		return nil, nil
 	}, zerolog.Nop())
-	table.epoch = "last"
+	for _, epoch := range []string{"earlier", "last"} {
+		table.attach(nil, wire.Welcome{Epoch: epoch}, nil)
+	}
 	table.keep(5) // it overtakes its call
 	for _, id := range []uint64{5, 9} {
 		table.start(nil, id, wire.Call{})
@@ -65,9 +68,17 @@ func TestOnlyACallThatCannotHaveRunIsSaidNeverToHaveArrived(t *testing.T) {
 		{Epoch: "last", ID: 5}:    fault.OutcomeUnknown,
 		{Epoch: "last", ID: 6}:    wire.NeverArrived, // a quick call has overtaken it
 		{Epoch: "earlier", ID: 6}: fault.OutcomeUnknown,
+		{Epoch: "unheard", ID: 1}: wire.NeverArrived, // its welcome was lost
 	} {
 		if err := wire.DecodeFailure(table.lostCall(origin, 1).outcome); !fault.Is(err, want) {
 			t.Errorf("%v: got %v", origin, err)
 		}
+	}
+	for i := range maxEpochs {
+		table.noteEpoch(strconv.Itoa(i))
+	}
+	lost := table.lostCall(wire.Origin{Epoch: "unheard", ID: 1}, 1)
+	if err := wire.DecodeFailure(lost.outcome); !fault.Is(err, fault.OutcomeUnknown) {
+		t.Errorf("after too many epochs: got %v", err)
 	}
 }

@@ -206,12 +206,19 @@ func (j *Job) startTimer() {
 func (j *Job) recordRunning() error {
 	unlock := j.lock()
 	var err error
+	listener := j.Client.Listener
 	if j.running > 0 {
-		if err = j.record(); err == nil && j.Client.Tasks != NeverTask {
+		err = j.record()
+		switch first := &j.first; {
+		case j.table.stopping && first.sent != nil && first.Claim == nil:
+			listener = nil // the stop ends this call, or just has, so its client is promised nothing
+		case err == nil && j.Client.Tasks != NeverTask:
 			j.setKind(Task)
 		}
+	} else {
+		listener = nil
 	}
-	listener, id := j.Client.Listener, j.id
+	id := j.id
 	unlock()
 	if err != nil || id == "" {
 		return err

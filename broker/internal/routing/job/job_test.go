@@ -403,3 +403,27 @@ func TestARowThatAReportShowsAsRunningOutlivesAStop(t *testing.T) {
 		check.Equal(t, "status", j.State().Status, Succeeded)
 	}
 }
+
+// failedCall is one that its link has failed, though its row has not heard of that yet.
+type failedCall struct{ fleet.SentCall }
+
+func (failedCall) Keep() (fleet.Claim, bool) { return fleet.Claim{}, false }
+
+type promiseCounter struct {
+	Listener
+	promises int
+}
+
+func (c *promiseCounter) Recorded() { c.promises++ }
+
+func TestACallThatAStopHasCutOffIsNotAnnouncedAsRecorded(t *testing.T) {
+	s := newSetup(t)
+	var listener promiseCounter
+	j := s.New(s.owner, Client{Tasks: TaskIfLong, Listener: &listener})
+	must.Do(j.Begin(Call{Tool: "t"}, func(error) {}))
+	must.Do(j.First().Sending(failedCall{}))
+	s.Drain()
+	must.Do(j.recordRunning())
+	check.Equal(t, "events that say so", listener.promises, 0)
+	check.Equal(t, "it is a task", j.IsTask(), false)
+}
