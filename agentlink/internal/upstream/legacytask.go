@@ -1,6 +1,7 @@
 package upstream
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"strings"
@@ -14,9 +15,11 @@ const taskRequest = `{"ttl":86400000}`
 
 // runLegacyTask calls a tool in the design of 2025-11-25, where the client asks for the task.
 func (s *session) runLegacyTask(ctx context.Context, call *interaction, r request) (mcp.Raw, error) {
-	t := s.newTask(call, r.client)
+	t, err := s.admitTask(ctx, call)
+	if err != nil {
+		return nil, err
+	}
 	defer t.close()
-	r.client.progressToken = t.entry
 	r.params.Set("task", mcp.Raw(taskRequest))
 	// The server's very next message may name the task.
 	r.answered = func(result mcp.Raw) { t.setID(mcp.AsObject(result).Object("task").Text("taskId")) }
@@ -30,6 +33,17 @@ func (s *session) runLegacyTask(ctx context.Context, call *interaction, r reques
 	}
 	t.started(state)
 	return t.followLegacy(ctx, state)
+}
+
+// admitTask waits while calls are held. Until then the call can be cancelled unsent, and does not keep a hung server
+// from being restarted.
+func (s *session) admitTask(ctx context.Context, call *interaction) (*task, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err := cmp.Or(s.awaitRelease(ctx), context.Cause(ctx)); err != nil {
+		return nil, err
+	}
+	return s.addTask(call, call.client), nil
 }
 
 // requestOutlastingCancel waits a while for the answer after ctx has ended: only a task's id can cancel it.
@@ -62,7 +76,9 @@ func (t *task) followLegacy(ctx context.Context, state taskState) (mcp.Raw, erro
 			raw, err = t.awaitResult(ctx, state)
 			_, overHTTP := errors.AsType[*statusError](err)
 			if err == nil || isRefusal(err) && !overHTTP {
-				t.ended.Store(true)
+				if err == nil { // an error may be that of the request, and leave the task running
+					t.ended.Store(true)
+				}
 				return withoutRelatedTask(raw), withStatusMessage(err, state)
 			}
 			if state.isFinal() { // until then, a proxy may cut the wait any number of times

@@ -63,8 +63,10 @@ func (s *session) followModernTask(ctx context.Context, c client, state taskStat
 	c.Capabilities = withTasks(c.Capabilities)
 	waiting := c // it has no interaction, since a modern server sends no requests
 	call := s.newInteraction(&c, true)
-	t := &modernTask{task: s.newTask(call, &waiting), asked: map[string]bool{}}
-	t.setID(state.id)
+	s.mu.Lock()
+	t := &modernTask{task: s.addTask(call, &waiting), asked: map[string]bool{}}
+	t.id = state.id
+	s.mu.Unlock()
 	call.takeAnswers = t.takeAnswers
 	t.started(state)
 	started := call.start(ctx, func(ctx context.Context) (mcp.Raw, error) {

@@ -160,11 +160,11 @@ func (s *session) request(ctx context.Context, r request) (mcp.Raw, error) {
 	return result, err
 }
 
-// register gives a request its id. A client's waits while calls are held.
+// register gives a request its id. A client's waits while calls are held, unless its task has been admitted.
 func (s *session) register(ctx context.Context, p *pending) (id int64, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if p.client != nil {
+	if p.client != nil && p.client.taskEntry == 0 {
 		if err := s.awaitRelease(ctx); err != nil {
 			return 0, err
 		}
@@ -244,8 +244,8 @@ func (s *session) withMeta(r request, id mcp.Raw) mcp.Object {
 		return r.params
 	}
 	meta := r.params.Object("_meta")
-	if c.progressToken != 0 {
-		id = strconv.AppendInt(nil, c.progressToken, 10)
+	if c.taskEntry != 0 { // progress goes on after the request's answer
+		id = strconv.AppendInt(nil, c.taskEntry, 10)
 	}
 	if c.wantsProgress {
 		meta.Set("progressToken", id)
@@ -317,8 +317,8 @@ func isRefusal(err error) bool {
 type client struct {
 	wire.Client
 	wantsProgress bool
-	// progressToken is the key of a pending entry that outlasts the request, or zero.
-	progressToken int64
+	// taskEntry is the key of the pending entry that stands for the client's task, or zero.
+	taskEntry int64
 	// mayAsk is set for the methods during which a server may ask its client something.
 	mayAsk bool
 	// notify is nil for a client that wants no notifications.

@@ -80,12 +80,10 @@ func (s taskState) errCancelled() error {
 var errNoTaskID = fault.New(fault.InvalidResult,
 	"The MCP server made the call a task, but did not name it. The call may still run there.")
 
-// newTask returns a task that has no id yet. Its caller counts as waiting on the server until close.
-func (s *session) newTask(call *interaction, waiting *client) *task {
+// addTask returns a task that has no id yet. Its caller counts as waiting on the server until close. It needs s.mu.
+func (s *session) addTask(call *interaction, waiting *client) *task {
 	t := &task{session: s, call: call, entry: s.lastID.Add(1), wake: make(chan struct{}, 1)}
-	waiting.notify = t.notify
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	waiting.notify, waiting.request, waiting.taskEntry = t.notify, t.entry, t.entry
 	s.served.add(waiting.Credential) // from now on, it could be given a message that names no request
 	s.pending[t.entry] = &pending{outcome: make(chan outcome, 1), client: waiting, task: t}
 	return t

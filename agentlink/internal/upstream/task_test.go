@@ -214,6 +214,44 @@ func TestATaskThatIsCancelledWhileItStartsDoesNotRunOn(t *testing.T) {
 	s.awaitCount(mcp.CancelTask, 1)
 }
 
+func TestATaskThatIsCancelledWhileCallsAreHeldNeverStarts(t *testing.T) {
+	t.Parallel()
+	s := attachTasksOverHTTP(t, true, nil)
+	session, _ := s.current()
+	session.holdCalls()
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	r := request{version: session.version, method: mcp.CallTool, client: &client{}}
+	_, err := session.callInteractive(ctx, r, true)
+	equal(t, "the error", errors.Is(err, context.Canceled), true)
+	session.releaseCalls()
+	session.calls.Wait()
+	equal(t, "calls", s.count(mcp.CallTool), 0)
+}
+
+func TestAHungServerIsRestartedThoughATaskWaitsForIt(t *testing.T) {
+	t.Parallel()
+	s := attach(t, withHabits("stops-at-cancel"))
+	before := s.mustCall("pid")
+	session, _ := s.current()
+	s.cancelACall()
+	session.tools.Store(&toolFacts{taskOnly: map[string]bool{"t": true}})
+	equal(t, "the same process answers", s.mustCall("pid") == before, false)
+}
+
+func TestATaskIsCancelledIfItsServerRefusesToBringItsQuestion(t *testing.T) {
+	t.Parallel()
+	s := attachTasksOverHTTP(t, true, func(w http.ResponseWriter, m mcp.Message) bool {
+		if m.Method == mcp.TaskResult {
+			w.Header().Set("Content-Type", "application/json")
+			fmt.Fprintf(w, "%s", mcp.Message{ID: m.ID, Error: mcp.Errorf(mcp.CodeInvalidParams, "Not yet.")}.JSON())
+		}
+		return m.Method == mcp.TaskResult
+	})
+	contains(t, s.round(taskCall("a", "confirm_delete", `{"filename":"f"}`), nil), "Not yet.")
+	equal(t, "cancels", s.count(mcp.CancelTask), 1)
+}
+
 // The server is shared, so only a task's id can tell whose a question is.
 func TestEachCredentialGetsTheQuestionsOfItsOwnTasks(t *testing.T) {
 	withEachTaskServer(t, func(t *testing.T, s taskServer) {
