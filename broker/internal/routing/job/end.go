@@ -58,10 +58,13 @@ func (r *Row) outlivesStop(err error) bool {
 	if err == nil || !j.table.stopping || !j.storage.onDisk() || j.Cancelled {
 		return false
 	}
-	if r.Rounds > 0 {
-		return r.Claim != nil && (errors.Is(err, errStopping) || errors.Is(err, fleet.ErrAway))
+	if r.Rounds == 0 {
+		return (j.Kind != "" || j.isFleet()) && !j.Call.Private
 	}
-	return (j.Kind != "" || j.isFleet()) && !j.Call.Private
+	// A round that found the link gone was not sent. The claim then shows that it never arrived, or brings back the
+	// question that it was to answer.
+	unsent := fault.Is(err, fault.NodeOffline)
+	return r.Claim != nil && (unsent || errors.Is(err, errStopping) || errors.Is(err, fleet.ErrAway))
 }
 
 // suspend needs table.mu.

@@ -427,3 +427,27 @@ func TestACallThatAStopHasCutOffIsNotAnnouncedAsRecorded(t *testing.T) {
 	check.Equal(t, "events that say so", listener.promises, 0)
 	check.Equal(t, "it is a task", j.IsTask(), false)
 }
+
+// keptCall is one that its node keeps.
+type keptCall struct{ released *bool }
+
+func (keptCall) Keep() (fleet.Claim, bool) { return fleet.Claim{Boot: "boot"}, true }
+
+func (keptCall) Wait(context.Context, fleet.Caller) (mcp.Raw, error) { return nil, fleet.ErrAway }
+
+func (c keptCall) Release() { *c.released = true }
+
+// The round may be the first, or the answer to a question that the node still keeps.
+func TestARoundThatFindsNoLinkDuringAStopIsLeftToTheNextProcess(t *testing.T) {
+	for _, stopping := range []bool{false, true} {
+		s := newSetup(t)
+		j, released := s.task(Call{Tool: "t"}), false
+		must.Do(j.First().Sending(keptCall{&released}))
+		if stopping {
+			s.Drain()
+		}
+		done, _ := j.First().End(nil, fault.New(fault.NodeOffline, "The node is offline."), false)
+		check.Equal(t, "it has ended", done, !stopping)
+		check.Equal(t, "its node may forget it", released, !stopping)
+	}
+}

@@ -68,9 +68,6 @@ func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller)
 	for err == nil && !c.send() {
 		err = c.awaitLink(ctx)
 	}
-	if fault.Is(err, fault.NodeOffline) && c.leftToNextProcess() {
-		err = fleet.ErrAway
-	}
 	if err != nil {
 		return nil, c.end(err)
 	}

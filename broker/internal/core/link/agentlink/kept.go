@@ -22,14 +22,6 @@ func (p *peer) Reclaim(claim fleet.Claim, credential string) fleet.SentCall {
 // reclaimed reports whether the call came from an earlier broker process, so that there is no frame to send again.
 func (c *call) reclaimed() bool { return c.claim.Epoch != c.peer.hub.epoch }
 
-// leftToNextProcess is for a call that was never sent. If it is recorded as sent, the next broker process claims it,
-// learns that it never arrived, and sends it.
-func (c *call) leftToNextProcess() bool {
-	c.peer.mu.Lock()
-	defer c.peer.mu.Unlock()
-	return c.kept && c.peer.hub.draining.Load()
-}
-
 // Keep implements fleet.SentCall.
 func (c *call) Keep() (fleet.Claim, bool) {
 	p := c.peer

@@ -3,7 +3,6 @@ package agentlink
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"testing"
 
 	node "github.com/nexusd/nexusd/agentlink"
@@ -23,7 +22,7 @@ func (write recorderFunc) Sending(sent fleet.SentCall) error {
 
 func (recorderFunc) Followed() bool { return false }
 
-func TestACallThatAStopFindsRecordedButUnsentIsLeftToTheNextProcess(t *testing.T) {
+func TestACallThatAStopFindsRecordedButUnsentCanBeClaimedByTheNextProcess(t *testing.T) {
 	b := newTestBroker(t, Handler.ServeLink)
 	b.startNode(wire.TransportTCP, func(context.Context, *node.Call) (json.RawMessage, error) {
 		return mcp.TextResult("ran"), nil
@@ -38,7 +37,7 @@ func TestACallThatAStopFindsRecordedButUnsentIsLeftToTheNextProcess(t *testing.T
 		b.current().Hub.Drain(b.current().Fleet.Nodes())
 		b.stop()
 	})})
-	if !errors.Is(err, fleet.ErrAway) {
+	if !fault.Is(err, fault.NodeOffline) {
 		t.Fatalf("the call ended with %v", err)
 	}
 	b.mu.Lock() // the node must not link before the claim
