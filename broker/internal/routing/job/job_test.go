@@ -156,7 +156,7 @@ func TestJobsGoWhenTheyAreOldOrTheirCredentialIs(t *testing.T) {
 	check.Equal(t, "fewer keys than two jobs had", s.keys() < perJob, true)
 }
 
-func TestOneCredentialsJobsNeverEvictAnothers(t *testing.T) {
+func TestACredentialWithinItsShareLosesNoJobToAnother(t *testing.T) {
 	s := newSetup(t)
 	large := mcp.TextResult(strings.Repeat("x", 100<<10))
 	greedy := s.token()
@@ -169,6 +169,22 @@ func TestOneCredentialsJobsNeverEvictAnothers(t *testing.T) {
 	check.Equal(t, "its own oldest is evicted", s.Find(greedy.ID, first), nil)
 	check.Equal(t, "the other's is kept", s.Find(s.owner.ID, other) != nil, true)
 	check.Equal(t, "bytes after a restart", s.sizes.Total(), held)
+}
+
+func TestOldResultsLeaveALaterCredentialAnEqualShare(t *testing.T) {
+	s := newSetup(t)
+	const credentials, results = 6, 40
+	var last *authn.Principal
+	for range credentials {
+		last = s.token()
+		for range results {
+			s.finished(last, mcp.TextResult(strings.Repeat("x", 30<<10)))
+		}
+	}
+	share := 2 * s.opts.MaxSize / (credentials + 1)
+	if held := s.sizes.Held(last.ID); held < share*3/4 || s.sizes.Total() > 2*s.opts.MaxSize {
+		t.Errorf("the last holds %d of %d bytes, and its share is %d", held, s.sizes.Total(), share)
+	}
 }
 
 // A record that says "not sent" would have the next process send the call again.

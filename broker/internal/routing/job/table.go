@@ -171,49 +171,6 @@ func (t *Table) resize(j *Job, more int64) {
 	}
 }
 
-// checkResult says why a job cannot keep a further result. It needs t.mu.
-func (t *Table) checkResult(j *Job, size int64) *fault.Error {
-	// A fleet call's report holds each row twice, once as escaped text.
-	if limit := t.opts.MaxResult / 4; j.isFleet() && j.resultSize+size > limit {
-		return fault.New(fault.ResultTooLarge, "The call ran, but its result does not fit: "+
-			"those of one fleet call may have %d bytes together. Call the tool by itself.", limit)
-	}
-	if size > 0 && !t.evictFor(j.Owner, 0, size) {
-		return fault.New(fault.ResultTooLarge,
-			"The call ran, but its result does not fit beside those of this credential's other running calls.")
-	}
-	return nil
-}
-
-// evictFor forgets the credential's own ended jobs, and no other's, until it may have this much more. It forgets none
-// if that would not do. It needs t.mu.
-func (t *Table) evictFor(owner string, count, size int64) bool {
-	fitsWithout := func(freedCount, freedSize int64) bool {
-		return (count == 0 || t.counts.AllowsAfter(maxJobs, owner, freedCount, count)) &&
-			t.sizes.AllowsAfter(t.opts.MaxSize, owner, freedSize, size)
-	}
-	if fitsWithout(0, 0) {
-		return true
-	}
-	var victims []*Job
-	var freed int64
-	for _, listed := range []bool{false, true} { // what was delivered goes first
-		for _, j := range t.byOwner[owner] {
-			if j.running > 0 || j.listed() != listed {
-				continue
-			}
-			victims, freed = append(victims, j), freed+j.size
-			if fitsWithout(int64(len(victims)), freed) {
-				for _, victim := range victims {
-					t.forget(victim)
-				}
-				return true
-			}
-		}
-	}
-	return false
-}
-
 // listed reports whether the job is more than a stream that might be resumed. It needs t.mu.
 func (j *Job) listed() bool { return j.storage.recorded && !j.Delivered }
 
