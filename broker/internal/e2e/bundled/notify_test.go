@@ -1,6 +1,7 @@
 package bundled
 
 import (
+	"context"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -120,6 +121,27 @@ func TestTheOwnerHearsOfAWaitingCall(t *testing.T) {
 	id := must.Decode[struct{ Data struct{ Events []listed } }](waiting.Body).Data.Events[0].Details.ID
 	d.Sh("nexusd approval allow " + id)
 	check.Receive(t, done).Text(t)
+}
+
+func TestARequestWhoseClientHasLeftIsNotReportedAsEnded(t *testing.T) {
+	t.Parallel()
+	d := testbed.NewDaemon(t)
+	hook, _ := addWebhook(d, "ops")
+	d.NewAgentDock("dock", "").Connect()
+	check.Eventually(t, "its link", func() bool { return d.Call("echo", `{"node_id":"dock"}`).Succeeded() })
+	ctx, leave := context.WithCancel(t.Context())
+	defer leave()
+	careful := d.WithToken(d.NewToken("careful --approve"))
+	go careful.DoContext(ctx, http.MethodPost, "/mcp", testbed.ToolCall("1", "task_manage", `{"node_id":"dock"}`))
+	hook.Await("approval.waiting")
+	leave()
+	check.Eventually(t, "the call's end", func() bool {
+		return strings.Contains(careful.Call("fleet_result", "{}").Text(t), `"status":"error"`)
+	})
+
+	d.Call("fleet_call", `{"tool":"echo","wait_seconds":0}`).Text(t)
+	check.Contains(t, hook.Await("job.finished").Body, `"tool":"echo"`)
+	check.Equal(t, "notices of that end", len(hook.Notices("NOT_APPROVED")), 0)
 }
 
 func TestTheOwnerHearsOnceOfEachConditionOfTheFleet(t *testing.T) {

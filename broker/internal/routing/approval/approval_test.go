@@ -16,6 +16,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/event"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
@@ -216,6 +217,41 @@ func TestADecisionIsKeptIfTheClientLeavesOrReturnsWhileItIsWritten(t *testing.T)
 		f.allowFirst()
 		check.Equal(t, "the call that returned", <-outcome, nil)
 		check.Equal(t, "its twin", fault.CodeOf(<-second), fault.NotApproved)
+	})
+}
+
+// announced is an event.Sink that keeps the ids of the requests.
+type announced []string
+
+func (*announced) Wants(string) bool { return true }
+
+func (a *announced) Accept(events []event.Event) {
+	for _, e := range events {
+		*a = append(*a, e.Details["id"])
+	}
+}
+
+func TestEachListedRequestIsAnnouncedOnce(t *testing.T) {
+	run(t, func(t *testing.T, f fixture) {
+		var got announced
+		f.Events = event.NewBus(zerolog.Nop())
+		f.Events.Connect(&got)
+		waiting, left := f.call("a", 0), f.call("a", 1)
+		ctx, leave := context.WithCancel(t.Context())
+		outcome := f.hold(ctx, waiting, Waiter{})
+		leave()
+		<-outcome
+		f.leave(left)
+		f.leave(left)
+		f.hold(t.Context(), waiting, Waiter{})
+		f.hold(t.Context(), left, Waiter{})
+		list := f.List()
+
+		must.Get(f.AllowTool(f.owner, list[0].ID))
+		check.Equal(t, "a call that an allowance covers", f.Hold(t.Context(), waiting, Waiter{}), nil)
+		f.leave(left)
+		f.Events.Flush()
+		check.Equal(t, "announced", fmt.Sprint(got), fmt.Sprint([]string{list[0].ID, list[1].ID}))
 	})
 }
 

@@ -150,8 +150,13 @@ func (q *Queue) admit(r *request) {
 		q.requests[at] = r
 	default:
 		q.requests = append(q.requests, r)
-		q.Events.Publish(event.ApprovalWaiting(event.Call{ID: r.ID, Credential: r.Who, Tool: r.Tool, Node: r.Node}))
+		q.announce(r)
 	}
+}
+
+// announce is for a request that is new to the list. A call that takes it over later is no news.
+func (q *Queue) announce(r *request) {
+	q.Events.Publish(event.ApprovalWaiting(event.Call{ID: r.ID, Credential: r.Who, Tool: r.Tool, Node: r.Node}))
 }
 
 // addLeft lists a request whose client has left already.
@@ -162,7 +167,9 @@ func (q *Queue) addLeft(r *request) error {
 		return ErrClosed
 	}
 	q.requests = append(q.requests, r)
-	q.mark(r)
+	if q.mark(r); slices.Contains(q.requests, r) {
+		q.announce(r)
+	}
 	return nil
 }
 

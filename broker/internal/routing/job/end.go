@@ -139,6 +139,9 @@ func (j *Job) end(rows []*Row, result mcp.Object, err error) {
 	t.mu.Unlock()
 	if unattended {
 		s := j.State()
+		if s.Kind == "" && s.Failure == fault.NotApproved && s.Counts[Succeeded] == 0 {
+			return // nothing ran, and the owner can still allow the request
+		}
 		call := event.Call{ID: s.Handle, Credential: s.Who, Tool: s.Tool, Node: s.Node}
 		t.opts.Events.Publish(event.JobFinished(call, string(s.Failure)))
 	}

@@ -283,6 +283,16 @@ func (s *setup) task(call Call) *Job {
 	return j
 }
 
+func TestTheParamsThatWereSetAreStoredBeforeTheCallIsSent(t *testing.T) {
+	s := newSetup(t)
+	j := s.task(Call{Tool: "t", Input: Input{Extra: mcp.Raw(`{"_meta":"unseen"}`)}})
+	j.First().SetExtra(mcp.Raw(`{"_meta":"shown"}`))
+	must.Do(j.First().Sending(nil))
+	next := Open(s.opts)
+	defer next.Close()
+	check.Equal(t, "what a later process loads", string(must.Get(next.load())[0].Call.Extra), `{"_meta":"shown"}`)
+}
+
 func TestWaitReportsProgressOnlyWhenARowEnds(t *testing.T) {
 	s := newSetup(t)
 	next := make(chan struct{})
