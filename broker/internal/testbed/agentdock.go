@@ -25,8 +25,6 @@ import (
 
 // AgentDock is a mock AgentDock node, built from its wire protocol alone and with its WebSocket library. Wherever the
 // real one would hang up, so does this one, and it also fails the test.
-// AgentDock is a mock AgentDock node, built from its wire protocol alone and with its WebSocket library. Wherever the
-// real one would hang up, so does this one, and it also fails the test.
 type AgentDock struct {
 	Client // with its device token
 	ID     string
@@ -34,6 +32,8 @@ type AgentDock struct {
 	// Operations answer what is not built in. A dockError becomes a tool.error.
 	Operations map[string]func(ctx context.Context, arguments string) any
 	Tools      map[string]func(ctx context.Context, arguments string) any
+	// Descriptions has those of the tools that have one.
+	Descriptions map[string]string
 	// CancelDelay is how long a call runs before a cancel can reach it.
 	CancelDelay time.Duration
 
@@ -227,6 +227,9 @@ func (ad *AgentDock) Dial() (*AgentDockLink, error) {
 			"annotations": map[string]bool{"readOnlyHint": name == "echo"},
 		}
 		tools = append(tools, tool)
+		if description := ad.Descriptions[name]; description != "" {
+			tool["description"] = description
+		}
 		if name == "task_manage" {
 			tool["_meta"] = map[string]any{"ui": map[string]string{"resourceUri": TaskViewURI}}
 		}

@@ -77,7 +77,7 @@ func TestTheRecordsOfFormat1KeepTheirOrderAndAreProtected(t *testing.T) {
 	}))
 	must.Do(db.Close())
 	listed := func() []audit.Record { return must.Decode[[]audit.Record](d.Sh("nexusd audit --json --limit 10000")) }
-	d.serveEmbeddings()
+	d.serveMocks()
 	d.StartBroker()
 	check.Equal(t, "after the migration", must.Encode(listed()[:len(stored)]), must.Encode(stored))
 

@@ -33,7 +33,7 @@ func namesIn(dir string) (names []string) {
 func TestEverythingWorksAfterARestoreOfARunningBrokersBackup(t *testing.T) {
 	t.Parallel()
 	d := unpackArchive(t, 1)
-	d.serveEmbeddings()
+	d.serveMocks()
 	d.StartBroker()
 	d.Sh("mkdir out")
 	check.Contains(t, d.Sh(withPassphrase+"nexusd backup out/b"), "Backed up")

@@ -23,7 +23,9 @@ import (
 )
 
 // firstFormat has the first format of each entry of recordKinds that format 1 lacks.
-var firstFormat = map[string]int{"receipts of imports": 2, "deleted sessions": 2, "curated tools": 2}
+var firstFormat = map[string]int{
+	"receipts of imports": 2, "deleted sessions": 2, "curated tools": 2, "jobs": 2, "notices": 2,
+}
 
 // recordKinds has every kind of record: how a broker is made to store it, and how a later one proves that it still
 // works. The steps run in this order. What make learns, such as a secret, reaches use through archivedBroker.secrets.
@@ -106,6 +108,8 @@ var recordKinds = []struct {
 	}},
 	{"receipts of imports", makeReceipts, useReceipts},
 	{"live agents", makeLive, useLive},
+	{"jobs", makeJobs, useJobs},
+	{"notices", makeNotices, useNotices},
 	{"an installed plugin", makePlugin, usePlugin}, // last, since it leaves the broker in a migration
 }
 

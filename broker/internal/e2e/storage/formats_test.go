@@ -18,15 +18,19 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/rs/zerolog"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
+	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 )
 
 var writeArchiveFlag = flag.Bool("write-kept-data", false, "write the present format's archive, if there is none")
@@ -37,6 +41,8 @@ func archivePath(format int) string { return fmt.Sprintf("testdata/format-%d.tar
 const (
 	// embeddingsAddress is in the stored settings. It is fixed, since another endpoint voids the vectors.
 	embeddingsAddress = "127.0.0.1:18793"
+	// receiverAddress is that of the stored webhook.
+	receiverAddress = "127.0.0.1:18794"
 )
 
 // archivedBroker is a broker on the data directory that is committed, or that is being made.
@@ -45,6 +51,7 @@ type archivedBroker struct {
 	format     int
 	secrets    map[string]string
 	embeddings *mock.Embeddings
+	receiver   *mock.Receiver
 }
 
 func newArchivedBroker(t *testing.T) *archivedBroker {
@@ -64,14 +71,18 @@ func unpackArchive(t *testing.T, format int) *archivedBroker {
 	return d
 }
 
-// serveEmbeddings comes before the broker, which would call whatever else has that port.
-func (d *archivedBroker) serveEmbeddings() {
-	var listener net.Listener
-	check.Eventually(d.T, "the port of "+embeddingsAddress, func() bool {
-		listener, _ = net.Listen("tcp", embeddingsAddress) // another test may have it for a while
+// serveMocks comes before the broker, which would call whatever else has their ports.
+func (d *archivedBroker) serveMocks() {
+	d.embeddings = mock.ServeEmbeddings(d.T, d.listen(embeddingsAddress))
+	d.receiver = mock.ServeReceiver(d.T, d.listen(receiverAddress))
+}
+
+func (d *archivedBroker) listen(address string) (listener net.Listener) {
+	check.Eventually(d.T, "the port of "+address, func() bool {
+		listener, _ = net.Listen("tcp", address) // another test may have it for a while
 		return listener != nil
 	})
-	d.embeddings = mock.ServeEmbeddings(d.T, listener)
+	return listener
 }
 
 func (d *archivedBroker) useEveryRecord() {
@@ -104,6 +115,9 @@ func TestTheNewestArchiveHasEveryKindOfKey(t *testing.T) {
 				archivePath(store.Format()), kind, kinds[kind])
 		}
 	}
+	for _, kind := range []string{`^job/.+/\d+$`, `^job/.+\.results$`, "^job/.+/input$"} { // which the search misses
+		check.Equal(t, "a key like "+kind, slices.ContainsFunc(keys, regexp.MustCompile(kind).MatchString), true)
+	}
 	for _, kind := range []string{
 		"^node/", "^token/", "^owner", "^plugin-data/[^/]+/undo/", "^plugin-data/vector/data/([^/]+)?/item/",
 	} {
@@ -117,7 +131,7 @@ func writeArchive(t *testing.T) {
 		t.Fatalf("%s exists. Delete it first, but only if its format has never been released.", archive)
 	}
 	d := newArchivedBroker(t)
-	d.serveEmbeddings()
+	d.serveMocks()
 	d.StartBroker()
 	d.Token = d.NewToken("everything")
 	d.secrets["token"] = d.Token
@@ -137,10 +151,25 @@ func writeArchive(t *testing.T) {
 func postpone(dataDir string) {
 	db := must.Get(badger.Open(dataDir, zerolog.Nop()))
 	year := regexp.MustCompile(`"20(\d\d-\d\d-\d\dT)`)
+	inJSON := func(_ string, value []byte) []byte { return year.ReplaceAll(value, []byte(`"21$1`)) }
+	jobs := db.Keyring().Sealer("jobs")
+	changes := map[string]func(key string, value []byte) []byte{
+		"owner": inJSON, "grant/": inJSON, "client/": inJSON, "pairing/": inJSON,
+		"plugin-data/notify/data/notice/": inJSON,
+		job.KeyPrefix: func(key string, sealed []byte) []byte {
+			return jobs.Seal(inJSON(key, must.Get(jobs.Open(sealed, key))), key)
+		},
+		"plugin-data/notify/event/": func(_ string, value []byte) []byte {
+			var e pb.Event
+			must.Do(proto.Unmarshal(value, &e))
+			e.UnixMillis = time.UnixMilli(e.GetUnixMillis()).AddDate(100, 0, 0).UnixMilli()
+			return must.Get(proto.Marshal(&e))
+		},
+	}
 	must.Do(db.Update(context.Background(), func(tx store.Tx) error {
-		for _, prefix := range []string{"owner", "grant/", "client/", "pairing/"} {
+		for prefix, change := range changes {
 			must.Do(tx.ScanKeys(prefix, "", store.Ascending, func(key string) (bool, error) {
-				return true, tx.Set(key, year.ReplaceAll(must.Get(tx.Get(key)), []byte(`"21$1`)))
+				return true, tx.Set(key, change(key, must.Get(tx.Get(key))))
 			}))
 		}
 		return nil
@@ -215,10 +244,10 @@ func keyKindsInTheSource() map[string]string {
 func TestTheArchiveOfEveryFormatOpensWhole(t *testing.T) {
 	t.Parallel()
 	for format := 1; format <= store.Format(); format++ {
-		// in turn, since they share the port of embeddingsAddress
+		// in turn, since they share the mocks' ports
 		t.Run(fmt.Sprint("format ", format), func(t *testing.T) {
 			d := unpackArchive(t, format)
-			d.serveEmbeddings()
+			d.serveMocks()
 			d.StartBroker()
 			d.useEveryRecord()
 			restore := `cd "$NEXUS_DATA_DIR" && ` +

@@ -2,6 +2,7 @@ package mock
 
 import (
 	"io"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"slices"
@@ -11,6 +12,7 @@ import (
 	"testing"
 
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
 // Receiver takes the notices of the notify plugin.
@@ -33,20 +35,28 @@ type Notice struct {
 
 // NewReceiver returns one that stops with the test.
 func NewReceiver(t *testing.T) *Receiver {
+	return ServeReceiver(t, must.Get(net.Listen("tcp", "127.0.0.1:0")))
+}
+
+// ServeReceiver is NewReceiver on a given listener.
+func ServeReceiver(t *testing.T, listener net.Listener) *Receiver {
 	r := &Receiver{t: t}
-	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
-		body, err := io.ReadAll(request.Body)
-		taken := err == nil && !r.Down.Load()
-		if !taken {
-			w.WriteHeader(http.StatusServiceUnavailable)
-		}
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		r.notices = append(r.notices, Notice{request.Header, string(body), taken})
-	}))
+	server := &httptest.Server{Listener: listener, Config: &http.Server{Handler: http.HandlerFunc(r.take)}}
+	server.Start()
 	t.Cleanup(server.Close)
 	r.URL = server.URL
 	return r
+}
+
+func (r *Receiver) take(w http.ResponseWriter, request *http.Request) {
+	body, err := io.ReadAll(request.Body)
+	taken := err == nil && !r.Down.Load()
+	if !taken {
+		w.WriteHeader(http.StatusServiceUnavailable)
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.notices = append(r.notices, Notice{request.Header, string(body), taken})
 }
 
 // Notices returns the requests whose bodies have text.
