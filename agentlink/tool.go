@@ -258,7 +258,8 @@ func publishFile(ctx context.Context, call *Call, item *share.Item, args shareAr
 		Name: item.SnapshotName(), Archive: item.Info.IsDir(), Credential: call.credential,
 		Retention: time.Duration(args.Retention) * time.Second,
 		Write: func(w io.Writer) (err error) {
-			result.HiddenLeftOut, err = item.WriteSnapshot(w)
+			result.LeftOut, err = item.WriteSnapshot(w)
+			result.HiddenLeftOut, result.LeftOut.Hidden = result.LeftOut.Hidden, 0
 			return err
 		},
 	}

@@ -3,6 +3,7 @@
 package disk
 
 import (
+	"errors"
 	"io/fs"
 	"os"
 	"syscall"
@@ -28,8 +29,8 @@ func hasOneName(file *os.File) bool {
 	return unix.Fstat(int(file.Fd()), &stat) == nil && stat.Nlink <= 1
 }
 
-// KeepOwner gives a file the owner and group of the one that it replaces, as far as this user may.
-func KeepOwner(file *os.File, old fs.FileInfo) {
+// keepOwner gives a file the owner and group of the one that it replaces, as far as this user may.
+func keepOwner(file *os.File, old fs.FileInfo) {
 	if stat, ok := old.Sys().(*syscall.Stat_t); ok && file.Chown(int(stat.Uid), int(stat.Gid)) != nil {
 		_ = file.Chown(-1, int(stat.Gid))
 	}
@@ -42,3 +43,8 @@ func Move(_ *os.Root, from, to *os.File, name string) error {
 
 // CheckWritable says why this process cannot make files in dir.
 func CheckWritable(dir string) error { return unix.Access(dir, unix.W_OK|unix.X_OK) }
+
+// TryLock reserves a file until it is closed, and reports false if another has. Some drives have no locks.
+func TryLock(file *os.File) bool {
+	return !errors.Is(unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB), unix.EWOULDBLOCK)
+}

@@ -2,6 +2,7 @@ package disk
 
 import (
 	"cmp"
+	"errors"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -29,8 +30,8 @@ func hasOneName(file *os.File) bool {
 	return windows.GetFileInformationByHandle(windows.Handle(file.Fd()), &info) == nil && info.NumberOfLinks <= 1
 }
 
-// KeepOwner does nothing here, where a new file inherits its folder's rights.
-func KeepOwner(*os.File, fs.FileInfo) {}
+// keepOwner does nothing here, where a new file inherits its folder's rights.
+func keepOwner(*os.File, fs.FileInfo) {}
 
 // Move renames an entry from one open folder into another. Both were opened through the root.
 func Move(root *os.Root, from, to *os.File, name string) error {
@@ -44,3 +45,10 @@ func Move(root *os.Root, from, to *os.File, name string) error {
 
 // CheckWritable finds nothing here, where only a write would tell.
 func CheckWritable(string) error { return nil }
+
+// TryLock reserves a file until it is closed, and reports false if another has. Some drives have no locks.
+func TryLock(file *os.File) bool {
+	const flags = windows.LOCKFILE_EXCLUSIVE_LOCK | windows.LOCKFILE_FAIL_IMMEDIATELY
+	err := windows.LockFileEx(windows.Handle(file.Fd()), flags, 0, 1, 0, &windows.Overlapped{})
+	return !errors.Is(err, windows.ERROR_LOCK_VIOLATION)
+}

@@ -2,6 +2,7 @@ package disk
 
 import (
 	"cmp"
+	"errors"
 	"io/fs"
 	"os"
 	"runtime"
@@ -39,6 +40,62 @@ func reopen(dir *os.Root, name string, info fs.FileInfo) *os.File {
 	return file
 }
 
+// StagingName is the name of the folder, beside a part, in which its archive is unpacked.
+func StagingName(part string) string { return part + "-staging" }
+
+// RemovePart removes a part and its staging folder. It is no error if there is none.
+func RemovePart(dir *os.Root, name string) error {
+	return cmp.Or(dir.RemoveAll(StagingName(name)), dir.RemoveAll(name))
+}
+
+// Attributes are what a file keeps besides its content.
+type Attributes struct {
+	// Modified is now, if it is zero.
+	Modified time.Time
+	// Mode defaults to that of the file that is replaced, and then to that of any new file.
+	Mode *fs.FileMode
+}
+
+// Target is the file that a part becomes, in the same folder.
+type Target struct {
+	Attributes
+	Name string
+	// Old is the file that has the name now, if there is one.
+	Old       fs.FileInfo
+	Overwrite bool
+}
+
+// CommitPart closes a part that has been flushed, and renames it. Without Overwrite it may fail with fs.ErrExist.
+func CommitPart(dir *os.Root, name string, part *os.File, target Target) error {
+	written, err := part.Stat()
+	if err != nil {
+		return err
+	}
+	if named, err := dir.Lstat(name); err != nil || !os.SameFile(named, written) {
+		return errors.New("the bytes that had arrived were removed; start again")
+	}
+	if target.Old != nil {
+		keepOwner(part, target.Old)
+	}
+	switch {
+	case target.Mode != nil:
+		SetMode(part, *target.Mode)
+	case target.Old != nil:
+		SetMode(part, target.Old.Mode())
+	default:
+		SetMode(part, newFileMode(dir, StagingName(name)))
+	}
+	if err := part.Close(); err != nil {
+		return err
+	}
+	SetModified(dir, name, target.Modified)
+	defer SyncFolder(dir)
+	if target.Overwrite {
+		return dir.Rename(name, target.Name)
+	}
+	return renameNoReplace(dir, name, target.Name)
+}
+
 // SetMode may fail, as on a FAT memory stick, and then leaves the file private.
 func SetMode(file *os.File, mode fs.FileMode) {
 	if runtime.GOOS != "windows" { // where all that it could do is keep the file from being replaced
@@ -54,8 +111,8 @@ func SetModified(dir *os.Root, name string, modified time.Time) {
 	_ = dir.Chtimes(name, time.Time{}, modified)
 }
 
-// RenameNoReplace fails with fs.ErrExist if the new name is taken.
-func RenameNoReplace(dir *os.Root, from, to string) error {
+// renameNoReplace fails with fs.ErrExist if the new name is taken.
+func renameNoReplace(dir *os.Root, from, to string) error {
 	if dir.Link(from, to) == nil {
 		return dir.Remove(from)
 	}
@@ -78,9 +135,9 @@ func SyncFolder(dir *os.Root) {
 	}
 }
 
-// NewFileMode returns the permissions that a new file gets in dir. The umask cannot be read without
+// newFileMode returns the permissions that a new file gets in dir. The umask cannot be read without
 // changing it for every thread, so this makes a file of that name for a moment.
-func NewFileMode(dir *os.Root, name string) fs.FileMode {
+func newFileMode(dir *os.Root, name string) fs.FileMode {
 	probe, err := dir.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
 	if err != nil {
 		return 0o600

@@ -42,15 +42,15 @@ type archiveWriter struct {
 	leftOut LeftOut
 }
 
-// WriteSnapshot writes a file as it is, and a folder as a .tar.gz. A hidden folder that it leaves out counts as one.
-func (it *Item) WriteSnapshot(w io.Writer) (hiddenLeftOut int, err error) {
+// WriteSnapshot writes a file as it is, and a folder as a .tar.gz.
+func (it *Item) WriteSnapshot(w io.Writer) (LeftOut, error) {
 	if !it.Info.IsDir() {
-		return 0, it.copyTo(w)
+		return LeftOut{}, it.copyTo(w)
 	}
 	compressed, _ := gzip.NewWriterLevel(w, gzip.BestSpeed) // it fails only for an invalid level
 	archive := &archiveWriter{Writer: tar.NewWriter(compressed)}
-	err = cmp.Or(it.archive(archive, it.baseName()), archive.Close(), compressed.Close())
-	return archive.leftOut.Hidden, err
+	err := cmp.Or(it.archive(archive, it.baseName()), archive.Close(), compressed.Close())
+	return archive.leftOut, err
 }
 
 // WriteTar writes a folder as a plain tar, for Part.Unpack on another node.

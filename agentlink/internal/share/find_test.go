@@ -108,6 +108,16 @@ func TestFindReadsTextAsPeopleSaveIt(t *testing.T) {
 	}
 }
 
+func TestFindSkipsUTF16ThatItCouldNotResumeInTime(t *testing.T) {
+	s := newSite(t)
+	s.put(map[string]string{"ro/huge": "\xff\xfea\x00"})
+	check(t, os.Truncate(s.at("ro/huge"), maxUTF16+2))
+	found, err := s.Find(t.Context(), Query{Path: "huge", Contains: "a", Limit: 1})
+	if err != nil || found.Binary != 1 {
+		t.Error(found, err)
+	}
+}
+
 func TestFindInHugeLines(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)

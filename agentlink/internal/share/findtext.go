@@ -19,6 +19,8 @@ const (
 	sniffSize = 8 << 10
 	// contextSize is about how many bytes of a long line are shown on each side of a match.
 	contextSize = 120
+	// maxUTF16 bounds the work before a page's first look at the clock, since UTF-16 is decoded from its start.
+	maxUTF16 = 256 << 20
 )
 
 var errBinary = errors.New("it is not text")
@@ -53,6 +55,9 @@ func openText(file io.ReaderAt, size, offset int64) (io.Reader, error) {
 	switch {
 	case bytes.HasPrefix(head, []byte("\xff\xfe\x00\x00")): // UTF-32
 	case bytes.HasPrefix(head, []byte("\xff\xfe")) || bytes.HasPrefix(head, []byte("\xfe\xff")):
+		if size > maxUTF16 {
+			return nil, errBinary
+		}
 		decoder := textunicode.UTF16(textunicode.LittleEndian, textunicode.ExpectBOM).NewDecoder()
 		text := decoder.Reader(io.NewSectionReader(file, 0, size))
 		_, err := io.CopyN(io.Discard, text, offset)

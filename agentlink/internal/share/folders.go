@@ -9,7 +9,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 
 	"github.com/nexusd/nexusd/internal/home"
 )
@@ -93,7 +92,8 @@ type Share struct {
 // Shares lists the shared folders, each once.
 func (f *Folders) Shares() (shares []Share) {
 	for _, folder := range f.folders {
-		if share := (Share{folder.given, f.writableAt(folder.info, false)}); !slices.Contains(shares, share) {
+		share := Share{folder.given, f.writableAt(folder.info, folder.real, false)}
+		if !slices.Contains(shares, share) {
 			shares = append(shares, share)
 		}
 	}
@@ -113,10 +113,10 @@ func (f *Folders) writablePaths() (paths []string) {
 }
 
 // writableAt reports whether a folder can be written: as its parent, unless it is a share itself.
-// That is told by identity, since another letter case would hide a read-only share inside a writable one.
-func (f *Folders) writableAt(dir fs.FileInfo, parent bool) bool {
+// That is told by identity, which letter case cannot disguise, and by path, since a share may have been made anew.
+func (f *Folders) writableAt(dir fs.FileInfo, resolved string, parent bool) bool {
 	for _, folder := range slices.Backward(f.folders) { // the writable ones are last
-		if os.SameFile(folder.info, dir) {
+		if os.SameFile(folder.info, dir) || folder.real == resolved {
 			return folder.writable
 		}
 	}
@@ -176,9 +176,31 @@ func (p privateSet) covers(path string) bool {
 	}
 }
 
-// Open opens path, which is absolute or relative to the first share.
+// Open opens a path. A relative one starts at the first share, or at the first writable one, where it would have
+// been written. It is refused if it fits both, so that nobody writes one file and reads back another.
 func (f *Folders) Open(path string) (*Item, error) {
-	path, err := absolute(path, f.folders[0].given)
+	first, writable := f.folders[0].given, f.writablePaths()
+	item, err := f.openFrom(first, path)
+	if len(writable) == 0 || writable[0] == first || filepath.Clean(path) == "." || filepath.IsAbs(home.Expand(path)) {
+		return item, err
+	}
+	written, writtenErr := f.openFrom(writable[0], path)
+	switch {
+	case writtenErr != nil:
+		return item, err
+	case err != nil:
+		return written, nil
+	}
+	defer written.Close()
+	if os.SameFile(item.Info, written.Info) {
+		return item, nil
+	}
+	item.Close()
+	return nil, fmt.Errorf("%s could be %s or %s; give the absolute path", path, item.Path, written.Path)
+}
+
+func (f *Folders) openFrom(base, path string) (*Item, error) {
+	path, err := absolute(path, base)
 	if err != nil {
 		return nil, err
 	}
@@ -271,130 +293,4 @@ func withoutPath(err error) error {
 		err = linkErr.Err
 	}
 	return home.ExplainDenial(err)
-}
-
-// maxReplacements bounds the tries at a name that keeps getting another file while it is opened.
-const maxReplacements = 8
-
-var errReplaced = errors.New("it was replaced while it was opened; try again")
-
-// Item is an open file or folder of a share.
-type Item struct {
-	// Path is absolute, and spelt as it was asked for.
-	Path string
-	Info fs.FileInfo
-
-	file     *os.File // of a file
-	dir      *os.Root // of a folder
-	resolved string   // Path without links
-	folders  *Folders
-	private  privateSet
-	writable bool // of a folder
-}
-
-// Close releases the item.
-func (it *Item) Close() {
-	if it.dir != nil {
-		_ = it.dir.Close()
-	} else {
-		_ = it.file.Close()
-	}
-}
-
-// openBeneath opens name one step at a time and follows no link, so that what it
-// checks at each step is what it opens, whatever changes meanwhile.
-func (f *Folders) openBeneath(share *folder, name string) (*Item, error) {
-	item := &Item{resolved: share.real, folders: f, private: f.privateFiles()}
-	if err := item.openIn(share.root, ".", true); err != nil {
-		return nil, err
-	}
-	item.writable = f.writableAt(item.Info, false)
-	for _, step := range split(name) {
-		parent := item
-		info, err := parent.lookupRequested(step)
-		if err == nil {
-			item, err = parent.openChild(step, info)
-		}
-		parent.Close()
-		if err != nil {
-			return nil, err
-		}
-	}
-	return item, nil
-}
-
-// lookup describes an entry of a folder, if it is shared.
-func (it *Item) lookup(name string) (fs.FileInfo, error) {
-	if it.dir == nil {
-		return nil, syscall.ENOTDIR
-	}
-	if it.folders.hidesName(name) {
-		return nil, errHidden
-	}
-	if isPart(name) {
-		return nil, fs.ErrNotExist
-	}
-	info, err := it.dir.Lstat(name)
-	switch {
-	case err != nil:
-		return nil, err
-	case !it.folders.shareHidden && hasHiddenAttribute(info):
-		return nil, errHiddenOrMissing
-	case it.private.has(info):
-		return nil, errPrivate
-	}
-	return info, nil
-}
-
-// openChild opens the very entry that lookup described.
-func (it *Item) openChild(name string, info fs.FileInfo) (*Item, error) {
-	for range maxReplacements {
-		// Opening a device can act on it.
-		if !info.Mode().IsRegular() && !info.IsDir() {
-			return nil, errSpecial
-		}
-		child := &Item{resolved: filepath.Join(it.resolved, name), folders: it.folders, private: it.private}
-		openErr := child.openIn(it.dir, name, info.IsDir())
-		if openErr == nil {
-			if isSame(info, child.Info) {
-				child.writable = info.IsDir() && it.folders.writableAt(child.Info, it.writable)
-				return child, nil
-			}
-			child.Close()
-		}
-		// Saving a file often replaces it.
-		now, err := it.lookupRequested(name)
-		if err != nil {
-			return nil, err
-		}
-		if openErr != nil && isSame(info, now) {
-			return nil, openErr
-		}
-		info = now
-	}
-	return nil, errReplaced
-}
-
-func isSame(a, b fs.FileInfo) bool { return os.SameFile(a, b) && a.Mode().Type() == b.Mode().Type() }
-
-// openIn does not block on a named pipe that has replaced the item:
-// a file is opened with O_NONBLOCK, and "/." opens only a folder.
-func (it *Item) openIn(parent *os.Root, name string, isDir bool) (err error) {
-	if isDir {
-		it.dir, err = parent.OpenRoot(name + "/.")
-	} else {
-		it.file, err = parent.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
-	}
-	if err != nil {
-		return err
-	}
-	if isDir {
-		it.Info, err = it.dir.Stat(".")
-	} else {
-		it.Info, err = it.file.Stat()
-	}
-	if err != nil {
-		it.Close()
-	}
-	return err
 }

@@ -92,7 +92,7 @@ func archiveOf(folders *Folders, path string) (entries []string, hidden int, err
 	}
 	defer item.Close()
 	var snapshot bytes.Buffer
-	hidden, err = item.WriteSnapshot(&snapshot)
+	leftOut, err := item.WriteSnapshot(&snapshot)
 	unpacked, unpackErr := gzip.NewReader(&snapshot)
 	if unpackErr != nil {
 		return nil, 0, unpackErr
@@ -102,7 +102,7 @@ func archiveOf(folders *Folders, path string) (entries []string, hidden int, err
 		content, _ := io.ReadAll(archive) // the caller checks it
 		entries = append(entries, header.Name+string(content))
 	}
-	return entries, hidden, err
+	return entries, leftOut.Hidden, err
 }
 
 func TestListingsAndArchivesLeaveOutWhatIsHidden(t *testing.T) {

@@ -9,7 +9,6 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
-	"time"
 
 	"github.com/nexusd/nexusd/internal/disk"
 )
@@ -30,12 +29,7 @@ type Target struct {
 }
 
 // Attributes are what a file keeps besides its content.
-type Attributes struct {
-	// Modified is now, if it is zero.
-	Modified time.Time
-	// Mode defaults to that of the file that is replaced, and then to that of any new file.
-	Mode *fs.FileMode
-}
+type Attributes = disk.Attributes
 
 const partPrefix = ".agentlink-part-"
 
@@ -46,8 +40,6 @@ func isPart(name string) bool {
 	mayBe := name != "" && (name[0] == '.' || name[0] >= 0x80) // most names are spared the folding
 	return mayBe && strings.HasPrefix(fold(name), partPrefix)
 }
-
-func stagingName(part string) string { return part + "-staging" }
 
 // Part is a file on its way into a share. It lies in its target's folder, so that one rename puts it in place.
 type Part struct {
@@ -139,15 +131,11 @@ func (f *Folders) RemovePart(path, id string) error {
 			continue
 		}
 		if item.writable {
-			err = cmp.Or(err, removePart(item.dir, partPrefix+id))
+			err = cmp.Or(err, disk.RemovePart(item.dir, partPrefix+id))
 		}
 		item.Close()
 	}
 	return writeError(path, err)
-}
-
-func removePart(dir *os.Root, name string) error {
-	return cmp.Or(dir.RemoveAll(stagingName(name)), dir.RemoveAll(name))
 }
 
 // File is the part's content, open for reading and writing.
@@ -165,7 +153,7 @@ func (p *Part) Close() {
 // Discard closes the part and removes it, unless it has been committed.
 func (p *Part) Discard() {
 	_ = p.file.Close() // its content is not wanted
-	_ = removePart(p.dir.dir, p.name)
+	_ = disk.RemovePart(p.dir.dir, p.name)
 	p.dir.Close()
 }
 
@@ -203,44 +191,10 @@ func (p *Part) Commit(attributes Attributes) error {
 		return err
 	}
 	defer at.dir.Close()
-	return writeError(p.target.Path, p.commit(at, attributes))
-}
-
-func (p *Part) commit(at place, attributes Attributes) error {
-	dir := p.dir.dir
-	written, err := p.file.Stat()
-	if err != nil {
-		return err
-	}
-	if named, err := dir.Lstat(p.name); err != nil || !isSame(named, written) {
-		return errors.New("the bytes that had arrived were removed from the node; start again")
-	}
-	if at.old != nil {
-		disk.KeepOwner(p.file, at.old)
-	}
-	disk.SetMode(p.file, p.mode(attributes.Mode, at.old))
-	if err := p.file.Close(); err != nil {
-		return err
-	}
-	disk.SetModified(dir, p.name, attributes.Modified)
-	if p.target.Overwrite {
-		err = dir.Rename(p.name, at.rest[0])
-	} else {
-		err = disk.RenameNoReplace(dir, p.name, at.rest[0])
-	}
+	err = disk.CommitPart(p.dir.dir, p.name, p.file,
+		disk.Target{Attributes: attributes, Name: at.rest[0], Old: at.old, Overwrite: p.target.Overwrite})
 	if errors.Is(err, fs.ErrExist) {
-		return errExists
+		err = errExists
 	}
-	disk.SyncFolder(dir)
-	return err
-}
-
-func (p *Part) mode(asked *fs.FileMode, old fs.FileInfo) fs.FileMode {
-	switch {
-	case asked != nil:
-		return *asked
-	case old != nil:
-		return old.Mode()
-	}
-	return disk.NewFileMode(p.dir.dir, stagingName(p.name))
+	return writeError(p.target.Path, err)
 }

@@ -37,7 +37,7 @@ func (p *Part) UnpackLoose(ctx context.Context, archive io.Reader) (Unpacked, er
 }
 
 func (p *Part) unpack(ctx context.Context, archive io.Reader, loose bool) (Unpacked, error) {
-	defer p.dir.dir.RemoveAll(stagingName(p.name)) // RemovePart tries again
+	defer p.dir.dir.RemoveAll(disk.StagingName(p.name)) // RemovePart tries again
 	staged, err := p.stage(ctx, archive, loose)
 	if err != nil {
 		return Unpacked{}, err
@@ -52,7 +52,7 @@ func (p *Part) unpack(ctx context.Context, archive io.Reader, loose bool) (Unpac
 		return Unpacked{}, writeError(p.target.Path, err)
 	}
 	_ = p.file.Close() // it has been read
-	return u.Unpacked, writeError(p.target.Path, removePart(p.dir.dir, p.name))
+	return u.Unpacked, writeError(p.target.Path, disk.RemovePart(p.dir.dir, p.name))
 }
 
 func (p *Part) stage(ctx context.Context, archive io.Reader, loose bool) (Unpacked, error) {
@@ -61,7 +61,7 @@ func (p *Part) stage(ctx context.Context, archive io.Reader, loose bool) (Unpack
 		return Unpacked{}, err
 	}
 	defer target.dir.Close()
-	dir, name := p.dir.dir, stagingName(p.name)
+	dir, name := p.dir.dir, disk.StagingName(p.name)
 	if err := cmp.Or(dir.RemoveAll(name), dir.Mkdir(name, 0o700)); err != nil {
 		return Unpacked{}, writeError(p.target.Path, err)
 	}
@@ -108,7 +108,7 @@ func openFolder(dir *os.Root, name string) (*os.Root, error) {
 
 // install moves what is staged to the target.
 func (u *unpacker) install(at place) error {
-	dir, name := u.part.dir.dir, stagingName(u.part.name)
+	dir, name := u.part.dir.dir, disk.StagingName(u.part.name)
 	if !at.isFolder() {
 		defer disk.SyncFolder(dir)
 		return dir.Rename(name, at.rest[0])

@@ -126,6 +126,31 @@ func TestRefusedWritesChangeNothing(t *testing.T) {
 	}
 }
 
+func TestARelativePathReadsWhatItWrote(t *testing.T) {
+	s := newSite(t)
+	check(t, s.write("new.txt", "new", false))
+	for path, want := range map[string]string{
+		"new.txt": "content new", "r.txt": "content KEEP", "../ro/r.txt": "content KEEP",
+		".": s.at("ro") + " is a folder", "missing": s.at("ro/missing"),
+	} {
+		if got := read(s.Folders, path); !strings.Contains(got, want) {
+			t.Errorf("%s: got %q, want %q", path, got, want)
+		}
+	}
+	check(t, s.write("r.txt", "other", false))
+	_, err := s.Open("r.txt")
+	wantError(t, "a path in both", err, s.at("ro/r.txt")+" or "+s.at("rw/r.txt"))
+}
+
+func TestAReadOnlyShareThatIsMadeAnewStaysReadOnly(t *testing.T) {
+	s := newSite(t)
+	check(t, os.Rename(s.at("rw/kept"), s.at("outside/kept")))
+	s.put(map[string]string{"rw/kept/k.txt": "KEEP"})
+	_, err := s.unpack(".", true, tarOf(t, tar.Header{Name: "top/kept/k.txt"}))
+	check(t, err)
+	s.wantContent("rw/kept/k.txt", "KEEP")
+}
+
 func TestWritesKeepLinksAndPermissions(t *testing.T) {
 	s := newSite(t)
 	check(t, os.Chmod(s.at("rw/docs/a.txt"), 0o640), s.write("inner", "through", true), s.write("hard", "own", true),

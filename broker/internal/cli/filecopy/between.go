@@ -34,11 +34,11 @@ type copyState struct {
 
 // between has the broker copy from node to node, so that no byte passes through this process.
 func (c copier) between(ctx context.Context, from, to location) (Result, error) {
-	folder, isFolder := c.list(ctx, from, from.path)
+	_, isFolder := c.list(ctx, from, from.path)
 	if err := c.checkRecursive(from, isFolder); err != nil {
 		return Result{}, err
 	}
-	path, err := c.nodeTarget(ctx, to, copyName(from, folder.Path))
+	path, err := c.nodeTarget(ctx, to, copyName(from))
 	if err != nil {
 		return Result{}, err
 	}

@@ -15,6 +15,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/nexusd/nexusd/internal/disk"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -28,21 +29,25 @@ type published struct {
 	Archive  bool
 	Modified time.Time
 	Mode     string
-	Hidden   int `json:"hidden_left_out"`
+	Hidden   int          `json:"hidden_left_out"`
+	LeftOut  wire.LeftOut `json:"left_out"`
 }
 
-func (p published) mode() (fs.FileMode, bool) {
-	mode, err := strconv.ParseUint(p.Mode, 8, 32)
-	return fs.FileMode(mode), err == nil
+func (p published) attributes() disk.Attributes {
+	attributes := disk.Attributes{Modified: p.Modified}
+	if mode, err := strconv.ParseUint(p.Mode, 8, 32); err == nil {
+		attributes.Mode = new(fs.FileMode(mode))
+	}
+	return attributes
 }
 
 func (c copier) download(ctx context.Context, from, to location) (result Result, err error) {
 	// What can be refused is refused before the node makes its snapshot.
-	folder, isFolder := c.list(ctx, from, from.path)
+	_, isFolder := c.list(ctx, from, from.path)
 	if err := c.checkRecursive(from, isFolder); err != nil {
 		return result, err
 	}
-	target, err := findLocalTarget(to, copyName(from, folder.Path), c.Overwrite)
+	target, err := findLocalTarget(to, copyName(from), c.Overwrite)
 	if err != nil {
 		return result, err
 	}
@@ -69,11 +74,12 @@ func (c copier) download(ctx context.Context, from, to location) (result Result,
 	}
 	if result.Folder = file.Archive; result.Folder {
 		result.Stored, err = part.unpack(ctx)
+		result.LeftOut.Merge(file.LeftOut)
 		result.LeftOut.Hidden = file.Hidden
 		part.keep = err != nil && ctx.Err() != nil
 	} else {
 		result.Stored = wire.Stored{Size: file.Size, SHA256: file.SHA256}
-		err = part.commit(file)
+		err = part.commit(file.attributes())
 	}
 	result.Path = target.path
 	return result, err

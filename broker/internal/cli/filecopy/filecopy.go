@@ -9,12 +9,12 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"net/url"
 	"runtime"
 	"slices"
 	"strings"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/internal/clock"
@@ -60,13 +60,13 @@ func Copy(ctx context.Context, opts Options, source, target string) (Result, err
 	if err := cmp.Or(c.findNode(ctx, &from), c.findNode(ctx, &to)); err != nil {
 		return Result{}, err
 	}
-	transfer := c.between
+	run := c.between
 	if from.node == "" {
-		transfer = c.upload
+		run = c.upload
 	} else if to.node == "" {
-		transfer = c.download
+		run = c.download
 	}
-	result, err := transfer(ctx, from, to)
+	result, err := run(ctx, from, to)
 	switch {
 	case err == nil:
 	case ctx.Err() != nil && from.node != "" && to.node != "":
@@ -74,8 +74,8 @@ func Copy(ctx context.Context, opts Options, source, target string) (Result, err
 	case ctx.Err() != nil:
 		return Result{}, errors.New("interrupted; repeat the command to resume")
 	default: // it may quote a node
-		return Result{}, errors.New(strings.Replace(cliutil.OneLine(err.Error()), "set overwrite", "add --overwrite",
-			1))
+		text := cliutil.OneLine(err.Error())
+		return Result{}, errors.New(strings.Replace(text, "set overwrite", "add --overwrite", 1))
 	}
 	result.Source, result.Target = from.String(), location{node: to.node, path: result.Path}.String()
 	return result, nil
@@ -116,11 +116,11 @@ func decodeResult(raw mcp.Raw, into any) error {
 
 // newRequest addresses a link on the broker's socket, so that neither the public address nor its certificate matters.
 func newRequest(ctx context.Context, method, link string, body io.Reader) (*http.Request, error) {
-	parsed, err := url.Parse(link)
-	if err != nil || !strings.HasPrefix(parsed.Path, "/artifacts/") {
-		return nil, errors.New("the node's answer has no link of this broker")
+	path, err := transfer.LinkPath(link)
+	if err != nil {
+		return nil, err
 	}
-	return http.NewRequestWithContext(ctx, method, "http://localhost"+parsed.EscapedPath(), body)
+	return http.NewRequestWithContext(ctx, method, "http://localhost"+path, body)
 }
 
 // connectionError is a failure between this command and the broker.

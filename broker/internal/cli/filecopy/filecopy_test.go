@@ -12,9 +12,11 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+	"github.com/nexusd/nexusd/internal/disk"
 )
 
 func TestAColonNamesANodeUnlessItIsADrivesOrFollowsASlash(t *testing.T) {
@@ -33,15 +35,16 @@ func TestANodesPathFollowsItsOwnSystem(t *testing.T) {
 		absolute           bool
 	}{
 		{"linux", "a/b/", "b", false}, {"linux", `a\b`, `a\b`, false}, {"linux", "/a", "a", true},
-		{"linux", "~/a", "a", true}, {"linux", "~a", "~a", false}, {"linux", "~", "full", true},
-		{"linux", "", "full", false}, {"linux", "a/..", "full", false}, {"linux", "a/.", "", false},
+		{"linux", "~/a", "a", true}, {"linux", "~a", "~a", false}, {"linux", "~", "n", true},
+		{"linux", "", "n", false}, {"linux", "a/..", "n", false}, {"linux", "a/.", "", false},
 		{"windows", `C:\a\b`, "b", true}, {"windows", `~\a\`, "a", true}, {"windows", `\\host\a`, "a", true},
-		{"windows", `a\b`, "b", false}, {"windows", `C:\`, "full", true},
+		{"windows", `a\b`, "b", false}, {"windows", `C:\`, "n", true},
 	} {
 		l := location{node: "n", path: c.path, system: c.system}
-		check.Equal(t, "the name of "+c.path, copyName(l, "/the/full"), c.name)
+		check.Equal(t, "the name of "+c.path, copyName(l), c.name)
 		check.Equal(t, c.path+" is absolute", l.isAbsolute(), c.absolute)
 	}
+	check.Equal(t, "a local name", copyName(location{path: "/a/b/.."}), "a")
 }
 
 func TestATarResumesAtAnyOffset(t *testing.T) {
@@ -108,4 +111,44 @@ func TestNoNameFromANodeLeavesTheTarget(t *testing.T) {
 	}
 	linked := must.Get(findLocalTarget(location{path: base + "/old"}, "link", true))
 	check.Contains(t, linked.admits(true).Error(), "not a folder")
+}
+
+func openLocalPart(dir, name, digit string) (*localPart, error) {
+	return must.Get(findLocalTarget(location{path: dir}, name, true)).openPart(strings.Repeat(digit, 64))
+}
+
+func TestTwoCommandsNeverShareAPart(t *testing.T) {
+	dir := t.TempDir()
+	first := must.Get(openLocalPart(dir, "a", "0"))
+	defer first.close()
+	must.Get(first.file.WriteString("whole"))
+	_, err := openLocalPart(dir, "a", "0")
+	check.Contains(t, err.Error(), "another nexusd cp")
+	must.Get(openLocalPart(dir, "a", "1")).close()
+	must.Do(first.commit(disk.Attributes{}))
+
+	replaced := must.Get(openLocalPart(dir, "a", "0"))
+	defer replaced.close()
+	must.Do(replaced.dir.Remove(replaced.name))
+	must.Do(replaced.dir.WriteFile(replaced.name, []byte("half"), 0o600))
+	check.Contains(t, replaced.commit(disk.Attributes{}).Error(), "were removed")
+	check.Equal(t, "the copy", string(must.Get(os.ReadFile(dir+"/a"))), "whole")
+}
+
+func TestWhatAKilledCommandLeftIsRemoved(t *testing.T) {
+	dir := t.TempDir()
+	kill := func(name string, age time.Duration) string {
+		part := must.Get(openLocalPart(dir, name, "0"))
+		defer part.dir.Close()
+		must.Do(part.dir.MkdirAll(part.stagingName()+"/half", 0o700))
+		must.Do(part.dir.Chtimes(part.name, time.Time{}, time.Now().Add(-age)))
+		must.Do(part.file.Close())
+		return filepath.Join(dir, part.name)
+	}
+	recent := kill("recent", 0)
+	kill("changed", 0)
+	kill("old", partLifetime+time.Hour)
+	must.Get(openLocalPart(dir, "changed", "1")).close()
+	check.Equal(t, "what is left", strings.Join(must.Get(filepath.Glob(dir+"/*")), " "),
+		recent+" "+disk.StagingName(recent))
 }

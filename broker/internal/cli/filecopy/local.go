@@ -36,7 +36,7 @@ type localTarget struct {
 	overwrite bool
 }
 
-// findLocalTarget returns where a copy with this name goes. The name may be a node's.
+// findLocalTarget returns where a copy with this name goes.
 func findLocalTarget(to location, name string, overwrite bool) (t localTarget, err error) {
 	if t.path, err = filepath.Abs(to.path); err != nil {
 		return t, err
@@ -110,59 +110,57 @@ func (t localTarget) openPart(sum string) (p *localPart, err error) {
 	if p.dir, err = os.OpenRoot(dir); err != nil {
 		return nil, err
 	}
-	entries, _ := fs.ReadDir(p.dir.FS(), ".") // nothing is cleared away in a folder that cannot be listed
-	for _, entry := range entries {
-		if name := entry.Name(); strings.HasPrefix(name, partPrefix) && name != p.name {
-			info, err := entry.Info()
-			if strings.HasPrefix(name, forTarget) || err == nil && isAbandoned(info) {
-				_ = p.dir.RemoveAll(name) // it may be another user's
-			}
-		}
+	if p.file, err = disk.OpenPart(p.dir, p.name); err == nil && !disk.TryLock(p.file) {
+		err = cmp.Or(p.file.Close(), errors.New("another nexusd cp is making the same copy"))
 	}
-	if p.file, err = disk.OpenPart(p.dir, p.name); err != nil {
+	if err != nil {
 		_ = p.dir.Close() // a folder
 		return nil, fmt.Errorf("cannot write to %s: %w", dir, err)
 	}
+	removeAbandoned(p.dir, p.name, forTarget)
 	return p, nil
 }
 
-// isAbandoned spares a staging folder, whose time is its source's.
-func isAbandoned(part fs.FileInfo) bool {
-	return !part.IsDir() && time.Since(part.ModTime()) > partLifetime
+// removeAbandoned removes the parts that no command is using, if they are old or begin with forTarget.
+func removeAbandoned(dir *os.Root, own, forTarget string) {
+	entries, _ := fs.ReadDir(dir.FS(), ".") // nothing is cleared away in a folder that cannot be listed
+	for _, entry := range entries {
+		name := entry.Name()
+		if !strings.HasPrefix(name, partPrefix) || name == own || !entry.Type().IsRegular() {
+			continue
+		}
+		file, err := dir.OpenFile(name, os.O_RDWR, 0)
+		if err != nil { // it may be another user's
+			continue
+		}
+		info, err := file.Stat()
+		isOld := err == nil && time.Since(info.ModTime()) > partLifetime
+		abandoned := (isOld || strings.HasPrefix(name, forTarget)) && disk.TryLock(file)
+		if file.Close() == nil && abandoned {
+			_ = disk.RemovePart(dir, name) // a later command tries again
+		}
+	}
 }
 
-func (p *localPart) stagingName() string { return p.name + "-staging" }
+func (p *localPart) stagingName() string { return disk.StagingName(p.name) }
 
 func (p *localPart) close() {
+	_ = p.dir.RemoveAll(p.stagingName()) // first, since a later command finds it only by its part
 	info, err := p.file.Stat()
 	_ = p.file.Close() // commit has closed it, or it is verified when it is opened again
 	if !p.keep || err != nil || info.Size() == 0 {
 		_ = p.dir.Remove(p.name) // commit has renamed it, or a later command clears it away
 	}
-	_ = p.dir.RemoveAll(p.stagingName())
 	_ = p.dir.Close()
 }
 
-func (p *localPart) commit(source published) (err error) {
-	mode, known := source.mode()
-	if p.old != nil {
-		disk.KeepOwner(p.file, p.old)
-	}
-	if !known && p.old != nil {
-		mode = p.old.Mode()
-	} else if !known {
-		mode = disk.NewFileMode(p.dir, p.stagingName())
-	}
-	disk.SetMode(p.file, mode)
-	if err := cmp.Or(p.file.Sync(), p.file.Close()); err != nil {
+func (p *localPart) commit(attributes disk.Attributes) error {
+	if err := p.file.Sync(); err != nil {
 		return err
 	}
-	disk.SetModified(p.dir, p.name, source.Modified)
-	defer disk.SyncFolder(p.dir)
-	if p.overwrite {
-		return p.dir.Rename(p.name, filepath.Base(p.path))
-	}
-	if err = disk.RenameNoReplace(p.dir, p.name, filepath.Base(p.path)); errors.Is(err, fs.ErrExist) {
+	err := disk.CommitPart(p.dir, p.name, p.file,
+		disk.Target{Attributes: attributes, Name: filepath.Base(p.path), Old: p.old, Overwrite: p.overwrite})
+	if errors.Is(err, fs.ErrExist) {
 		return p.existsError()
 	}
 	return err

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -77,13 +78,16 @@ func join(dir, name string) string {
 }
 
 // copyName is the name that a source gets inside a target folder. "dir/." has none: its content is what is copied.
-// absolute is the source's path in full, for "~" and the like, which do not show a name.
-func copyName(source location, absolute string) string {
-	switch name := source.name(); name {
-	case ".":
+// A node's "~" and the like get the node's name, since a node must not choose where on this machine it is written.
+func copyName(source location) string {
+	switch name := source.name(); {
+	case name == ".":
 		return ""
-	case "", "..", "~":
-		return location{path: absolute, system: source.system}.name()
+	case source.node != "" && (name == "" || name == ".." || name == "~"):
+		return source.node
+	case name == "..":
+		source.path, _ = filepath.Abs(source.path) // without a name, the target is the copy
+		return source.name()
 	default:
 		return name
 	}
@@ -102,10 +106,7 @@ func (c copier) findNode(ctx context.Context, l *location) error {
 }
 
 // listing is what list_dir says of a folder.
-type listing struct {
-	Path   string
-	Shares []share
-}
+type listing struct{ Shares []share }
 
 type share struct {
 	Path     string

@@ -1,7 +1,6 @@
 package filecopy
 
 import (
-	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
@@ -11,7 +10,6 @@ import (
 	"io"
 	"net/http"
 	"os"
-	"path/filepath"
 	"strconv"
 	"sync"
 	"time"
@@ -32,11 +30,10 @@ func (c copier) upload(ctx context.Context, from, to location) (result Result, e
 	if !info.IsDir() && !info.Mode().IsRegular() {
 		return result, fmt.Errorf("%s is neither a regular file nor a folder", from)
 	}
-	absolute, err := filepath.Abs(from.path)
-	if err := cmp.Or(err, c.checkRecursive(from, info.IsDir())); err != nil {
+	if err := c.checkRecursive(from, info.IsDir()); err != nil {
 		return result, err
 	}
-	path, err := c.nodeTarget(ctx, to, copyName(from, absolute))
+	path, err := c.nodeTarget(ctx, to, copyName(from))
 	if err != nil {
 		return result, err
 	}

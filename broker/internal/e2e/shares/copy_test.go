@@ -1,10 +1,12 @@
 package shares
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -16,6 +18,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // startNode starts an agentlink with these flags, and makes a folder of its name.
@@ -64,6 +67,7 @@ func TestCopyingFiles(t *testing.T) {
 	same("here/renamed")
 	check.Equal(t, "the results", fmt.Sprint(between.Target, down.Target, down.Size, down.SHA256),
 		fmt.Sprint("pi:"+d.Home()+"/pi/renamed", d.Home()+"/here/renamed", 1<<20+1, d.Sh("sha256sum a*.bin")[:64]))
+	d.Sh("nexusd cp empty nas:back && nexusd cp nas:back here && cmp empty here/back")
 	d.Sh("nexusd cp nas:r.txt here/other && nexusd cp nas:~/nas/new/empty here/ && cmp empty here/empty")
 	check.Equal(t, "snapshots that are left", d.Sh("find state-*/published -type f"), "")
 
@@ -98,12 +102,14 @@ func TestCopyingFolders(t *testing.T) {
 	check.Contains(t, d.Sh("nexusd cp -r site/ nas:"),
 		"Copied 2 files (4 B) to nas:", "Left out .env: hidden", "Left out link: it is a link")
 	check.Equal(t, "the upload", describe(d, "nas/site"), want)
-	d.Sh("touch nas/site/.git && ln -s run nas/site/link && touch -d @1000000000 nas/site")
+	d.Sh("cd nas/site && touch .git && ln -s run link && mkfifo pipe && touch -d @1000000000 .")
 	for arguments, dir := range map[string]string{"nas:site pi:copy": "pi/copy", "nas:site back": "back"} {
 		result := copied(d, "-r "+arguments)
 		check.Equal(t, arguments, describe(d, dir), want)
+		slices.SortFunc(result.LeftOut.Entries, func(a, b wire.Omission) int { return cmp.Compare(a.Path, b.Path) })
 		check.Equal(t, arguments, fmt.Sprint(result.Folder, result.Files, result.LeftOut),
-			"true 2 {1 [{link it is a link, and links are not copied}] 0}")
+			"true 2 {1 [{link it is a link, and links are not copied} "+
+				"{pipe it is neither a regular file nor a folder}] 0}")
 	}
 
 	d.Sh("echo new > site/run && echo mine > nas/site/a/mine && echo mine > back/a/own")

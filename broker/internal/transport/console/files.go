@@ -4,13 +4,13 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"net/url"
 	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
+	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -190,13 +190,12 @@ func uploadFile(n nodeRequest) error {
 // sendLink gives the script a result's link, or sends a browser without it there.
 // It leaves out the host, so that the link works at whatever address the console is open.
 func (n nodeRequest) sendLink(result object) error {
-	link, err := url.Parse(result.Text("url"))
-	if err != nil || !strings.HasPrefix(link.EscapedPath(), "/artifacts/") {
-		return fault.New(fault.InvalidResult, "The node's answer has no link of this broker.")
+	link, err := transfer.LinkPath(result.Text("url"))
+	if err != nil {
+		return err
 	}
 	if n.isFragment() {
-		return n.show("filelink.html",
-			map[string]any{"Link": link.EscapedPath(), "Received": result.Number("received_bytes")})
+		return n.show("filelink.html", map[string]any{"Link": link, "Received": result.Number("received_bytes")})
 	}
-	return n.redirect(link.EscapedPath())
+	return n.redirect(link)
 }
