@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -134,7 +135,7 @@ func (c copier) nodeTarget(ctx context.Context, to location, name string) (strin
 	if _, isFolder := c.list(ctx, to, path); !isFolder && !to.endsInSeparator(path) {
 		return path, nil
 	}
-	if strings.ContainsAny(name, to.separators()) {
+	if strings.ContainsAny(name, to.separators()) || !utf8.ValidString(name) { // JSON would turn it into another
 		return "", fmt.Errorf("%s cannot have a file named %q; give the copy a name", to.node, name)
 	}
 	return join(path, name), nil

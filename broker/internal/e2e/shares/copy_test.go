@@ -82,6 +82,7 @@ func TestCopyingFiles(t *testing.T) {
 	} {
 		check.Contains(t, d.ShFails("nexusd cp "+arguments), problem)
 	}
+	check.Contains(t, d.ShFails(`nexusd cp "nas:$(printf 'caf\351')" pi:`), "give the copy a name")
 	for _, arguments := range []string{"docs/r.txt nas:new/renamed", "nas:r.txt pi:renamed", "nas:r.txt here/renamed"} {
 		d.Sh("nexusd cp --overwrite " + arguments)
 	}
