@@ -134,7 +134,8 @@ func (r *Row) Sending(sent fleet.SentCall) error {
 		return nil
 	}
 	if j.save(); j.isStale() {
-		return fault.New(fault.Unavailable, "The broker cannot write to its disk, so the call was not sent.")
+		return fault.New(fault.OutcomeUnknown, "The broker cannot write to its disk, so the call was not sent. "+
+			"It is still on record, so a restarted broker may yet run it: check before repeating it.")
 	}
 	return nil
 }
