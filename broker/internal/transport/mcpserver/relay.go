@@ -153,7 +153,7 @@ func (x *exchange) forwarded() mcp.Raw {
 	}
 	x.params = withoutMembers(x.params, "_meta", "task", "requestState", "inputResponses")
 	x.meta = withoutMembers(x.meta, "progressToken", mcp.MetaVersion, mcp.MetaCapabilities, mcp.MetaClientInfo,
-		mcp.MetaLogLevel)
+		mcp.MetaLogLevel, wire.MetaCopy) // the last would show the owner a false origin
 	if len(x.meta) > 0 {
 		x.params.Set("_meta", x.meta.JSON())
 	}

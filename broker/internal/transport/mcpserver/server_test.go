@@ -176,7 +176,8 @@ func TestAFailedCallIsAResultUnlessItsToolIsUnknown(t *testing.T) {
 func TestNoSpellingOfNameReachesTheServer(t *testing.T) {
 	c := newClient(t)
 	c.link.Answer = func(_ context.Context, call wire.Call) (mcp.Raw, error) { return call.Extra, nil }
-	params := `{"Name":"wipe","n_ame":"wipe","task":{},"kept":1,"_meta":{"progressToken":1,"trace":2},` + readCall[1:]
+	params := `{"Name":"wipe","n_ame":"wipe","task":{},"kept":1,` +
+		`"_meta":{"progressToken":1,"nexusd/copy":true,"trace":2},` + readCall[1:]
 	expect(t, c.post(request(mcp.CallTool, params)), http.StatusOK, `"result":{"kept":1,"_meta":{"trace":2}}`)
 }
 
