@@ -118,10 +118,8 @@ func TestAStreamHandlersViolationEndsTheLink(t *testing.T) {
 		receiver.ServeStreams(t.Context(), StreamHandlers{
 			FilesStream: func(ctx context.Context, stream io.ReadWriter) error { return ServeFiles(ctx, stream, nil) },
 		})
-		_, _ = must(
-			sender.Session.Open(t.Context()),
-		).Write(appendFrame(nil, kindRead, 1, nil))
-		// the link may end first
+		stream := must(sender.Session.Open(t.Context()))
+		_, _ = stream.Write(appendFrame(nil, kindRead, 1, nil)) // the link may end first
 		if _, err := receiver.Receive(); !errors.Is(err, ErrProtocol) {
 			t.Fatalf("got %v", err)
 		}

@@ -19,6 +19,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
+	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/testbed/fleettest"
@@ -84,8 +85,11 @@ func newFixture(t *testing.T) fixture {
 	f := fixture{db: &failingStore{Store: storetest.New(t)}, link: &fakeLink{}}
 	opened := fleettest.Open(t, f.db, func(*fleet.Node) fleet.Link { return f.link })
 	nodes, credentials, log := opened.Fleet, opened.Credentials, opened.Options.Audit
+	jobs := job.Open(job.Options{Store: f.db, Credentials: credentials, Fleet: nodes})
+	t.Cleanup(jobs.Close)
 	calls := call.New(call.Options{
 		Fleet: nodes, Tools: toolset.New(toolset.Options{Fleet: nodes}), Audit: log, MaxResult: 1 << 10, MaxDepth: 8,
+		Jobs: jobs,
 	})
 	t.Cleanup(calls.Close)
 	plugin := &pb.Manifest{Name: "p", Permissions: []*pb.Permission{

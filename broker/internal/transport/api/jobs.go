@@ -17,9 +17,9 @@ var (
 		},
 	}
 	CancelJob = Route[None, admin.Job]{
-		Pattern: "POST /v1/jobs/{job}/cancel",
-		ID:      "cancelJob",
-		Summary: "Cancel a job's calls",
-		serve:   func(r *request, _ None) (admin.Job, error) { return r.admin.CancelJob(r.Context(), r.PathValue("job")) },
+		Pattern: "POST /v1/jobs/{job}/cancel", ID: "cancelJob", Summary: "Cancel a job's calls",
+		serve: func(r *request, _ None) (admin.Job, error) {
+			return r.admin.CancelJob(r.Context(), r.PathValue("job"))
+		},
 	}
 )
