@@ -93,7 +93,7 @@ func Run(ctx context.Context, config Config) error {
 		}
 	}
 
-	recordShares(config, shares)
+	defer recordShares(config, shares)()
 	defer markRunning(config.StateDir, config.Log)()
 
 	// Files and servers outlast ctx, so that running calls can finish.

@@ -28,11 +28,13 @@ type SharedFolder struct {
 
 func sharesPath(stateDir string) string { return filepath.Join(stateDir, "shares.json") }
 
-// recordShares saves the shares for Diagnose, which runs in another process and knows no flags.
-func recordShares(config Config, shares []share.Share) {
+// recordShares saves the shares for Diagnose, which runs in another process and knows no flags. forget is for when the
+// node stops.
+func recordShares(config Config, shares []share.Share) (forget func()) {
+	forget = func() { _ = os.Remove(sharesPath(config.StateDir)) } // most often there is none
 	if len(shares) == 0 {
-		_ = os.Remove(sharesPath(config.StateDir)) // most often there is none
-		return
+		forget() // a crash may have left one
+		return forget
 	}
 	var folders []SharedFolder
 	for _, shared := range shares {
@@ -46,6 +48,7 @@ func recordShares(config Config, shares []share.Share) {
 	if err := os.WriteFile(sharesPath(config.StateDir), mcp.Encode(folders), 0o600); err != nil {
 		config.Log.Warn().Err(err).Msg(`"agentlink status" will not see the shared folders`)
 	}
+	return forget
 }
 
 func recordedShares(stateDir string) (folders []SharedFolder, findings []diag.Finding) {
