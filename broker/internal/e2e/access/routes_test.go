@@ -68,6 +68,7 @@ var routeRules = map[string][]string{
 	"pairing-code":  {"POST /v1/nodes/pair"},
 	"download-link": {"GET /artifacts/{ticket}/{name}"},
 	"upload-link":   {"GET /artifacts/upload/{ticket}/{name}", "PUT /artifacts/upload/{ticket}/{name}"},
+	"nobody":        {"POST /artifacts/upload/{ticket}/{name}"}, // it only says to use PUT
 	"setup-link":    {"GET /console/setup", "POST /console/setup"},
 	"password":      {"POST /console/sign-in"},
 	"refresh-token": {"POST /oauth/token"},

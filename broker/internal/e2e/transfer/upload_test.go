@@ -1,7 +1,11 @@
 package transfer
 
 import (
+	"bufio"
+	"bytes"
+	"crypto/tls"
 	"fmt"
+	"io"
 	"net/http"
 	"net/url"
 	"os"
@@ -192,4 +196,36 @@ func TestTheDropPageShowsNamesAsText(t *testing.T) {
 	forged.Contains(t, 404, "not an upload link")
 	check.Lacks(t, forged.Body, "forged", `type="file"`)
 	put(b.Client, link, "x", "Origin", "https://other.example").Contains(t, 403)
+}
+
+func TestABodyThatIsNotTheFileIsRefused(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t)
+	_, in := newWritableNode(b, "n", b.URL)
+	in.write("f", "old")
+	link := uploadLink(b.Client, "f", overwrite)
+	put(b.Client, link, "--x", "Content-Type", "multipart/form-data; boundary=x").Contains(t, 400, "curl -T")
+	b.WithToken("").Do(http.MethodPost, link, "new").Contains(t, 400, "curl -T")
+	put(b.Client, link, "its end", "Upload-Offset", "3").Contains(t, 400, "Content-Range")
+	put(b.Client, link, "its end", "Range", "bytes=3-").Contains(t, 400, "Content-Range")
+	in.holds(t, "f", "old")
+	put(b.Client, link, "new", "Upload-Offset", "0").Contains(t, 201)
+}
+
+// Python's clients, and browsers over HTTP/1, read the answer only when they have sent the whole body.
+func TestARefusalReachesAClientThatSendsEverythingFirst(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t)
+	newWritableNode(b, "n", b.URL)
+	link := uploadLink(b.Client, "f", `"size_bytes":1`)
+	body := bytes.NewReader(make([]byte, 16<<20))
+	request := must.Get(http.NewRequestWithContext(t.Context(), http.MethodPut, link, body))
+	config := b.HTTP.Transport.(*http.Transport).TLSClientConfig.Clone()
+	config.NextProtos = nil
+	conn := must.Get((&tls.Dialer{Config: config}).DialContext(t.Context(), "tcp", request.URL.Host))
+	defer conn.Close()
+	must.Do(request.Write(conn))
+	resp := must.Get(http.ReadResponse(bufio.NewReader(conn), request))
+	defer resp.Body.Close()
+	check.Contains(t, string(must.Get(io.ReadAll(resp.Body))), "takes one of 1")
 }

@@ -4,10 +4,14 @@ package web
 import (
 	"bytes"
 	"cmp"
+	"context"
 	"encoding/json"
+	"io"
 	"net/http"
 	"net/netip"
+	"strconv"
 	"strings"
+	"time"
 
 	"github.com/rs/zerolog"
 
@@ -27,10 +31,38 @@ func LongJSON(w http.ResponseWriter, r *http.Request, status int, value any) {
 	_ = Write(w, r, beginJSON(w, status, value)) // the client has left
 }
 
+// drainTimeout bounds how long the body of a request is read after its answer.
+const drainTimeout = 10 * time.Second
+
+// EarlyJSON is JSON for a request whose long body may still be arriving. Many HTTP/1 clients read no answer before they
+// have sent it all, and would see only a broken connection, so it discards the body for a while.
+func EarlyJSON(w http.ResponseWriter, r *http.Request, status int, value any) {
+	control := http.NewResponseController(w)
+	if r.ProtoMajor != 1 || r.ContentLength == 0 || r.Header.Get("Expect") != "" || control.EnableFullDuplex() != nil {
+		JSON(w, status, value)
+		return
+	}
+	// With these, a client that does read has the whole answer, and stops sending.
+	w.Header().Set("Content-Length", strconv.Itoa(len(encodeJSON(value))))
+	w.Header().Set("Connection", "close")
+	JSON(w, status, value)
+	_ = control.Flush() // the client has left
+
+	ctx, cancel := context.WithTimeout(r.Context(), drainTimeout)
+	defer cancel()
+	body, done := StreamBody(ctx, w, r)
+	defer done()
+	_, _ = io.Copy(io.Discard, body) // the answer stands
+}
+
 func beginJSON(w http.ResponseWriter, status int, value any) []byte {
 	w.Header().Set("Content-Type", "application/json")
 	w.Header().Set("Cache-Control", "no-store")
 	w.WriteHeader(status)
+	return encodeJSON(value)
+}
+
+func encodeJSON(value any) []byte {
 	var body bytes.Buffer
 	encoder := json.NewEncoder(&body)
 	encoder.SetEscapeHTML(false)

@@ -18,7 +18,7 @@ import (
 // The routes of links. They end in the file's name, for curl -O and for the person who gets one.
 const (
 	DownloadPattern = "GET " + downloadPrefix + "{ticket}/{name}"
-	// UploadPattern takes GET, HEAD and PUT.
+	// UploadPattern takes GET, HEAD and PUT, and explains that to a POST.
 	UploadPattern = uploadPrefix + "{ticket}/{name}"
 
 	downloadPrefix = "/artifacts/"

@@ -60,6 +60,7 @@ func (s *Service) Register(mux *web.Mux) {
 	mux.Handle(DownloadPattern, s.ServeDownload)
 	mux.Handle("GET "+UploadPattern, s.ServeUpload)
 	mux.Handle("PUT "+UploadPattern, s.ServeUpload)
+	mux.Handle("POST "+UploadPattern, s.ServeUpload)
 }
 
 // Direction says which way a transfer goes. It is also the action of its audit record.

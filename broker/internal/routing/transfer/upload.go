@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io"
 	"net/http"
-	"regexp"
 	"strconv"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
@@ -32,12 +31,20 @@ func (s *Service) ServeUpload(w http.ResponseWriter, r *http.Request) {
 		}
 	}
 	if err != nil {
-		status, failure := web.Explain(w, r, err)
-		if failure.Code == fault.FileCorrupt {
-			status = http.StatusUnprocessableEntity // here the bytes are the client's
-		}
-		web.JSON(w, status, fault.Body{Error: failure})
+		refuseUpload(w, r, err)
 	}
+}
+
+func refuseUpload(w http.ResponseWriter, r *http.Request, err error) {
+	status, failure := web.Explain(w, r, err)
+	switch failure.Code {
+	case fault.NotFound: // a stranger's body is not worth reading
+		web.JSON(w, status, fault.Body{Error: failure})
+		return
+	case fault.FileCorrupt:
+		status = http.StatusUnprocessableEntity // here the bytes are the client's
+	}
+	web.EarlyJSON(w, r, status, fault.Body{Error: failure})
 }
 
 func (s *Service) authorizeUpload(text, name string) (grant, error) {
@@ -68,33 +75,6 @@ func setUploadState(w http.ResponseWriter, received int64, complete bool) {
 		w.Header().Set("Upload-Complete", "?1")
 	}
 }
-
-// span is the part of a file that a request's body holds. end and size may be wire.Unknown.
-type span struct{ start, end, size int64 }
-
-var contentRange = regexp.MustCompile(`^bytes (\d{1,18})-(\d{1,18})/(\d{1,18})$`)
-
-func readSpan(r *http.Request) (span, error) {
-	header := r.Header.Get("Content-Range")
-	if header == "" || header == "bytes 0--1/0" { // what curl -C - makes of an empty file
-		return span{0, r.ContentLength, r.ContentLength}, nil
-	}
-	var numbers [3]int64
-	match := contentRange.FindStringSubmatch(header)
-	for i := range len(match) - 1 {
-		numbers[i], _ = strconv.ParseInt(match[i+1], 10, 64) // 18 digits fit
-	}
-	s := span{numbers[0], numbers[1] + 1, numbers[2]}
-	if s.start >= s.end || s.end > s.size {
-		return s, fault.New(fault.InvalidArgument, "Content-Range must be bytes FIRST-LAST/SIZE, within the file.")
-	}
-	if r.ContentLength >= 0 && r.ContentLength != s.end-s.start {
-		return s, errNotItsRange
-	}
-	return s, nil
-}
-
-var errNotItsRange = fault.New(fault.InvalidArgument, "The body's length is not that of its Content-Range.")
 
 // upload is one PUT.
 type upload struct {
