@@ -307,6 +307,7 @@ func TestAPluginsToolsAreCentral(t *testing.T) {
 	check.Equal(t, "its nodes", narrow.CallAlpha("nodes").Text(t), "[ntrue [echo]]")
 	narrow.CallAlpha("call", "echo", `{"node_id":"m"}`).Fails(t, "UNKNOWN_NODE")
 	narrow.CallAlpha("request", "n", "/internal/runtime/status").Fails(t, "FORBIDDEN")
+	b.CallAlpha("request", "n", "/files/status").Fails(t, "FORBIDDEN", "only through the links")
 	narrow.CallAlpha("call", "echo", `{"node_id":"n"}`).Text(t)
 	record := b.AuditRecords("tool=echo&limit=1")[0]
 	check.Equal(t, "audit", record.Who+" "+record.Via+" "+record.Node, "narrow alpha n")

@@ -55,6 +55,9 @@ func (t runtimeTarget) authorize(c *state) (Permit, error) {
 	if c.caller.Kind != authn.Owner && strings.Contains(c.Runtime.Target, "/runtime/"+wire.LogsArea) {
 		return nil, fault.New(fault.Forbidden, "Only the owner reads a server's stderr.")
 	}
+	if strings.HasPrefix(c.Runtime.Target, wire.FilesPath) { // these trust the broker to have checked a link
+		return nil, fault.New(fault.Forbidden, "Files are reached only through the links that their tools give.")
+	}
 	if !c.tools.Sees(t.node) {
 		return nil, fault.New(fault.UnknownNode, "There is no node %.100q.", c.Runtime.Node)
 	}
