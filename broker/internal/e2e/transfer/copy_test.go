@@ -22,6 +22,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
@@ -312,4 +313,39 @@ func TestAnArchiveBecomesAFolder(t *testing.T) {
 	send("cut", whole[:len(whole)/2]).Contains(t, 500, "not a whole tar")
 	check.Equal(t, "the share", in.names(),
 		"inside inside/a inside/sub inside/sub/b loose loose/a loose/sub loose/sub/b")
+}
+
+func TestACopyUsesOnlyLinksThatWereMadeForIt(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t)
+	_, in := newWritableNode(b, "n", b.URL)
+	in.write("theirs", "secret")
+	other := b.NamedToken("other")
+	link := must.Decode[struct{ URL string }](other.Call("file_publish", `{"path":"theirs"}`).Text(t)).URL
+	dock := b.NewAgentDock("dock")
+	dock.Tools["file_publish"] = func(context.Context, string) any {
+		return testbed.AgentDockResult(map[string]any{"url": link, "size_bytes": 6, "sha256": sum("secret")})
+	}
+	dock.Connect()
+	b.AwaitOnline("dock", true)
+	b.Call("fleet_copy", copying("dock:f", "n:f")).Fails(t, "INVALID_RESULT", "does not carry")
+	check.Equal(t, "the share", in.names(), "theirs")
+	other.Get(link).Contains(t, 200, "secret")
+}
+
+func TestACopyOutlastsASourceThatIsInterruptedWhileItPublishes(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t)
+	_, in := newWritableNode(b, "n", b.URL)
+	dock, gate := b.NewAgentDock("dock"), mock.NewGate()
+	dock.Tools["file_publish"] = testbed.Gated(gate, dock.Tools["file_publish"])
+	dock.Connect()
+	b.AwaitOnline("dock", true)
+	call := b.CallAsync("fleet_copy", copying("dock:1000", "n:f"))
+	check.Receive(t, gate.Started)
+	dock.Connect() // it replaces the link that has the call
+	check.Receive(t, gate.Started)
+	gate.Release()
+	check.Receive(t, call).Text(t)
+	in.holds(t, "f", random(1000))
 }

@@ -11,9 +11,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
@@ -98,10 +96,6 @@ func (t *copyTarget) dispatch(p *Pipeline, c *state) (_ mcp.Object, err error) {
 	if err := p.callForCopy(c, t.from, map[string]any{"path": t.FromPath}, forCopy, &source); err != nil {
 		return nil, err
 	}
-	if !p.Transfers.Serves(source.URL) {
-		return nil, fault.New(fault.InvalidResult,
-			"The node %q cannot send files over its link. Nothing was copied.", c.record.Subject)
-	}
 	defer p.Transfers.Discard(c.ctx, source.URL)
 
 	var target struct{ URL string }
@@ -155,39 +149,6 @@ func (t *copyTarget) uploadArguments(source publishedFile) map[string]any {
 		args["modified"], args["mode"] = source.Modified, source.Mode
 	}
 	return args
-}
-
-// callForCopy takes one of a copy's two calls through the pipeline, and decodes its structured result.
-func (p *Pipeline) callForCopy(c *state, end toolset.CopyEnd, args map[string]any, meta mcp.Raw, into any) error {
-	var reserved memory.Reservation
-	defer reserved.Release()
-	request := Request{
-		Tool: end.Tool.Name, Node: end.Node, Arguments: mcp.Encode(args), Via: c.Tool, Memory: &reserved,
-		Job: p.Jobs.New(c.caller, job.Client{}),
-	}
-	defer request.Job.Leave(true)
-	if meta != nil {
-		request.Extra = mcp.Encode(map[string]map[string]mcp.Raw{"_meta": {wire.MetaCopy: meta}})
-	}
-	result, err := p.run(&state{Request: request, ctx: c.ctx, caller: c.caller, row: request.Job.First(), parent: c},
-		time.Now())
-	if err != nil {
-		return err
-	}
-	name := end.Node.Record().Name
-	if result.Flag("isError") {
-		var reason string
-		if content := result.Array("content"); len(content) > 0 {
-			reason = mcp.AsObject(content[0]).Text("text")
-		}
-		return fault.New(fault.Failed,
-			"Nothing was copied. %s on %q: %s", end.Tool.Original, name, catalog.Clip(reason, 2000))
-	}
-	if json.Unmarshal(result.Get("structuredContent"), into) != nil {
-		return fault.New(fault.InvalidResult,
-			"Nothing was copied. The result of %s on %q describes no file.", end.Tool.Original, name)
-	}
-	return nil
 }
 
 // worthResuming reports whether the same copy may soon be made again, and go on from what has arrived.

@@ -2,22 +2,13 @@ package transfer
 
 import (
 	"context"
-	"net/http"
-	"net/url"
-	"strings"
-	"time"
 
-	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-const (
-	// maxAttempts bounds a copy's tries that get no further than the one before.
-	maxAttempts = 3
-	// discardTimeout keeps a node that is away from delaying the end of a copy. What is not discarded expires.
-	discardTimeout = 2 * time.Second
-)
+// maxAttempts bounds a copy's tries that get no further than the one before.
+const maxAttempts = 3
 
 var errCommitUnknown = fault.New(fault.OutcomeUnknown,
 	"The target was interrupted while it put the copy in place. Check whether it is there.")
@@ -38,21 +29,6 @@ type Copied struct {
 	wire.Stored
 	// Resumed is what the target already had from an earlier try.
 	Resumed int64 `json:"resumed_bytes,omitempty"`
-}
-
-// splitLink returns the ticket and the name in one of this broker's links, or empty strings.
-func (s *Service) splitLink(link, prefix string) (ticket, name string) {
-	path, _ := strings.CutPrefix(link, s.opts.PublicURL+prefix)
-	ticket, name, _ = strings.Cut(path, "/")
-	name, _ = url.PathUnescape(name)
-	return ticket, name
-}
-
-// Serves reports whether a URL is one of this broker's download links.
-func (s *Service) Serves(link string) bool {
-	text, name := s.splitLink(link, downloadPrefix)
-	_, ok := openTicket(s.opts.Key, text, name)
-	return ok
 }
 
 // Copy streams a file from one node to another. It is audited and limited as one download and one upload.
@@ -146,32 +122,4 @@ func (c *copying) attempt(ctx context.Context) (err error) {
 		c.result.Stored = *stored
 	}
 	return err
-}
-
-// DiscardPattern ends a download link early. It is for the local socket, since others may hold the same link.
-const DiscardPattern = "DELETE " + downloadPrefix + "{ticket}/{name}"
-
-// ServeDiscard serves DiscardPattern.
-func (s *Service) ServeDiscard(w http.ResponseWriter, r *http.Request) {
-	s.Discard(r.Context(), s.opts.PublicURL+r.URL.EscapedPath())
-	w.WriteHeader(http.StatusNoContent)
-}
-
-// Discard has a node remove the snapshot or the upload behind a link, if it can. ctx may have ended.
-func (s *Service) Discard(ctx context.Context, link string) {
-	text, name := s.splitLink(link, downloadPrefix)
-	t, ok := openTicket(s.opts.Key, text, name)
-	if !ok {
-		text, name = s.splitLink(link, uploadPrefix)
-		t, ok = openUploadTicket(s.uploadKey, text, name)
-	}
-	node, err := s.opts.Fleet.Find(t.nodeID)
-	if !ok || err != nil {
-		return
-	}
-	if _, understands := node.Link.(fleet.FileWriter); understands {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), discardTimeout)
-		defer cancel()
-		_, _ = grant{ticket: t, node: node}.request(ctx, wire.DiscardPath, wire.FileRequest{}) // it expires anyway
-	}
 }

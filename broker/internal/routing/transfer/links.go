@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"mime"
+	"net/url"
 	"regexp"
 	"slices"
 	"strconv"
@@ -114,4 +115,29 @@ func readDescription(described mcp.Object) (ticket, bool) {
 		t.mimeType = kind
 	}
 	return t, true
+}
+
+// splitLink returns the ticket and the name in one of this broker's links. For another URL they open no ticket.
+func (s *Service) splitLink(link, prefix string) (ticket, name string) {
+	path, _ := strings.CutPrefix(link, s.opts.PublicURL+prefix)
+	ticket, name, _ = strings.Cut(path, "/")
+	name, _ = url.PathUnescape(name)
+	return ticket, name
+}
+
+// openLink returns the ticket of a download link or of an upload link.
+func (s *Service) openLink(link string) (ticket, bool) {
+	text, name := s.splitLink(link, downloadPrefix)
+	if t, ok := openTicket(s.opts.Key, text, name); ok {
+		return t, true
+	}
+	text, name = s.splitLink(link, uploadPrefix)
+	return openUploadTicket(s.uploadKey, text, name)
+}
+
+// Gave reports whether this broker made a link for holder, about a file on node. A URL in a result may be the node's
+// own, or any link that the node has seen.
+func (s *Service) Gave(link string, holder *authn.Principal, node *fleet.Node) bool {
+	t, ok := s.openLink(link)
+	return ok && t.holderID == holder.ID && t.nodeID == node.ID
 }
