@@ -265,15 +265,16 @@ func publishFile(ctx context.Context, call *Call, item *share.Item, args shareAr
 	}
 	// A copy reads at once and is verified, so it needs no second file on the disk. For a folder gzip would be
 	// too slow, and S2 still removes the tar's headers and padding, which outweigh small files.
-	switch forCopy := mcp.AsObject(call.extra).Object("_meta").Flag(wire.MetaCopy); {
-	case forCopy && source.Archive:
+	switch copyKey := mcp.AsObject(call.extra).Object("_meta").Text(wire.MetaCopy); {
+	case copyKey != "" && source.Archive:
+		source.Key = fmt.Sprintf("%.64s", copyKey)
 		source.Name = strings.TrimSuffix(source.Name, ".gz") + ".s2"
 		source.Write = func(w io.Writer) (err error) {
 			compressed := s2.NewWriter(w, s2.WriterConcurrency(1))
 			result.LeftOut, err = item.WriteTar(compressed)
 			return cmp.Or(err, compressed.Close())
 		}
-	case forCopy:
+	case copyKey != "":
 		source.Origin = item.Path
 	}
 	file, err := call.files.Add(ctx, source)

@@ -17,7 +17,7 @@ const (
 )
 
 // MetaCopy is the key of _meta that marks the two calls of a copy. PublishTool learns from it that the broker
-// itself will read the file, once.
+// itself will read the file, once. Its value there is a text that is the same for each try of the copy.
 const MetaCopy = "nexusd/copy"
 
 // The targets of the POST requests to RuntimeServer that belong to FeatureUploads. Each takes a FileRequest.

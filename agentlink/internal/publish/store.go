@@ -56,6 +56,7 @@ type snapshot struct {
 	Credential string `json:"credential,omitempty"`
 	// Origin is the shared file that is read in place of the data, which is then empty.
 	Origin string `json:"origin,omitempty"`
+	Key    string `json:"key,omitempty"`
 
 	keepUntil time.Time // guarded by Store.mu
 }
@@ -286,26 +287,35 @@ type Source struct {
 	// Origin, if set, is the path of the shared file that Write writes. Only its checksums need then be kept,
 	// and a read fails if it has changed.
 	Origin string
+	// Key, if set, has the snapshot replace the credential's earlier ones with that key. A copy that was interrupted
+	// could not discard its archive, which would take the room of its next try.
+	Key string
 }
 
 // maxOrigins bounds a credential's snapshots whose checksums no share of the disk does. Further ones have data.
 const maxOrigins = 64
 
-func (s *Store) countOrigins(credential string) (count int) {
+// find returns the ids of a credential's snapshots that match.
+func (s *Store) find(credential string, match func(*snapshot) bool) (ids []string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, snap := range s.snapshots {
-		if snap.Origin != "" && snap.Credential == credential {
-			count++
+	for id, snap := range s.snapshots {
+		if snap.Credential == credential && match(snap) {
+			ids = append(ids, id)
 		}
 	}
-	return count
+	return ids
 }
 
 // Add takes a snapshot.
 func (s *Store) Add(ctx context.Context, source Source) (File, error) {
 	if source.Retention < 0 || source.Retention > MaxRetention {
 		return File{}, fmt.Errorf("a file can be kept for 1 to %d seconds", MaxRetention/time.Second)
+	}
+	if source.Key != "" {
+		for _, id := range s.find(source.Credential, func(old *snapshot) bool { return old.Key == source.Key }) {
+			s.Discard(source.Credential, id)
+		}
 	}
 	reserved, err := s.quota.reserve(source.Credential)
 	if err != nil {
@@ -314,12 +324,13 @@ func (s *Store) Add(ctx context.Context, source Source) (File, error) {
 	var random [16]byte
 	_, _ = rand.Read(random[:]) // never fails
 	file := File{ID: hex.EncodeToString(random[:]), Name: source.Name, Archive: source.Archive}
-	snap := &snapshot{File: file, Credential: source.Credential}
+	snap := &snapshot{File: file, Credential: source.Credential, Key: source.Key}
 	snap.MIMEType = cmp.Or(mime.TypeByExtension(filepath.Ext(source.Name)), "application/octet-stream")
 	if source.Archive && strings.HasSuffix(source.Name, ".gz") {
 		snap.MIMEType = "application/gzip"
 	}
-	if source.Origin != "" && s.countOrigins(source.Credential) < maxOrigins {
+	hasOrigin := func(other *snapshot) bool { return other.Origin != "" }
+	if source.Origin != "" && len(s.find(source.Credential, hasOrigin)) < maxOrigins {
 		snap.Origin = source.Origin
 	}
 	stored := false

@@ -349,3 +349,22 @@ func TestACopyOutlastsASourceThatIsInterruptedWhileItPublishes(t *testing.T) {
 	check.Receive(t, call).Text(t)
 	in.holds(t, "f", random(1000))
 }
+
+func TestACopyThatIsTriedAgainReplacesItsArchive(t *testing.T) {
+	t.Parallel()
+	d := newDaemon(t)
+	_, in := startNode(d)
+	in.write("top/a", "a")
+	archives := func() int { return len(testbed.FilesContaining(d.Home(), `"filename":"top.tar.s2"`)) }
+	waiting := func() []struct{ ID string } {
+		return must.Decode[[]struct{ ID string }](d.Sh("nexusd approval list --json"))
+	}
+	careful, other := d.NewToken("careful --approve"), d.NewToken("other --approve")
+	for _, try := range [][2]string{{careful, "n:one"}, {careful, "n:two"}, {other, "n:one"}} {
+		d.WithToken(try[0]).Call("fleet_copy", copying("n:top", try[1], `"wait_seconds":0`)).Text(t)
+	}
+	check.Eventually(t, "three requests", func() bool { return len(waiting()) == 3 })
+	d.CrashAndRestart()
+	check.Eventually(t, "three requests again", func() bool { return len(waiting()) == 3 })
+	check.Equal(t, "archives", archives(), 3)
+}

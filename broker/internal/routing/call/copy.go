@@ -3,6 +3,7 @@ package call
 import (
 	"cmp"
 	"context"
+	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -91,7 +92,7 @@ func (t *copyTarget) dispatch(p *Pipeline, c *state) (_ mcp.Object, err error) {
 	var source publishedFile
 	var forCopy mcp.Raw
 	if t.from.Node.Record().Kind == wire.NodeKind {
-		forCopy = mcp.Raw("true")
+		forCopy = mcp.Quote(t.key())
 	}
 	if err := p.callForCopy(c, t.from, map[string]any{"path": t.FromPath}, forCopy, &source); err != nil {
 		return nil, err
@@ -114,6 +115,11 @@ func (t *copyTarget) dispatch(p *Pipeline, c *state) (_ mcp.Object, err error) {
 		return nil, err
 	}
 	return t.result(source, copied), nil
+}
+
+// key is the same for each try of a copy, and tells the source nothing of the target.
+func (t *copyTarget) key() string {
+	return fmt.Sprintf("%x", sha256.Sum256(mcp.Encode([]string{t.FromPath, t.ToNode, t.ToPath})))
 }
 
 // awaitNodes gives the nodes time to return to a broker that has just started.
