@@ -78,8 +78,7 @@ func ServeFiles(ctx context.Context, stream io.ReadWriter, fill func(FileRead, [
 }
 
 // FileClient sends reads on a link's files stream, or writes on its writes stream.
-// Each chunk lands in a buffer
-// that already waits for it, so a slow consumer never holds up the stream.
+// Each chunk that is read lands in a buffer that already waits for it, so a slow consumer never holds up the stream.
 type FileClient struct {
 	conn   *Conn
 	stream io.Reader

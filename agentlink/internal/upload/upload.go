@@ -1,9 +1,7 @@
 package upload
 
 import (
-	"bufio"
 	"cmp"
-	"compress/gzip"
 	"context"
 	"crypto/sha256"
 	"encoding"
@@ -11,14 +9,11 @@ import (
 	"errors"
 	"hash"
 	"io"
-	"io/fs"
 	"math/rand/v2"
 	"os"
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"github.com/klauspost/compress/s2"
 
 	"github.com/nexusd/nexusd/agentlink/internal/share"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -30,16 +25,6 @@ const (
 	maxAhead = 16_384
 	// syncEvery has the disk work while bytes arrive, so that little is left for the commit.
 	syncEvery = 16 << 20
-)
-
-var (
-	errInterrupted = fault.New(fault.Unavailable,
-		"The node has restarted, or has waited too long for the upload. HEAD gives the offset at which to resume.")
-	errTakenOver = fault.New(fault.Conflict, "A later request has taken this upload over.")
-	errPartLost  = fault.New(fault.Conflict,
-		"The bytes that had arrived on the node were changed or lost there. Send the file again from its start.")
-	errDiskFull = fault.New(fault.DiskFull,
-		"The node's disk has no room for the file, so nothing was changed. Free some space there, and send it again.")
 )
 
 // upload is one file on its way.
@@ -130,23 +115,6 @@ func (u *upload) fail(err error) error {
 	return u.failure
 }
 
-// explain gives an error of the share or of the disk a code.
-func explain(err error) error {
-	_, coded := errors.AsType[*fault.Error](err)
-	switch {
-	case coded || errors.Is(err, context.Canceled):
-		return err
-	case share.IsDiskFull(err):
-		return errDiskFull
-	case errors.Is(err, fs.ErrExist):
-		return fault.New(fault.Conflict, "The node %v.", err)
-	}
-	if pathErr, ok := err.(*os.PathError); ok { //nolint:errorlint // a share's own sentence may wrap one
-		return fault.New(fault.Failed, "The node cannot store the file: %v.", pathErr.Err)
-	}
-	return fault.New(fault.Failed, "The node %v.", err)
-}
-
 // openPart reports whether the part is still there, if anything had arrived.
 func (u *upload) openPart() (present bool, err error) {
 	if u.part == nil {
@@ -204,11 +172,6 @@ func (u *upload) open(ctx context.Context, offset, size int64) (wire.UploadState
 		state.HashState, _ = u.digest.(encoding.BinaryMarshaler).MarshalBinary() // never fails
 	}
 	return state, nil
-}
-
-func errWrongSize(size, expected int64) error {
-	return fault.New(fault.InvalidArgument,
-		"The file has %d bytes, but this link takes one of %d. Nothing was changed.", size, expected)
 }
 
 // seek makes the part end at offset, which may be wire.Unknown.
@@ -377,31 +340,4 @@ func (u *upload) verify(request wire.FileRequest) error {
 			"They were discarded, and nothing was changed.", sum, expected)
 	}
 	return nil
-}
-
-// unpack takes a tar, plain or compressed, and with or without a folder around its content.
-func (u *upload) unpack(ctx context.Context) (wire.Stored, error) {
-	unpacked, err := u.part.Unpack(ctx, u.archive())
-	if errors.Is(err, share.ErrNoTopFolder) {
-		unpacked, err = u.part.UnpackLoose(ctx, u.archive())
-	}
-	return wire.Stored{
-		Path: u.Target.Path, Size: unpacked.Bytes, Files: unpacked.Files, Folders: unpacked.Folders,
-		LeftOut: unpacked.LeftOut,
-	}, err
-}
-
-const s2Magic = "\xff\x06\x00\x00S2sTwO"
-
-func (u *upload) archive() io.Reader {
-	content := func() *bufio.Reader {
-		return bufio.NewReaderSize(io.NewSectionReader(u.part.File(), 0, u.mark.Received), wire.MaxChunk)
-	}
-	if unzipped, err := gzip.NewReader(content()); err == nil {
-		return unzipped
-	}
-	if magic, _ := content().Peek(len(s2Magic)); string(magic) == s2Magic {
-		return s2.NewReader(content())
-	}
-	return content()
 }
