@@ -161,7 +161,7 @@ func (u *upload) open(ctx context.Context, offset, size int64) (wire.UploadState
 	if _, err := u.store.folders.CheckTarget(u.Target); err != nil {
 		return wire.UploadState{}, explain(err)
 	}
-	u.writer.Store(rand.Uint64() | 1)
+	u.writer.Store(rand.Uint64() | 1) //nolint:gosec // it only tells writers apart
 	u.usedAt, u.failure = time.Now(), nil
 	if err := u.seek(ctx, offset, size); err != nil {
 		u.close()

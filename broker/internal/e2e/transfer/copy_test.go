@@ -56,7 +56,7 @@ func (f folder) hasAttributes(t *testing.T, name string, mode fs.FileMode) {
 func TestACopyKeepsAFileAndItsAttributes(t *testing.T) {
 	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
 		source, out := newSource(b, b.URL)
-		_, in := newWritableNode(b, "n", b.URL)
+		_, in := newWritableNode(b, b.URL)
 		data := random(largeSize)
 		out.write("f", data)
 		out.write("empty", "")
@@ -87,7 +87,7 @@ func TestACopyOfAFolderReportsWhatItLeftOut(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	_, out := newSource(b, b.URL)
-	_, in := newWritableNode(b, "n", b.URL)
+	_, in := newWritableNode(b, b.URL)
 	for _, name := range []string{"a", "sub/b", "sub/.env", ".git/config"} {
 		out.write("top/"+name, name)
 	}
@@ -118,7 +118,7 @@ func TestACopyNeedsBothToolsAndOneApproval(t *testing.T) {
 	b := testbed.NewBroker(t)
 	_, out := newSource(b, b.URL)
 	check.Lacks(t, b.AllToolNames(), "fleet_copy")
-	_, in := newWritableNode(b, "n", b.URL)
+	_, in := newWritableNode(b, b.URL)
 	check.Contains(t, b.AllToolNames(), "fleet_copy")
 	out.write("top/a", "a")
 	out.write("top/b", "b")
@@ -153,7 +153,7 @@ func TestACopyFailsIfItsSourceChanges(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	_, out := newSource(b, b.URL)
-	_, in := newWritableNode(b, "n", b.URL)
+	_, in := newWritableNode(b, b.URL)
 	data := random(1 << 20)
 	out.write("f", data)
 	in.write("f", "old")
@@ -170,7 +170,7 @@ func TestACopyReportsItsProgress(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	_, out := newSource(b, b.URL)
-	newWritableNode(b, "n", b.URL)
+	newWritableNode(b, b.URL)
 	out.write("f", random(largeSize))
 	reports := make(chan *sdk.ProgressNotificationParams, 1000)
 	session := b.SDKSession("2025-11-25", &sdk.ClientOptions{
@@ -267,7 +267,7 @@ func TestACopyContinuesOverACutLinkButNotAfterACancel(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	relay := b.NewRelay()
-	_, in := newWritableNode(b, "n", relay.URL)
+	_, in := newWritableNode(b, relay.URL)
 	dock := newSlowDock(b.NewAgentDock("dock"))
 	b.AwaitOnline("dock", true)
 
@@ -292,7 +292,7 @@ func TestACopyContinuesOverACutLinkButNotAfterACancel(t *testing.T) {
 func TestAnArchiveBecomesAFolder(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	_, in := newWritableNode(b, "n", b.URL)
+	_, in := newWritableNode(b, b.URL)
 	archive := func(names ...string) string {
 		var data bytes.Buffer
 		zipped := gzip.NewWriter(&data)
@@ -318,7 +318,7 @@ func TestAnArchiveBecomesAFolder(t *testing.T) {
 func TestACopyUsesOnlyLinksThatWereMadeForIt(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	_, in := newWritableNode(b, "n", b.URL)
+	_, in := newWritableNode(b, b.URL)
 	in.write("theirs", "secret")
 	other := b.NamedToken("other")
 	link := must.Decode[struct{ URL string }](other.Call("file_publish", `{"path":"theirs"}`).Text(t)).URL
@@ -336,7 +336,7 @@ func TestACopyUsesOnlyLinksThatWereMadeForIt(t *testing.T) {
 func TestACopyOutlastsASourceThatIsInterruptedWhileItPublishes(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	_, in := newWritableNode(b, "n", b.URL)
+	_, in := newWritableNode(b, b.URL)
 	dock, gate := b.NewAgentDock("dock"), mock.NewGate()
 	dock.Tools["file_publish"] = testbed.Gated(gate, dock.Tools["file_publish"])
 	dock.Connect()

@@ -20,7 +20,7 @@ import (
 func TestAnUploadContinuesOverACutLink(t *testing.T) {
 	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
 		relay := b.NewRelay()
-		_, in := newWritableNode(b, "n", relay.URL)
+		_, in := newWritableNode(b, relay.URL)
 		data := random(largeSize)
 		upload := startPut(b.Client, uploadLink(b.Client, "f"), len(data)).send(data[:1<<20])
 		for i, fail := range []func(){relay.Cut, relay.MuteNode, relay.Outage} {
@@ -92,7 +92,7 @@ func TestCurlUploadsAndResumesAfterAKill(t *testing.T) {
 func TestANodeRemovesThePartsOfExpiredUploads(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	n, in := newWritableNode(b, "n", b.URL)
+	n, in := newWritableNode(b, b.URL)
 	abandoned, kept := uploadLink(b.Client, "a/abandoned"), uploadLink(b.Client, "kept")
 	startPut(b.Client, abandoned, 10).send("half").abort()
 	startPut(b.Client, kept, 10).send("half").abort()

@@ -30,10 +30,10 @@ func sum(data string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(dat
 // folder is a share.
 type folder string
 
-// newWritableNode starts a node with an empty writable share. endpoint is the broker's URL, or a relay's.
-func newWritableNode(b *testbed.Broker, name, endpoint string) (*testbed.Node, folder) {
+// newWritableNode starts the node "n" with an empty writable share. endpoint is the broker's URL, or a relay's.
+func newWritableNode(b *testbed.Broker, endpoint string) (*testbed.Node, folder) {
 	dir := b.T.TempDir()
-	return b.Pair(name, endpoint).Connect(agentlink.Config{WriteShares: []string{dir}}), folder(dir)
+	return b.Pair("n", endpoint).Connect(agentlink.Config{WriteShares: []string{dir}}), folder(dir)
 }
 
 // startNode runs the real agentlink as the node "n", which must be paired, with the writable share "in".

@@ -14,7 +14,7 @@ import (
 func TestAFileIsDroppedInABrowser(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	_, in := newWritableNode(b, "n", b.URL)
+	_, in := newWritableNode(b, b.URL)
 	tab := browser.NewTab(t)
 	drop := func(content string) {
 		browser.Run(tab, chromedp.Evaluate[bool](`{

@@ -24,7 +24,7 @@ import (
 
 func TestUploadsOfAnySizeArriveWhole(t *testing.T) {
 	testbed.OverEachTransport(t, func(t *testing.T, b *testbed.Broker) {
-		_, in := newWritableNode(b, "n", b.URL)
+		_, in := newWritableNode(b, b.URL)
 		for _, size := range []int{0, 1, wire.MinChunk - 1, wire.MinChunk, wire.MaxChunk + 1, largeSize} {
 			data := random(size)
 			put(b.Client, uploadLink(b.Client, "a/b/f", overwrite, describing(data)), data).Contains(t, 201, sum(data))
@@ -40,7 +40,7 @@ func TestUploadsOfAnySizeArriveWhole(t *testing.T) {
 func TestALinkTakesOneFile(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	n, in := newWritableNode(b, "n", b.URL)
+	n, in := newWritableNode(b, b.URL)
 	c := b.NamedToken("sender")
 	link := uploadLink(c, "f", overwrite, `"modified":"2020-02-03T04:05:06.5Z","mode":"0750"`)
 	late := uploadLink(c, "f")
@@ -70,7 +70,7 @@ func TestALinkTakesOneFile(t *testing.T) {
 func TestAWrongFileLeavesTheOldOne(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	_, in := newWritableNode(b, "n", b.URL)
+	_, in := newWritableNode(b, b.URL)
 	in.write("f", "old")
 	data := random(1 << 20)
 	link := uploadLink(b.Client, "f", overwrite, describing(data))
@@ -101,7 +101,7 @@ func TestAWrongFileLeavesTheOldOne(t *testing.T) {
 func TestAnUploadResumesFromAnyOffsetThatArrived(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	_, in := newWritableNode(b, "n", b.URL)
+	_, in := newWritableNode(b, b.URL)
 	data := random(1 << 20)
 	link := uploadLink(b.Client, "f")
 	startPut(b.Client, link, -1).send(data[:300_001]).abort()
@@ -121,7 +121,7 @@ func TestAnUploadResumesFromAnyOffsetThatArrived(t *testing.T) {
 func TestOnlyItsOwnCredentialFindsAPartAgain(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	_, in := newWritableNode(b, "n", b.URL)
+	_, in := newWritableNode(b, b.URL)
 	data := random(100_000)
 	first, second := b.NamedToken("first"), b.NamedToken("second")
 	startPut(first, uploadLink(first, "f", describing(data)), len(data)).send(data[:60_000]).abort()
@@ -137,7 +137,7 @@ func TestOnlyItsOwnCredentialFindsAPartAgain(t *testing.T) {
 func TestALinkFollowsItsCredential(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	_, in := newWritableNode(b, "n", b.URL)
+	_, in := newWritableNode(b, b.URL)
 	b.NewNode("other", agentlink.Config{})
 	edit := func(members string) func(string) {
 		return func(name string) {
@@ -171,7 +171,7 @@ func TestALinkFollowsItsCredential(t *testing.T) {
 func TestUploadsCountAgainstTheirCredentialsShare(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t, func(c *broker.Config) { c.Limits.NodeDownloads = 1 })
-	_, in := newWritableNode(b, "n", b.URL)
+	_, in := newWritableNode(b, b.URL)
 	in.write("source", "x")
 	greedy, other := b.NamedToken("greedy"), b.NamedToken("other")
 	stalled := startPut(greedy, uploadLink(greedy, "a"), 2).send("a")
@@ -186,7 +186,7 @@ func TestUploadsCountAgainstTheirCredentialsShare(t *testing.T) {
 func TestTheDropPageShowsNamesAsText(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	newWritableNode(b, "n", b.URL)
+	newWritableNode(b, b.URL)
 	link := uploadLink(b.Client, `<img src=x onerror=alert(1)>"`)
 	page := b.Get(link)
 	page.Contains(t, 200, "&lt;img src=x", `type="file"`)
@@ -201,7 +201,7 @@ func TestTheDropPageShowsNamesAsText(t *testing.T) {
 func TestABodyThatIsNotTheFileIsRefused(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	_, in := newWritableNode(b, "n", b.URL)
+	_, in := newWritableNode(b, b.URL)
 	in.write("f", "old")
 	link := uploadLink(b.Client, "f", overwrite)
 	put(b.Client, link, "--x", "Content-Type", "multipart/form-data; boundary=x").Contains(t, 400, "curl -T")
@@ -216,7 +216,7 @@ func TestABodyThatIsNotTheFileIsRefused(t *testing.T) {
 func TestARefusalReachesAClientThatSendsEverythingFirst(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	newWritableNode(b, "n", b.URL)
+	newWritableNode(b, b.URL)
 	link := uploadLink(b.Client, "f", `"size_bytes":1`)
 	body := bytes.NewReader(make([]byte, 16<<20))
 	request := must.Get(http.NewRequestWithContext(t.Context(), http.MethodPut, link, body))

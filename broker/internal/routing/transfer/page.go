@@ -34,7 +34,8 @@ func serveUploadPage(w http.ResponseWriter, r *http.Request, g grant, err error)
 		Name, Node, Problem string
 		Style               template.CSS
 		Script              template.JS
-	}{Name: g.name, Style: template.CSS(pageStyle), Script: template.JS(pageScript)}
+	}{Name: g.name}
+	view.Style, view.Script = template.CSS(pageStyle), template.JS(pageScript) //nolint:gosec // our embedded files
 	status := http.StatusOK
 	if err != nil {
 		failed, failure := web.Explain(w, r, err)

@@ -135,7 +135,7 @@ type clientBody struct{ io.Reader }
 
 func (b clientBody) Read(p []byte) (int, error) {
 	n, err := b.Reader.Read(p)
-	if err != nil && err != io.EOF { //nolint:errorlint // only io.EOF itself is an end
+	if err != nil && err != io.EOF { // only io.EOF itself is an end
 		err = errClientLeft
 	}
 	return n, err
