@@ -227,5 +227,6 @@ func TestARefusalReachesAClientThatSendsEverythingFirst(t *testing.T) {
 	must.Do(request.Write(conn))
 	resp := must.Get(http.ReadResponse(bufio.NewReader(conn), request))
 	defer resp.Body.Close()
+	defer resp.Body.Close()
 	check.Contains(t, string(must.Get(io.ReadAll(resp.Body))), "takes one of 1")
 }
