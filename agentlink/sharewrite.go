@@ -1,15 +1,11 @@
 package agentlink
 
 import (
-	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
 	"errors"
-	"fmt"
-	"reflect"
-	"strings"
 
 	"github.com/nexusd/nexusd/agentlink/internal/share"
 	"github.com/nexusd/nexusd/internal/lenient"
@@ -47,19 +43,4 @@ func writeTool(folders *share.Folders) Tool {
 			}{path, len(content), hex.EncodeToString(digest[:])}), err
 		},
 	}
-}
-
-// readKnownArguments decodes a call's arguments, none of which is a list or an object, and refuses undeclared ones.
-func readKnownArguments(input *lenient.Schema, call *Call, into any) error {
-	arguments := input.Read(mcp.AsObject(call.Arguments), 1)
-	if name, found := input.Unknown(arguments); found {
-		return fmt.Errorf("this tool has no argument %.100q", name)
-	}
-	err := json.Unmarshal(arguments.JSON(), into)
-	if typeErr, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		want := map[reflect.Kind]string{reflect.String: "a string", reflect.Bool: "true or false"}[typeErr.Type.Kind()]
-		return fmt.Errorf("%s must be %s", strings.ToLower(typeErr.Field),
-			cmp.Or(want, "a whole number within the limits of the tool's schema"))
-	}
-	return err
 }
