@@ -225,7 +225,7 @@ func TestARefusalReachesAClientThatSendsEverythingFirst(t *testing.T) {
 	conn := must.Get((&tls.Dialer{Config: config}).DialContext(t.Context(), "tcp", request.URL.Host))
 	defer conn.Close()
 	must.Do(request.Write(conn))
-	resp := must.Get(http.ReadResponse(bufio.NewReader(conn), request))
+	resp := must.Get(http.ReadResponse(bufio.NewReader(conn), request)) //nolint:bodyclose // it is, below
 	defer resp.Body.Close()
 	defer resp.Body.Close()
 	check.Contains(t, string(must.Get(io.ReadAll(resp.Body))), "takes one of 1")
