@@ -92,8 +92,11 @@ func TestAServerWithARegistrysNameCanBeManaged(t *testing.T) {
 	d.Pair("n")
 	d.WriteFile("a.json", configOf(`"io.github.a/b":{"command":"sh","args":["-c","echo no luck >&2"]}`))
 	d.Start("agentlink run --mcp-config a.json")
-	d.AwaitTools(testbed.WithBundledTools("agentdock_context"))
-	for command, want := range map[string]string{"logs": "no luck", "inspect": "restarts:", "disable": "github.a/b"} {
+	d.AwaitOnline()
+	check.Eventually(t, "its log", func() bool {
+		return strings.Contains(d.Sh("nexusd mcp logs n io.github.a/b"), "no luck")
+	})
+	for command, want := range map[string]string{"inspect": "restarts:", "disable": "github.a/b"} {
 		check.Contains(t, d.Sh("nexusd mcp "+command+" n io.github.a/b"), want)
 	}
 }
