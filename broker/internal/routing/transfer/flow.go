@@ -16,6 +16,8 @@ const (
 	maxWindow     = 16 << 20
 	// Transfers yield to calls until callIdleTime after the node's last call.
 	callIdleTime = 2 * time.Second
+	// A path that was full is taken to be no wider for fullFor.
+	fullFor = time.Second
 	// The unloaded round trip is measured again after baseRTTMaxAge, as routes change.
 	baseRTTMaxAge = 10 * time.Second
 	// A start lasts startRounds round trips, and at most maxStart.
@@ -46,6 +48,8 @@ type pacer struct {
 	calls     *atomic.Uint64
 	// queueShare is the part of a round trip by which a call may be delayed.
 	queueShare float64
+	// toDisk is set for uploads, whose answers also wait for the node's disk.
+	toDisk bool
 
 	mu        sync.Mutex
 	window    int64
@@ -58,6 +62,10 @@ type pacer struct {
 	baseRTT     time.Duration // the shortest round trip
 	baseRTTAt   time.Time
 	probeRounds int // rounds left in which the window is small, to empty the queue
+
+	// fullWindow is the last window that filled the path beside calls, which was at fullAt.
+	fullWindow int64
+	fullAt     time.Time
 
 	roundStart  time.Time
 	bestRate    float64 // of this round, in bytes a second
@@ -110,20 +118,31 @@ func (p *pacer) observe(s sample, now time.Time) {
 	case now.Sub(p.baseRTTAt) > baseRTTMaxAge:
 		p.probeRounds = 3
 	default:
-		p.window = p.nextWindow(now.Sub(p.lastCall) < callIdleTime)
+		p.window = p.nextWindow(now)
 	}
 	p.roundStart = now
 	p.bestRate, p.roundMinRTT = 0, 0
 }
 
-func (p *pacer) nextWindow(yieldToCalls bool) int64 {
+func (p *pacer) nextWindow(now time.Time) int64 {
+	yieldToCalls := now.Sub(p.lastCall) < callIdleTime
 	queue := 2*p.baseRTT + 4*time.Millisecond
 	if yieldToCalls {
 		queue = time.Duration(float64(p.baseRTT)*p.queueShare) + 2*time.Millisecond
 	}
 	window := p.bestRate * (p.baseRTT + queue).Seconds()
-	if yieldToCalls && p.roundMinRTT-p.baseRTT < queue/3 {
-		window *= 1.25 // the path is not full yet
+	full := p.roundMinRTT-p.baseRTT >= queue/3
+	if yieldToCalls && !full {
+		window *= 1.25
+	}
+	if yieldToCalls && p.toDisk {
+		// A disk that stalls empties the queue and then answers in a burst, which both look like a wider path.
+		if now.Sub(p.fullAt) < fullFor {
+			window = min(window, float64(p.fullWindow)*1.02)
+		}
+		if full {
+			p.fullWindow, p.fullAt = max(int64(window), p.fullWindow*9/10), now
+		}
 	}
 	return min(max(int64(window), p.window/2, minWindow), 3*p.window, maxWindow)
 }

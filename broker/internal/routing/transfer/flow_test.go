@@ -128,3 +128,32 @@ func TestTheBudgetIsNeverExceededAndLeavesMemoryForNewcomers(t *testing.T) {
 		t.Fatalf("%d bytes were never given back", b.usage.Total())
 	}
 }
+
+func TestAStalledDiskDoesNotWidenAnUploadsWindowBesideCalls(t *testing.T) {
+	var calls atomic.Uint64
+	p := newPacer(&calls)
+	p.toDisk = true
+	now := time.Now()
+	round := func(rate float64, rtt time.Duration) {
+		calls.Add(1)
+		now = now.Add(100 * time.Millisecond)
+		p.observe(sample{size: wire.MinChunk, ahead: int64(rate * rtt.Seconds()), rtt: rtt}, now)
+	}
+	round(12e6, 50*time.Millisecond)
+	for range 10 {
+		round(12e6, 57*time.Millisecond)
+	}
+	full := p.window
+	for range 3 {
+		round(16e6, 50*time.Millisecond)
+	}
+	if p.window > full*103/100 {
+		t.Errorf("a burst took the window from %d to %d", full, p.window)
+	}
+	for range 10 {
+		round(16e6, 50*time.Millisecond)
+	}
+	if p.window < full*4/3 {
+		t.Errorf("a path that stays wider took the window only from %d to %d", full, p.window)
+	}
+}

@@ -97,6 +97,7 @@ func (s *Service) join(r route, credential string) (*pacer, error) {
 	p := s.pacers[r]
 	if p == nil {
 		p = newPacer(&r.node.Calls)
+		p.toDisk = r.direction == Up
 		if link, queues := r.node.Link.(fleet.Queueing); queues {
 			p.queueShare = link.QueueShare()
 		}
