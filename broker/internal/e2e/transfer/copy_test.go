@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"compress/gzip"
 	"context"
+	"encoding/json"
 	"fmt"
 	"io/fs"
 	"net/http"
@@ -24,6 +25,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 // copying returns the arguments of fleet_copy, for ends of the form NODE:PATH.
@@ -323,12 +325,21 @@ func TestACopyUsesOnlyLinksThatWereMadeForIt(t *testing.T) {
 	other := b.NamedToken("other")
 	link := must.Decode[struct{ URL string }](other.Call("file_publish", `{"path":"theirs"}`).Text(t)).URL
 	dock := b.NewAgentDock("dock")
-	dock.Tools["file_publish"] = func(context.Context, string) any {
+	publish := dock.Tools["file_publish"]
+	dock.Tools["file_publish"] = func(ctx context.Context, arguments string) any {
+		if strings.Contains(arguments, "beside") { // its own link, and the other in another spelling
+			own := mcp.AsObject([]byte(must.Encode(publish(ctx, `{"path":"1000"}`)))).Object("structuredContent")
+			own.Set("url", mcp.Quote("x"))
+			own.Set("URL", mcp.Quote(link))
+			return testbed.AgentDockResult(json.RawMessage(own.JSON()))
+		}
 		return testbed.AgentDockResult(map[string]any{"url": link, "size_bytes": 6, "sha256": sum("secret")})
 	}
 	dock.Connect()
 	b.AwaitOnline("dock", true)
-	b.Call("fleet_copy", copying("dock:f", "n:f")).Fails(t, "INVALID_RESULT", "does not carry")
+	for _, source := range []string{"dock:f", "dock:beside"} {
+		b.Call("fleet_copy", copying(source, "n:f")).Fails(t, "INVALID_RESULT", "does not carry")
+	}
 	check.Equal(t, "the share", in.names(), "theirs")
 	other.Get(link).Contains(t, 200, "secret")
 }

@@ -212,21 +212,40 @@ func TestABodyThatIsNotTheFileIsRefused(t *testing.T) {
 	put(b.Client, link, "new", "Upload-Offset", "0").Contains(t, 201)
 }
 
+// pause is an empty reader that calls a function.
+type pause func()
+
+func (p pause) Read([]byte) (int, error) {
+	p()
+	return 0, io.EOF
+}
+
 // Python's clients, and browsers over HTTP/1, read the answer only when they have sent the whole body.
 func TestARefusalReachesAClientThatSendsEverythingFirst(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	newWritableNode(b, b.URL)
-	link := uploadLink(b.Client, "f", `"size_bytes":1`)
-	body := bytes.NewReader(make([]byte, 16<<20))
-	request := must.Get(http.NewRequestWithContext(t.Context(), http.MethodPut, link, body))
 	config := b.HTTP.Transport.(*http.Transport).TLSClientConfig.Clone()
 	config.NextProtos = nil
-	conn := must.Get((&tls.Dialer{Config: config}).DialContext(t.Context(), "tcp", request.URL.Host))
-	defer conn.Close()
-	must.Do(request.Write(conn))
-	resp := must.Get(http.ReadResponse(bufio.NewReader(conn), request)) //nolint:bodyclose // it is, below
-	defer resp.Body.Close()
-	defer resp.Body.Close()
-	check.Contains(t, string(must.Get(io.ReadAll(resp.Body))), "takes one of 1")
+	const size = 16 << 20
+	send := func(link string, halfway func()) string {
+		half := make([]byte, size/2)
+		body := io.MultiReader(bytes.NewReader(half), pause(halfway), bytes.NewReader(half))
+		request := must.Get(http.NewRequestWithContext(t.Context(), http.MethodPut, link, body))
+		request.ContentLength = size
+		conn := must.Get((&tls.Dialer{Config: config}).DialContext(t.Context(), "tcp", request.URL.Host))
+		defer conn.Close()
+		must.Do(request.Write(conn))
+		resp := must.Get(http.ReadResponse(bufio.NewReader(conn), request)) //nolint:bodyclose // its connection is
+		return string(must.Get(io.ReadAll(resp.Body)))
+	}
+	check.Contains(t, send(uploadLink(b.Client, "f", `"size_bytes":1`), func() {}), "takes one of 1")
+
+	link := uploadLink(b.NamedToken("revoked"), "g", overwrite)
+	check.Contains(t, send(link, func() {
+		check.Eventually(t, "its first bytes", func() bool {
+			return b.Do(http.MethodHead, link, "").Header.Get("Upload-Offset") != "0"
+		})
+		b.Manage(http.MethodDelete, "/v1/tokens/revoked", nil, nil)
+	}), "revoked")
 }

@@ -48,7 +48,9 @@ func EarlyJSON(w http.ResponseWriter, r *http.Request, status int, value any) {
 	JSON(w, status, value)
 	_ = control.Flush() // the client has left
 
-	ctx, cancel := context.WithTimeout(r.Context(), drainTimeout)
+	// A read that was interrupted has left its deadline, and has ended the request's context.
+	_ = control.SetReadDeadline(time.Time{}) // the client has left
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), drainTimeout)
 	defer cancel()
 	body, done := StreamBody(ctx, w, r)
 	defer done()

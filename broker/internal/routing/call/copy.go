@@ -119,7 +119,7 @@ func (t *copyTarget) dispatch(p *Pipeline, c *state) (_ mcp.Object, err error) {
 
 // key is the same for each try of a copy, and tells the source nothing of the target.
 func (t *copyTarget) key() string {
-	return fmt.Sprintf("%x", sha256.Sum256(mcp.Encode([]string{t.FromPath, t.ToNode, t.ToPath})))
+	return fmt.Sprintf("%x", sha256.Sum256(mcp.Encode([]any{t.FromPath, t.ToNode, t.ToPath, t.Overwrite})))
 }
 
 // awaitNodes gives the nodes time to return to a broker that has just started.

@@ -53,11 +53,13 @@ func (p *Pipeline) callOnceForCopy(c *state, end toolset.CopyEnd, args map[strin
 		return fault.New(fault.Failed,
 			"Nothing was copied. %s on %q: %s", end.Tool.Original, name, catalog.Clip(reason, 2000))
 	}
-	if json.Unmarshal(result.Get("structuredContent"), into) != nil {
+	var link struct{ URL string } // decoded as into is, which takes "URL" for "url" too
+	if described := result.Get("structuredContent"); json.Unmarshal(described, into) != nil ||
+		json.Unmarshal(described, &link) != nil {
 		return fault.New(fault.InvalidResult,
 			"Nothing was copied. The result of %s on %q describes no file.", end.Tool.Original, name)
 	}
-	if !p.Transfers.Gave(result.Object("structuredContent").Text("url"), c.caller, end.Node) {
+	if !p.Transfers.Gave(link.URL, c.caller, end.Node) {
 		return fault.New(fault.InvalidResult,
 			"Nothing was copied. %s on %q describes a file that its link does not carry.", end.Tool.Original, name)
 	}

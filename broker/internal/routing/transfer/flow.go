@@ -16,8 +16,9 @@ const (
 	maxWindow     = 16 << 20
 	// Transfers yield to calls until callIdleTime after the node's last call.
 	callIdleTime = 2 * time.Second
-	// A path that was full is taken to be no wider for fullFor.
-	fullFor = time.Second
+	// A window has settled after minSteadyRounds, and the path is then taken to be no wider for steadyFor.
+	minSteadyRounds = 3
+	steadyFor       = time.Second
 	// The unloaded round trip is measured again after baseRTTMaxAge, as routes change.
 	baseRTTMaxAge = 10 * time.Second
 	// A start lasts startRounds round trips, and at most maxStart.
@@ -63,9 +64,10 @@ type pacer struct {
 	baseRTTAt   time.Time
 	probeRounds int // rounds left in which the window is small, to empty the queue
 
-	// fullWindow is the last window that filled the path beside calls, which was at fullAt.
-	fullWindow int64
-	fullAt     time.Time
+	// steadyRounds in a row have filled the path beside calls. steadyWindow is the last window that had settled so.
+	steadyRounds int
+	steadyWindow int64
+	steadyAt     time.Time
 
 	roundStart  time.Time
 	bestRate    float64 // of this round, in bytes a second
@@ -136,15 +138,25 @@ func (p *pacer) nextWindow(now time.Time) int64 {
 		window *= 1.25
 	}
 	if yieldToCalls && p.toDisk {
-		// A disk that stalls empties the queue and then answers in a burst, which both look like a wider path.
-		if now.Sub(p.fullAt) < fullFor {
-			window = min(window, float64(p.fullWindow)*1.02)
-		}
-		if full {
-			p.fullWindow, p.fullAt = max(int64(window), p.fullWindow*9/10), now
-		}
+		window = p.holdSteady(window, full, now)
 	}
 	return min(max(int64(window), p.window/2, minWindow), 3*p.window, maxWindow)
+}
+
+// holdSteady keeps a window that has settled from growing at once. A disk that stalls empties the queue and then
+// answers in a burst, which both look like a wider path.
+func (p *pacer) holdSteady(window float64, full bool, now time.Time) float64 {
+	const steadyGrowth = 1.02
+	if p.steadyRounds++; !full || window > float64(p.window)*steadyGrowth {
+		p.steadyRounds = 0
+	}
+	if p.steadyRounds >= minSteadyRounds {
+		p.steadyWindow, p.steadyAt = max(int64(window), p.window), now
+	}
+	if now.Sub(p.steadyAt) < steadyFor {
+		return min(window, float64(p.steadyWindow)*steadyGrowth)
+	}
+	return window
 }
 
 func (p *pacer) currentWindow() int64 {

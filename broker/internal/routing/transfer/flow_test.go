@@ -157,3 +157,19 @@ func TestAStalledDiskDoesNotWidenAnUploadsWindowBesideCalls(t *testing.T) {
 		t.Errorf("a path that stays wider took the window only from %d to %d", full, p.window)
 	}
 }
+
+func TestJitterDoesNotHoldAnUploadsWindowDown(t *testing.T) {
+	var calls atomic.Uint64
+	p := newPacer(&calls)
+	p.toDisk = true
+	now := time.Now()
+	for round := range 40 { // on a path that is never full
+		calls.Add(1)
+		now = now.Add(60 * time.Millisecond)
+		rtt := 50*time.Millisecond + time.Duration(round%4/3)*8*time.Millisecond
+		p.observe(sample{size: wire.MinChunk, ahead: p.window, rtt: rtt}, now)
+	}
+	if p.window < maxWindow*9/10 {
+		t.Errorf("the window is only %d", p.window)
+	}
+}
