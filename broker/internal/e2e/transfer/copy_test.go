@@ -5,7 +5,6 @@ import (
 	"bytes"
 	"compress/gzip"
 	"context"
-	"encoding/json"
 	"fmt"
 	"io/fs"
 	"net/http"
@@ -331,7 +330,7 @@ func TestACopyUsesOnlyLinksThatWereMadeForIt(t *testing.T) {
 			own := mcp.AsObject([]byte(must.Encode(publish(ctx, `{"path":"1000"}`)))).Object("structuredContent")
 			own.Set("url", mcp.Quote("x"))
 			own.Set("URL", mcp.Quote(link))
-			return testbed.AgentDockResult(json.RawMessage(own.JSON()))
+			return testbed.AgentDockResult(own.JSON())
 		}
 		return testbed.AgentDockResult(map[string]any{"url": link, "size_bytes": 6, "sha256": sum("secret")})
 	}

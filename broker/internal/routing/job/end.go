@@ -2,6 +2,7 @@ package job
 
 import (
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
@@ -46,9 +47,49 @@ func (r *Row) End(result mcp.Object, err error, gone bool) (done bool, _ error) 
 		t.mu.Unlock()
 		return true, err
 	}
+	if err == nil && !gone && j.deliversFirst(result) {
+		j.undelivered, j.Client.Tasks = slices.Clone(result), NeverTask // the response edits its own
+		t.mu.Unlock()
+		return true, nil
+	}
 	t.mu.Unlock()
 	j.end([]*Row{r}, result, err)
 	return true, err
+}
+
+// maxResent bounds the results that are stored though a stream is about to deliver them.
+const maxResent = 4 << 20
+
+// deliversFirst reports whether a result is stored only if the response that waits for it fails. Storing takes several
+// times its size in memory, and until then its node keeps it. A stream's small result is stored anyway, since it can be
+// lost after a write that has succeeded. It needs table.mu.
+func (j *Job) deliversFirst(result mcp.Object) bool {
+	size := 0
+	for _, member := range result {
+		size += len(member.Value)
+	}
+	resumable := j.Client.RequestID != nil && j.Client.Listener != nil
+	return size > 0 && j.background == nil && j.Kind == "" && (!resumable || size > maxResent)
+}
+
+// settleUndelivered ends a job that deliversFirst, once its response has.
+func (j *Job) settleUndelivered(delivered bool) {
+	unlock := j.lock()
+	result := j.undelivered
+	j.undelivered = nil
+	needless := result != nil && delivered && j.followers.Load() == 0
+	if needless {
+		j.first.setOutcome(rowState{Status: Failed, Error: errEvicted}, nil) // for one who has found it just now
+		j.first.ended, j.running = true, 0
+		j.finish()
+		j.table.forget(j)
+	}
+	unlock()
+	if needless {
+		j.save() // which lets its node forget it
+	} else if result != nil {
+		j.end([]*Row{&j.first}, result, nil)
+	}
 }
 
 // outlivesStop reports whether err only says that the broker is stopping, and its next process can go on. The first

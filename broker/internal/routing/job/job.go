@@ -131,8 +131,10 @@ type Job struct {
 	depart     context.CancelFunc
 	// unattended is set once no request waits for the job, though its client may resume.
 	unattended bool
-	events     events
-	storage    storage
+	// undelivered is the result that the first response is sending. See deliversFirst.
+	undelivered mcp.Object
+	events      events
+	storage     storage
 }
 
 // New returns the job of a call that is about to begin. Leave must follow.
@@ -357,6 +359,11 @@ func (j *Job) Leave(delivered bool) {
 	t := j.table
 	t.mu.Lock()
 	j.Client.Listener = nil
+	if j.undelivered != nil {
+		t.mu.Unlock()
+		j.settleUndelivered(delivered)
+		t.mu.Lock()
+	}
 	switch {
 	case j.id == "" || j.Kind != "" || j.running > 0 && !delivered:
 		t.mu.Unlock()

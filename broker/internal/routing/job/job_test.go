@@ -477,3 +477,24 @@ func TestARoundThatFindsNoLinkDuringAStopIsLeftToTheNextProcess(t *testing.T) {
 		check.Equal(t, "its node may forget it", released, !stopping)
 	}
 }
+
+func TestAResultThatItsResponseCarriesIsStoredOnlyIfThatFails(t *testing.T) {
+	for _, delivered := range []bool{true, false} {
+		s := newSetup(t)
+		j := s.New(s.owner, Client{RequestID: mcp.Raw("1")})
+		must.Do(j.Begin(Call{Tool: "t"}, func(error) {}))
+		must.Do(j.recordRunning())
+		before := s.db.writes.Load()
+		result := mcp.AsObject(mcp.TextResult("carried"))
+		_, _ = j.First().End(result, nil, false)
+		result.Take("content")
+		check.Equal(t, "writes before the response", s.db.writes.Load(), before)
+		j.Leave(delivered)
+		s.restart()
+		if jobs := s.List(Anyone); delivered {
+			check.Equal(t, "keys", len(jobs)+s.keys(), 0)
+		} else {
+			check.Contains(t, report(jobs[0]), "carried")
+		}
+	}
+}
