@@ -63,8 +63,9 @@ func hostOf(ctx context.Context) (pb.HostClient, uint64) {
 }
 
 // CallerOf returns who is asking.
-func CallerOf(ctx context.Context) Caller {
-	c := callOf(ctx).caller
+func CallerOf(ctx context.Context) Caller { return callerFrom(callOf(ctx).caller) }
+
+func callerFrom(c *pb.Caller) Caller {
 	return Caller{
 		CallerKind(c.GetKind()), c.GetId(), c.GetName(), c.GetReadOnly(), c.GetPermissions(), c.GetCredentialKind(),
 	}
@@ -120,14 +121,17 @@ type Node struct {
 	Tools []string
 }
 
+func nodeFrom(n *pb.Node) Node {
+	return Node{n.GetId(), n.GetName(), n.GetOnline(), n.GetOs(), n.GetArch(), n.GetTags(), n.GetTools()}
+}
+
 // Nodes lists the nodes that the caller sees, by name.
 func Nodes(ctx context.Context) ([]Node, error) {
 	host, handle := hostOf(ctx)
 	list, err := host.ListNodes(ctx, &pb.Handle{Handle: handle})
 	var nodes []Node
 	for _, n := range list.GetNodes() {
-		nodes = append(nodes,
-			Node{n.GetId(), n.GetName(), n.GetOnline(), n.GetOs(), n.GetArch(), n.GetTags(), n.GetTools()})
+		nodes = append(nodes, nodeFrom(n))
 	}
 	return nodes, protocol.Decode(ctx, err)
 }

@@ -47,6 +47,7 @@ type Plugin struct {
 
 	manifest  *pb.Manifest
 	tools     map[string]*tool
+	guards    map[string]Guard
 	methods   map[string]func(context.Context, []byte) (any, error)
 	routes    *http.ServeMux
 	configure func([]byte) error
@@ -69,6 +70,7 @@ func New(name string) *Plugin {
 	return &Plugin{
 		manifest: &pb.Manifest{Name: name}, routes: http.NewServeMux(), configure: func([]byte) error { return nil },
 		tools: map[string]*tool{}, methods: map[string]func(context.Context, []byte) (any, error){},
+		guards: map[string]Guard{},
 	}
 }
 

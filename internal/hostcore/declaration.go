@@ -63,7 +63,8 @@ func Declare(manifest *pb.Manifest) (*Declaration, error) {
 	d := &Declaration{Manifest: manifest, tools: map[string]*pb.Tool{}, routes: http.NewServeMux()}
 	err := d.checkNames()
 	if err == nil {
-		err = errors.Join(d.checkPermissions(), d.checkRoutes(), d.checkTools(), d.checkSettings(), d.checkEvents())
+		err = errors.Join(d.checkPermissions(), d.checkRoutes(), d.checkTools(), d.checkSettings(), d.checkEvents(),
+			d.checkGuards())
 	}
 	if err != nil {
 		return nil, fault.New(fault.InvalidArgument,

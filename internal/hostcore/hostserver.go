@@ -145,7 +145,7 @@ func (s hostServer) outbound(
 	if toFleet && !active.reachesFleet() {
 		return nil, fault.New(fault.Forbidden, "This caller's credential opens no tool or node.")
 	}
-	ctx, cancel := context.WithCancel(context.WithValue(ctx, depthKey{}, active.depth+1))
+	ctx, cancel := context.WithCancel(context.WithValue(ctx, chainKey{}, active.chain))
 	defer cancel()
 	defer context.AfterFunc(active.ctx, cancel)()
 	answer, err := do(ctx, active.Caller)

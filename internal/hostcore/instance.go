@@ -42,11 +42,24 @@ type Instance struct {
 // activeCall is a call in progress, which the plugin refers to by its handle.
 type activeCall struct {
 	Caller
-	ctx   context.Context // ends with the call that brought the handle
-	depth int
+	ctx context.Context // ends with the call that brought the handle
+	// chain is that of the calls which the plugin makes with the handle.
+	chain chain
 }
 
-type depthKey struct{}
+// chain is the calls of plugins that have led to a call.
+type chain struct {
+	depth int
+	// actors are the plugins that made one of them as themselves. Their guards do not see what follows.
+	actors []string
+}
+
+type chainKey struct{}
+
+func chainOf(ctx context.Context) chain {
+	c, _ := ctx.Value(chainKey{}).(chain)
+	return c
+}
 
 // Describe asks the plugin on conn what it is.
 func Describe(ctx context.Context, conn grpc.ClientConnInterface) (*Declaration, error) {
@@ -64,20 +77,20 @@ func NewInstance(state *State, d *Declaration, conn grpc.ClientConnInterface) *I
 
 // withHandle runs call with a handle for caller, which expires when call returns.
 func (in *Instance) withHandle(ctx context.Context, caller Caller, call func(context.Context, *pb.Caller) error) error {
-	depth, _ := ctx.Value(depthKey{}).(int)
-	if depth > maxDepth {
+	chain := chainOf(ctx)
+	if chain.depth > maxDepth {
 		return fault.New(fault.Forbidden, "Plugins have called each other %d deep, which is the limit.", maxDepth)
 	}
-	handle := rand.Uint64() //nolint:gosec // it only must not repeat
-	sent := &pb.Caller{Handle: handle, Kind: caller.Kind, Id: caller.ID, Name: caller.Name, ReadOnly: caller.ReadOnly}
-	if caller.Issuer == in.GetName() {
-		sent.CredentialKind = caller.CredentialKind
+	if chain.depth++; in.isSelf(caller) {
+		chain.actors = append(slices.Clip(chain.actors), in.GetName())
 	}
-	sent.Permissions = slices.DeleteFunc(in.permissionNames(), func(p string) bool { return !in.granted(caller, p) })
+	handle := rand.Uint64() //nolint:gosec // it only must not repeat
+	sent := in.describeCaller(caller)
+	sent.Handle = handle
 
 	callCtx, end := context.WithCancel(ctx)
 	in.mu.Lock()
-	in.calls[handle] = &activeCall{caller, callCtx, depth}
+	in.calls[handle] = &activeCall{caller, callCtx, chain}
 	in.mu.Unlock()
 	defer func() {
 		end()
@@ -86,6 +99,16 @@ func (in *Instance) withHandle(ctx context.Context, caller Caller, call func(con
 		delete(in.calls, handle)
 	}()
 	return protocol.Decode(ctx, call(callCtx, sent))
+}
+
+// describeCaller returns what the plugin may know of a caller.
+func (in *Instance) describeCaller(caller Caller) *pb.Caller {
+	sent := &pb.Caller{Kind: caller.Kind, Id: caller.ID, Name: caller.Name, ReadOnly: caller.ReadOnly}
+	if caller.Issuer == in.GetName() {
+		sent.CredentialKind = caller.CredentialKind
+	}
+	sent.Permissions = slices.DeleteFunc(in.permissionNames(), func(p string) bool { return !in.granted(caller, p) })
+	return sent
 }
 
 // Start has the plugin migrate its data, if need be, and get ready. If that succeeds it calls commit, once:

@@ -76,6 +76,61 @@ func (Access) EnumDescriptor() ([]byte, []int) {
 	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{0}
 }
 
+type Verdict_Decision int32
+
+const (
+	// The guard has failed.
+	Verdict_DECISION_UNSPECIFIED Verdict_Decision = 0
+	Verdict_DECISION_ALLOW       Verdict_Decision = 1
+	// The call does not run, or after it, its result is withheld.
+	Verdict_DECISION_REFUSE Verdict_Decision = 2
+	// For BeforeCall only.
+	Verdict_DECISION_ASK_OWNER Verdict_Decision = 3
+)
+
+// Enum value maps for Verdict_Decision.
+var (
+	Verdict_Decision_name = map[int32]string{
+		0: "DECISION_UNSPECIFIED",
+		1: "DECISION_ALLOW",
+		2: "DECISION_REFUSE",
+		3: "DECISION_ASK_OWNER",
+	}
+	Verdict_Decision_value = map[string]int32{
+		"DECISION_UNSPECIFIED": 0,
+		"DECISION_ALLOW":       1,
+		"DECISION_REFUSE":      2,
+		"DECISION_ASK_OWNER":   3,
+	}
+)
+
+func (x Verdict_Decision) Enum() *Verdict_Decision {
+	p := new(Verdict_Decision)
+	*p = x
+	return p
+}
+
+func (x Verdict_Decision) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Verdict_Decision) Descriptor() protoreflect.EnumDescriptor {
+	return file_sdk_pluginv1_plugin_proto_enumTypes[1].Descriptor()
+}
+
+func (Verdict_Decision) Type() protoreflect.EnumType {
+	return &file_sdk_pluginv1_plugin_proto_enumTypes[1]
+}
+
+func (x Verdict_Decision) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Verdict_Decision.Descriptor instead.
+func (Verdict_Decision) EnumDescriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{17, 0}
+}
+
 type Operation_Kind int32
 
 const (
@@ -113,11 +168,11 @@ func (x Operation_Kind) String() string {
 }
 
 func (Operation_Kind) Descriptor() protoreflect.EnumDescriptor {
-	return file_sdk_pluginv1_plugin_proto_enumTypes[1].Descriptor()
+	return file_sdk_pluginv1_plugin_proto_enumTypes[2].Descriptor()
 }
 
 func (Operation_Kind) Type() protoreflect.EnumType {
-	return &file_sdk_pluginv1_plugin_proto_enumTypes[1]
+	return &file_sdk_pluginv1_plugin_proto_enumTypes[2]
 }
 
 func (x Operation_Kind) Number() protoreflect.EnumNumber {
@@ -126,7 +181,7 @@ func (x Operation_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Operation_Kind.Descriptor instead.
 func (Operation_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{26, 0}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{29, 0}
 }
 
 type Empty struct {
@@ -282,6 +337,7 @@ type Manifest struct {
 	Uses               *Uses  `protobuf:"bytes,14,opt,name=uses,proto3" json:"uses,omitempty"`
 	// The events that it publishes. Others know each as PLUGIN.NAME.
 	EventTypes    []*EventType `protobuf:"bytes,15,rep,name=event_types,json=eventTypes,proto3" json:"event_types,omitempty"`
+	Guards        []*Guard     `protobuf:"bytes,16,rep,name=guards,proto3" json:"guards,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -417,6 +473,13 @@ func (x *Manifest) GetUses() *Uses {
 func (x *Manifest) GetEventTypes() []*EventType {
 	if x != nil {
 		return x.EventTypes
+	}
+	return nil
+}
+
+func (x *Manifest) GetGuards() []*Guard {
+	if x != nil {
+		return x.Guards
 	}
 	return nil
 }
@@ -1190,6 +1253,331 @@ func (x *Inspection) GetOnlyReads() bool {
 	return false
 }
 
+// Guard watches the calls that match all three of its lists, in any letter case. An empty list matches every call.
+type Guard struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Up to 32 small letters, digits and hyphens. The owner knows it as PLUGIN.NAME.
+	Name        string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Description string `protobuf:"bytes,2,opt,name=description,proto3" json:"description,omitempty"`
+	// Patterns, in which * matches any characters. Without any, it also watches resources/read and prompts/get.
+	Tools []string `protobuf:"bytes,3,rep,name=tools,proto3" json:"tools,omitempty"`
+	// Names, ids and "tag:NAME".
+	Nodes []string `protobuf:"bytes,4,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	// Names and ids.
+	Credentials []string `protobuf:"bytes,5,rep,name=credentials,proto3" json:"credentials,omitempty"`
+	// Whether it gets BeforeCall, and AfterCall.
+	Before        bool `protobuf:"varint,6,opt,name=before,proto3" json:"before,omitempty"`
+	After         bool `protobuf:"varint,7,opt,name=after,proto3" json:"after,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Guard) Reset() {
+	*x = Guard{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Guard) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Guard) ProtoMessage() {}
+
+func (x *Guard) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Guard.ProtoReflect.Descriptor instead.
+func (*Guard) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *Guard) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Guard) GetDescription() string {
+	if x != nil {
+		return x.Description
+	}
+	return ""
+}
+
+func (x *Guard) GetTools() []string {
+	if x != nil {
+		return x.Tools
+	}
+	return nil
+}
+
+func (x *Guard) GetNodes() []string {
+	if x != nil {
+		return x.Nodes
+	}
+	return nil
+}
+
+func (x *Guard) GetCredentials() []string {
+	if x != nil {
+		return x.Credentials
+	}
+	return nil
+}
+
+func (x *Guard) GetBefore() bool {
+	if x != nil {
+		return x.Before
+	}
+	return false
+}
+
+func (x *Guard) GetAfter() bool {
+	if x != nil {
+		return x.After
+	}
+	return false
+}
+
+type GuardedCall struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The plugin itself, as which the guard acts.
+	Self  *Caller `protobuf:"bytes,1,opt,name=self,proto3" json:"self,omitempty"`
+	Guard string  `protobuf:"bytes,2,opt,name=guard,proto3" json:"guard,omitempty"`
+	// Who makes the call. It has no handle.
+	Caller *Caller `protobuf:"bytes,3,opt,name=caller,proto3" json:"caller,omitempty"`
+	// The plugin or built-in tool that makes the call for the caller, or empty.
+	Via string `protobuf:"bytes,4,opt,name=via,proto3" json:"via,omitempty"`
+	// "tools/call", "resources/read" or "prompts/get".
+	Method string `protobuf:"bytes,5,opt,name=method,proto3" json:"method,omitempty"`
+	// The name that its server or plugin gives the tool, and the one that it has on /mcp. Empty for other methods.
+	Tool     string `protobuf:"bytes,6,opt,name=tool,proto3" json:"tool,omitempty"`
+	ListedAs string `protobuf:"bytes,7,opt,name=listed_as,json=listedAs,proto3" json:"listed_as,omitempty"`
+	// Node, without its tools, and server are set for a call that runs on a node, and plugin for a plugin's tool.
+	Node   *Node  `protobuf:"bytes,8,opt,name=node,proto3" json:"node,omitempty"`
+	Server string `protobuf:"bytes,9,opt,name=server,proto3" json:"server,omitempty"`
+	Plugin string `protobuf:"bytes,10,opt,name=plugin,proto3" json:"plugin,omitempty"`
+	// What the tool says of itself.
+	ReadOnly    bool `protobuf:"varint,11,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	Destructive bool `protobuf:"varint,12,opt,name=destructive,proto3" json:"destructive,omitempty"`
+	// The object that the tool would get, or the params of another method. Empty for a stored result that is fetched.
+	ArgumentsJson []byte `protobuf:"bytes,13,opt,name=arguments_json,json=argumentsJson,proto3" json:"arguments_json,omitempty"`
+	// For AfterCall: the MCP result, or with protocol_error the server's JSON-RPC error.
+	ResultJson    []byte `protobuf:"bytes,14,opt,name=result_json,json=resultJson,proto3" json:"result_json,omitempty"`
+	ProtocolError bool   `protobuf:"varint,15,opt,name=protocol_error,json=protocolError,proto3" json:"protocol_error,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GuardedCall) Reset() {
+	*x = GuardedCall{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GuardedCall) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GuardedCall) ProtoMessage() {}
+
+func (x *GuardedCall) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GuardedCall.ProtoReflect.Descriptor instead.
+func (*GuardedCall) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *GuardedCall) GetSelf() *Caller {
+	if x != nil {
+		return x.Self
+	}
+	return nil
+}
+
+func (x *GuardedCall) GetGuard() string {
+	if x != nil {
+		return x.Guard
+	}
+	return ""
+}
+
+func (x *GuardedCall) GetCaller() *Caller {
+	if x != nil {
+		return x.Caller
+	}
+	return nil
+}
+
+func (x *GuardedCall) GetVia() string {
+	if x != nil {
+		return x.Via
+	}
+	return ""
+}
+
+func (x *GuardedCall) GetMethod() string {
+	if x != nil {
+		return x.Method
+	}
+	return ""
+}
+
+func (x *GuardedCall) GetTool() string {
+	if x != nil {
+		return x.Tool
+	}
+	return ""
+}
+
+func (x *GuardedCall) GetListedAs() string {
+	if x != nil {
+		return x.ListedAs
+	}
+	return ""
+}
+
+func (x *GuardedCall) GetNode() *Node {
+	if x != nil {
+		return x.Node
+	}
+	return nil
+}
+
+func (x *GuardedCall) GetServer() string {
+	if x != nil {
+		return x.Server
+	}
+	return ""
+}
+
+func (x *GuardedCall) GetPlugin() string {
+	if x != nil {
+		return x.Plugin
+	}
+	return ""
+}
+
+func (x *GuardedCall) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
+func (x *GuardedCall) GetDestructive() bool {
+	if x != nil {
+		return x.Destructive
+	}
+	return false
+}
+
+func (x *GuardedCall) GetArgumentsJson() []byte {
+	if x != nil {
+		return x.ArgumentsJson
+	}
+	return nil
+}
+
+func (x *GuardedCall) GetResultJson() []byte {
+	if x != nil {
+		return x.ResultJson
+	}
+	return nil
+}
+
+func (x *GuardedCall) GetProtocolError() bool {
+	if x != nil {
+		return x.ProtocolError
+	}
+	return false
+}
+
+type Verdict struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Decision Verdict_Decision       `protobuf:"varint,1,opt,name=decision,proto3,enum=nexusd.plugin.v1.Verdict_Decision" json:"decision,omitempty"`
+	// The caller reads why a call is refused, and the owner why they are asked.
+	Reason string `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
+	// An object that replaces a tool's arguments, or after the call its result. Empty changes nothing.
+	ReplacementJson []byte `protobuf:"bytes,3,opt,name=replacement_json,json=replacementJson,proto3" json:"replacement_json,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
+}
+
+func (x *Verdict) Reset() {
+	*x = Verdict{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Verdict) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Verdict) ProtoMessage() {}
+
+func (x *Verdict) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Verdict.ProtoReflect.Descriptor instead.
+func (*Verdict) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *Verdict) GetDecision() Verdict_Decision {
+	if x != nil {
+		return x.Decision
+	}
+	return Verdict_DECISION_UNSPECIFIED
+}
+
+func (x *Verdict) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *Verdict) GetReplacementJson() []byte {
+	if x != nil {
+		return x.ReplacementJson
+	}
+	return nil
+}
+
 type Invocation struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Caller        *Caller                `protobuf:"bytes,1,opt,name=caller,proto3" json:"caller,omitempty"`
@@ -1201,7 +1589,7 @@ type Invocation struct {
 
 func (x *Invocation) Reset() {
 	*x = Invocation{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[15]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1213,7 +1601,7 @@ func (x *Invocation) String() string {
 func (*Invocation) ProtoMessage() {}
 
 func (x *Invocation) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[15]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1226,7 +1614,7 @@ func (x *Invocation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Invocation.ProtoReflect.Descriptor instead.
 func (*Invocation) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{15}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Invocation) GetCaller() *Caller {
@@ -1260,7 +1648,7 @@ type Header struct {
 
 func (x *Header) Reset() {
 	*x = Header{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[16]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1272,7 +1660,7 @@ func (x *Header) String() string {
 func (*Header) ProtoMessage() {}
 
 func (x *Header) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[16]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1285,7 +1673,7 @@ func (x *Header) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Header.ProtoReflect.Descriptor instead.
 func (*Header) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{16}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Header) GetName() string {
@@ -1313,7 +1701,7 @@ type HttpRequest struct {
 
 func (x *HttpRequest) Reset() {
 	*x = HttpRequest{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[17]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1325,7 +1713,7 @@ func (x *HttpRequest) String() string {
 func (*HttpRequest) ProtoMessage() {}
 
 func (x *HttpRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[17]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1338,7 +1726,7 @@ func (x *HttpRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HttpRequest.ProtoReflect.Descriptor instead.
 func (*HttpRequest) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{17}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *HttpRequest) GetHead() *HttpRequest_Head {
@@ -1368,7 +1756,7 @@ type HttpResponse struct {
 
 func (x *HttpResponse) Reset() {
 	*x = HttpResponse{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[18]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1380,7 +1768,7 @@ func (x *HttpResponse) String() string {
 func (*HttpResponse) ProtoMessage() {}
 
 func (x *HttpResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[18]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1393,7 +1781,7 @@ func (x *HttpResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HttpResponse.ProtoReflect.Descriptor instead.
 func (*HttpResponse) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{18}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *HttpResponse) GetStatus() uint32 {
@@ -1426,7 +1814,7 @@ type Handle struct {
 
 func (x *Handle) Reset() {
 	*x = Handle{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[19]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1438,7 +1826,7 @@ func (x *Handle) String() string {
 func (*Handle) ProtoMessage() {}
 
 func (x *Handle) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[19]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1451,7 +1839,7 @@ func (x *Handle) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Handle.ProtoReflect.Descriptor instead.
 func (*Handle) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{19}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Handle) GetHandle() uint64 {
@@ -1471,7 +1859,7 @@ type GetRequest struct {
 
 func (x *GetRequest) Reset() {
 	*x = GetRequest{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[20]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1483,7 +1871,7 @@ func (x *GetRequest) String() string {
 func (*GetRequest) ProtoMessage() {}
 
 func (x *GetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[20]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1496,7 +1884,7 @@ func (x *GetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetRequest.ProtoReflect.Descriptor instead.
 func (*GetRequest) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{20}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *GetRequest) GetHandle() uint64 {
@@ -1525,7 +1913,7 @@ type Entry struct {
 
 func (x *Entry) Reset() {
 	*x = Entry{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[21]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1537,7 +1925,7 @@ func (x *Entry) String() string {
 func (*Entry) ProtoMessage() {}
 
 func (x *Entry) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[21]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1550,7 +1938,7 @@ func (x *Entry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Entry.ProtoReflect.Descriptor instead.
 func (*Entry) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{21}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Entry) GetKey() string {
@@ -1584,7 +1972,7 @@ type GetManyRequest struct {
 
 func (x *GetManyRequest) Reset() {
 	*x = GetManyRequest{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[22]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1596,7 +1984,7 @@ func (x *GetManyRequest) String() string {
 func (*GetManyRequest) ProtoMessage() {}
 
 func (x *GetManyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[22]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1609,7 +1997,7 @@ func (x *GetManyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetManyRequest.ProtoReflect.Descriptor instead.
 func (*GetManyRequest) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{22}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *GetManyRequest) GetHandle() uint64 {
@@ -1642,7 +2030,7 @@ type ScanRequest struct {
 
 func (x *ScanRequest) Reset() {
 	*x = ScanRequest{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[23]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1654,7 +2042,7 @@ func (x *ScanRequest) String() string {
 func (*ScanRequest) ProtoMessage() {}
 
 func (x *ScanRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[23]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1667,7 +2055,7 @@ func (x *ScanRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ScanRequest.ProtoReflect.Descriptor instead.
 func (*ScanRequest) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{23}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ScanRequest) GetHandle() uint64 {
@@ -1722,7 +2110,7 @@ type ScanResponse struct {
 
 func (x *ScanResponse) Reset() {
 	*x = ScanResponse{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[24]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1734,7 +2122,7 @@ func (x *ScanResponse) String() string {
 func (*ScanResponse) ProtoMessage() {}
 
 func (x *ScanResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[24]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1747,7 +2135,7 @@ func (x *ScanResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ScanResponse.ProtoReflect.Descriptor instead.
 func (*ScanResponse) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{24}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *ScanResponse) GetEntries() []*Entry {
@@ -1774,7 +2162,7 @@ type Batch struct {
 
 func (x *Batch) Reset() {
 	*x = Batch{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[25]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1786,7 +2174,7 @@ func (x *Batch) String() string {
 func (*Batch) ProtoMessage() {}
 
 func (x *Batch) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[25]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1799,7 +2187,7 @@ func (x *Batch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Batch.ProtoReflect.Descriptor instead.
 func (*Batch) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{25}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *Batch) GetHandle() uint64 {
@@ -1829,7 +2217,7 @@ type Operation struct {
 
 func (x *Operation) Reset() {
 	*x = Operation{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[26]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1841,7 +2229,7 @@ func (x *Operation) String() string {
 func (*Operation) ProtoMessage() {}
 
 func (x *Operation) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[26]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1854,7 +2242,7 @@ func (x *Operation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Operation.ProtoReflect.Descriptor instead.
 func (*Operation) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{26}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Operation) GetKind() Operation_Kind {
@@ -1895,7 +2283,7 @@ type Applied struct {
 
 func (x *Applied) Reset() {
 	*x = Applied{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[27]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1907,7 +2295,7 @@ func (x *Applied) String() string {
 func (*Applied) ProtoMessage() {}
 
 func (x *Applied) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[27]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1920,7 +2308,7 @@ func (x *Applied) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Applied.ProtoReflect.Descriptor instead.
 func (*Applied) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{27}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *Applied) GetVersion() uint64 {
@@ -1941,7 +2329,7 @@ type AuditRequest struct {
 
 func (x *AuditRequest) Reset() {
 	*x = AuditRequest{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[28]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1953,7 +2341,7 @@ func (x *AuditRequest) String() string {
 func (*AuditRequest) ProtoMessage() {}
 
 func (x *AuditRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[28]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1966,7 +2354,7 @@ func (x *AuditRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuditRequest.ProtoReflect.Descriptor instead.
 func (*AuditRequest) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{28}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *AuditRequest) GetHandle() uint64 {
@@ -2006,7 +2394,7 @@ type Node struct {
 
 func (x *Node) Reset() {
 	*x = Node{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[29]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2018,7 +2406,7 @@ func (x *Node) String() string {
 func (*Node) ProtoMessage() {}
 
 func (x *Node) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[29]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2031,7 +2419,7 @@ func (x *Node) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Node.ProtoReflect.Descriptor instead.
 func (*Node) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{29}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *Node) GetId() string {
@@ -2092,7 +2480,7 @@ type NodeList struct {
 
 func (x *NodeList) Reset() {
 	*x = NodeList{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[30]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2104,7 +2492,7 @@ func (x *NodeList) String() string {
 func (*NodeList) ProtoMessage() {}
 
 func (x *NodeList) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[30]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2117,7 +2505,7 @@ func (x *NodeList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeList.ProtoReflect.Descriptor instead.
 func (*NodeList) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{30}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *NodeList) GetNodes() []*Node {
@@ -2139,7 +2527,7 @@ type HostToolCall struct {
 
 func (x *HostToolCall) Reset() {
 	*x = HostToolCall{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[31]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2151,7 +2539,7 @@ func (x *HostToolCall) String() string {
 func (*HostToolCall) ProtoMessage() {}
 
 func (x *HostToolCall) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[31]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2164,7 +2552,7 @@ func (x *HostToolCall) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HostToolCall.ProtoReflect.Descriptor instead.
 func (*HostToolCall) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{31}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *HostToolCall) GetHandle() uint64 {
@@ -2202,7 +2590,7 @@ type NodeRequest struct {
 
 func (x *NodeRequest) Reset() {
 	*x = NodeRequest{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[32]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2214,7 +2602,7 @@ func (x *NodeRequest) String() string {
 func (*NodeRequest) ProtoMessage() {}
 
 func (x *NodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[32]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2227,7 +2615,7 @@ func (x *NodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeRequest.ProtoReflect.Descriptor instead.
 func (*NodeRequest) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{32}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *NodeRequest) GetHandle() uint64 {
@@ -2277,7 +2665,7 @@ type HostInvocation struct {
 
 func (x *HostInvocation) Reset() {
 	*x = HostInvocation{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[33]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2289,7 +2677,7 @@ func (x *HostInvocation) String() string {
 func (*HostInvocation) ProtoMessage() {}
 
 func (x *HostInvocation) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[33]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2302,7 +2690,7 @@ func (x *HostInvocation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HostInvocation.ProtoReflect.Descriptor instead.
 func (*HostInvocation) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{33}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *HostInvocation) GetHandle() uint64 {
@@ -2349,7 +2737,7 @@ type CredentialRequest struct {
 
 func (x *CredentialRequest) Reset() {
 	*x = CredentialRequest{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[34]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2361,7 +2749,7 @@ func (x *CredentialRequest) String() string {
 func (*CredentialRequest) ProtoMessage() {}
 
 func (x *CredentialRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[34]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2374,7 +2762,7 @@ func (x *CredentialRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CredentialRequest.ProtoReflect.Descriptor instead.
 func (*CredentialRequest) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{34}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *CredentialRequest) GetHandle() uint64 {
@@ -2425,7 +2813,7 @@ type Credential struct {
 
 func (x *Credential) Reset() {
 	*x = Credential{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[35]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2437,7 +2825,7 @@ func (x *Credential) String() string {
 func (*Credential) ProtoMessage() {}
 
 func (x *Credential) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[35]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2450,7 +2838,7 @@ func (x *Credential) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Credential.ProtoReflect.Descriptor instead.
 func (*Credential) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{35}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *Credential) GetId() string {
@@ -2490,7 +2878,7 @@ type CredentialList struct {
 
 func (x *CredentialList) Reset() {
 	*x = CredentialList{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[36]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2502,7 +2890,7 @@ func (x *CredentialList) String() string {
 func (*CredentialList) ProtoMessage() {}
 
 func (x *CredentialList) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[36]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2515,7 +2903,7 @@ func (x *CredentialList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CredentialList.ProtoReflect.Descriptor instead.
 func (*CredentialList) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{36}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *CredentialList) GetCredentials() []*Credential {
@@ -2535,7 +2923,7 @@ type EventType struct {
 
 func (x *EventType) Reset() {
 	*x = EventType{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[37]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2547,7 +2935,7 @@ func (x *EventType) String() string {
 func (*EventType) ProtoMessage() {}
 
 func (x *EventType) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[37]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2560,7 +2948,7 @@ func (x *EventType) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EventType.ProtoReflect.Descriptor instead.
 func (*EventType) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{37}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *EventType) GetName() string {
@@ -2586,7 +2974,7 @@ type EventTypeList struct {
 
 func (x *EventTypeList) Reset() {
 	*x = EventTypeList{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[38]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2598,7 +2986,7 @@ func (x *EventTypeList) String() string {
 func (*EventTypeList) ProtoMessage() {}
 
 func (x *EventTypeList) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[38]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2611,7 +2999,7 @@ func (x *EventTypeList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EventTypeList.ProtoReflect.Descriptor instead.
 func (*EventTypeList) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{38}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *EventTypeList) GetTypes() []*EventType {
@@ -2641,7 +3029,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[39]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2653,7 +3041,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[39]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2666,7 +3054,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{39}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *Event) GetId() string {
@@ -2729,7 +3117,7 @@ type EventDelivery struct {
 
 func (x *EventDelivery) Reset() {
 	*x = EventDelivery{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[40]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2741,7 +3129,7 @@ func (x *EventDelivery) String() string {
 func (*EventDelivery) ProtoMessage() {}
 
 func (x *EventDelivery) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[40]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2754,7 +3142,7 @@ func (x *EventDelivery) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EventDelivery.ProtoReflect.Descriptor instead.
 func (*EventDelivery) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{40}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *EventDelivery) GetCaller() *Caller {
@@ -2785,7 +3173,7 @@ type Publication struct {
 
 func (x *Publication) Reset() {
 	*x = Publication{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[41]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2797,7 +3185,7 @@ func (x *Publication) String() string {
 func (*Publication) ProtoMessage() {}
 
 func (x *Publication) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[41]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2810,7 +3198,7 @@ func (x *Publication) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Publication.ProtoReflect.Descriptor instead.
 func (*Publication) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{41}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *Publication) GetHandle() uint64 {
@@ -2858,7 +3246,7 @@ type Subscription struct {
 
 func (x *Subscription) Reset() {
 	*x = Subscription{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[42]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2870,7 +3258,7 @@ func (x *Subscription) String() string {
 func (*Subscription) ProtoMessage() {}
 
 func (x *Subscription) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[42]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2883,7 +3271,7 @@ func (x *Subscription) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Subscription.ProtoReflect.Descriptor instead.
 func (*Subscription) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{42}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *Subscription) GetHandle() uint64 {
@@ -2917,7 +3305,7 @@ type HttpRequest_Head struct {
 
 func (x *HttpRequest_Head) Reset() {
 	*x = HttpRequest_Head{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[43]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2929,7 +3317,7 @@ func (x *HttpRequest_Head) String() string {
 func (*HttpRequest_Head) ProtoMessage() {}
 
 func (x *HttpRequest_Head) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[43]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2942,7 +3330,7 @@ func (x *HttpRequest_Head) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HttpRequest_Head.ProtoReflect.Descriptor instead.
 func (*HttpRequest_Head) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{17, 0}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{20, 0}
 }
 
 func (x *HttpRequest_Head) GetCaller() *Caller {
@@ -2998,7 +3386,7 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"value_json\x18\x01 \x01(\fR\tvalueJson\"5\n" +
 	"\x05Error\x12\x12\n" +
 	"\x04code\x18\x01 \x01(\tR\x04code\x12\x18\n" +
-	"\amessage\x18\x02 \x01(\tR\amessage\"\x90\x05\n" +
+	"\amessage\x18\x02 \x01(\tR\amessage\"\xc1\x05\n" +
 	"\bManifest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\tR\aversion\x12 \n" +
@@ -3016,7 +3404,8 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x0estorage_format\x18\r \x01(\rR\rstorageFormat\x12*\n" +
 	"\x04uses\x18\x0e \x01(\v2\x16.nexusd.plugin.v1.UsesR\x04uses\x12<\n" +
 	"\vevent_types\x18\x0f \x03(\v2\x1b.nexusd.plugin.v1.EventTypeR\n" +
-	"eventTypes\"s\n" +
+	"eventTypes\x12/\n" +
+	"\x06guards\x18\x10 \x03(\v2\x17.nexusd.plugin.v1.GuardR\x06guards\"s\n" +
 	"\x04Uses\x12\x14\n" +
 	"\x05tools\x18\x01 \x03(\tR\x05tools\x12\x18\n" +
 	"\aplugins\x18\x02 \x03(\tR\aplugins\x12#\n" +
@@ -3077,7 +3466,42 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\n" +
 	"Inspection\x12\x1d\n" +
 	"\n" +
-	"only_reads\x18\x01 \x01(\bR\tonlyReads\"u\n" +
+	"only_reads\x18\x01 \x01(\bR\tonlyReads\"\xb9\x01\n" +
+	"\x05Guard\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
+	"\vdescription\x18\x02 \x01(\tR\vdescription\x12\x14\n" +
+	"\x05tools\x18\x03 \x03(\tR\x05tools\x12\x14\n" +
+	"\x05nodes\x18\x04 \x03(\tR\x05nodes\x12 \n" +
+	"\vcredentials\x18\x05 \x03(\tR\vcredentials\x12\x16\n" +
+	"\x06before\x18\x06 \x01(\bR\x06before\x12\x14\n" +
+	"\x05after\x18\a \x01(\bR\x05after\"\xe8\x03\n" +
+	"\vGuardedCall\x12,\n" +
+	"\x04self\x18\x01 \x01(\v2\x18.nexusd.plugin.v1.CallerR\x04self\x12\x14\n" +
+	"\x05guard\x18\x02 \x01(\tR\x05guard\x120\n" +
+	"\x06caller\x18\x03 \x01(\v2\x18.nexusd.plugin.v1.CallerR\x06caller\x12\x10\n" +
+	"\x03via\x18\x04 \x01(\tR\x03via\x12\x16\n" +
+	"\x06method\x18\x05 \x01(\tR\x06method\x12\x12\n" +
+	"\x04tool\x18\x06 \x01(\tR\x04tool\x12\x1b\n" +
+	"\tlisted_as\x18\a \x01(\tR\blistedAs\x12*\n" +
+	"\x04node\x18\b \x01(\v2\x16.nexusd.plugin.v1.NodeR\x04node\x12\x16\n" +
+	"\x06server\x18\t \x01(\tR\x06server\x12\x16\n" +
+	"\x06plugin\x18\n" +
+	" \x01(\tR\x06plugin\x12\x1b\n" +
+	"\tread_only\x18\v \x01(\bR\breadOnly\x12 \n" +
+	"\vdestructive\x18\f \x01(\bR\vdestructive\x12%\n" +
+	"\x0earguments_json\x18\r \x01(\fR\rargumentsJson\x12\x1f\n" +
+	"\vresult_json\x18\x0e \x01(\fR\n" +
+	"resultJson\x12%\n" +
+	"\x0eprotocol_error\x18\x0f \x01(\bR\rprotocolError\"\xf3\x01\n" +
+	"\aVerdict\x12>\n" +
+	"\bdecision\x18\x01 \x01(\x0e2\".nexusd.plugin.v1.Verdict.DecisionR\bdecision\x12\x16\n" +
+	"\x06reason\x18\x02 \x01(\tR\x06reason\x12)\n" +
+	"\x10replacement_json\x18\x03 \x01(\fR\x0freplacementJson\"e\n" +
+	"\bDecision\x12\x18\n" +
+	"\x14DECISION_UNSPECIFIED\x10\x00\x12\x12\n" +
+	"\x0eDECISION_ALLOW\x10\x01\x12\x13\n" +
+	"\x0fDECISION_REFUSE\x10\x02\x12\x16\n" +
+	"\x12DECISION_ASK_OWNER\x10\x03\"u\n" +
 	"\n" +
 	"Invocation\x120\n" +
 	"\x06caller\x18\x01 \x01(\v2\x18.nexusd.plugin.v1.CallerR\x06caller\x12\x16\n" +
@@ -3223,7 +3647,7 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x06Access\x12\x11\n" +
 	"\rACCESS_WRITES\x10\x00\x12\x10\n" +
 	"\fACCESS_READS\x10\x01\x12\x13\n" +
-	"\x0fACCESS_PER_CALL\x10\x022\xa7\x05\n" +
+	"\x0fACCESS_PER_CALL\x10\x022\xb6\x06\n" +
 	"\x06Plugin\x12?\n" +
 	"\bDescribe\x12\x17.nexusd.plugin.v1.Empty\x1a\x1a.nexusd.plugin.v1.Manifest\x12@\n" +
 	"\x05Start\x12\x1e.nexusd.plugin.v1.StartRequest\x1a\x17.nexusd.plugin.v1.Empty\x128\n" +
@@ -3234,7 +3658,10 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\rSharedContext\x12\x18.nexusd.plugin.v1.Caller\x1a\x16.nexusd.plugin.v1.Json\x12>\n" +
 	"\x06Invoke\x12\x1c.nexusd.plugin.v1.Invocation\x1a\x16.nexusd.plugin.v1.Json\x12N\n" +
 	"\tServeHttp\x12\x1d.nexusd.plugin.v1.HttpRequest\x1a\x1e.nexusd.plugin.v1.HttpResponse(\x010\x01\x12C\n" +
-	"\aOnEvent\x12\x1f.nexusd.plugin.v1.EventDelivery\x1a\x17.nexusd.plugin.v1.Empty2\x9b\t\n" +
+	"\aOnEvent\x12\x1f.nexusd.plugin.v1.EventDelivery\x1a\x17.nexusd.plugin.v1.Empty\x12F\n" +
+	"\n" +
+	"BeforeCall\x12\x1d.nexusd.plugin.v1.GuardedCall\x1a\x19.nexusd.plugin.v1.Verdict\x12E\n" +
+	"\tAfterCall\x12\x1d.nexusd.plugin.v1.GuardedCall\x1a\x19.nexusd.plugin.v1.Verdict2\x9b\t\n" +
 	"\x04Host\x12<\n" +
 	"\x03Get\x12\x1c.nexusd.plugin.v1.GetRequest\x1a\x17.nexusd.plugin.v1.Entry\x12K\n" +
 	"\aGetMany\x12 .nexusd.plugin.v1.GetManyRequest\x1a\x1e.nexusd.plugin.v1.ScanResponse\x12E\n" +
@@ -3265,141 +3692,154 @@ func file_sdk_pluginv1_plugin_proto_rawDescGZIP() []byte {
 	return file_sdk_pluginv1_plugin_proto_rawDescData
 }
 
-var file_sdk_pluginv1_plugin_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_sdk_pluginv1_plugin_proto_msgTypes = make([]protoimpl.MessageInfo, 46)
+var file_sdk_pluginv1_plugin_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_sdk_pluginv1_plugin_proto_msgTypes = make([]protoimpl.MessageInfo, 49)
 var file_sdk_pluginv1_plugin_proto_goTypes = []any{
 	(Access)(0),               // 0: nexusd.plugin.v1.Access
-	(Operation_Kind)(0),       // 1: nexusd.plugin.v1.Operation.Kind
-	(*Empty)(nil),             // 2: nexusd.plugin.v1.Empty
-	(*Json)(nil),              // 3: nexusd.plugin.v1.Json
-	(*Error)(nil),             // 4: nexusd.plugin.v1.Error
-	(*Manifest)(nil),          // 5: nexusd.plugin.v1.Manifest
-	(*Uses)(nil),              // 6: nexusd.plugin.v1.Uses
-	(*Tool)(nil),              // 7: nexusd.plugin.v1.Tool
-	(*Route)(nil),             // 8: nexusd.plugin.v1.Route
-	(*Endpoint)(nil),          // 9: nexusd.plugin.v1.Endpoint
-	(*Page)(nil),              // 10: nexusd.plugin.v1.Page
-	(*Permission)(nil),        // 11: nexusd.plugin.v1.Permission
-	(*Caller)(nil),            // 12: nexusd.plugin.v1.Caller
-	(*StartRequest)(nil),      // 13: nexusd.plugin.v1.StartRequest
-	(*ToolCall)(nil),          // 14: nexusd.plugin.v1.ToolCall
-	(*ToolEvent)(nil),         // 15: nexusd.plugin.v1.ToolEvent
-	(*Inspection)(nil),        // 16: nexusd.plugin.v1.Inspection
-	(*Invocation)(nil),        // 17: nexusd.plugin.v1.Invocation
-	(*Header)(nil),            // 18: nexusd.plugin.v1.Header
-	(*HttpRequest)(nil),       // 19: nexusd.plugin.v1.HttpRequest
-	(*HttpResponse)(nil),      // 20: nexusd.plugin.v1.HttpResponse
-	(*Handle)(nil),            // 21: nexusd.plugin.v1.Handle
-	(*GetRequest)(nil),        // 22: nexusd.plugin.v1.GetRequest
-	(*Entry)(nil),             // 23: nexusd.plugin.v1.Entry
-	(*GetManyRequest)(nil),    // 24: nexusd.plugin.v1.GetManyRequest
-	(*ScanRequest)(nil),       // 25: nexusd.plugin.v1.ScanRequest
-	(*ScanResponse)(nil),      // 26: nexusd.plugin.v1.ScanResponse
-	(*Batch)(nil),             // 27: nexusd.plugin.v1.Batch
-	(*Operation)(nil),         // 28: nexusd.plugin.v1.Operation
-	(*Applied)(nil),           // 29: nexusd.plugin.v1.Applied
-	(*AuditRequest)(nil),      // 30: nexusd.plugin.v1.AuditRequest
-	(*Node)(nil),              // 31: nexusd.plugin.v1.Node
-	(*NodeList)(nil),          // 32: nexusd.plugin.v1.NodeList
-	(*HostToolCall)(nil),      // 33: nexusd.plugin.v1.HostToolCall
-	(*NodeRequest)(nil),       // 34: nexusd.plugin.v1.NodeRequest
-	(*HostInvocation)(nil),    // 35: nexusd.plugin.v1.HostInvocation
-	(*CredentialRequest)(nil), // 36: nexusd.plugin.v1.CredentialRequest
-	(*Credential)(nil),        // 37: nexusd.plugin.v1.Credential
-	(*CredentialList)(nil),    // 38: nexusd.plugin.v1.CredentialList
-	(*EventType)(nil),         // 39: nexusd.plugin.v1.EventType
-	(*EventTypeList)(nil),     // 40: nexusd.plugin.v1.EventTypeList
-	(*Event)(nil),             // 41: nexusd.plugin.v1.Event
-	(*EventDelivery)(nil),     // 42: nexusd.plugin.v1.EventDelivery
-	(*Publication)(nil),       // 43: nexusd.plugin.v1.Publication
-	(*Subscription)(nil),      // 44: nexusd.plugin.v1.Subscription
-	(*HttpRequest_Head)(nil),  // 45: nexusd.plugin.v1.HttpRequest.Head
-	nil,                       // 46: nexusd.plugin.v1.Event.DetailsEntry
-	nil,                       // 47: nexusd.plugin.v1.Publication.DetailsEntry
+	(Verdict_Decision)(0),     // 1: nexusd.plugin.v1.Verdict.Decision
+	(Operation_Kind)(0),       // 2: nexusd.plugin.v1.Operation.Kind
+	(*Empty)(nil),             // 3: nexusd.plugin.v1.Empty
+	(*Json)(nil),              // 4: nexusd.plugin.v1.Json
+	(*Error)(nil),             // 5: nexusd.plugin.v1.Error
+	(*Manifest)(nil),          // 6: nexusd.plugin.v1.Manifest
+	(*Uses)(nil),              // 7: nexusd.plugin.v1.Uses
+	(*Tool)(nil),              // 8: nexusd.plugin.v1.Tool
+	(*Route)(nil),             // 9: nexusd.plugin.v1.Route
+	(*Endpoint)(nil),          // 10: nexusd.plugin.v1.Endpoint
+	(*Page)(nil),              // 11: nexusd.plugin.v1.Page
+	(*Permission)(nil),        // 12: nexusd.plugin.v1.Permission
+	(*Caller)(nil),            // 13: nexusd.plugin.v1.Caller
+	(*StartRequest)(nil),      // 14: nexusd.plugin.v1.StartRequest
+	(*ToolCall)(nil),          // 15: nexusd.plugin.v1.ToolCall
+	(*ToolEvent)(nil),         // 16: nexusd.plugin.v1.ToolEvent
+	(*Inspection)(nil),        // 17: nexusd.plugin.v1.Inspection
+	(*Guard)(nil),             // 18: nexusd.plugin.v1.Guard
+	(*GuardedCall)(nil),       // 19: nexusd.plugin.v1.GuardedCall
+	(*Verdict)(nil),           // 20: nexusd.plugin.v1.Verdict
+	(*Invocation)(nil),        // 21: nexusd.plugin.v1.Invocation
+	(*Header)(nil),            // 22: nexusd.plugin.v1.Header
+	(*HttpRequest)(nil),       // 23: nexusd.plugin.v1.HttpRequest
+	(*HttpResponse)(nil),      // 24: nexusd.plugin.v1.HttpResponse
+	(*Handle)(nil),            // 25: nexusd.plugin.v1.Handle
+	(*GetRequest)(nil),        // 26: nexusd.plugin.v1.GetRequest
+	(*Entry)(nil),             // 27: nexusd.plugin.v1.Entry
+	(*GetManyRequest)(nil),    // 28: nexusd.plugin.v1.GetManyRequest
+	(*ScanRequest)(nil),       // 29: nexusd.plugin.v1.ScanRequest
+	(*ScanResponse)(nil),      // 30: nexusd.plugin.v1.ScanResponse
+	(*Batch)(nil),             // 31: nexusd.plugin.v1.Batch
+	(*Operation)(nil),         // 32: nexusd.plugin.v1.Operation
+	(*Applied)(nil),           // 33: nexusd.plugin.v1.Applied
+	(*AuditRequest)(nil),      // 34: nexusd.plugin.v1.AuditRequest
+	(*Node)(nil),              // 35: nexusd.plugin.v1.Node
+	(*NodeList)(nil),          // 36: nexusd.plugin.v1.NodeList
+	(*HostToolCall)(nil),      // 37: nexusd.plugin.v1.HostToolCall
+	(*NodeRequest)(nil),       // 38: nexusd.plugin.v1.NodeRequest
+	(*HostInvocation)(nil),    // 39: nexusd.plugin.v1.HostInvocation
+	(*CredentialRequest)(nil), // 40: nexusd.plugin.v1.CredentialRequest
+	(*Credential)(nil),        // 41: nexusd.plugin.v1.Credential
+	(*CredentialList)(nil),    // 42: nexusd.plugin.v1.CredentialList
+	(*EventType)(nil),         // 43: nexusd.plugin.v1.EventType
+	(*EventTypeList)(nil),     // 44: nexusd.plugin.v1.EventTypeList
+	(*Event)(nil),             // 45: nexusd.plugin.v1.Event
+	(*EventDelivery)(nil),     // 46: nexusd.plugin.v1.EventDelivery
+	(*Publication)(nil),       // 47: nexusd.plugin.v1.Publication
+	(*Subscription)(nil),      // 48: nexusd.plugin.v1.Subscription
+	(*HttpRequest_Head)(nil),  // 49: nexusd.plugin.v1.HttpRequest.Head
+	nil,                       // 50: nexusd.plugin.v1.Event.DetailsEntry
+	nil,                       // 51: nexusd.plugin.v1.Publication.DetailsEntry
 }
 var file_sdk_pluginv1_plugin_proto_depIdxs = []int32{
-	7,  // 0: nexusd.plugin.v1.Manifest.tools:type_name -> nexusd.plugin.v1.Tool
-	8,  // 1: nexusd.plugin.v1.Manifest.routes:type_name -> nexusd.plugin.v1.Route
-	9,  // 2: nexusd.plugin.v1.Manifest.endpoints:type_name -> nexusd.plugin.v1.Endpoint
-	10, // 3: nexusd.plugin.v1.Manifest.pages:type_name -> nexusd.plugin.v1.Page
-	11, // 4: nexusd.plugin.v1.Manifest.permissions:type_name -> nexusd.plugin.v1.Permission
-	6,  // 5: nexusd.plugin.v1.Manifest.uses:type_name -> nexusd.plugin.v1.Uses
-	39, // 6: nexusd.plugin.v1.Manifest.event_types:type_name -> nexusd.plugin.v1.EventType
-	0,  // 7: nexusd.plugin.v1.Tool.access:type_name -> nexusd.plugin.v1.Access
-	12, // 8: nexusd.plugin.v1.StartRequest.caller:type_name -> nexusd.plugin.v1.Caller
-	12, // 9: nexusd.plugin.v1.ToolCall.caller:type_name -> nexusd.plugin.v1.Caller
-	12, // 10: nexusd.plugin.v1.Invocation.caller:type_name -> nexusd.plugin.v1.Caller
-	45, // 11: nexusd.plugin.v1.HttpRequest.head:type_name -> nexusd.plugin.v1.HttpRequest.Head
-	18, // 12: nexusd.plugin.v1.HttpResponse.headers:type_name -> nexusd.plugin.v1.Header
-	23, // 13: nexusd.plugin.v1.ScanResponse.entries:type_name -> nexusd.plugin.v1.Entry
-	28, // 14: nexusd.plugin.v1.Batch.operations:type_name -> nexusd.plugin.v1.Operation
-	1,  // 15: nexusd.plugin.v1.Operation.kind:type_name -> nexusd.plugin.v1.Operation.Kind
-	31, // 16: nexusd.plugin.v1.NodeList.nodes:type_name -> nexusd.plugin.v1.Node
-	37, // 17: nexusd.plugin.v1.CredentialList.credentials:type_name -> nexusd.plugin.v1.Credential
-	39, // 18: nexusd.plugin.v1.EventTypeList.types:type_name -> nexusd.plugin.v1.EventType
-	46, // 19: nexusd.plugin.v1.Event.details:type_name -> nexusd.plugin.v1.Event.DetailsEntry
-	12, // 20: nexusd.plugin.v1.EventDelivery.caller:type_name -> nexusd.plugin.v1.Caller
-	41, // 21: nexusd.plugin.v1.EventDelivery.event:type_name -> nexusd.plugin.v1.Event
-	47, // 22: nexusd.plugin.v1.Publication.details:type_name -> nexusd.plugin.v1.Publication.DetailsEntry
-	12, // 23: nexusd.plugin.v1.HttpRequest.Head.caller:type_name -> nexusd.plugin.v1.Caller
-	18, // 24: nexusd.plugin.v1.HttpRequest.Head.headers:type_name -> nexusd.plugin.v1.Header
-	2,  // 25: nexusd.plugin.v1.Plugin.Describe:input_type -> nexusd.plugin.v1.Empty
-	13, // 26: nexusd.plugin.v1.Plugin.Start:input_type -> nexusd.plugin.v1.StartRequest
-	12, // 27: nexusd.plugin.v1.Plugin.Run:input_type -> nexusd.plugin.v1.Caller
-	3,  // 28: nexusd.plugin.v1.Plugin.Configure:input_type -> nexusd.plugin.v1.Json
-	14, // 29: nexusd.plugin.v1.Plugin.CallTool:input_type -> nexusd.plugin.v1.ToolCall
-	14, // 30: nexusd.plugin.v1.Plugin.Inspect:input_type -> nexusd.plugin.v1.ToolCall
-	12, // 31: nexusd.plugin.v1.Plugin.SharedContext:input_type -> nexusd.plugin.v1.Caller
-	17, // 32: nexusd.plugin.v1.Plugin.Invoke:input_type -> nexusd.plugin.v1.Invocation
-	19, // 33: nexusd.plugin.v1.Plugin.ServeHttp:input_type -> nexusd.plugin.v1.HttpRequest
-	42, // 34: nexusd.plugin.v1.Plugin.OnEvent:input_type -> nexusd.plugin.v1.EventDelivery
-	22, // 35: nexusd.plugin.v1.Host.Get:input_type -> nexusd.plugin.v1.GetRequest
-	24, // 36: nexusd.plugin.v1.Host.GetMany:input_type -> nexusd.plugin.v1.GetManyRequest
-	25, // 37: nexusd.plugin.v1.Host.Scan:input_type -> nexusd.plugin.v1.ScanRequest
-	27, // 38: nexusd.plugin.v1.Host.Apply:input_type -> nexusd.plugin.v1.Batch
-	30, // 39: nexusd.plugin.v1.Host.Audit:input_type -> nexusd.plugin.v1.AuditRequest
-	21, // 40: nexusd.plugin.v1.Host.ListNodes:input_type -> nexusd.plugin.v1.Handle
-	33, // 41: nexusd.plugin.v1.Host.CallTool:input_type -> nexusd.plugin.v1.HostToolCall
-	34, // 42: nexusd.plugin.v1.Host.RequestNode:input_type -> nexusd.plugin.v1.NodeRequest
-	35, // 43: nexusd.plugin.v1.Host.Invoke:input_type -> nexusd.plugin.v1.HostInvocation
-	36, // 44: nexusd.plugin.v1.Host.IssueCredential:input_type -> nexusd.plugin.v1.CredentialRequest
-	36, // 45: nexusd.plugin.v1.Host.CheckCredential:input_type -> nexusd.plugin.v1.CredentialRequest
-	36, // 46: nexusd.plugin.v1.Host.RevokeCredential:input_type -> nexusd.plugin.v1.CredentialRequest
-	36, // 47: nexusd.plugin.v1.Host.ListCredentials:input_type -> nexusd.plugin.v1.CredentialRequest
-	43, // 48: nexusd.plugin.v1.Host.Publish:input_type -> nexusd.plugin.v1.Publication
-	44, // 49: nexusd.plugin.v1.Host.Subscribe:input_type -> nexusd.plugin.v1.Subscription
-	21, // 50: nexusd.plugin.v1.Host.ListEventTypes:input_type -> nexusd.plugin.v1.Handle
-	5,  // 51: nexusd.plugin.v1.Plugin.Describe:output_type -> nexusd.plugin.v1.Manifest
-	2,  // 52: nexusd.plugin.v1.Plugin.Start:output_type -> nexusd.plugin.v1.Empty
-	2,  // 53: nexusd.plugin.v1.Plugin.Run:output_type -> nexusd.plugin.v1.Empty
-	2,  // 54: nexusd.plugin.v1.Plugin.Configure:output_type -> nexusd.plugin.v1.Empty
-	15, // 55: nexusd.plugin.v1.Plugin.CallTool:output_type -> nexusd.plugin.v1.ToolEvent
-	16, // 56: nexusd.plugin.v1.Plugin.Inspect:output_type -> nexusd.plugin.v1.Inspection
-	3,  // 57: nexusd.plugin.v1.Plugin.SharedContext:output_type -> nexusd.plugin.v1.Json
-	3,  // 58: nexusd.plugin.v1.Plugin.Invoke:output_type -> nexusd.plugin.v1.Json
-	20, // 59: nexusd.plugin.v1.Plugin.ServeHttp:output_type -> nexusd.plugin.v1.HttpResponse
-	2,  // 60: nexusd.plugin.v1.Plugin.OnEvent:output_type -> nexusd.plugin.v1.Empty
-	23, // 61: nexusd.plugin.v1.Host.Get:output_type -> nexusd.plugin.v1.Entry
-	26, // 62: nexusd.plugin.v1.Host.GetMany:output_type -> nexusd.plugin.v1.ScanResponse
-	26, // 63: nexusd.plugin.v1.Host.Scan:output_type -> nexusd.plugin.v1.ScanResponse
-	29, // 64: nexusd.plugin.v1.Host.Apply:output_type -> nexusd.plugin.v1.Applied
-	2,  // 65: nexusd.plugin.v1.Host.Audit:output_type -> nexusd.plugin.v1.Empty
-	32, // 66: nexusd.plugin.v1.Host.ListNodes:output_type -> nexusd.plugin.v1.NodeList
-	3,  // 67: nexusd.plugin.v1.Host.CallTool:output_type -> nexusd.plugin.v1.Json
-	3,  // 68: nexusd.plugin.v1.Host.RequestNode:output_type -> nexusd.plugin.v1.Json
-	3,  // 69: nexusd.plugin.v1.Host.Invoke:output_type -> nexusd.plugin.v1.Json
-	37, // 70: nexusd.plugin.v1.Host.IssueCredential:output_type -> nexusd.plugin.v1.Credential
-	37, // 71: nexusd.plugin.v1.Host.CheckCredential:output_type -> nexusd.plugin.v1.Credential
-	37, // 72: nexusd.plugin.v1.Host.RevokeCredential:output_type -> nexusd.plugin.v1.Credential
-	38, // 73: nexusd.plugin.v1.Host.ListCredentials:output_type -> nexusd.plugin.v1.CredentialList
-	2,  // 74: nexusd.plugin.v1.Host.Publish:output_type -> nexusd.plugin.v1.Empty
-	2,  // 75: nexusd.plugin.v1.Host.Subscribe:output_type -> nexusd.plugin.v1.Empty
-	40, // 76: nexusd.plugin.v1.Host.ListEventTypes:output_type -> nexusd.plugin.v1.EventTypeList
-	51, // [51:77] is the sub-list for method output_type
-	25, // [25:51] is the sub-list for method input_type
-	25, // [25:25] is the sub-list for extension type_name
-	25, // [25:25] is the sub-list for extension extendee
-	0,  // [0:25] is the sub-list for field type_name
+	8,  // 0: nexusd.plugin.v1.Manifest.tools:type_name -> nexusd.plugin.v1.Tool
+	9,  // 1: nexusd.plugin.v1.Manifest.routes:type_name -> nexusd.plugin.v1.Route
+	10, // 2: nexusd.plugin.v1.Manifest.endpoints:type_name -> nexusd.plugin.v1.Endpoint
+	11, // 3: nexusd.plugin.v1.Manifest.pages:type_name -> nexusd.plugin.v1.Page
+	12, // 4: nexusd.plugin.v1.Manifest.permissions:type_name -> nexusd.plugin.v1.Permission
+	7,  // 5: nexusd.plugin.v1.Manifest.uses:type_name -> nexusd.plugin.v1.Uses
+	43, // 6: nexusd.plugin.v1.Manifest.event_types:type_name -> nexusd.plugin.v1.EventType
+	18, // 7: nexusd.plugin.v1.Manifest.guards:type_name -> nexusd.plugin.v1.Guard
+	0,  // 8: nexusd.plugin.v1.Tool.access:type_name -> nexusd.plugin.v1.Access
+	13, // 9: nexusd.plugin.v1.StartRequest.caller:type_name -> nexusd.plugin.v1.Caller
+	13, // 10: nexusd.plugin.v1.ToolCall.caller:type_name -> nexusd.plugin.v1.Caller
+	13, // 11: nexusd.plugin.v1.GuardedCall.self:type_name -> nexusd.plugin.v1.Caller
+	13, // 12: nexusd.plugin.v1.GuardedCall.caller:type_name -> nexusd.plugin.v1.Caller
+	35, // 13: nexusd.plugin.v1.GuardedCall.node:type_name -> nexusd.plugin.v1.Node
+	1,  // 14: nexusd.plugin.v1.Verdict.decision:type_name -> nexusd.plugin.v1.Verdict.Decision
+	13, // 15: nexusd.plugin.v1.Invocation.caller:type_name -> nexusd.plugin.v1.Caller
+	49, // 16: nexusd.plugin.v1.HttpRequest.head:type_name -> nexusd.plugin.v1.HttpRequest.Head
+	22, // 17: nexusd.plugin.v1.HttpResponse.headers:type_name -> nexusd.plugin.v1.Header
+	27, // 18: nexusd.plugin.v1.ScanResponse.entries:type_name -> nexusd.plugin.v1.Entry
+	32, // 19: nexusd.plugin.v1.Batch.operations:type_name -> nexusd.plugin.v1.Operation
+	2,  // 20: nexusd.plugin.v1.Operation.kind:type_name -> nexusd.plugin.v1.Operation.Kind
+	35, // 21: nexusd.plugin.v1.NodeList.nodes:type_name -> nexusd.plugin.v1.Node
+	41, // 22: nexusd.plugin.v1.CredentialList.credentials:type_name -> nexusd.plugin.v1.Credential
+	43, // 23: nexusd.plugin.v1.EventTypeList.types:type_name -> nexusd.plugin.v1.EventType
+	50, // 24: nexusd.plugin.v1.Event.details:type_name -> nexusd.plugin.v1.Event.DetailsEntry
+	13, // 25: nexusd.plugin.v1.EventDelivery.caller:type_name -> nexusd.plugin.v1.Caller
+	45, // 26: nexusd.plugin.v1.EventDelivery.event:type_name -> nexusd.plugin.v1.Event
+	51, // 27: nexusd.plugin.v1.Publication.details:type_name -> nexusd.plugin.v1.Publication.DetailsEntry
+	13, // 28: nexusd.plugin.v1.HttpRequest.Head.caller:type_name -> nexusd.plugin.v1.Caller
+	22, // 29: nexusd.plugin.v1.HttpRequest.Head.headers:type_name -> nexusd.plugin.v1.Header
+	3,  // 30: nexusd.plugin.v1.Plugin.Describe:input_type -> nexusd.plugin.v1.Empty
+	14, // 31: nexusd.plugin.v1.Plugin.Start:input_type -> nexusd.plugin.v1.StartRequest
+	13, // 32: nexusd.plugin.v1.Plugin.Run:input_type -> nexusd.plugin.v1.Caller
+	4,  // 33: nexusd.plugin.v1.Plugin.Configure:input_type -> nexusd.plugin.v1.Json
+	15, // 34: nexusd.plugin.v1.Plugin.CallTool:input_type -> nexusd.plugin.v1.ToolCall
+	15, // 35: nexusd.plugin.v1.Plugin.Inspect:input_type -> nexusd.plugin.v1.ToolCall
+	13, // 36: nexusd.plugin.v1.Plugin.SharedContext:input_type -> nexusd.plugin.v1.Caller
+	21, // 37: nexusd.plugin.v1.Plugin.Invoke:input_type -> nexusd.plugin.v1.Invocation
+	23, // 38: nexusd.plugin.v1.Plugin.ServeHttp:input_type -> nexusd.plugin.v1.HttpRequest
+	46, // 39: nexusd.plugin.v1.Plugin.OnEvent:input_type -> nexusd.plugin.v1.EventDelivery
+	19, // 40: nexusd.plugin.v1.Plugin.BeforeCall:input_type -> nexusd.plugin.v1.GuardedCall
+	19, // 41: nexusd.plugin.v1.Plugin.AfterCall:input_type -> nexusd.plugin.v1.GuardedCall
+	26, // 42: nexusd.plugin.v1.Host.Get:input_type -> nexusd.plugin.v1.GetRequest
+	28, // 43: nexusd.plugin.v1.Host.GetMany:input_type -> nexusd.plugin.v1.GetManyRequest
+	29, // 44: nexusd.plugin.v1.Host.Scan:input_type -> nexusd.plugin.v1.ScanRequest
+	31, // 45: nexusd.plugin.v1.Host.Apply:input_type -> nexusd.plugin.v1.Batch
+	34, // 46: nexusd.plugin.v1.Host.Audit:input_type -> nexusd.plugin.v1.AuditRequest
+	25, // 47: nexusd.plugin.v1.Host.ListNodes:input_type -> nexusd.plugin.v1.Handle
+	37, // 48: nexusd.plugin.v1.Host.CallTool:input_type -> nexusd.plugin.v1.HostToolCall
+	38, // 49: nexusd.plugin.v1.Host.RequestNode:input_type -> nexusd.plugin.v1.NodeRequest
+	39, // 50: nexusd.plugin.v1.Host.Invoke:input_type -> nexusd.plugin.v1.HostInvocation
+	40, // 51: nexusd.plugin.v1.Host.IssueCredential:input_type -> nexusd.plugin.v1.CredentialRequest
+	40, // 52: nexusd.plugin.v1.Host.CheckCredential:input_type -> nexusd.plugin.v1.CredentialRequest
+	40, // 53: nexusd.plugin.v1.Host.RevokeCredential:input_type -> nexusd.plugin.v1.CredentialRequest
+	40, // 54: nexusd.plugin.v1.Host.ListCredentials:input_type -> nexusd.plugin.v1.CredentialRequest
+	47, // 55: nexusd.plugin.v1.Host.Publish:input_type -> nexusd.plugin.v1.Publication
+	48, // 56: nexusd.plugin.v1.Host.Subscribe:input_type -> nexusd.plugin.v1.Subscription
+	25, // 57: nexusd.plugin.v1.Host.ListEventTypes:input_type -> nexusd.plugin.v1.Handle
+	6,  // 58: nexusd.plugin.v1.Plugin.Describe:output_type -> nexusd.plugin.v1.Manifest
+	3,  // 59: nexusd.plugin.v1.Plugin.Start:output_type -> nexusd.plugin.v1.Empty
+	3,  // 60: nexusd.plugin.v1.Plugin.Run:output_type -> nexusd.plugin.v1.Empty
+	3,  // 61: nexusd.plugin.v1.Plugin.Configure:output_type -> nexusd.plugin.v1.Empty
+	16, // 62: nexusd.plugin.v1.Plugin.CallTool:output_type -> nexusd.plugin.v1.ToolEvent
+	17, // 63: nexusd.plugin.v1.Plugin.Inspect:output_type -> nexusd.plugin.v1.Inspection
+	4,  // 64: nexusd.plugin.v1.Plugin.SharedContext:output_type -> nexusd.plugin.v1.Json
+	4,  // 65: nexusd.plugin.v1.Plugin.Invoke:output_type -> nexusd.plugin.v1.Json
+	24, // 66: nexusd.plugin.v1.Plugin.ServeHttp:output_type -> nexusd.plugin.v1.HttpResponse
+	3,  // 67: nexusd.plugin.v1.Plugin.OnEvent:output_type -> nexusd.plugin.v1.Empty
+	20, // 68: nexusd.plugin.v1.Plugin.BeforeCall:output_type -> nexusd.plugin.v1.Verdict
+	20, // 69: nexusd.plugin.v1.Plugin.AfterCall:output_type -> nexusd.plugin.v1.Verdict
+	27, // 70: nexusd.plugin.v1.Host.Get:output_type -> nexusd.plugin.v1.Entry
+	30, // 71: nexusd.plugin.v1.Host.GetMany:output_type -> nexusd.plugin.v1.ScanResponse
+	30, // 72: nexusd.plugin.v1.Host.Scan:output_type -> nexusd.plugin.v1.ScanResponse
+	33, // 73: nexusd.plugin.v1.Host.Apply:output_type -> nexusd.plugin.v1.Applied
+	3,  // 74: nexusd.plugin.v1.Host.Audit:output_type -> nexusd.plugin.v1.Empty
+	36, // 75: nexusd.plugin.v1.Host.ListNodes:output_type -> nexusd.plugin.v1.NodeList
+	4,  // 76: nexusd.plugin.v1.Host.CallTool:output_type -> nexusd.plugin.v1.Json
+	4,  // 77: nexusd.plugin.v1.Host.RequestNode:output_type -> nexusd.plugin.v1.Json
+	4,  // 78: nexusd.plugin.v1.Host.Invoke:output_type -> nexusd.plugin.v1.Json
+	41, // 79: nexusd.plugin.v1.Host.IssueCredential:output_type -> nexusd.plugin.v1.Credential
+	41, // 80: nexusd.plugin.v1.Host.CheckCredential:output_type -> nexusd.plugin.v1.Credential
+	41, // 81: nexusd.plugin.v1.Host.RevokeCredential:output_type -> nexusd.plugin.v1.Credential
+	42, // 82: nexusd.plugin.v1.Host.ListCredentials:output_type -> nexusd.plugin.v1.CredentialList
+	3,  // 83: nexusd.plugin.v1.Host.Publish:output_type -> nexusd.plugin.v1.Empty
+	3,  // 84: nexusd.plugin.v1.Host.Subscribe:output_type -> nexusd.plugin.v1.Empty
+	44, // 85: nexusd.plugin.v1.Host.ListEventTypes:output_type -> nexusd.plugin.v1.EventTypeList
+	58, // [58:86] is the sub-list for method output_type
+	30, // [30:58] is the sub-list for method input_type
+	30, // [30:30] is the sub-list for extension type_name
+	30, // [30:30] is the sub-list for extension extendee
+	0,  // [0:30] is the sub-list for field type_name
 }
 
 func init() { file_sdk_pluginv1_plugin_proto_init() }
@@ -3411,14 +3851,14 @@ func file_sdk_pluginv1_plugin_proto_init() {
 		(*ToolEvent_ProgressJson)(nil),
 		(*ToolEvent_ResultJson)(nil),
 	}
-	file_sdk_pluginv1_plugin_proto_msgTypes[26].OneofWrappers = []any{}
+	file_sdk_pluginv1_plugin_proto_msgTypes[29].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sdk_pluginv1_plugin_proto_rawDesc), len(file_sdk_pluginv1_plugin_proto_rawDesc)),
-			NumEnums:      2,
-			NumMessages:   46,
+			NumEnums:      3,
+			NumMessages:   49,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -35,6 +35,8 @@ const (
 	Plugin_Invoke_FullMethodName        = "/nexusd.plugin.v1.Plugin/Invoke"
 	Plugin_ServeHttp_FullMethodName     = "/nexusd.plugin.v1.Plugin/ServeHttp"
 	Plugin_OnEvent_FullMethodName       = "/nexusd.plugin.v1.Plugin/OnEvent"
+	Plugin_BeforeCall_FullMethodName    = "/nexusd.plugin.v1.Plugin/BeforeCall"
+	Plugin_AfterCall_FullMethodName     = "/nexusd.plugin.v1.Plugin/AfterCall"
 )
 
 // PluginClient is the client API for Plugin service.
@@ -62,6 +64,9 @@ type PluginClient interface {
 	ServeHttp(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[HttpRequest, HttpResponse], error)
 	// OnEvent gets the events that Uses names, one at a time and in order. After a failure, the event comes again.
 	OnEvent(ctx context.Context, in *EventDelivery, opts ...grpc.CallOption) (*Empty, error)
+	// BeforeCall and AfterCall ask one of the plugin's guards about a call that it watches, and about its result.
+	BeforeCall(ctx context.Context, in *GuardedCall, opts ...grpc.CallOption) (*Verdict, error)
+	AfterCall(ctx context.Context, in *GuardedCall, opts ...grpc.CallOption) (*Verdict, error)
 }
 
 type pluginClient struct {
@@ -184,6 +189,26 @@ func (c *pluginClient) OnEvent(ctx context.Context, in *EventDelivery, opts ...g
 	return out, nil
 }
 
+func (c *pluginClient) BeforeCall(ctx context.Context, in *GuardedCall, opts ...grpc.CallOption) (*Verdict, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Verdict)
+	err := c.cc.Invoke(ctx, Plugin_BeforeCall_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *pluginClient) AfterCall(ctx context.Context, in *GuardedCall, opts ...grpc.CallOption) (*Verdict, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Verdict)
+	err := c.cc.Invoke(ctx, Plugin_AfterCall_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // PluginServer is the server API for Plugin service.
 // All implementations must embed UnimplementedPluginServer
 // for forward compatibility.
@@ -209,6 +234,9 @@ type PluginServer interface {
 	ServeHttp(grpc.BidiStreamingServer[HttpRequest, HttpResponse]) error
 	// OnEvent gets the events that Uses names, one at a time and in order. After a failure, the event comes again.
 	OnEvent(context.Context, *EventDelivery) (*Empty, error)
+	// BeforeCall and AfterCall ask one of the plugin's guards about a call that it watches, and about its result.
+	BeforeCall(context.Context, *GuardedCall) (*Verdict, error)
+	AfterCall(context.Context, *GuardedCall) (*Verdict, error)
 	mustEmbedUnimplementedPluginServer()
 }
 
@@ -248,6 +276,12 @@ func (UnimplementedPluginServer) ServeHttp(grpc.BidiStreamingServer[HttpRequest,
 }
 func (UnimplementedPluginServer) OnEvent(context.Context, *EventDelivery) (*Empty, error) {
 	return nil, status.Error(codes.Unimplemented, "method OnEvent not implemented")
+}
+func (UnimplementedPluginServer) BeforeCall(context.Context, *GuardedCall) (*Verdict, error) {
+	return nil, status.Error(codes.Unimplemented, "method BeforeCall not implemented")
+}
+func (UnimplementedPluginServer) AfterCall(context.Context, *GuardedCall) (*Verdict, error) {
+	return nil, status.Error(codes.Unimplemented, "method AfterCall not implemented")
 }
 func (UnimplementedPluginServer) mustEmbedUnimplementedPluginServer() {}
 func (UnimplementedPluginServer) testEmbeddedByValue()                {}
@@ -432,6 +466,42 @@ func _Plugin_OnEvent_Handler(srv interface{}, ctx context.Context, dec func(inte
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Plugin_BeforeCall_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GuardedCall)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PluginServer).BeforeCall(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Plugin_BeforeCall_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PluginServer).BeforeCall(ctx, req.(*GuardedCall))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Plugin_AfterCall_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GuardedCall)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PluginServer).AfterCall(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Plugin_AfterCall_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PluginServer).AfterCall(ctx, req.(*GuardedCall))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // Plugin_ServiceDesc is the grpc.ServiceDesc for Plugin service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -470,6 +540,14 @@ var Plugin_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "OnEvent",
 			Handler:    _Plugin_OnEvent_Handler,
+		},
+		{
+			MethodName: "BeforeCall",
+			Handler:    _Plugin_BeforeCall_Handler,
+		},
+		{
+			MethodName: "AfterCall",
+			Handler:    _Plugin_AfterCall_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

@@ -35,6 +35,8 @@ const (
 	// SettingsWarningMethod is the method that a plugin may offer the host. It takes the settings as
 	// Configure would, and answers with a string: what they would delete or give away, or "".
 	SettingsWarningMethod = "nexus-settings-warning"
+	// CallTool is the method of a GuardedCall that calls a tool.
+	CallTool = "tools/call"
 	// Both ends are on one machine, so a fixed window is enough, and avoids gRPC's pings to estimate bandwidth.
 	window = 1 << 20
 	// maxErrorMessage bounds an error's message. A status travels in a header, and the peer hangs up on a huge one.

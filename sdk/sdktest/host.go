@@ -98,8 +98,8 @@ func pipe(maxMessage int) (*grpc.ClientConn, net.Listener) {
 	return conn, listener
 }
 
-// guard fails the test for a failure that the broker would log.
-func (h *Host) guard(ctx context.Context, serve func(context.Context) error) error {
+// intercept fails the test for a failure that the broker would log.
+func (h *Host) intercept(ctx context.Context, serve func(context.Context) error) error {
 	err := serve(ctx)
 	if _, coded := errors.AsType[*fault.Error](err); err == nil || coded {
 		return err
@@ -145,7 +145,7 @@ func (h *Host) Install(plugin *sdk.Plugin) (err error) {
 		return err
 	}
 	p.Instance = hostcore.NewInstance(p.state, declaration, toPlugin)
-	host := p.NewHostServer(maxRequest, h.guard)
+	host := p.NewHostServer(maxRequest, h.intercept)
 	servers = append(servers, host)
 	workers.Go(func() { _ = host.Serve(hostEnd) })
 	if err := p.Start(ctx, p.state.KV.Update); err != nil {

@@ -2,13 +2,13 @@
 package authz
 
 import (
-	"path"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/wildcard"
 )
 
 const (
@@ -63,8 +63,7 @@ func parsePattern(text string) (pattern string, excludes bool) {
 func (s ScopeSpec) Check() error {
 	for _, text := range s.Tools {
 		pattern, _ := parsePattern(text)
-		_, err := path.Match(pattern, "")
-		if err != nil || pattern == "" || strings.ContainsAny(pattern, exclusionPrefix+" ") {
+		if !wildcard.Valid(pattern) || pattern == "" || strings.ContainsAny(pattern, exclusionPrefix+" ") {
 			return fault.New(fault.InvalidArgument,
 				"%q is not a tool name, a pattern such as read_*, or an exclusion such as !wipe.", text)
 		}
@@ -156,7 +155,7 @@ func (s Scope) excludesTool(tool *catalog.Tool) bool {
 	}
 	prefix := strings.ToLower(tool.ServerPrefix())
 	return slices.ContainsFunc(s.excluded, func(pattern string) bool {
-		matchesName := func(name string) bool { return matches(pattern, strings.ToLower(name)) }
+		matchesName := func(name string) bool { return wildcard.Match(pattern, strings.ToLower(name)) }
 		// Without the prefix, "!f*" would take every tool of a server named files.
 		return strings.HasPrefix(pattern, prefix) && slices.ContainsFunc(tool.PrefixedNames(), matchesName)
 	})
@@ -183,7 +182,7 @@ func (s Scope) PluginAccess(plugin, tool string) Level {
 	level := s.PermittedAccess(plugin)
 	if s.allNodes && s.allTools || slices.ContainsFunc(s.included, func(pattern string) bool {
 		// A plugin's data is the whole fleet's, so a scope of some nodes needs more than a wildcard.
-		return (s.allNodes || strings.IndexAny(pattern, "*?[") != 0) && matches(pattern, tool)
+		return (s.allNodes || strings.IndexAny(pattern, "*?[") != 0) && wildcard.Match(pattern, tool)
 	}) {
 		level = WriteAccess
 	}
@@ -209,12 +208,5 @@ func (s Scope) PermittedAccess(plugin string) Level {
 }
 
 func matchesAny(patterns []string, name string) bool {
-	return slices.ContainsFunc(patterns, func(pattern string) bool { return matches(pattern, name) })
-}
-
-func matches(pattern, name string) bool {
-	// A tool's name may hold slashes, at which path.Match would stop a wildcard.
-	hideSlashes := func(text string) string { return strings.ReplaceAll(text, "/", "\x00") }
-	matched, _ := path.Match(hideSlashes(pattern), hideSlashes(name)) // checked when the credential was made
-	return matched
+	return slices.ContainsFunc(patterns, func(pattern string) bool { return wildcard.Match(pattern, name) })
 }
