@@ -27,12 +27,20 @@ type Markdown struct {
 	Wiki func(name string) string
 	// KeepLines makes each line break one on the page, as in a chat.
 	KeepLines bool
+	// Obsidian adds callouts, ==highlights==, <br> and the ^ids of blocks, and lets a link name a heading or a block.
+	Obsidian bool
+	// Anchors gives those their ids, and adds footnotes. Set it for only one text of a page.
+	Anchors bool
+	// Image returns the URL of an embedded image that the console serves, or "" to show a link in its place.
+	Image func(target string, wiki bool) string
+	// Tag returns the URL of a #tag. It needs Obsidian.
+	Tag func(name string) string
 }
 
 // Render returns an element of the class "prose".
 func (m Markdown) Render(source string) template.HTML {
 	var rendered bytes.Buffer
-	if tooComplex(source) || m.converter().Convert([]byte(source), &rendered) != nil {
+	if tooComplex(source) || m.converter(source).Convert([]byte(source), &rendered) != nil {
 		return trusted(`<div class="prose"><pre><code>%s</code></pre></div>`, source)
 	}
 	//nolint:gosec // the converter has no HTML parser
@@ -40,14 +48,14 @@ func (m Markdown) Render(source string) template.HTML {
 }
 
 // converter has goldmark's parsers but for the two that read HTML.
-func (m Markdown) converter() goldmark.Markdown {
+func (m Markdown) converter(source string) goldmark.Markdown {
 	readsHTML := func(p util.PrioritizedValue) bool {
 		return p.Value == parser.NewHTMLBlockParser() || p.Value == parser.NewRawHTMLParser()
 	}
 	converter := goldmark.New(goldmark.WithParser(parser.NewParser(
 		parser.WithBlockParsers(slices.DeleteFunc(parser.DefaultBlockParsers(), readsHTML)...),
 		parser.WithInlineParsers(slices.DeleteFunc(parser.DefaultInlineParsers(), readsHTML)...),
-		parser.WithInlineParsers(util.Prioritized(wikiParser(m.Wiki), 150)), // after code spans, and before links
+		parser.WithInlineParsers(util.Prioritized(wikiParser(m), 150)), // after code spans, and before links
 		parser.WithParagraphTransformers(parser.DefaultParagraphTransformers()...),
 		parser.WithASTTransformers(util.Prioritized(sanitizer(m), 1000)),
 	)), goldmark.WithExtensions(
@@ -58,10 +66,17 @@ func (m Markdown) converter() goldmark.Markdown {
 	if m.KeepLines {
 		converter.Renderer().AddOptions(html.WithHardWraps())
 	}
+	if m.Obsidian {
+		m.addObsidian(converter)
+	}
+	const maxFootnotes = 2000 // each is looked for among all
+	if m.Anchors && strings.Count(source, "[^") <= maxFootnotes {
+		extension.Footnote.Extend(converter)
+	}
 	return converter
 }
 
-// sanitizer adapts a document to the console: safe links, no images, and lower headings.
+// sanitizer adapts a document to the console: safe links, no images from elsewhere, and lower headings.
 type sanitizer Markdown
 
 func (t sanitizer) Transform(document *ast.Document, reader text.Reader, _ parser.Context) {
@@ -81,20 +96,35 @@ func (t sanitizer) Transform(document *ast.Document, reader text.Reader, _ parse
 		}
 		return destination
 	}
+	ids := anchors{}
 	for _, node := range nodes {
+		if _, isResolved := node.AttributeString(resolved); isResolved {
+			continue
+		}
 		switch node := node.(type) {
+		case *ast.Blockquote:
+			boxCallout(node)
 		case *ast.Heading: // the page has the first two levels
 			node.Level = min(node.Level+2, 6)
+			if t.Anchors {
+				ids.add(node, reader.Source())
+			}
 		case *extended.Table: // a wide one scrolls, also by keyboard
 			node.SetAttributeString("tabindex", []byte("0"))
 		case *extended.TaskCheckBox:
+			if t.Obsidian {
+				node.Parent().Parent().SetAttributeString("class", []byte("task"))
+			}
 			replace(node, ast.NewString([]byte(map[bool]string{false: "☐ ", true: "☑ "}[node.IsChecked])))
 		case *ast.Link:
-			if _, isWiki := node.AttributeString(resolved); !isWiki {
-				t.relink(node, withinBudget(node.Destination), "")
-			}
+			t.relink(node, withinBudget(node.Destination), "")
 		case *ast.Image:
-			t.relink(node, withinBudget(node.Destination), "Image: ")
+			destination := withinBudget(node.Destination)
+			if image := Markdown(t).image(unescape(destination), false, wordsOf(node, reader.Source())); image != nil {
+				replace(node, image)
+			} else {
+				t.relink(node, destination, "Image: ")
+			}
 		case *ast.AutoLink:
 			if node.AutoLinkType == ast.AutoLinkURL && t.target(string(node.URL(reader.Source()))) == "" {
 				replace(node, ast.NewString(node.Label(reader.Source())))
@@ -105,11 +135,14 @@ func (t sanitizer) Transform(document *ast.Document, reader text.Reader, _ parse
 
 func replace(old, with ast.Node) { old.Parent().ReplaceChild(old.Parent(), old, with) }
 
+func unescape(destination []byte) string {
+	return string(util.ResolveEntityNames(util.ResolveNumericReferences(util.UnescapePunctuations(destination))))
+}
+
 // relink leaves a link if its target is a safe one, and otherwise its words.
 func (t sanitizer) relink(old ast.Node, destination []byte, prefix string) {
 	link := ast.NewLink()
-	link.Destination = []byte(t.target(
-		string(util.ResolveEntityNames(util.ResolveNumericReferences(util.UnescapePunctuations(destination))))))
+	link.Destination = []byte(t.target(unescape(destination)))
 	if !old.HasChildren() {
 		prefix += cmp.Or(string(destination), "link")
 	}
@@ -129,15 +162,21 @@ func (t sanitizer) relink(old ast.Node, destination []byte, prefix string) {
 }
 
 func (t sanitizer) target(written string) string {
-	switch address, err := url.Parse(written); {
+	address, err := url.Parse(written)
+	switch {
 	case err != nil || written == "":
 		return ""
 	case address.Scheme == "https" || address.Scheme == "http" || address.Scheme == "mailto":
 		return written
 	case address.Scheme != "" || address.Host != "" || t.Resolve == nil:
 		return ""
+	case t.Obsidian && written[0] == '#':
+		return Markdown(t).at("", address.Fragment)
 	}
-	return t.Resolve(written)
+	if to := t.Resolve(written); to != "" {
+		return Markdown(t).at(to, address.Fragment)
+	}
+	return ""
 }
 
 // tooComplex reports text on which goldmark's time would grow with the square of the size: very deep nesting, or
@@ -164,7 +203,7 @@ func tooComplex(source string) bool {
 			return true
 		}
 		bytes += int64(len(line))
-		for _, mark := range "[]*_`<~" {
+		for _, mark := range "[]*_`<~=" {
 			marks += int64(strings.Count(line, string(mark)))
 		}
 	}
@@ -172,31 +211,58 @@ func tooComplex(source string) bool {
 }
 
 // The groups are the name, the heading and the label of [[name#heading|label]]. In a table, the bar has a backslash.
-var wikiPattern = regexp.MustCompile(`^!?\[\[([^\[\]|#^\\]+)([#^][^\[\]|\\]*)?(?:\\?\|([^\[\]]*))?\]\]`)
+var wikiPattern = regexp.MustCompile(`^!?\[\[([^\[\]|#^\\]*)([#^][^\[\]|\\]*)?(?:\\?\|([^\[\]]*))?\]\]`)
 
 // resolved is an attribute of a link whose destination is a URL already. It is not rendered.
 const resolved = "resolved"
 
+func resolvedLink(url, label string) *ast.Link {
+	link := ast.NewLink()
+	link.Destination = []byte(url)
+	link.SetAttributeString(resolved, true)
+	link.AppendChild(link, ast.NewString([]byte(label)))
+	return link
+}
+
 // wikiParser reads the [[links]] that it has a URL for.
-type wikiParser func(name string) string
+type wikiParser Markdown
 
 func (wikiParser) Trigger() []byte { return []byte("![") }
 
-func (urlOf wikiParser) Parse(_ ast.Node, block text.Reader, _ parser.Context) ast.Node {
+func (p wikiParser) Parse(_ ast.Node, block text.Reader, _ parser.Context) ast.Node {
 	line, _ := block.PeekLine()
 	match := wikiPattern.FindSubmatch(line)
 	// [[1]](target) is an ordinary link
-	if urlOf == nil || match == nil || len(line) > len(match[0]) && line[len(match[0])] == '(' {
+	if p.Wiki == nil || match == nil || len(line) > len(match[0]) && line[len(match[0])] == '(' {
 		return nil
 	}
-	name := strings.TrimSpace(string(match[1]))
-	link := ast.NewLink()
-	link.Destination = []byte(urlOf(name))
-	if len(link.Destination) == 0 {
+	name, place, label := strings.TrimSpace(string(match[1])), string(match[2]), strings.TrimSpace(string(match[3]))
+	var node ast.Node
+	if line[0] == '!' && name != "" {
+		node = Markdown(p).image(name, true, label)
+	}
+	if node == nil {
+		node = p.link(name, place, label)
+	}
+	if node != nil {
+		block.Advance(len(match[0]))
+	}
+	return node
+}
+
+func (p wikiParser) link(name, place, label string) ast.Node {
+	url := ""
+	if name != "" {
+		if url = p.Wiki(name); url == "" {
+			return nil
+		}
+	}
+	if url = Markdown(p).at(url, place); url == "" {
 		return nil
 	}
-	link.SetAttributeString(resolved, true)
-	link.AppendChild(link, ast.NewString([]byte(cmp.Or(strings.TrimSpace(string(match[3])), name+string(match[2])))))
-	block.Advance(len(match[0]))
-	return link
+	written := name + place
+	if p.Obsidian {
+		written = strings.ReplaceAll(strings.TrimPrefix(written, "#"), "#", " › ")
+	}
+	return resolvedLink(url, cmp.Or(label, written))
 }
