@@ -41,7 +41,9 @@ const (
 
 // draft is a note as its author sent it, once that has been checked.
 type draft struct {
-	path   string
+	path string
+	// title is set if the path was made from it.
+	title  string
 	fields frontMatter
 	body   string
 }
@@ -75,6 +77,7 @@ func (in input) draft() (d draft, err error) {
 		return d, err
 	}
 	if oneLine(in.Path) == "" {
+		d.title = sent.Title
 		d.path, err = derivePath(in.Category, sent.Title)
 	} else {
 		d.path, err = cleanPath(in.Path)
@@ -323,6 +326,31 @@ func derivePath(category, title string) (string, error) {
 	return cleanPath(pathRoot + cmp.Or(slug(category), defaultCategory) + "/" + name + pathExtension)
 }
 
+// freePath settles a path that was made from a title. Different titles can make one path, as "C++" and "C#" do, and
+// a note keeps its path when its title changes. So it is that of the note with this title, or else gets a number.
+func (d draft) freePath(x *index, overwrite bool) string {
+	stem := strings.TrimSuffix(d.path, pathExtension)
+	var same []string
+	for path, n := range x.byPath {
+		number, numbered := strings.CutPrefix(strings.TrimSuffix(path, pathExtension), stem+"-")
+		if (path == d.path || numbered && strings.Trim(number, "0123456789") == "") &&
+			textutil.Fold(n.Title) == textutil.Fold(d.title) {
+			same = append(same, path)
+		}
+	}
+	if len(same) > 0 {
+		return slices.Min(same)
+	}
+	if old := x.byPath[d.path]; old != nil && old.Title == "" && overwrite {
+		return d.path
+	}
+	path := d.path
+	for number := 2; x.byPath[path] != nil; number++ {
+		path = stem + "-" + strconv.Itoa(number) + pathExtension
+	}
+	return path
+}
+
 func slug(text string) string {
 	spaced := strings.Map(func(r rune) rune {
 		switch {
@@ -333,7 +361,7 @@ func slug(text string) string {
 		}
 		return -1
 	}, norm.NFC.String(text))
-	const maxSlug = maxPath/2 - len(pathRoot+"/"+pathExtension)
+	const maxSlug = maxPath/2 - len(pathRoot+"/"+pathExtension) // which leaves room for the number of freePath
 	return strings.TrimSuffix(textutil.Truncate(strings.Join(strings.Fields(spaced), "-"), maxSlug), "-")
 }
 

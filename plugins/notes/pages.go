@@ -210,7 +210,7 @@ func (v *vault) submitEditor(w http.ResponseWriter, r *http.Request) (err error)
 		return page.Done(w, pageOfNote(written.ID), "The note is saved.")
 	case codeExists: // the original advice of this and the next is for a model
 		err = sdk.Errorf(sdk.Conflict,
-			"That folder already has a note with such a title. Choose another title or folder.")
+			"That folder already has a note with this title. Choose another title or folder.")
 	case codeMissingPath:
 		err = sdk.Errorf(codeMissingPath, "The title needs a letter or a digit.")
 	case codeChanged:

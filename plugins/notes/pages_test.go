@@ -123,3 +123,22 @@ func TestTheListIsPagedAndTellsOfDamageAndAMissingKey(t *testing.T) {
 	equal(t, os.Remove(key), nil)
 	contains(t, f.Visit(listPage).Body, "no such file", "The notes are locked")
 }
+
+func TestOnlyTheSameTitleClashes(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	create := func(title string) string {
+		return f.Visit(listPage+"/new", "folder", "keys", "title", title, "text", "for "+title).Body
+	}
+	for _, title := range []string{"C++", "C#", "C"} {
+		lacks(t, create(title), "already has")
+	}
+	equal(t, f.body("keys/c.md")+f.body("keys/c-2.md")+f.body("keys/c-3.md"), "for C++for C#for C")
+	contains(t, create("c#"), "already has a note with this title")
+
+	f.do(writingOf("keys/c.md", "kept", args{"title": "Renamed", "overwrite": true}))
+	for title, want := range map[string]string{"C++": "notes/keys/c-4.md", "C#": "notes/keys/c-2.md"} {
+		equal(t, f.do(writingOf("", "new", args{"title": title, "category": "keys", "overwrite": true})).Path, want)
+	}
+	equal(t, f.body("keys/c.md"), "kept")
+}

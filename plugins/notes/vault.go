@@ -268,6 +268,10 @@ func (v *vault) write(ctx context.Context, in input) (w writeReceipt, err error)
 		return w, err
 	}
 	err = v.update(ctx, func(x *index) (c change, err error) {
+		d := d
+		if d.title != "" {
+			d.path = d.freePath(x, in.Overwrite)
+		}
 		if old := x.byPath[d.path]; in.seen != 0 && (old == nil || old.version != in.seen) {
 			return c, sdk.Errorf(codeChanged, "The note has changed since you opened it, so nothing was saved.")
 		}
