@@ -227,8 +227,6 @@ type cardView struct {
 	Latest library.Document
 	// Cut is set if the page has only the card's start.
 	Cut bool
-
-	start catalog.Parsed
 }
 
 // showCards lists the newest first.
@@ -262,7 +260,10 @@ func (r *recall) showCards(w http.ResponseWriter, req *http.Request, problem err
 	view.Tab = view.Tabs[chosen].Name
 	view.Pager = page.Paginate(req, len(entries), cardsPerPage)
 
-	var linked []markdown.Link
+	links, err := r.catalog.Links(req.Context())
+	if err != nil {
+		return err
+	}
 	for d, err := range library.GetMany(req.Context(), catalog.Paths(entries[view.Pager.Start:view.Pager.End], false)) {
 		if err != nil {
 			return err
@@ -270,12 +271,7 @@ func (r *recall) showCards(w http.ResponseWriter, req *http.Request, problem err
 		p := catalog.Parse(d.Path, d.Text())
 		cut := len(p.Rest) > cardBytes
 		p.Rest = textutil.Truncate(p.Rest, cardBytes)
-		view.Cards = append(view.Cards, cardView{Latest: d, Cut: cut, start: p})
-		linked = append(linked, p.Links()...)
-	}
-	targets := catalog.TargetsOf(all, linked)
-	for i, c := range view.Cards {
-		view.Cards[i].rendered = render(c.start, targets)
+		view.Cards = append(view.Cards, cardView{render(p, links, false), d, cut})
 	}
 	return templates.ShowProblem(w, "cards.html", view, problem)
 }

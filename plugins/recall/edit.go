@@ -54,10 +54,21 @@ func (r *recall) editMarkdown(ctx context.Context, in writeInput) (result, error
 		commit = true
 	}
 	var facts []markdown.Fact
-	o, err := r.change(ctx, in, path, commit, func(current library.Document) (text string, err error) {
-		text, facts, err = in.nextText(ctx, current)
+	next := func(current library.Document) (text string, err error) {
+		text, facts, err = in.nextText(current)
 		return text, err
-	})
+	}
+	if in.Action == "restore" {
+		old, now, err := in.restoring(ctx, path)
+		if err != nil {
+			return nil, err
+		}
+		if now.Path != path {
+			path, in.ExpectedRevision = now.Path, &now.Number
+		}
+		next = func(library.Document) (string, error) { return old.Text(), nil }
+	}
+	o, err := r.change(ctx, in, path, commit, next)
 	if err != nil {
 		return nil, err
 	}
@@ -84,18 +95,29 @@ func (r *recall) editMarkdown(ctx context.Context, in writeInput) (result, error
 	return out, nil
 }
 
+// restoring returns the revision to restore, and the document that gets its text: the same one, wherever it has moved.
+func (in writeInput) restoring(ctx context.Context, path string) (old, now library.Document, err error) {
+	if in.Revision == 0 {
+		return old, now, sdk.Invalidf("restore needs a revision. The action history of recall_maintain lists them.")
+	}
+	d, err := library.Get(ctx, path)
+	if err := cmp.Or(err, in.checkRevision(d)); err != nil {
+		return old, now, err
+	}
+	if old, err = d.At(ctx, in.Revision); err != nil {
+		return old, now, err
+	}
+	now, err = d.Successor(ctx, in.Revision)
+	return old, now, err
+}
+
 // nextText is the text that the action makes of a document.
-func (in writeInput) nextText(ctx context.Context, d library.Document) (text string, _ []markdown.Fact, err error) {
+func (in writeInput) nextText(d library.Document) (text string, _ []markdown.Fact, err error) {
 	switch {
 	case in.creates() && d.Exists():
 		err = library.ExistsError(d.Path, "Use the action replace, append or patch.")
 	case in.creates() || in.Action == "replace":
 		text, err = in.wholeText(d)
-	case in.Action == "restore" && in.Revision == 0:
-		err = sdk.Invalidf("restore needs a revision. The action history of recall_maintain lists them.")
-	case in.Action == "restore":
-		d, err = d.At(ctx, in.Revision)
-		text = d.Text()
 	case !d.Exists():
 		err = d.Missing()
 	case in.Action == "update_fact":

@@ -147,3 +147,16 @@ func TestAPurgeErasesHistoryAndKeepsTheLatest(t *testing.T) {
 	equal(t, "a new life", m.call("recall_maintain", args{"action": "history", "path": "recall/a/gone.md"}).
 		each("revisions", "action"), "[replace]")
 }
+
+func (m memory) exported() map[string]string {
+	m.t.Helper()
+	dir := m.t.TempDir()
+	_, err := m.folder(dir).Export(m.t.Context(), false)
+	equal(m.t, "export", err, nil)
+	return filesIn(m.t, dir)
+}
+
+func (m memory) purge(path string) {
+	m.t.Helper()
+	equal(m.t, "purge", m.do(m.t.Context(), http.MethodPost, PurgePath, PurgeRequest{path}, &Purged{}), nil)
+}

@@ -49,7 +49,11 @@ func (r *recall) lint(ctx context.Context, in maintainInput) (result, error) {
 	if err != nil {
 		return nil, err
 	}
-	rule, err := newLintRule(in.Terms, in.Regex, all)
+	links, err := r.catalog.Links(ctx)
+	if err != nil {
+		return nil, err
+	}
+	rule, err := newLintRule(in.Terms, in.Regex, all, links)
 	if err != nil {
 		return nil, err
 	}
@@ -87,7 +91,7 @@ func (r *recall) lint(ctx context.Context, in maintainInput) (result, error) {
 type lintRule func(library.Document) []finding
 
 // newLintRule finds the lines that have one of terms, or without any, all other faults. all is every entry, by path.
-func newLintRule(terms []string, regex bool, all []*catalog.Entry) (lintRule, error) {
+func newLintRule(terms []string, regex bool, all []*catalog.Entry, links *catalog.Links) (lintRule, error) {
 	patterns := map[string]*regexp.Regexp{}
 	for _, term := range terms {
 		if len(term) > maxTerm || len(terms) > maxTerms {
@@ -104,7 +108,7 @@ func newLintRule(terms []string, regex bool, all []*catalog.Entry) (lintRule, er
 	}
 	terms = slices.DeleteFunc(slices.Clone(terms), isBlank)
 	if len(terms) == 0 {
-		return defaultLintRule(all), nil
+		return defaultLintRule(all, links), nil
 	}
 	return func(d library.Document) (findings []finding) {
 		for i, line := range strings.Split(d.Text(), "\n") {
@@ -119,8 +123,7 @@ func newLintRule(terms []string, regex bool, all []*catalog.Entry) (lintRule, er
 	}, nil
 }
 
-func defaultLintRule(all []*catalog.Entry) lintRule {
-	targets := catalog.AllTargets(all)
+func defaultLintRule(all []*catalog.Entry, links *catalog.Links) lintRule {
 	firstWith := map[uint64]string{}
 	fingerprints := map[string]uint64{}
 	for _, e := range all {
@@ -145,7 +148,7 @@ func defaultLintRule(all []*catalog.Entry) lintRule {
 			report("stale_card", 1, "The card is stale: %s.", why)
 		}
 		for _, link := range p.Links() {
-			if _, broken := targets.Follow(d.Path, link); broken {
+			if _, broken := links.Follow(d.Path, link); broken {
 				report("broken_link", link.Line, "The link to %s is broken: there is no such document.", link.Target)
 			}
 		}

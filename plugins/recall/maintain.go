@@ -114,7 +114,8 @@ func (r *recall) list(ctx context.Context, in maintainInput) (result, error) {
 		key := ""
 		for segment := range strings.SplitAfterSeq(e.Path, "/") {
 			key += segment
-			if key <= last || strings.HasPrefix(in.Prefix+"/", key) && key != e.Path || e.Deleted() != in.Deleted {
+			if key <= last || strings.HasPrefix(in.Prefix+"/", key) && key != e.Path ||
+				e.Deleted() != in.Deleted || e.MovedTo != "" {
 				continue
 			}
 			if len(page) == size {

@@ -5,8 +5,9 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
+
+	"github.com/dustin/go-humanize/english"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
@@ -29,10 +30,11 @@ func (s *selection) add(path string, size int) {
 }
 
 func (s selection) String() string {
-	if len(s.paths) == 1 {
-		return fmt.Sprintf("1 document (%d bytes)", s.size)
+	noun := "document"
+	if slices.ContainsFunc(s.paths, func(path string) bool { return !library.IsDocument(path) }) {
+		noun = "file"
 	}
-	return fmt.Sprintf("%d documents (%d bytes)", len(s.paths), s.size)
+	return fmt.Sprintf("%s (%d bytes)", english.Plural(len(s.paths), noun, ""), s.size)
 }
 
 func (s selection) result(fields result) result {
@@ -51,10 +53,10 @@ func (r *recall) entriesAt(ctx context.Context, in writeInput) (target string, e
 	if target, err = library.CleanPath(in.Path); err != nil {
 		return "", nil, err
 	}
-	if in.ExpectedRevision != nil && !library.IsDocument(target) {
+	entries, err = r.catalog.Files(ctx, target)
+	if err == nil && in.ExpectedRevision != nil && !library.IsDocument(target) && catalog.At(entries, target) == nil {
 		return "", nil, sdk.Invalidf("A folder has no revision. Leave expected_revision out.")
 	}
-	entries, err = r.catalog.Entries(ctx, target)
 	return target, entries, err
 }
 
@@ -68,7 +70,11 @@ func (r *recall) apply(
 	}
 	err := r.writer.EditAll(ctx, s.paths, checked, func(d library.Document, changed bool) {
 		if changed {
-			done.add(d.Path, len(d.Text()))
+			size := d.Size
+			if library.IsDocument(d.Path) {
+				size = len(d.Text())
+			}
+			done.add(d.Path, size)
 			sdk.Progress(ctx, float64(len(done.paths)), float64(len(s.paths)), "")
 		}
 	})
@@ -136,7 +142,10 @@ func (r *recall) undelete(ctx context.Context, in writeInput) (result, error) {
 	if err != nil {
 		return nil, err
 	}
-	deleted := slices.DeleteFunc(slices.Clone(entries), func(e *catalog.Entry) bool { return !e.Deleted() })
+	deleted := slices.DeleteFunc(slices.Clone(entries), func(e *catalog.Entry) bool { return !e.Undeletable() })
+	if moved := catalog.At(entries, target); moved != nil && moved.MovedTo != "" {
+		return nil, sdk.Errorf(sdk.NotFound, "%s is not deleted. It was moved to %s.", target, moved.MovedTo)
+	}
 	if len(deleted) == 0 {
 		return nil, sdk.Errorf(sdk.NotFound, "Nothing at or under %s is deleted.", target)
 	}
@@ -147,51 +156,11 @@ func (r *recall) undelete(ctx context.Context, in writeInput) (result, error) {
 		return s.result(out), nil
 	}
 	s, err = r.apply(ctx, in, s, func(current library.Document) *library.Draft {
-		if !current.Deleted || current.Purged {
+		if !current.Deleted || current.Purged || current.MovedTo != "" {
 			return nil
 		}
 		return &library.Draft{Action: in.Action, File: current.File, Modified: current.Modified}
 	})
 	out["undeleted"] = true
 	return s.result(out), err
-}
-
-// move gives a document or a folder another path, and returns that. A folder may join one that exists.
-func (r *recall) move(ctx context.Context, from, asked string) (to string, err error) {
-	to, err = library.CleanPath(asked)
-	switch {
-	case err != nil:
-		return "", err
-	case library.IsDocument(to) && !library.IsDocument(from):
-		return "", sdk.Invalidf("A folder's name may not end like a document's.")
-	case to == from:
-		return "", sdk.Invalidf("That is where it is now.")
-	case library.Within(to, from):
-		return "", sdk.Invalidf("A folder cannot move into itself.")
-	}
-	all, err := r.catalog.Entries(ctx, "")
-	if err != nil {
-		return "", err
-	}
-	moves := map[string]string{}
-	for _, path := range catalog.Paths(catalog.Below(all, from), false) {
-		// Checked first, so that a refusal cannot come when half of a folder has moved.
-		next, err := library.DocumentPath(to + strings.TrimPrefix(path, from))
-		if err != nil {
-			return "", err
-		}
-		if len(catalog.Paths(catalog.Below(all, next), false)) > 0 {
-			return "", library.ExistsError(next, "Choose another name.")
-		}
-		moves[path] = next
-	}
-	if len(moves) == 0 {
-		return "", errNothingAt(from)
-	}
-	moved, err := r.writer.Move(ctx, moves)
-	if err != nil && moved > 0 {
-		err = sdk.Errorf(sdk.Code(err), "The move stopped after %d of %d documents; repeat it for the rest. %s", moved,
-			len(moves), sdk.Message(err))
-	}
-	return to, err
 }

@@ -4,8 +4,11 @@ import (
 	"cmp"
 	"context"
 	"net/http"
+	"path"
 	"slices"
 	"strings"
+
+	"github.com/dustin/go-humanize/english"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
@@ -126,6 +129,10 @@ func (r *recall) submitEdit(w http.ResponseWriter, req *http.Request) error {
 	}
 	ctx := req.Context()
 	form := editor{Path: path, Text: text, Seen: number(req, "seen"), Unsaved: true}
+	if err := form.followMove(ctx); err != nil {
+		return templates.ShowProblem(w, "editor.html", form, err)
+	}
+	path = form.Path
 	var problem error
 	switch {
 	case req.PostForm.Has("preview"):
@@ -147,6 +154,32 @@ func (r *recall) submitEdit(w http.ResponseWriter, req *http.Request) error {
 			"The document has changed since you opened it. Your text is below, and is not saved yet.")
 	}
 	return templates.ShowProblem(w, "editor.html", form, cmp.Or(err, problem))
+}
+
+// followMove makes the form that of its document's new path, if that has moved since the editor was opened.
+func (e *editor) followMove(ctx context.Context) error {
+	d, err := library.Get(ctx, e.Path)
+	if err != nil || d.Number == e.Seen {
+		return err
+	}
+	now, err := d.Successor(ctx, e.Seen)
+	if err != nil || now.Path == e.Path && now.MovedFrom == "" {
+		return err
+	}
+	e.Path = now.Path
+	seen, err := d.At(ctx, e.Seen)
+	if sdk.Code(err) == sdk.NotFound { // purged
+		e.Seen = 0
+		return nil
+	}
+	there, errThere := now.At(ctx, e.Seen)
+	switch {
+	case now.Exists() && now.Text() == seen.Text():
+		e.Seen = now.Number
+	case errThere != nil || there.Path != seen.Path: // the number means another revision there
+		e.Seen = 0
+	}
+	return err
 }
 
 // save takes text as the whole document, since the editor shows the front matter too.
@@ -198,11 +231,19 @@ func (r *recall) submitMove(w http.ResponseWriter, req *http.Request) error {
 	}
 	form := editor{Path: from, folderAndName: formPath(req)}
 	to := form.path()
-	if library.IsDocument(from) {
-		to = form.document()
+	if library.IsDocument(from) && !library.IsDocument(to) {
+		to += path.Ext(from)
 	}
-	if to, err = r.move(req.Context(), from, to); err != nil {
+	relinked := 0
+	if to, err = library.CleanPath(to); err == nil {
+		relinked, err = r.move(req.Context(), from, to)
+	}
+	switch {
+	case err != nil:
 		return templates.ShowProblem(w, "move.html", form, err)
+	case relinked > 0:
+		return page.Done(w, pageOf(to),
+			"It is moved, and the links in "+english.Plural(relinked, "document", "")+" are updated.")
 	}
 	return page.Done(w, pageOf(to), "It is moved.")
 }
@@ -212,7 +253,7 @@ func (r *recall) submitDelete(w http.ResponseWriter, req *http.Request) error {
 	if _, err := r.write(req.Context(), in); err != nil {
 		return rewordConflict(err)
 	}
-	if library.IsDocument(in.Path) {
+	if in.ExpectedRevision != nil || library.IsDocument(in.Path) {
 		return page.Done(w, pageOf(in.Path), "")
 	}
 	return page.Done(w, page.Link(libraryPage+"/deleted", "path", in.Path), "The folder is deleted.")
@@ -232,7 +273,7 @@ func (r *recall) showDeleted(w http.ResponseWriter, req *http.Request) error {
 	if err != nil {
 		return err
 	}
-	entries, err := r.catalog.Entries(req.Context(), target)
+	entries, err := r.catalog.Files(req.Context(), target)
 	if err != nil {
 		return err
 	}

@@ -22,8 +22,9 @@ const (
 )
 
 type historyView struct {
-	Latest, Chosen library.Document
-	Revisions      []library.Revision
+	// Now is the Latest, or the document that the Chosen revision has become by a move.
+	Latest, Chosen, Now library.Document
+	Revisions           []library.Revision
 	// Older and Newer are revisions on the neighbouring pages of the list, or zero.
 	Older, Newer int
 	// View is "" for the revision's own change, "restore" for what restoring it would change, or "text".
@@ -49,6 +50,9 @@ func (r *recall) showHistory(w http.ResponseWriter, req *http.Request, problem e
 	} else if err != nil {
 		return err
 	}
+	if view.Now, err = latest.Successor(ctx, view.Chosen.Number); err != nil {
+		return err
+	}
 	// The list shows the page that has the chosen revision.
 	first := view.Chosen.Number + (latest.Number-view.Chosen.Number)%revisionsPerPage
 	if view.Revisions, view.Older, err = latest.History(ctx, first, revisionsPerPage); err != nil {
@@ -59,9 +63,9 @@ func (r *recall) showHistory(w http.ResponseWriter, req *http.Request, problem e
 	}
 	switch {
 	case view.View == "text":
-		view.Shown, err = r.render(ctx, latest.Path, view.Chosen.Text())
+		view.Shown, err = r.render(ctx, view.Chosen.Path, view.Chosen.Text())
 	case view.View == "restore" && view.Restorable():
-		view.Difference = compare(textOf(latest), view.Chosen.Text())
+		view.Difference = compare(textOf(view.Now), view.Chosen.Text())
 	default:
 		view.View = ""
 		before, err := latest.At(ctx, view.Chosen.Number-1)
@@ -88,10 +92,11 @@ func textOf(d library.Document) string {
 func (r *recall) submitRestore(w http.ResponseWriter, req *http.Request) error {
 	in := confirmed(req, "restore")
 	in.Revision = number(req, "revision")
-	if _, err := r.write(req.Context(), in); err != nil {
+	out, err := r.write(req.Context(), in)
+	if err != nil {
 		return rewordConflict(err)
 	}
-	return page.Done(w, pageOf(in.Path), fmt.Sprintf("Revision %d is restored.", in.Revision))
+	return page.Done(w, pageOf(fmt.Sprint(out["path"])), fmt.Sprintf("Revision %d is restored.", in.Revision))
 }
 
 // difference is a diff for reading.

@@ -5,7 +5,6 @@ import (
 	"context"
 	"embed"
 	"html/template"
-	"maps"
 	"net/http"
 	"path"
 	"slices"
@@ -14,7 +13,6 @@ import (
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
-	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/page"
 )
@@ -34,6 +32,7 @@ var pageFiles embed.FS
 var templates = page.Parse(pageFiles, "pages/*.html", template.FuncMap{
 	"open": pageOf, "base": path.Base, "breadcrumbs": breadcrumbs, "badgeClass": badgeClass, "actionLabel": actionLabel,
 	"words": strings.NewReplacer("_", " ").Replace, "share": share, "isRetired": catalog.IsRetired,
+	"file": fileOf, "isImage": isImage, "isDocument": library.IsDocument,
 })
 
 func addPages(p *sdk.Plugin, r *recall) {
@@ -43,6 +42,7 @@ func addPages(p *sdk.Plugin, r *recall) {
 		"GET " + libraryPage:                r.showPath,
 		"GET " + libraryPage + "/{$}":       r.showPath,
 		"GET " + libraryPage + "/search":    r.showSearch,
+		"GET " + libraryPage + "/file":      serveFile,
 		"GET " + libraryPage + "/new":       showNew,
 		"POST " + libraryPage + "/new":      r.submitNew,
 		"GET " + libraryPage + "/edit":      showEditor,
@@ -93,6 +93,7 @@ func badgeClass(status string) string {
 var actionLabels = map[string]string{
 	"create": "Created", "append": "Appended to", "restore": "Restored", "delete": "Deleted", "undelete": "Undeleted",
 	"move": "Moved", importAction: "Imported", migrateAction: "Imported", reviewAction: "Reviewed", "purge": "Purged",
+	relinkAction: "Links updated",
 }
 
 // actionLabel is the past tense of a revision's action.
@@ -127,103 +128,76 @@ func rewordConflict(err error) error {
 	return err
 }
 
-// linkBytes bounds the URLs of one text, since a short link can name a long path.
-const linkBytes = 4 << 20
-
-// rendered is a document as it is read.
-type rendered struct {
-	Title, Status string
-	Facts         markdown.Fields
-	Body          template.HTML
-	// Plain stands in for the Body of a text file.
-	Plain string
-}
-
-// render leaves out a first heading that is the title.
-func render(p catalog.Parsed, targets catalog.Targets) rendered {
-	shown := rendered{Title: p.Title(), Status: p.Status(), Facts: maps.Clone(p.Fields)}
-	maps.DeleteFunc(shown.Facts, func(key, value string) bool {
-		return value == "" || key == "title" && value == shown.Title
-	})
-	body := p.Body()
-	if strings.EqualFold(path.Ext(p.Path), ".txt") {
-		shown.Plain = body
-		return shown
-	}
-	if heading := markdown.FirstHeading(body); heading.Start == 0 && heading.Text == shown.Title {
-		body = body[heading.End:]
-	}
-	budget := linkBytes
-	urlOf := func(wiki bool) func(string) string {
-		return func(target string) string {
-			to, _ := targets.Follow(p.Path, markdown.Link{Target: target, Wiki: wiki})
-			if _, err := library.DocumentPath(to); err != nil || budget < 0 {
-				return ""
-			}
-			url := pageOf(to)
-			budget -= len(url)
-			return url
-		}
-	}
-	shown.Body = page.Markdown{Resolve: urlOf(false), Wiki: urlOf(true)}.Render(body)
-	return shown
-}
-
-func (r *recall) render(ctx context.Context, path, text string) (*rendered, error) {
-	all, err := r.catalog.Entries(ctx, "")
-	p := catalog.Parse(path, text)
-	return new(render(p, catalog.TargetsOf(all, p.Links()))), err
-}
-
-// pathView is the page of a document or of a folder.
+// pathView is the page of a file or of a folder.
 type pathView struct {
-	// Folder is the Path, or the one that has the document.
+	// Folder is the Path, or the one that has the file.
 	Path, Folder string
 	Tree         child
+	// Rows are a folder's files, or the documents that link to a file.
+	Rows  []row
+	Pager page.Pager
 
-	// These are for a document.
+	// These are for a file. Now is the path of one that has moved.
 	Latest library.Document
 	Shown  *rendered
+	Now    string
 
 	// These are for a folder.
 	Contents folder
 	Folders  []child
-	Rows     []row
-	Pager    page.Pager
 	// Movable is false for the top-level folders.
 	Movable bool
 }
 
+// isFile reports whether a path is that of a document or of an attachment, and not of a folder.
+func isFile(files []*catalog.Entry, target string) bool {
+	return library.IsDocument(target) || catalog.At(catalog.Below(files, target), target) != nil
+}
+
 func (r *recall) showPath(w http.ResponseWriter, req *http.Request) error {
+	ctx := req.Context()
 	target, err := library.Prefix(req.FormValue("path"))
 	if err != nil {
 		return err
 	}
-	all, err := r.catalog.Entries(req.Context(), "")
+	links, err := r.catalog.Links(ctx)
 	if err != nil {
 		return err
 	}
-	view := pathView{Path: target, Folder: target, Tree: child{}.openTo(all, target)}
-	if !library.IsDocument(target) {
-		view.Contents = folderAt(all, target)
+	view := pathView{Path: target, Folder: target, Tree: child{}.openTo(links.Files(), target)}
+	if !isFile(links.Files(), target) {
+		view.Contents = folderAt(links.Files(), target)
 		return showFolder(w, req, view)
 	}
 	view.Folder = splitPath(target).Folder
-	if view.Latest, err = library.Get(req.Context(), target); err != nil {
+	d, err := library.Get(ctx, target)
+	if err != nil {
 		return err
 	}
-	var problem error
-	if d := view.Latest; d.Number == 0 || d.Purged {
-		problem = sdk.Errorf(sdk.NotFound, "There is no document %s.", d.Path)
-	} else if d.Exists() {
-		if view.Shown, err = r.render(req.Context(), d.Path, d.Text()); err != nil {
-			return err
+	view.Latest = d
+	switch {
+	case d.Number == 0 || d.Purged:
+		return templates.ShowProblem(w, "document.html", view,
+			sdk.Errorf(sdk.NotFound, "There is no document %s.", d.Path))
+	case d.MovedTo != "":
+		d, err = d.Successor(ctx, d.Number)
+		view.Now = d.Path
+	case d.Exists():
+		view.Shown = &rendered{Title: path.Base(target), Status: "active"}
+		if library.IsDocument(target) {
+			*view.Shown = render(catalog.Parse(target, d.Text()), links, true)
 		}
+		backlinks := links.Backlinks(target)
+		view.Pager = page.Paginate(req, len(backlinks), rowsPerPage)
+		view.Rows, err = rowsOf(ctx, backlinks[view.Pager.Start:view.Pager.End])
 	}
-	return templates.ShowProblem(w, "document.html", view, problem)
+	if err != nil {
+		return err
+	}
+	return templates.Show(w, "document.html", view)
 }
 
-// row is a document in a list.
+// row is a file in a list.
 type row struct {
 	library.Document
 	Title, Status string
@@ -234,19 +208,23 @@ func rowsOf(ctx context.Context, paths []string) (rows []row, err error) {
 		if err != nil {
 			return nil, err
 		}
-		p := catalog.Parse(d.Path, d.Text())
+		title, status := path.Base(d.Path), "active"
+		if library.IsDocument(d.Path) {
+			p := catalog.Parse(d.Path, d.Text())
+			title, status = p.Title(), p.Status()
+		}
 		d.File = nil
-		rows = append(rows, row{d, p.Title(), p.Status()})
+		rows = append(rows, row{d, title, status})
 	}
 	return rows, nil
 }
 
 func showFolder(w http.ResponseWriter, req *http.Request, view pathView) (err error) {
 	view.Pager = page.Paginate(req, len(view.Contents.children), rowsPerPage)
-	view.Movable = view.Contents.Documents > 0 && view.Path != "" && view.Path != library.Root
+	view.Movable = view.Contents.Files() > 0 && view.Path != "" && view.Path != library.Root
 	var paths []string
 	for _, c := range view.Contents.children[view.Pager.Start:view.Pager.End] {
-		if c.Documents > 0 {
+		if c.Files() > 0 {
 			view.Folders = append(view.Folders, c)
 		} else {
 			paths = append(paths, c.Path)
@@ -261,10 +239,24 @@ func showFolder(w http.ResponseWriter, req *http.Request, view pathView) (err er
 // maxTreeItems is how many of a folder's children the tree shows. The folder's own page has them all.
 const maxTreeItems = 20
 
-// child is a document, or a folder with so many documents at any depth.
+// tally counts the files of a folder, at any depth.
+type tally struct{ Documents, Attachments int }
+
+// Files is zero for what is no folder.
+func (t tally) Files() int { return t.Documents + t.Attachments }
+
+func (t *tally) add(file string) {
+	if library.IsDocument(file) {
+		t.Documents++
+	} else {
+		t.Attachments++
+	}
+}
+
+// child is a file or a folder.
 type child struct {
-	Path      string
-	Documents int
+	Path string
+	tally
 	// Items are what the tree shows of an open folder, and More counts the children that it leaves out.
 	Items   []child
 	More    int
@@ -274,8 +266,9 @@ type child struct {
 // folder is what lies directly in one.
 type folder struct {
 	// children has the folders first.
-	children           []child
-	Documents, Deleted int
+	children []child
+	tally
+	Deleted int
 }
 
 func folderAt(all []*catalog.Entry, path string) (f folder) {
@@ -287,17 +280,16 @@ func folderAt(all []*catalog.Entry, path string) (f folder) {
 			f.Deleted++
 			continue
 		}
-		f.Documents++
+		f.add(e.Path)
 		end := start + strings.IndexByte(e.Path[start:], '/')
-		last := len(f.children) - 1
-		switch {
-		case end < start:
+		if end < start {
 			documents = append(documents, child{Path: e.Path})
-		case last >= 0 && f.children[last].Path == e.Path[:end]:
-			f.children[last].Documents++
-		default:
-			f.children = append(f.children, child{Path: e.Path[:end], Documents: 1})
+			continue
 		}
+		if last := len(f.children) - 1; last < 0 || f.children[last].Path != e.Path[:end] {
+			f.children = append(f.children, child{Path: e.Path[:end]})
+		}
+		f.children[len(f.children)-1].add(e.Path)
 	}
 	slices.SortFunc(f.children, func(a, b child) int { return cmp.Compare(a.Path, b.Path) }) // "a-b/" came before "a/"
 	f.children = append(f.children, documents...)
@@ -312,7 +304,7 @@ func (tree child) openTo(all []*catalog.Entry, target string) child {
 	start := max(min(ancestor-maxTreeItems/2, tree.More), 0)
 	for i, item := range children[start : start+len(children)-tree.More] {
 		item.Current = item.Path == target
-		if item.Documents > 0 && (start+i == ancestor || item.Path == library.Root) {
+		if item.Files() > 0 && (start+i == ancestor || item.Path == library.Root) {
 			item = item.openTo(all, target)
 		}
 		tree.Items = append(tree.Items, item)

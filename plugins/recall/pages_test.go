@@ -73,7 +73,8 @@ func TestADocumentIsRenderedAndItsLinksOpenDocuments(t *testing.T) {
 		"wiki": "recall/ops/Proxy Notes.md", "index": "recall/a/b/index.md", "up": "recall/a/index.md",
 		"short": "recall/ops/Proxy Notes.md", "accent": "recall/a/é.md", "Unwritten": "recall/a/b/Unwritten.md",
 	} {
-		contains(t, shown, `<a href="`+pageOf(to)+`">`+label+"</a>")
+		heading := map[string]string{"wiki": "#h-ports", "up": "#h-top"}[label]
+		contains(t, shown, `<a href="`+pageOf(to)+heading+`">`+label+"</a>")
 	}
 	contains(t, shown, "<dt>owner</dt><dd>&lt;b&gt;me", "<dd>x, y</dd>", "![[cat.png]] out ")
 	lacks(t, shown, "<i>", "<u>", "<script", "<img")

@@ -20,7 +20,7 @@ import (
 const (
 	name = "recall"
 	// indexFormat rises with any change to what is indexed, or how. Released builds also differ by their version.
-	indexFormat = "1"
+	indexFormat = "2"
 	// indexDelay lets a burst of writes to one document be indexed once.
 	indexDelay   = 200 * time.Millisecond
 	saveInterval = 30 * time.Second
@@ -37,8 +37,8 @@ type recall struct {
 	writer  *library.Writer
 	catalog *catalog.Catalog
 	vectors vectors.Client
-	// importing is held from the reading of receipts to their writing.
-	importing sync.Mutex
+	// reshaping is held by an import's batch, a move and a purge, each of which writes by what it has read before.
+	reshaping sync.Mutex
 }
 
 // New returns the plugin.
@@ -137,12 +137,12 @@ func itemsOf(ctx context.Context, changes []library.Change) (items []vectors.Ite
 		if err != nil || size > changeBytes {
 			return items, err
 		}
-		item := vectors.Item{ID: d.Path, Sequence: changes[0].Sequence, Deleted: !d.Exists()}
+		item := vectors.Item{ID: d.Path, Sequence: changes[0].Sequence, Deleted: !d.Exists() || !library.IsDocument(d.Path)}
 		changes = changes[1:]
 		if d.Sequence != item.Sequence { // it has moved to the end meanwhile
 			continue
 		}
-		if d.Exists() {
+		if !item.Deleted {
 			p := catalog.Parse(d.Path, d.Text())
 			item.Title = p.Title()
 			item.Text = p.Body()

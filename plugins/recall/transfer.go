@@ -104,8 +104,8 @@ func (r *recall) importFiles(ctx context.Context, in Batch) (ImportAnswer, error
 		paths = append(paths, path)
 		at[path] = i
 	}
-	r.importing.Lock()
-	defer r.importing.Unlock()
+	r.reshaping.Lock()
+	defer r.reshaping.Unlock()
 	receipts, err := library.Receipts(ctx, paths)
 	if err != nil {
 		return ImportAnswer{}, err
@@ -179,7 +179,7 @@ func (r *recall) purge(ctx context.Context, in PurgeRequest) (purged Purged, err
 
 const (
 	// The actions of revisions that nobody has made here.
-	importAction  = "import"
+	importAction  = library.ImportAction
 	migrateAction = "migrate"
 	// maxCopies bounds each list of a receipt, since each day's export may go to a new folder.
 	maxCopies = 4

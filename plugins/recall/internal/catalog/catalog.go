@@ -41,10 +41,21 @@ type Entry struct {
 	Verified time.Time
 	// Fingerprint is the same for bodies that differ only in their title, spacing and letter case.
 	Fingerprint uint64
+
+	// MovedTo is set if it was deleted by a move.
+	MovedTo string
+	// Imported is set if its latest revision is an import.
+	Imported bool
+	// Names are those by which a link can reach it, its file's first. Links are the distinct ones that it has.
+	Names []Name
+	Links []Reference
 }
 
 // Deleted reports whether the document is deleted.
 func (e *Entry) Deleted() bool { return !e.Deletion.IsZero() }
+
+// Undeletable reports whether it is deleted, and not by a move, after which it would be there twice.
+func (e *Entry) Undeletable() bool { return e.Deleted() && e.MovedTo == "" }
 
 // Catalog follows the library. New returns one.
 type Catalog struct {
@@ -59,8 +70,8 @@ type Catalog struct {
 
 	mu    sync.RWMutex
 	index *index.Index[*Entry] // nil until the first use
-	// sorted has all entries by path, deleted ones too. It is replaced, never changed; nil means out of date.
-	sorted []*Entry
+	// listing is replaced, never changed; nil means out of date.
+	listing *listing
 }
 
 // New returns a catalog that has read nothing yet.
@@ -120,15 +131,18 @@ func (c *Catalog) put(d library.Document) {
 	}
 	entry := &Entry{
 		Path: d.Path, Revision: d.Number, Size: d.Size, Modified: d.Modified, Written: d.Time, Deletion: d.Deletion,
+		MovedTo: d.MovedTo, Imported: d.Action == library.ImportAction,
+		Names: []Name{fileName(d.Path)},
 	}
 	var head, body string
-	if d.Exists() {
+	if d.Exists() && library.IsDocument(d.Path) {
 		p := Parse(d.Path, d.Text())
 		head = p.head()
 		body = p.Rest
 		entry.Size = len(p.Block) + len(p.Rest)
 		entry.Status = strings.Clone(p.Status())
 		entry.Fingerprint = fingerprint(p.Body())
+		entry.addLinks(p)
 		if p.Choice("confidence") == "high" {
 			entry.Verified = p.Fields.Time("verified_at")
 		}
@@ -140,7 +154,7 @@ func (c *Catalog) change(change func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	change()
-	c.sorted = nil
+	c.listing = nil
 	c.unsaved++
 }
 
@@ -160,29 +174,73 @@ func fingerprint(body string) uint64 {
 	return hash.Sum64()
 }
 
-// Entries returns those at or below a path, by path, deleted ones too. Do not change the slice.
-func (c *Catalog) Entries(ctx context.Context, prefix string) ([]*Entry, error) {
+// listing has the entries of one moment by path, deleted ones too.
+type listing struct {
+	files, documents []*Entry
+	// These are built on their first use. cameFrom has the paths that were moved to each path.
+	named    func() map[Name][]*Entry
+	cameFrom func() map[string][]string
+}
+
+func newListing(files []*Entry) *listing {
+	slices.SortFunc(files, func(a, b *Entry) int { return strings.Compare(a.Path, b.Path) })
+	return &listing{
+		files:     files,
+		documents: slices.DeleteFunc(slices.Clone(files), func(e *Entry) bool { return !library.IsDocument(e.Path) }),
+		named:     sync.OnceValue(func() map[Name][]*Entry { return byName(files) }),
+		cameFrom:  sync.OnceValue(func() map[string][]string { return byDestination(files) }),
+	}
+}
+
+func (c *Catalog) list(ctx context.Context) (*listing, error) {
 	if err := c.Follow(ctx); err != nil {
 		return nil, err
 	}
 	c.mu.Lock()
-	if c.sorted == nil {
-		c.sorted = slices.SortedFunc(c.index.Values(), func(a, b *Entry) int { return strings.Compare(a.Path, b.Path) })
+	defer c.mu.Unlock()
+	if c.listing == nil {
+		c.listing = newListing(slices.Collect(c.index.Values()))
 	}
-	sorted := c.sorted
-	c.mu.Unlock()
-	return Below(sorted, prefix), nil
+	return c.listing, nil
 }
 
-// Below narrows entries that are sorted by path to a document, or to what a folder holds.
-func Below(sorted []*Entry, prefix string) []*Entry {
-	switch {
-	case prefix == "":
-		return sorted
-	case library.IsDocument(prefix):
-		return sorted[From(sorted, prefix):From(sorted, prefix+"\x00")]
+// Entries returns the documents at or below a path, by path, deleted ones too. Do not change the slice.
+func (c *Catalog) Entries(ctx context.Context, prefix string) ([]*Entry, error) {
+	l, err := c.list(ctx)
+	if err != nil {
+		return nil, err
 	}
-	return sorted[From(sorted, prefix+"/"):From(sorted, prefix+"0")] // 0 follows /
+	return Below(l.documents, prefix), nil
+}
+
+// Files is Entries with the attachments.
+func (c *Catalog) Files(ctx context.Context, prefix string) ([]*Entry, error) {
+	l, err := c.list(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return Below(l.files, prefix), nil
+}
+
+// Below narrows entries that are sorted by path to a file, or to what a folder holds.
+func Below(sorted []*Entry, prefix string) []*Entry {
+	if prefix == "" {
+		return sorted
+	}
+	file := sorted[From(sorted, prefix):From(sorted, prefix+"\x00")]
+	within := sorted[From(sorted, prefix+"/"):From(sorted, prefix+"0")] // 0 follows /
+	if len(within) == 0 || len(file) > 0 && !file[0].Deleted() {
+		return file
+	}
+	return within
+}
+
+// At returns the entry of a path among those that are sorted by path, or nil.
+func At(sorted []*Entry, path string) *Entry {
+	if at := From(sorted, path); at < len(sorted) && sorted[at].Path == path {
+		return sorted[at]
+	}
+	return nil
 }
 
 // From returns the index of the first entry whose path is not before this one.

@@ -3,13 +3,9 @@ package catalog
 import (
 	"cmp"
 	"maps"
-	"net/url"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
-
-	"golang.org/x/text/unicode/norm"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
 	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
@@ -58,9 +54,21 @@ func Parse(path, text string) Parsed {
 // Name is the file's name without its extension.
 func (p Parsed) Name() string { return strings.TrimSuffix(path.Base(p.Path), path.Ext(p.Path)) }
 
-// Title is that of the front matter, or else the first heading, or else the Name.
+// Title is that of the front matter, or else the top heading, or else the Name.
 func (p Parsed) Title() string {
-	return markdown.OneLine(cmp.Or(p.Fields["title"], markdown.FirstHeading(p.Rest).Text, p.Name()), maxTitle)
+	title := p.Fields["title"]
+	if title == "" {
+		title = markdown.TopHeading(p.Rest).Plain()
+	}
+	return markdown.OneLine(cmp.Or(title, p.Name()), maxTitle)
+}
+
+// Aliases are the other names that the front matter gives the document.
+func (p Parsed) Aliases() []string {
+	if p.Fields["aliases"]+p.Fields["alias"] == "" {
+		return nil
+	}
+	return append(p.List("aliases"), p.List("alias")...)
 }
 
 // Choice returns a field that has a valid value, in small letters, or "".
@@ -102,7 +110,7 @@ func (p Parsed) Folders() string {
 	return ""
 }
 
-// Labels are the values of the front matter, less the title and all that is bookkeeping.
+// Labels are the values of the front matter, less the title and all that is bookkeeping, and the text's #tags.
 func (p Parsed) Labels() string {
 	var labels []string
 	for _, key := range slices.Sorted(maps.Keys(p.Fields)) {
@@ -113,7 +121,7 @@ func (p Parsed) Labels() string {
 			labels = append(labels, value)
 		}
 	}
-	return strings.Join(labels, "\n")
+	return strings.Join(append(labels, p.Tags()...), "\n")
 }
 
 // head is what search weighs above the body.
@@ -132,92 +140,4 @@ func IsCurrent(status string) bool { return status == "active" || status == "ver
 // IsRetired reports whether a status says that an entry no longer holds.
 func IsRetired(status string) bool {
 	return status == "deprecated" || status == "archived" || status == "rejected" || status == "stale"
-}
-
-// attachment is the name of a file that Recall does not hold, so a link to it is not checked.
-var attachment = regexp.MustCompile(`\.[A-Za-z][A-Za-z0-9]{1,5}$`)
-
-// Targets has the names by which documents can be linked to.
-type Targets struct {
-	all []*Entry
-	// endings has each path's last segments, in small letters and without the extension, as a
-	// wiki link names them. Where paths share an ending, the shortest has it.
-	endings map[string]string
-}
-
-// AllTargets resolves any link. all is every entry, sorted by path.
-func AllTargets(all []*Entry) Targets { return targets(all, func(string) bool { return true }) }
-
-// TargetsOf resolves only the given links, and is much faster to build than AllTargets.
-func TargetsOf(all []*Entry, links []markdown.Link) Targets {
-	names := map[string]bool{}
-	for _, link := range links {
-		if target := targetOf(link); target != "" {
-			names[wikiName(path.Base(target))] = true
-		}
-	}
-	return targets(all, func(documentPath string) bool {
-		return len(names) > 0 && names[wikiName(path.Base(documentPath))]
-	})
-}
-
-func targets(all []*Entry, wanted func(path string) bool) Targets {
-	t := Targets{all, map[string]string{}}
-	for _, e := range all {
-		if e.Deleted() || !wanted(e.Path) {
-			continue
-		}
-		for ending, more := wikiName(e.Path), true; more; _, ending, more = strings.Cut(ending, "/") {
-			if other, taken := t.endings[ending]; !taken || len(e.Path) < len(other) {
-				t.endings[ending] = e.Path
-			}
-		}
-	}
-	return t
-}
-
-func wikiName(name string) string {
-	if library.IsDocument(name) {
-		name = strings.TrimSuffix(name, path.Ext(name))
-	}
-	return strings.ToLower(strings.TrimPrefix(name, "/"))
-}
-
-// targetOf is empty for a link that leads out of Recall.
-func targetOf(link markdown.Link) string {
-	if link.Wiki {
-		return norm.NFC.String(link.Target)
-	}
-	parsed, err := url.Parse(link.Target)
-	if err != nil || parsed.Scheme != "" || parsed.Host != "" || !library.IsDocument(parsed.Path) {
-		return ""
-	}
-	return norm.NFC.String(parsed.Path)
-}
-
-// Follow returns the path that a link in the document from leads to. That of a broken
-// link is where its document would be. It is empty if the link is to no document.
-func (t Targets) Follow(from string, link markdown.Link) (to string, broken bool) {
-	target := targetOf(link)
-	if target == "" {
-		return "", false
-	}
-	beside := path.Join(path.Dir(from), target)
-	if there := Below(t.all, beside); len(there) == 1 && there[0].Path == beside && !there[0].Deleted() {
-		return beside, false
-	}
-	if link.Wiki {
-		to = t.endings[wikiName(beside)]
-	}
-	// Obsidian writes the shortest path that names a file, in both kinds of link.
-	to = cmp.Or(to, t.endings[wikiName(target)])
-	switch {
-	case to != "":
-		return to, false
-	case library.IsDocument(target):
-		return beside, true
-	case attachment.MatchString(target):
-		return "", false
-	}
-	return beside + ".md", true
 }

@@ -44,7 +44,12 @@ type Revision struct {
 	// A move is a deletion that has MovedTo, and a revision at that path that has MovedFrom.
 	MovedTo   string `json:"moved_to,omitempty"`
 	MovedFrom string `json:"moved_from,omitempty"`
+	// Continues says that the revisions before this one are those under MovedFrom.
+	Continues bool `json:"continues,omitempty"`
 }
+
+// ImportAction is the Action of a revision that came from a file.
+const ImportAction = "import"
 
 // Document is the latest revision under a path. Its Number is zero if there never was one.
 type Document struct {
@@ -59,6 +64,7 @@ type Document struct {
 	// Purged is a deleted document of which nothing is left to restore.
 	Purged bool `json:"purged,omitempty"`
 	// File is as it was imported, with any byte order mark and CRLF. A deleted document keeps it.
+	// That of an attachment is a Blob.
 	File []byte `json:"-"`
 
 	version uint64
@@ -220,10 +226,15 @@ func (d Document) History(ctx context.Context, from, limit int) (revisions []Rev
 		}
 		revisions = append(revisions, e.Revision)
 	}
-	return revisions, 0, nil
+	source, last, err := d.source(ctx)
+	if err != nil || last == 0 {
+		return revisions, 0, err
+	}
+	older, next, err := source.History(ctx, min(from, last), limit-len(revisions))
+	return append(revisions, older...), next, err
 }
 
-// At returns the document as one revision left it.
+// At returns the document as one revision left it, under the path that it then had.
 func (d Document) At(ctx context.Context, number int) (Document, error) {
 	if d.Number == 0 || d.Purged {
 		return d, d.Missing()
@@ -248,6 +259,13 @@ func (d Document) At(ctx context.Context, number int) (Document, error) {
 			if e.Number == number {
 				return Document{Path: d.Path, Revision: e.Revision, Modified: e.Time, File: file}, nil
 			}
+		}
+		source, last, err := d.source(ctx)
+		if err != nil {
+			return d, err
+		}
+		if number <= last {
+			return source.At(ctx, number)
 		}
 	}
 	return d, sdk.Errorf(sdk.NotFound,
@@ -281,6 +299,9 @@ func Within(path, folder string) bool {
 func IsDocument(name string) bool {
 	return slices.Contains([]string{".md", ".markdown", ".txt"}, strings.ToLower(path.Ext(name)))
 }
+
+// IsPlainText reports whether a name is that of a document that is not Markdown.
+func IsPlainText(name string) bool { return strings.EqualFold(path.Ext(name), ".txt") }
 
 // NamesPrivateNotes reports whether a folder's name is that of NexusDock's private notes, or of a copy of them.
 func NamesPrivateNotes(name string) bool {
@@ -322,6 +343,15 @@ func DocumentPath(typed string) (string, error) {
 	clean, err := CleanPath(typed)
 	if err == nil && !IsDocument(clean) {
 		return "", badPath(typed, "must end in .md, .markdown or .txt")
+	}
+	return clean, err
+}
+
+// FilePath is CleanPath, for a document or an attachment.
+func FilePath(typed string) (string, error) {
+	clean, err := CleanPath(typed)
+	if err == nil && (clean == Root || Within(Inbox, clean) || Within(Cards, clean)) {
+		return "", badPath(typed, "is that of one of Recall's own folders")
 	}
 	return clean, err
 }

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -40,6 +39,8 @@ type Draft struct {
 
 	purge              bool
 	movedTo, movedFrom string
+	// number, if set, is that of a path's first revision, which continues the history under movedFrom.
+	number int
 }
 
 // Check refuses a file that may not be stored.
@@ -59,13 +60,15 @@ func Check(path string, file []byte) error {
 	return cmp.Or(checkCredentials(text), checkCredentials(path))
 }
 
+const credentialRefused = "CREDENTIAL_REFUSED" //nolint:gosec // an error code
+
 // checkCredentials refuses text that holds a credential, without repeating it.
 func checkCredentials(text string) error {
 	kind, at := secrets.Find(text)
 	if kind == "" {
 		return nil
 	}
-	return sdk.Errorf("CREDENTIAL_REFUSED",
+	return sdk.Errorf(credentialRefused,
 		"The document would hold what looks like %s, starting %q in its line %d, so nothing was written: "+
 			"every model can read Recall. Keep it in a private note with private_note_manage, and name that note here.",
 		kind, text[at:at+3], 1+strings.Count(text[:at], "\n"))
@@ -160,8 +163,12 @@ func (b *batch) fill(ctx context.Context, paths []string, group int, edit Editor
 		if err == nil {
 			draft, err = edit(d)
 		}
-		if err == nil && draft != nil && draft.Deletion.IsZero() {
+		// What moves was accepted once, and a rule may have become stricter since.
+		if err == nil && draft != nil && draft.Deletion.IsZero() && draft.movedFrom == "" {
 			err = Check(d.Path, draft.File)
+		}
+		if err == nil && draft != nil && draft.movedFrom != "" {
+			err = checkCredentials(d.Path)
 		}
 		if err != nil {
 			return err
@@ -193,8 +200,11 @@ func (b *batch) add(author sdk.Caller, old Document, draft *Draft) Document {
 		next.File, next.Modified = old.File, old.Modified
 	}
 	next.Revision = Revision{
-		old.Number + 1, draft.Action, author.Name, author.ID, now, len(next.File), deleted, draft.movedTo,
-		draft.movedFrom,
+		cmp.Or(draft.number, old.Number+1), draft.Action, author.Name, author.ID, now, len(next.File), deleted,
+		draft.movedTo, draft.movedFrom, draft.number > 0,
+	}
+	if !IsDocument(next.Path) {
+		next.Size = Blob(next.File).Size()
 	}
 	b.ops = append(b.ops,
 		sdk.Put(documentPrefix+old.Path, encode(next, next.File)).IfVersion(old.version),
@@ -207,32 +217,6 @@ func (b *batch) add(author sdk.Caller, old Document, draft *Draft) Document {
 		b.ops = append(b.ops, sdk.Put(revisionKey(old.Path, old.Number), encodeEarlier(old, next.File)))
 	}
 	return next
-}
-
-// Move deletes each document and writes it under the path that next has for it, both or neither. Its earlier
-// revisions stay where they were. All the paths must differ. It returns how many have moved.
-func (w *Writer) Move(ctx context.Context, next map[string]string) (moved int, err error) {
-	var paths []string
-	for _, from := range slices.Sorted(maps.Keys(next)) {
-		paths = append(paths, from, next[from])
-	}
-	var leaving Document
-	now := time.Now().UTC()
-	err = w.editInGroups(ctx, paths, 2, func(current Document) (*Draft, error) {
-		if to, leaves := next[current.Path]; leaves {
-			leaving = current
-			return &Draft{Action: "move", Deletion: now, movedTo: to}, current.Missing()
-		}
-		if current.Exists() {
-			return nil, ExistsError(current.Path, "Choose another name.")
-		}
-		return &Draft{Action: "move", File: leaving.File, Modified: leaving.Modified, movedFrom: leaving.Path}, nil
-	}, func(d Document, _ bool) {
-		if d.Exists() {
-			moved++
-		}
-	})
-	return moved, err
 }
 
 // AlreadyExists is the code of ExistsError.
@@ -262,23 +246,36 @@ func CommonEnds[T comparable](a, b []T) (prefix, suffix int) {
 
 // Purge erases a document's earlier revisions for good, and a deleted document altogether.
 func (w *Writer) Purge(ctx context.Context, d Document) (revisions int, err error) {
-	var ops []sdk.Op
+	return w.purgeBelow(ctx, d, d.Number)
+}
+
+// purgeBelow erases the revisions below a number, and that one too if it is a deletion and the latest.
+func (w *Writer) purgeBelow(ctx context.Context, d Document, number int) (revisions int, err error) {
 	// The oldest go first, so that what an interruption leaves can still be read.
+	source, last, err := d.source(ctx)
+	if err == nil && last > 0 {
+		revisions, err = w.purgeBelow(ctx, source, last+1)
+	}
+	if err != nil {
+		return 0, err
+	}
+	// An earlier revision that marks a move still has the text.
+	end := revisionKey(d.Path, min(number+1, d.Number))
+	var ops []sdk.Op
 	for entry, err := range sdk.Scan(ctx, sdk.Range{Prefix: revisionsOf(d.Path), KeysOnly: true}) {
 		if err != nil {
 			return 0, err
 		}
-		if entry.Key < revisionKey(d.Path, d.Number) {
+		if entry.Key < end {
 			ops = append(ops, sdk.Delete(entry.Key))
 		}
 	}
-	for part := range slices.Chunk(ops, protocol.MaxOperations) {
-		if _, err := sdk.Apply(ctx, part...); err != nil {
-			return 0, err
-		}
+	if err := applyAll(ctx, ops); err != nil {
+		return 0, err
 	}
-	if !d.Deleted || d.Purged {
-		return len(ops), nil
+	revisions += len(ops)
+	if !d.Deleted || d.Purged || number < d.Number {
+		return revisions, nil
 	}
 	// A stub stays, so that the indexes learn of it and revision numbers are not used again.
 	_, err = w.Edit(ctx, d.Path, func(current Document) (*Draft, error) {
@@ -287,5 +284,15 @@ func (w *Writer) Purge(ctx context.Context, d Document) (revisions int, err erro
 		}
 		return &Draft{Action: "purge", Deletion: d.Deletion, purge: true}, nil
 	})
-	return len(ops) + 1, err
+	return revisions + 1, err
+}
+
+// applyAll takes as many batches as the operations need.
+func applyAll(ctx context.Context, ops []sdk.Op) error {
+	for part := range slices.Chunk(ops, protocol.MaxOperations) {
+		if _, err := sdk.Apply(ctx, part...); err != nil {
+			return err
+		}
+	}
+	return nil
 }

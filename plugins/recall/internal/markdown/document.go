@@ -116,6 +116,8 @@ const maxBlock = 64 << 10
 
 var keyLine = regexp.MustCompile(`^["']?[\pL\pN_$][^:\n]{0,200}:`)
 
+var tagList = regexp.MustCompile(`^#\S.*$`)
+
 // Fields is front matter as text, by key in small letters. A list's items are joined by commas.
 type Fields map[string]string
 
@@ -143,6 +145,32 @@ func (d Document) Fields() (Fields, error) {
 	return fields, errors.Join(problems...)
 }
 
+// List returns the items of a field that may be a list, or one text with commas.
+func (d Document) List(key string) (items []string) {
+	if len(d.Block) > maxBlock {
+		return nil
+	}
+	for _, entry := range entriesOf(d.Block) {
+		if keyOf(entry) != key {
+			continue
+		}
+		var lists map[string][]string
+		if yaml.Unmarshal([]byte(entry), &lists) != nil {
+			_, value, _ := readEntry(entry) // one that is not YAML is taken as it is written
+			return strings.Split(value, ",")
+		}
+		for _, list := range lists {
+			items = list
+		}
+	}
+	return items
+}
+
+func keyOf(entry string) string {
+	key, _, _ := strings.Cut(entry, ":")
+	return strings.ToLower(strings.Trim(key, " \t\n\"'"))
+}
+
 func continues(line string) bool { return strings.ContainsAny(line[:1], " \t\n-#]}") && !isFence(line) }
 
 // entriesOf cuts a block before each line that starts a key.
@@ -164,10 +192,10 @@ func entriesOf(block string) (entries []string) {
 }
 
 func readEntry(entry string) (key, value string, err error) {
-	key, value, hasColon := strings.Cut(entry, ":")
-	key = strings.ToLower(strings.Trim(key, " \t\n\"'"))
-	value = strings.TrimSpace(value)
-	if hasColon && isPlain(value) {
+	_, value, hasColon := strings.Cut(entry, ":")
+	key, value = keyOf(entry), strings.TrimSpace(value)
+	// YAML would take "tags: #a #b" for a comment.
+	if hasColon && (isPlain(value) || (key == "tags" || key == "tag") && tagList.MatchString(value)) {
 		return key, value, nil
 	}
 	var parsed yaml.Node
@@ -227,7 +255,7 @@ func (d Document) With(key, value string) Document {
 		return Document{"---\n" + line + "---\n", "\n" + d.Rest}
 	}
 	for _, entry := range entriesOf(d.Block) {
-		if name, _, _ := readEntry(entry); name == key {
+		if keyOf(entry) == key {
 			return Document{strings.Replace(d.Block, "\n"+entry, "\n"+line, 1), d.Rest}
 		}
 	}

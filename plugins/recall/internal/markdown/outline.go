@@ -1,7 +1,6 @@
 package markdown
 
 import (
-	"cmp"
 	"fmt"
 	"iter"
 	"regexp"
@@ -26,22 +25,31 @@ func (l line) marks() (run, after string) {
 	return content[:len(content)-len(after)], after
 }
 
+// fenceMarks is marks for a line that may be in a quote, or start an item of a list.
+func (l line) fenceMarks() (run, after string) {
+	return line{text: strings.TrimLeft(l.text, " \t>-*+.)0123456789")}.marks()
+}
+
 // linesOutsideCode yields the lines outside fenced code. Unlike a full Markdown parser it takes linear time on any
 // text, and every document that is written passes here.
 func linesOutsideCode(text string) iter.Seq[line] {
 	return func(yield func(line) bool) {
 		var l line
-		fence := ""
+		fence, quoted := "", false
 		for l.text = range strings.Lines(text) {
 			l.number++
 			l.end += len(l.text)
-			switch run, after := l.marks(); {
+			inQuote := strings.HasPrefix(strings.TrimLeft(l.text, " \t"), ">")
+			if quoted && !inQuote { // code ends with its quote
+				fence, quoted = "", false
+			}
+			switch run, after := l.fenceMarks(); {
 			case fence != "":
-				if strings.HasPrefix(run, fence) && strings.TrimSpace(after) == "" {
+				if strings.HasPrefix(run, fence) && strings.TrimSpace(after) == "" && quoted == inQuote {
 					fence = ""
 				}
 			case len(run) >= 3 && run[0] != '#' && !strings.Contains(after, "`"):
-				fence = run
+				fence, quoted = run, inQuote
 			case !yield(l):
 				return
 			}
@@ -104,35 +112,33 @@ func FirstHeading(text string) Heading {
 	return Heading{}
 }
 
-// Link is a link outside code.
-type Link struct {
-	// Target is a URL, or the name in a [[wiki link]].
-	Target string
-	Wiki   bool
-	// Line counts from 1, and from the start of the front matter.
-	Line int
+// TopHeading returns the heading that names a whole text, or else the zero Heading. That is its first, if it is of
+// level one. After other text it must also be the only one of that level, or it is one section among others.
+func TopHeading(text string) (top Heading) {
+	for heading := range Headings(text) {
+		switch {
+		case top.Level == 0 && heading.Level > 1, top.Level == 1 && heading.Level == 1:
+			return Heading{}
+		case top.Level == 0 && strings.TrimSpace(text[:heading.Start]) == "":
+			return heading
+		case top.Level == 0:
+			top = heading
+		}
+	}
+	return top
 }
 
 var (
-	codeOrComment = regexp.MustCompile("``[^`]+``|`[^`]+`|<!--.*?-->")
-	// The groups are the name of [[name#heading|label]], and the target of [label](target) or of "[label]: target".
-	link = regexp.MustCompile(`\[\[([^\s\[\]|#^\\][^\[\]|#^\\]*)[^\[\]]*\]\]|` +
-		`\]\( *(<[^<>]*>|(?:[^ ()]|\([^ ()]*\))+)|^ {0,3}\[[^^\]][^\]]*\]: *(<[^<>]*>|\S+)`)
+	linkLabel = regexp.MustCompile(`!?\[\[(?:[^\[\]|]*\|)?([^\[\]]+)\]\]|!?\[([^\[\]]*)\]\([^()]*\)|%%.*?%%`)
+	markedUp  = regexp.MustCompile("`([^`]+)`|" + `\B\*{1,3}([^*\s](?:[^*]*[^*\s])?)\*{1,3}\B|==([^=\s][^=]*)==|\\([[:punct:]])`)
 )
 
-// Links lists the document's links.
-func (d Document) Links() (links []Link) {
-	front := strings.Count(d.Block, "\n")
-	for line := range linesOutsideCode(d.Rest) {
-		if !strings.Contains(line.text, "]") {
-			continue
-		}
-		for _, match := range link.FindAllStringSubmatch(codeOrComment.ReplaceAllString(line.text, " "), -1) {
-			target := strings.Trim(cmp.Or(match[1], match[2], match[3]), "<> \n")
-			links = append(links, Link{target, match[1] != "", front + line.number})
-		}
+// Plain is the heading's words, without the marks of links, code and emphasis.
+func (h Heading) Plain() string {
+	if !strings.ContainsAny(h.Text, "[%`*=\\") {
+		return h.Text
 	}
-	return links
+	return strings.TrimSpace(markedUp.ReplaceAllString(linkLabel.ReplaceAllString(h.Text, "$1$2"), "$1$2$3$4"))
 }
 
 // Append adds text, starting on a new line.

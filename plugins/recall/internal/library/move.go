@@ -1,0 +1,117 @@
+package library
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/nexusd/nexusd/sdk"
+)
+
+// Move deletes each document and writes it under the path that next has for it, both or neither. Its earlier
+// revisions stay where they were; a path that never had a document continues their numbers. All the paths must differ.
+// It returns how many have moved.
+func (w *Writer) Move(ctx context.Context, next map[string]string) (moved int, err error) {
+	var paths []string
+	for _, from := range slices.Sorted(maps.Keys(next)) {
+		paths = append(paths, from, next[from])
+	}
+	var leaving Document
+	now := time.Now().UTC()
+	err = w.editInGroups(ctx, paths, 2, func(current Document) (*Draft, error) {
+		if to, leaves := next[current.Path]; leaves {
+			leaving = current
+			return &Draft{Action: "move", Deletion: now, movedTo: to}, current.Missing()
+		}
+		if current.Exists() {
+			return nil, ExistsError(current.Path, "Choose another name.")
+		}
+		arriving := &Draft{Action: "move", File: leaving.File, Modified: leaving.Modified, movedFrom: leaving.Path}
+		if current.Number == 0 {
+			arriving.number = leaving.Number + 1
+		}
+		return arriving, nil
+	}, func(d Document, _ bool) {
+		if d.Exists() {
+			moved++
+		}
+	})
+	return moved, err
+}
+
+// find returns the first wanted revision under the document's own path, from one number up.
+func (d Document) find(ctx context.Context, from int, wanted func(Revision) bool) (Revision, bool, error) {
+	after := revisionKey(d.Path, max(from, 1)-1)
+	for entry, err := range sdk.Scan(ctx, sdk.Range{Prefix: revisionsOf(d.Path), After: after}) {
+		var e earlier
+		if _, err := decode(entry, err, &e); err != nil || e.Number < d.Number && wanted(e.Revision) {
+			return e.Revision, err == nil, err
+		}
+	}
+	return d.Revision, wanted(d.Revision), nil
+}
+
+// source returns the document whose history this one continues, and the last revision there, or else zero.
+func (d Document) source(ctx context.Context) (source Document, last int, err error) {
+	first, _, err := d.find(ctx, 1, func(Revision) bool { return true })
+	if err != nil || !first.Continues {
+		return source, 0, err
+	}
+	source, err = Get(ctx, first.MovedFrom)
+	if err != nil || source.Purged {
+		return source, 0, err
+	}
+	return source, first.Number - 1, nil
+}
+
+// Successor follows the document of one revision through its later moves, and returns it as it is now. That need not
+// be what has its old path now.
+func (d Document) Successor(ctx context.Context, number int) (Document, error) {
+	// A clock that was set back could lead round in a circle.
+	const maxMoves = 1000
+	for range maxMoves {
+		deleted := false
+		left, found, err := d.find(ctx, number, func(r Revision) bool {
+			replaced := deleted && r.Action != "undelete" && r.Action != "restore"
+			deleted = r.Deleted
+			return r.MovedTo != "" || replaced
+		})
+		if err != nil || !found || left.MovedTo == "" {
+			return d, err
+		}
+		next, err := Get(ctx, left.MovedTo)
+		if err != nil {
+			return d, err
+		}
+		arrived, found, err := next.find(ctx, 1, func(r Revision) bool {
+			return r.MovedFrom == d.Path && !r.Time.Before(left.Time)
+		})
+		if err != nil || !found {
+			return next, err
+		}
+		d, number = next, arrived.Number
+	}
+	return d, nil
+}
+
+const vaultsKey = "vaults"
+
+// Vaults lists the folders that were imported as a whole. A link by name does not lead out of one.
+func Vaults(ctx context.Context) ([]string, error) {
+	folders, _, err := sdk.GetJSON[[]string](ctx, vaultsKey)
+	return folders, err
+}
+
+// ChangeVaults replaces that list with what change makes of a copy.
+func ChangeVaults(ctx context.Context, change func(folders []string) []string) error {
+	_, err := sdk.Update(ctx, func() ([]sdk.Op, error) {
+		folders, version, err := sdk.GetJSON[[]string](ctx, vaultsKey)
+		next := slices.Compact(slices.Sorted(slices.Values(change(slices.Clone(folders)))))
+		if err != nil || slices.Equal(next, folders) {
+			return nil, err
+		}
+		return []sdk.Op{sdk.PutJSON(vaultsKey, next).IfVersion(version)}, nil
+	})
+	return err
+}
