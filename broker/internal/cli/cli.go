@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/cli/scaffold"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
@@ -131,6 +132,7 @@ func addCompletions(root *cobra.Command, bundled Completions) {
 	}
 	maps.Copy(all, bundled)
 	sources := map[string]cliutil.Names{
+		"--lang":      cliutil.OneOf(scaffold.Go, scaffold.Python),
 		"--log-level": cliutil.LogLevels, "--list": cliutil.OneOf(authz.FullList, authz.CompactList),
 	}
 	for placeholder, list := range all {

@@ -24,10 +24,8 @@ import (
 )
 
 func pluginCommand() *cobra.Command {
-	return cliutil.Group("plugin", "Install and manage plugins", pluginConfigCommand(), pluginRemoveCommand(),
-		Command("install FILE",
-			"Copy a plugin into the broker and start it, or upgrade it; it runs with the broker's rights",
-			installPlugin, printInstalled),
+	return cliutil.Group("plugin", "Write, install and manage plugins", pluginConfigCommand(), pluginRemoveCommand(),
+		pluginNewCommand(), pluginInstallCommand(), pluginLogsCommand(),
 		Command("list", "List the plugins, with the last output of any that fail", listPlugins, printPlugins),
 		Command("restart PLUGIN", "Swap in a new process, without failing a call", controlPlugin, printPluginState),
 		Command("enable PLUGIN", "Start a disabled plugin", controlPlugin, printPluginState),
@@ -42,45 +40,6 @@ func controlPlugin(c *Context) (pluginhost.Info, error) {
 
 func printPluginState(c *Context, plugin pluginhost.Info) {
 	c.Printf("The plugin %s is %s.\n", plugin.Name, plugin.State)
-}
-
-func installPlugin(c *Context) (plugin pluginhost.Info, _ error) {
-	program, err := os.Open(c.Args[0])
-	if err != nil {
-		return plugin, err
-	}
-	defer program.Close()
-	if info, err := program.Stat(); err == nil && info.IsDir() {
-		return plugin, fmt.Errorf("%s is a folder; build the plugin with go build, and name the program", c.Args[0])
-	}
-	return api.InstallPlugin.Send(c, c.Client, program)
-}
-
-func printInstalled(c *Context, plugin pluginhost.Info) {
-	c.Printf("Installed %s. It is running.\n", cliutil.OneLine(plugin.Name+" "+plugin.Version))
-	rows := [][]string{{"SHA-256", plugin.SHA256}}
-	add := func(label string, items ...string) {
-		if len(items) > 0 {
-			rows = append(rows, []string{label, strings.Join(items, ", ")})
-		}
-	}
-	add("Tools", plugin.Tools...)
-	for _, route := range plugin.Routes {
-		add("Route", route.GetPattern()+" for "+strings.Join(route.GetCallers(), " and "))
-	}
-	for _, endpoint := range plugin.Endpoints {
-		add("MCP at", endpoint.GetPath()+" for "+strings.Join(endpoint.GetCallers(), " and "))
-	}
-	for _, permission := range plugin.Permissions {
-		add("Permission", plugin.Name+"."+permission.GetName()+": "+permission.GetDescription())
-	}
-	add("Calls tools", plugin.Uses.GetTools()...)
-	add("Calls plugins", plugin.Uses.GetPlugins()...)
-	add("Hears events", plugin.Uses.GetEvents()...)
-	for _, event := range plugin.Events {
-		add("Publishes", event.GetName()+": "+event.GetDescription())
-	}
-	c.Table(rows)
 }
 
 func listPlugins(c *Context) ([]pluginhost.Info, error) {

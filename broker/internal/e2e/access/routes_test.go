@@ -44,11 +44,11 @@ var routeRules = map[string][]string{
 		"DELETE /v1/nodes/{node}/mcp/{server}", "POST /v1/nodes/{node}/mcp/{server}/enable",
 		"POST /v1/nodes/{node}/mcp/{server}/disable", "POST /v1/nodes/{node}/mcp/{server}/refresh",
 		"POST /v1/nodes/{node}/mcp/{server}/authorize", "POST /v1/nodes/{node}/mcp/{server}/deauthorize",
-		"GET /v1/nodes/{node}/mcp/{server}/logs",
+		"GET /v1/nodes/{node}/mcp/{server}/logs", "GET /v1/plugins/{plugin}/logs",
 		"GET /v1/nodes/{node}/mcp/{server}/env", "PUT /v1/nodes/{node}/mcp/{server}/env/{key}",
 		"DELETE /v1/nodes/{node}/mcp/{server}/env/{key}",
 	},
-	"": {"PUT /v1/owner", "POST /v1/plugins"}, // only the local socket
+	"": {"PUT /v1/owner", "POST /v1/plugins", "POST /v1/plugins/inspect"}, // only the local socket
 	"cookie": append([]string{
 		"GET /console/", "GET /console/enter", "GET /console/activity/waiting", "GET /console/tools",
 		"GET /console/nodes", "GET /console/pair/arrivals", "GET /console/plugins", "POST /console/sign-out",

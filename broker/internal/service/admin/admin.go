@@ -153,12 +153,25 @@ func (s *Session) Plugins() []pluginhost.Info { return s.parts.Plugins.List() }
 // Plugin describes a plugin.
 func (s *Session) Plugin(name string) (pluginhost.Info, error) { return s.parts.Plugins.Info(name) }
 
-// InstallPlugin installs or upgrades the plugin whose executable is program.
+// InstallPlugin installs or upgrades the plugin whose executable, or whose folder as a tar, is program.
 func (s *Session) InstallPlugin(ctx context.Context, program io.Reader) (pluginhost.Info, error) {
 	if err := s.Authorize(InstallPlugin); err != nil {
 		return pluginhost.Info{}, err
 	}
 	return s.parts.Plugins.Install(ctx, s.actor, program)
+}
+
+// InspectPlugin describes what InstallPlugin would install. It runs the program, so it needs the same right.
+func (s *Session) InspectPlugin(ctx context.Context, program io.Reader) (pluginhost.Info, error) {
+	if err := s.Authorize(InstallPlugin); err != nil {
+		return pluginhost.Info{}, err
+	}
+	return s.parts.Plugins.Inspect(ctx, s.actor, program)
+}
+
+// PluginLog returns up to limit of a plugin's newest lines of output that come after a cursor.
+func (s *Session) PluginLog(name string, after int64, limit int) (pluginhost.LogPage, error) {
+	return s.parts.Plugins.Log(name, after, limit)
 }
 
 // ControlPlugin restarts, enables or disables a plugin.

@@ -16,6 +16,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost/folder"
 	"github.com/nexusd/nexusd/internal/atomicfile"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
@@ -121,7 +122,7 @@ func (h *Host) BundledStarted() bool {
 
 const maxProgram = 1 << 30
 
-// A program is kept under its SHA-256.
+// A program, or the archive of a folder, is kept under its SHA-256.
 func (h *Host) programDir() string { return filepath.Join(h.opts.DataDir, "plugins") }
 
 // storeFile copies a program into the data directory, and returns its SHA-256.
@@ -162,7 +163,10 @@ func (h *Host) commandOf(prog program) (path string, args []string, err error) {
 	if _, err := io.Copy(digest, file); err != nil || hex.EncodeToString(digest.Sum(nil)) != prog.sha256 {
 		return "", nil, errors.New("its file no longer has the SHA-256 that it was installed with; install it again")
 	}
-	return path, nil, nil
+	if folder.IsPacked(file) {
+		path, err = h.launcherOf(prog.sha256, io.NewSectionReader(file, 0, maxProgram))
+	}
+	return path, nil, err
 }
 
 // sweepFiles removes the programs that no plugin has, or still runs.
@@ -173,13 +177,15 @@ func (h *Host) sweepFiles() {
 	}
 	for _, p := range h.sorted() {
 		for _, old := range p.draining {
-			used = append(used, filepath.Base(old.child.path))
+			used = append(used, old.program.sha256)
 		}
 	}
-	entries, _ := os.ReadDir(h.programDir()) // there may be none
-	for _, entry := range entries {
-		if !slices.Contains(used, entry.Name()) {
-			_ = os.Remove(filepath.Join(h.programDir(), entry.Name())) // the next sweep tries again
+	for _, dir := range []string{h.programDir(), h.unpackedDir()} {
+		entries, _ := os.ReadDir(dir) // there may be none
+		for _, entry := range entries {
+			if sum, _, _ := strings.Cut(entry.Name(), "."); sum == "" || !slices.Contains(used, sum) {
+				_ = os.RemoveAll(filepath.Join(dir, entry.Name())) // the next sweep tries again
+			}
 		}
 	}
 }

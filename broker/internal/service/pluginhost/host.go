@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"maps"
 	"net/http"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -76,6 +77,7 @@ type Host struct {
 
 	socketsMu       sync.Mutex
 	fallbackSockets string // see socketDir
+	unpackedMu      sync.Mutex
 
 	plugins  atomic.Pointer[map[string]*plugin] // by name; replaced, never changed
 	byPrefix atomic.Pointer[map[string]*plugin] // by route prefix; likewise
@@ -104,6 +106,9 @@ func Open(opts Options) (*Host, error) {
 	}
 	h := &Host{opts: opts, managing: make(chan struct{}, 1), deploying: map[string]*version{}}
 	h.removeSockets()
+	if err := os.RemoveAll(h.unpackedDir()); err != nil {
+		return nil, err
+	}
 	h.ctx, h.stop = context.WithCancel(context.Background())
 	h.longRequests, h.endLongRequests = context.WithCancel(h.ctx)
 	stored, err := store.ReadAllJSON[record](h.ctx, opts.Store, keyPrefix)
@@ -215,6 +220,8 @@ const (
 	Restarting = "restarting"
 	CrashLoop  = "crash_loop"
 	Disabled   = "disabled"
+	// NotInstalled is that of a program which has only been inspected.
+	NotInstalled = "not_installed"
 )
 
 // Info is what the owner sees of a plugin.
@@ -222,7 +229,7 @@ type Info struct {
 	Name        string `json:"name"`
 	Version     string `json:"version"`
 	Description string `json:"description"`
-	// State is starting, running, migrating, restarting, crash_loop or disabled.
+	// State is starting, running, migrating, restarting, crash_loop, disabled or not_installed.
 	State string `json:"state"`
 	// PID is zero unless a process takes calls.
 	PID       int    `json:"pid"`
@@ -241,6 +248,8 @@ type Info struct {
 	Uses        *pb.Uses         `json:"uses"`
 	// Events are those that it publishes.
 	Events []*pb.EventType `json:"events"`
+	// Shadows is left out of a list of plugins.
+	Shadows []Shadow `json:"shadows,omitempty"`
 }
 
 // List describes the plugins, by name.
@@ -258,22 +267,34 @@ func (h *Host) Info(name string) (Info, error) {
 	if err != nil {
 		return Info{}, err
 	}
-	return p.info(), nil
+	return p.details(), nil
+}
+
+func (p *plugin) details() Info {
+	info := p.info()
+	info.Shadows = p.host.shadowsOf(p.version.Load().Declaration)
+	return info
 }
 
 func orEmpty[T any](list []T) []T { return append([]T{}, list...) }
 
-func (p *plugin) info() Info {
-	v := p.version.Load()
+// info has what the declaration tells.
+func (v *version) info() Info {
 	info := Info{
-		Name: p.name, Version: v.GetVersion(), Description: v.GetDescription(), Bundled: v.bundled != nil,
-		SHA256: v.sha256, Tools: []string{}, Uses: v.GetUses(),
+		Name: v.GetName(), Version: v.GetVersion(), Description: v.GetDescription(), Bundled: v.bundled != nil,
+		SHA256: v.sha256, Tools: []string{}, Log: []string{}, Uses: v.GetUses(),
 		Routes: orEmpty(v.GetRoutes()), Endpoints: orEmpty(v.GetEndpoints()), Pages: orEmpty(v.GetPages()),
 		Permissions: v.allPermissions(), Events: orEmpty(v.PublishedTypes()),
 	}
 	for _, tool := range v.GetTools() {
 		info.Tools = append(info.Tools, tool.GetName())
 	}
+	return info
+}
+
+func (p *plugin) info() Info {
+	v := p.version.Load()
+	info := v.info()
 	info.StoredBytes, _ = p.state.Used() // a list must not fail for one plugin
 
 	p.mu.Lock()

@@ -23,7 +23,7 @@ import (
 // maxDraining bounds the old processes of one plugin that are still finishing calls.
 const maxDraining = 8
 
-// Install copies a program and starts it. It replaces a plugin of the same name
+// Install copies a program, or the tar of a folder, and starts it. It replaces a plugin of the same name
 // without failing a call, or fails and leaves that one running.
 func (h *Host) Install(ctx context.Context, by *authn.Principal, file io.Reader) (info Info, err error) {
 	err = h.manage(ctx, func(ctx context.Context) error {
@@ -33,28 +33,57 @@ func (h *Host) Install(ctx context.Context, by *authn.Principal, file io.Reader)
 		}
 		p, err := h.deploy(ctx, program{sha256: sum}, "", by.AuditRecord("plugin.install", ""))
 		if err == nil {
-			info = p.info()
+			info = p.details()
 		}
 		return err
 	})
 	return info, err
 }
 
+// Inspect describes what Install would install, or fails as that would before the plugin's Start. It runs the program,
+// which gets no storage and no calls.
+func (h *Host) Inspect(ctx context.Context, by *authn.Principal, file io.Reader) (info Info, err error) {
+	err = h.manage(ctx, func(ctx context.Context) error {
+		sum, err := h.storeFile(file)
+		if err != nil {
+			return err
+		}
+		if err := h.opts.Audit.Commit(by.AuditRecord("plugin.inspect", "sha256:"+sum), nil); err != nil {
+			return err
+		}
+		process, declaration, err := h.launch(ctx, program{sha256: sum}, newOutput(h.opts.Log))
+		if err != nil {
+			return notStarted(process, err)
+		}
+		process.stopAndWait()
+		info = (&version{declaration, process.program, false}).info()
+		info.State, info.Shadows = NotInstalled, h.shadowsOf(declaration)
+		return h.checkFits(declaration, process.program)
+	})
+	return info, err
+}
+
+// checkFits refuses a program that may not take its place among the installed plugins.
+func (h *Host) checkFits(d *hostcore.Declaration, prog program) error {
+	var notBundled error
+	if p := (*h.plugins.Load())[d.GetName()]; p != nil && prog.bundled == nil {
+		notBundled = p.checkNotBundled("replaced")
+	}
+	return cmp.Or(notBundled, h.checkNotDeploying(d.GetName()), h.checkConflicts(d))
+}
+
 // deploy starts a program, and makes it its plugin's enabled version.
 // If want is set, that is the plugin which it must turn out to be. deploy sets the subject of entry.
 func (h *Host) deploy(ctx context.Context, next program, want string, entry audit.Record) (*plugin, error) {
-	process, declaration, err := h.launch(ctx, next, h.opts.Log)
+	process, declaration, err := h.launch(ctx, next, newOutput(h.opts.Log))
 	if err != nil {
 		return nil, notStarted(process, err)
 	}
 	name := declaration.GetName()
 	p, known := (*h.plugins.Load())[name]
-	err = cmp.Or(h.checkNotDeploying(name), h.checkConflicts(declaration))
+	err = h.checkFits(declaration, next)
 	if want != "" && want != name {
 		err = fault.New(fault.Conflict, "The program of %s now calls itself %s. Install it again.", want, name)
-	}
-	if known && next.bundled == nil {
-		err = cmp.Or(p.checkNotBundled("replaced"), err)
 	}
 	if err == nil && !known {
 		err = h.finishPurge(name)
@@ -63,7 +92,7 @@ func (h *Host) deploy(ctx context.Context, next program, want string, entry audi
 		p, err = h.newPlugin(name)
 	}
 	if err == nil {
-		process.output.setLog(p.log)
+		process.output.attach(p)
 		h.deploying[p.name] = &version{declaration, next, true}
 		defer delete(h.deploying, p.name)
 		entry.Subject = cmp.Or(want, name+" sha256:"+next.sha256)
@@ -142,6 +171,7 @@ func (p *plugin) swap(ctx context.Context, next *process, v *version, entry audi
 		p.host.processes.Go(old.drain)
 	}
 	p.log.Info().Int("pid", next.child.pid()).Str("version", v.GetVersion()).Msg("plugin is running")
+	p.noteRunning(next)
 	return nil
 }
 

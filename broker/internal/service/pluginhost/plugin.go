@@ -37,6 +37,7 @@ type plugin struct {
 	host      *Host
 	name      string
 	log       zerolog.Logger
+	history   history
 	state     *hostcore.State
 	uninstall context.CancelFunc
 	version   atomic.Pointer[version]
@@ -119,7 +120,9 @@ func (p *plugin) stopSupervising() {
 // startInstalled returns the process even if it failed, for its last output.
 func (p *plugin) startInstalled(ctx context.Context) (*process, error) {
 	v := p.version.Load()
-	process, declaration, err := p.host.launch(ctx, v.program, p.log)
+	out := newOutput(p.log)
+	out.attach(p)
+	process, declaration, err := p.host.launch(ctx, v.program, out)
 	if err == nil && !proto.Equal(v.Manifest, declaration.Manifest) {
 		process.stopAndWait()
 		err = errors.New("it describes itself otherwise than when it was installed; install it again")
@@ -134,7 +137,12 @@ func (p *plugin) startInstalled(ctx context.Context) (*process, error) {
 	}
 	p.update(func() { p.current = process })
 	p.log.Info().Int("pid", process.child.pid()).Msg("plugin is running")
+	p.noteRunning(process)
 	return process, nil
+}
+
+func (p *plugin) noteRunning(process *process) {
+	p.history.note(zerolog.InfoLevel, "process %d is running", process.child.pid())
 }
 
 // failed records a failure, and returns the pause before the next start.
@@ -151,6 +159,7 @@ func (p *plugin) failed(process *process, cause error) (pause time.Duration) {
 		p.restarts++
 	})
 	p.log.Error().Err(cause).Stringer("again_in", pause).Msg("plugin failed")
+	p.history.note(zerolog.ErrorLevel, "the plugin failed, and starts again in %v: %v", pause, cause)
 	return pause
 }
 

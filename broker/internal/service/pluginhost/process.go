@@ -49,6 +49,7 @@ var errStopped = errors.New("it was stopped")
 // process is one run of a plugin's program.
 type process struct {
 	host      *Host
+	program   program
 	startedAt time.Time
 	output    *output
 	child     *child
@@ -67,7 +68,8 @@ type process struct {
 }
 
 // launch starts a program and asks what it is. A process that comes with an error is gone.
-func (h *Host) launch(ctx context.Context, prog program, log zerolog.Logger) (*process, *hostcore.Declaration, error) {
+func (h *Host) launch(ctx context.Context, prog program, out *output) (*process, *hostcore.Declaration, error) {
+	log := out.log
 	path, args, err := h.commandOf(prog)
 	if err != nil {
 		return nil, nil, err
@@ -76,7 +78,7 @@ func (h *Host) launch(ctx context.Context, prog program, log zerolog.Logger) (*p
 	if err != nil {
 		return nil, nil, err
 	}
-	pr := &process{host: h, startedAt: time.Now(), output: newOutput(log), gone: make(chan struct{})}
+	pr := &process{host: h, program: prog, startedAt: time.Now(), output: out, gone: make(chan struct{})}
 	pr.ctx, pr.end = context.WithCancelCause(h.ctx)
 	pr.requests, pr.cancelRequests = context.WithCancel(context.Background())
 	pr.child = &child{ctx: pr.ctx, path: path, args: args, output: pr.output, exited: pr.end}

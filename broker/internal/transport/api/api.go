@@ -55,11 +55,14 @@ var ownRoutes = Routes{
 		ListApprovals, AllowCall, DenyCall, AllowTool, ListAllowances, RevokeAllowance,
 		GetOwner, ResetOwner, EndSignIn,
 	},
-	"tools":   {ListTools, CallTool, ListCatalog, EditTool, ListToolChanges, AcceptTool, PreviewTools},
-	"jobs":    {ListJobs, CancelJob},
-	"plugins": {ListPlugins, InstallPlugin, GetPlugin, RemovePlugin, ControlPlugin, GetSettings, ChangeSettings},
-	"broker":  {ListAudit, RunDoctor, GetOpenAPI},
-	"link":    {PairNode, GetLinkStatus, LinkAgentlink, LinkAgentDock, ProbeLink},
+	"tools": {ListTools, CallTool, ListCatalog, EditTool, ListToolChanges, AcceptTool, PreviewTools},
+	"jobs":  {ListJobs, CancelJob},
+	"plugins": {
+		ListPlugins, InstallPlugin, InspectPlugin, GetPlugin, GetPluginLog, RemovePlugin, ControlPlugin, GetSettings,
+		ChangeSettings,
+	},
+	"broker": {ListAudit, RunDoctor, GetOpenAPI},
+	"link":   {PairNode, GetLinkStatus, LinkAgentlink, LinkAgentDock, ProbeLink},
 }
 
 // Describe returns the OpenAPI description of the broker's own routes and those of plugins.

@@ -78,6 +78,18 @@ func listAudit(r *request, _ None) (page audit.Page, err error) {
 	return r.admin.AuditAfter(cursor, q)
 }
 
+func getPluginLog(r *request, _ None) (page pluginhost.LogPage, _ error) {
+	limit, err := strconv.Atoi(cmp.Or(r.query("limit"), "100"))
+	if err != nil || limit < 1 || limit > pluginhost.MaxLogLines {
+		return page, fault.New(fault.InvalidArgument, "The limit must be a number from 1 to %d.", pluginhost.MaxLogLines)
+	}
+	cursor, err := strconv.ParseInt(cmp.Or(r.query("after"), "0"), 10, 64)
+	if err != nil || cursor < 0 {
+		return page, fault.New(fault.InvalidArgument, "after must be the cursor of an earlier answer.")
+	}
+	return r.admin.PluginLog(r.PathValue("plugin"), cursor, limit)
+}
+
 // PluginList answers ListPlugins.
 type PluginList struct {
 	Plugins []pluginhost.Info `json:"plugins"`
@@ -97,10 +109,26 @@ var (
 	}
 	InstallPlugin = Route[io.Reader, pluginhost.Info]{
 		Pattern: "POST /v1/plugins", ID: "installPlugin",
-		Summary: "Install or upgrade a plugin; the body is its program", Status: http.StatusCreated, Auth: openapi.Host,
+		Summary: "Install or upgrade a plugin; the body is its program, or its folder as a tar",
+		Status:  http.StatusCreated, Auth: openapi.Host,
 		serve: func(r *request, program io.Reader) (pluginhost.Info, error) {
 			return r.admin.InstallPlugin(r.Context(), program)
 		},
+	}
+	InspectPlugin = Route[io.Reader, pluginhost.Info]{
+		Pattern: "POST /v1/plugins/inspect", ID: "inspectPlugin", Auth: openapi.Host,
+		Summary: "Run a plugin only to learn what it asks for; the body is that of installPlugin",
+		serve: func(r *request, program io.Reader) (pluginhost.Info, error) {
+			return r.admin.InspectPlugin(r.Context(), program)
+		},
+	}
+	GetPluginLog = Route[None, pluginhost.LogPage]{
+		Pattern: "GET /v1/plugins/{plugin}/logs", ID: "getPluginLog", Summary: "Read a plugin's latest output",
+		Params: []Param{
+			{Name: "limit", Type: "integer", Description: "From 1 to 1,000; the default is 100."},
+			{Name: "after", Description: "The cursor of an earlier answer."},
+		},
+		serve: getPluginLog,
 	}
 	GetPlugin = Route[None, pluginhost.Info]{
 		Pattern: "GET /v1/plugins/{plugin}", ID: "getPlugin", Summary: "Show a plugin",

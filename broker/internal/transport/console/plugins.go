@@ -25,6 +25,8 @@ import (
 
 func showPlugins(r *request) error { return r.show("plugins.html", r.admin.Plugins()) }
 
+const shownLogLines = 100
+
 func showPlugin(r *request) error {
 	info, err := r.admin.Plugin(r.PathValue("plugin"))
 	if err != nil {
@@ -34,7 +36,11 @@ func showPlugin(r *request) error {
 	if err != nil {
 		return err
 	}
-	return r.show("plugin.html", map[string]any{"Plugin": info, "Settings": settings})
+	log, err := r.admin.PluginLog(info.Name, 0, shownLogLines)
+	if err != nil {
+		return err
+	}
+	return r.show("plugin.html", map[string]any{"Plugin": info, "Settings": settings, "Log": log.Lines})
 }
 
 func controlPlugin(r *request) error {
