@@ -56,6 +56,12 @@ func (s *State) Used() (int64, error) {
 	return h.Used, err
 }
 
+// DataVersion grows with each batch that the plugin writes.
+func (s *State) DataVersion() (uint64, error) {
+	h, err := readHeader(s.KV)
+	return h.Version, err
+}
+
 func versionOf(stored []byte) uint64 {
 	if stored == nil {
 		return 0

@@ -60,7 +60,7 @@ func (h handlers) chatView(r *http.Request) (chatView, error) {
 
 func (h handlers) sendMessage(w http.ResponseWriter, r *http.Request) error {
 	draft := Draft{Thread: r.PathValue("thread"), Text: page.Text(r, "text")}
-	// The form keeps its key until it hears that a message has arrived, and by then it may hold another text.
+	// Without the script a form keeps its key, and after Back it may hold another text.
 	if key := r.PostFormValue("send_key"); key != "" {
 		draft.IdempotencyKey = key + draft.Text
 	}
@@ -78,7 +78,7 @@ func (h handlers) lendKey(w http.ResponseWriter, r *http.Request) error {
 	}
 	change := VaultChange{AddAgents: []string{agent.ID}}
 	if r.PostFormValue("do") == "add-key" {
-		change.Value = new(formSecret(r))
+		change.Value = new(page.Secret(r, "value"))
 		change.OnlyNew = true
 	}
 	entry, err := h.chat.SetSecret(r.Context(), r.PostFormValue("name"), change)

@@ -184,11 +184,6 @@ func borrowers(all bool, ids []string) string {
 	return "chosen " + strings.Join(ids, " ")
 }
 
-// formSecret leaves out the line break that a copied value often ends with, as the command does.
-func formSecret(r *http.Request) string {
-	return strings.TrimSuffix(strings.TrimPrefix(page.Text(r, "value"), "\ufeff"), "\n")
-}
-
 func formChange(r *http.Request) VaultChange {
 	if r.PostFormValue("for") == "everyone" {
 		return VaultChange{AllAgents: new(true)}
@@ -204,7 +199,7 @@ func (h handlers) vaultView(r *http.Request) (any, error) {
 
 func (h handlers) addKey(w http.ResponseWriter, r *http.Request) error {
 	change := formChange(r)
-	change.Value = new(formSecret(r))
+	change.Value = new(page.Secret(r, "value"))
 	change.OnlyNew = true
 	entry, err := h.chat.SetSecret(r.Context(), r.PostFormValue("name"), change)
 	return done(w, vaultPage, entry.Name+" is stored.", err)
@@ -247,7 +242,7 @@ func (h handlers) saveKey(w http.ResponseWriter, r *http.Request) error {
 	if borrowers(change.AllAgents != nil, change.Agents) == r.PostFormValue("was") {
 		change = VaultChange{}
 	}
-	if value := formSecret(r); value != "" {
+	if value := page.Secret(r, "value"); value != "" {
 		change.Value = &value
 	}
 	entry, err := h.chat.SetSecret(r.Context(), name, change)

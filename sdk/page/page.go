@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"net/url"
 	"reflect"
+	"regexp"
 	"strconv"
 	"strings"
 	"time"
@@ -68,14 +69,13 @@ func (t Templates) Show(w http.ResponseWriter, name string, data any) error {
 	return t.ShowProblem(w, name, data, nil)
 }
 
-// ShowProblem is Show with what went wrong above it, so that a refused form keeps what was typed.
+// ShowProblem is Show with what went wrong, which the console puts into the form that was sent.
 func (t Templates) ShowProblem(w http.ResponseWriter, name string, data any, problem error) error {
 	var html bytes.Buffer
 	status := http.StatusOK
 	if problem != nil {
 		status = sdk.Status(problem)
-		html.WriteString(`<p class="problem" role="alert">` + template.HTMLEscapeString(sdk.Message(problem)) +
-			"</p>\n")
+		html.WriteString(string(Problem(sdk.Message(problem), FieldOf(problem))) + "\n")
 	}
 	if err := t.set.ExecuteTemplate(&html, name, data); err != nil {
 		return err
@@ -97,6 +97,13 @@ func Done(w http.ResponseWriter, to, notice string) error {
 // Text returns a form's field as it was typed: a browser sends each line break as CRLF.
 func Text(r *http.Request, name string) string {
 	return strings.ReplaceAll(r.PostFormValue(name), "\r\n", "\n")
+}
+
+var blankEdges = regexp.MustCompile(`\A\s*\n|\n\s*\z`)
+
+// Secret is Text for a masked field, without the blank lines that come along unseen when a value is pasted.
+func Secret(r *http.Request, name string) string {
+	return blankEdges.ReplaceAllString(strings.TrimPrefix(Text(r, name), "\ufeff"), "")
 }
 
 // Pager is the part of a long list that the query's "page" asks for.

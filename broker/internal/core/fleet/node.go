@@ -114,6 +114,8 @@ type Node struct {
 	Link Link
 	// Calls counts the calls that were started, so that transfers can yield to them.
 	Calls atomic.Uint64
+	// Changes counts its offers, and the changes that were sent to its runtime, so that pages can follow them.
+	Changes atomic.Uint64
 
 	fleet  *Fleet
 	stored atomic.Pointer[storedNode]

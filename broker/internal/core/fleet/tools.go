@@ -133,6 +133,7 @@ func (n *Node) setOffer(manifest wire.Manifest, encoded []byte, set *catalog.Set
 		Version: catalog.Clip(manifest.Version, maxLabel), OS: catalog.Clip(manifest.OS, maxLabel),
 		Arch: catalog.Clip(manifest.Arch, maxLabel), Warning: catalog.Clip(manifest.Warning, maxWarning), Set: set,
 	})
+	n.Changes.Add(1)
 }
 
 // replaceSet needs n.writeMu.
@@ -140,6 +141,7 @@ func (n *Node) replaceSet(set *catalog.Set) {
 	offer := *n.Offer()
 	offer.Set = set
 	n.offer.Store(&offer)
+	n.Changes.Add(1)
 }
 
 // CentralCuration returns what the owner has chosen for a built-in tool or a plugin's.

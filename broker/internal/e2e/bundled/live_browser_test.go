@@ -135,9 +135,8 @@ func (o pageOwner) sendsAgainAfterAnOutage(d *testbed.Daemon) {
 	d.Process.Stop(syscall.SIGKILL)
 	o.enter("Are the tests green?")
 	o.Await("may not have arrived", "The broker does not answer")
-	o.hasDraft("Are the tests green?")
 	d.StartBroker()
-	o.say("ada", "")
+	o.hasDraft("")
 }
 
 func (o pageOwner) keepsScrollPositionThroughARestart(d *testbed.Daemon, ada func(thread, text string) string) {

@@ -213,6 +213,11 @@ func (s *Session) SharedData() []pluginhost.Offer { return s.parts.Plugins.Offer
 // Pages lists the plugins' console pages. It needs no session, because a sign-in may lead only to a known page.
 func (s *Service) Pages() []pluginhost.Page { return s.Plugins.Pages() }
 
+// PluginDataVersion grows with each batch that a plugin writes.
+func (s *Session) PluginDataVersion(name string) (uint64, error) {
+	return s.parts.Plugins.DataVersion(name)
+}
+
 // ServePage passes the request for a console page to its plugin.
 func (s *Session) ServePage(w http.ResponseWriter, r *http.Request, page pluginhost.Page) error {
 	return s.parts.Plugins.ServePage(w, r, page, s.actor)

@@ -300,6 +300,15 @@ type Page struct {
 	Plugin string
 }
 
+// DataVersion grows with each batch that a plugin writes.
+func (h *Host) DataVersion(name string) (uint64, error) {
+	p, err := h.find(name)
+	if err != nil {
+		return 0, err
+	}
+	return p.state.DataVersion()
+}
+
 // Pages lists those of all plugins, running or not.
 func (h *Host) Pages() (pages []Page) {
 	for _, p := range h.sorted() {

@@ -17,6 +17,7 @@ import (
 	"testing"
 
 	"github.com/chromedp/cdproto/log"
+	"github.com/chromedp/cdproto/page"
 	"github.com/chromedp/cdproto/runtime"
 	"github.com/chromedp/chromedp"
 
@@ -66,7 +67,14 @@ func NewTab(t *testing.T, expected ...string) Tab {
 	)
 	ctx, stopBrowser := chromedp.NewExecAllocator(context.Background(), options...)
 	complaints := &check.Transcript{}
-	ctx, closeTab := chromedp.NewContext(ctx, chromedp.WithListener(func(event any) {
+	var leaving sync.WaitGroup
+	var closeTab context.CancelFunc
+	ctx, closeTab = chromedp.NewContext(ctx, chromedp.WithListener(func(event any) {
+		if _, asks := event.(*page.EventJavascriptDialogOpening); asks { // whether to leave unsaved text
+			leaving.Go(func() {
+				_, _ = chromedp.Call(ctx, page.HandleJavaScriptDialog, page.HandleJavaScriptDialogParams{Accept: true})
+			})
+		}
 		// A refused form is a failed load to the browser.
 		added, ok := event.(*log.EventEntryAdded)
 		if ok && added.Entry.Level == log.EntryLevelError && added.Entry.Source != log.EntrySourceNetwork &&
@@ -80,6 +88,7 @@ func NewTab(t *testing.T, expected ...string) Tab {
 	t.Cleanup(func() {
 		closeTab()
 		stopBrowser()
+		leaving.Wait()
 		check.Equal(t, "the browser's complaints", complaints.String(), "")
 	})
 	must.Do(chromedp.Do(ctx, chromedp.EmulateViewport(phone, 800)))
@@ -131,7 +140,7 @@ func Control(within, label string) string {
 		within, label)
 }
 
-// Click clicks a control that leads to no other page. Click clicks a control that leads to no other page.
+// Click clicks a control that leads to no other page.
 func (tab Tab) Click(label string) {
 	tab.T.Helper()
 	Run(tab, chromedp.Click(Control("//main", label)))
@@ -160,7 +169,7 @@ func (tab Tab) Confirm(label string, words ...string) {
 	tab.Navigate(Control("//dialog", label))
 }
 
-// Menu is Press for an entry of the menu. Menu is Press for an entry of the menu.
+// Menu is Press for an entry of the menu.
 func (tab Tab) Menu(label string) {
 	tab.T.Helper()
 	Run(tab, chromedp.Click(Control("//header", "Menu")))

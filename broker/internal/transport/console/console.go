@@ -173,8 +173,10 @@ type request struct {
 	// SignIn and admin are nil on the pages that lead to a sign-in.
 	SignIn *owner.SignIn
 	admin  *admin.Session
-	// problem is shown above the page.
+	// problem is shown above the page, from where the script moves it into a refused form.
 	problem error
+	// version is set by unchanged.
+	version string
 	// bodyMemory is reserved by admit.
 	bodyMemory memory.Reservation
 }

@@ -120,6 +120,9 @@ func showChooser(r *request) error {
 // It asks the node only for the script's request, or at the WaitURL.
 func fromNode(name string, load func(context.Context, nodeRequest) (map[string]any, error)) handler {
 	return withNode(func(n nodeRequest) error {
+		if n.nodeUnchanged(n.Node) {
+			return nil
+		}
 		if !n.Reachable() || !n.isFragment() && n.Query("wait") == "" {
 			return n.show(name, n)
 		}

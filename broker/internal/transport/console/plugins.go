@@ -164,6 +164,9 @@ func (c *Console) ServePluginPage(w http.ResponseWriter, httpRequest *http.Reque
 }
 
 func showPluginPage(r *request, page pluginhost.Page) error {
+	if r.pluginUnchanged(page.Plugin) {
+		return nil
+	}
 	ctx := r.Context()
 	// A form may be slow, and a region may long-poll.
 	if r.Method != http.MethodPost && !r.isFragment() && r.Query("wait") == "" {
@@ -175,10 +178,12 @@ func showPluginPage(r *request, page pluginhost.Page) error {
 	// The plugin may see the deadline first, and answer with its own error.
 	failed := err != nil || got.status >= http.StatusBadRequest
 	if deadline, limited := ctx.Deadline(); failed && limited && time.Until(deadline) < r.console.Timeout/100 {
+		r.version = "" // the script would wait for the plugin, unasked
 		return r.showAs(http.StatusGatewayTimeout, "slow.html",
 			map[string]any{"Plugin": page.Plugin, "Timeout": r.console.Timeout})
 	}
 	if fault.Is(err, fault.PluginUnavailable) && r.Method != http.MethodPost {
+		r.version = ""                         // what the script shows stays, for when the plugin is back
 		info, _ := r.admin.Plugin(page.Plugin) // one that is gone has nothing to say
 		return r.showAs(http.StatusServiceUnavailable, "stopped.html", info)
 	}
@@ -188,12 +193,14 @@ func showPluginPage(r *request, page pluginhost.Page) error {
 	kind, _, _ := mime.ParseMediaType(got.header.Get("Content-Type"))
 	var failure fault.Body
 	switch {
+	case r.problem != nil && got.status != http.StatusOK:
+		return r.problem
 	case got.status/100 == 3:
 		notice, _ := url.QueryUnescape(got.header.Get(protocol.NoticeHeader)) // a damaged one is left out
 		return r.finish(nil, got.header.Get("Location"), catalog.Clip(notice, 1000))
 	case kind == "text/html":
 	case json.Unmarshal(got.body.Bytes(), &failure) == nil && failure.Error != nil:
-		return failure.Error
+		return r.refusePluginForm(page, failure.Error)
 	case got.status == http.StatusNotFound:
 		return errNoPage
 	default:
@@ -210,11 +217,23 @@ func showPluginPage(r *request, page pluginhost.Page) error {
 	return r.showAs(got.status, "pluginpage.html", data)
 }
 
+// refusePluginForm shows the page of a form that its plugin has answered with a bare error, so that the script can put
+// back what was typed. Without such a page it returns the error.
+func (r *request) refusePluginForm(page pluginhost.Page, refusal error) error {
+	if r.Method != http.MethodPost || r.isFragment() {
+		return refusal
+	}
+	if showPluginPage(r.withProblem(refusal), page) != nil {
+		return refusal
+	}
+	return nil
+}
+
 func (r *request) fetchPluginPage(ctx context.Context, page pluginhost.Page) (got *recorder, err error) {
 	form := maps.Clone(r.PostForm)
 	form.Del(owner.CSRFField)
 	out := r.Clone(ctx)
-	if r.problem != nil { // the console has refused the settings, which are not the plugin's form
+	if r.problem != nil { // the form is refused already
 		out.Method = http.MethodGet
 		clear(form)
 	}

@@ -35,7 +35,7 @@ const contentPolicy = "default-src 'none'; script-src 'nonce-%s'; connect-src 's
 
 // commandHint is an error's last sentence, if that names a command whose work a page does too.
 var commandHint = regexp.MustCompile(
-	`\. [^."]*"nexusd (?:node|tool|token|grant|approval|job|plugin (?:list|enable)|admin sign-ins)[^"]*"[^."]*\.$`)
+	`\. [^."]*"nexusd (?:node|tool|token|grant|approval|job|mcp list|plugin (?:list|enable)|admin sign-ins)[^"]*"[^."]*\.$`)
 
 // templates has each page, by its file's name, with the frame and the parts that pages share.
 var templates = sync.OnceValue(func() map[string]*template.Template {
@@ -70,10 +70,12 @@ func dataURL(mediaType string, content []byte) template.URL {
 // view is what a template sees.
 type view struct {
 	*request
-	Data    any
-	Problem *fault.Error
-	Notice  string
-	Nonce   string
+	Data          any
+	Problem       template.HTML
+	Notice, Nonce string
+	// Follows has the script keep the whole page up to date. Version may be empty.
+	Follows bool
+	Version string
 	// Menu is nil on a page that stands alone.
 	Menu *menu
 }
@@ -85,16 +87,16 @@ func (r *request) showAs(status int, name string, data any) error {
 	shown := view{request: r, Data: data, Nonce: rand.Text()}
 	policy := fmt.Sprintf(contentPolicy, shown.Nonce)
 	if r.problem != nil {
-		status, shown.Problem = web.Explain(r.w, r.Request, r.problem)
-		reworded := *shown.Problem
-		reworded.Message = commandHint.ReplaceAllString(reworded.Message, ".")
-		shown.Problem = &reworded
+		var problem *fault.Error
+		status, problem = web.Explain(r.w, r.Request, r.problem)
+		shown.Problem = page.Problem(commandHint.ReplaceAllString(problem.Message, "."), page.FieldOf(r.problem))
 	}
 	if r.SignIn != nil && r.URL.Path != oauth.AuthorizePath {
 		// Not on the way to an OAuth client, since Chromium applies form-action to redirects too.
 		policy += "; form-action 'self'"
 		shown.Menu = r.console.menu(r.URL.Path)
 		shown.Menu.Waiting = len(r.admin.Approvals())
+		shown.Follows, shown.Version = r.follows(status), r.version
 		if !r.isFragment() {
 			shown.Notice, _ = r.console.notices.Get(r.SignIn.ID)
 			r.console.notices.Remove(r.SignIn.ID)

@@ -4,6 +4,7 @@ import "./choices.js";
 import "./files.js";
 import "./forms.js";
 import { all, byId, showLocalTimes, sleep } from "./page.js";
+import { showRefusal } from "./refusal.js";
 import { followRegions } from "./regions.js";
 
 /** @param {HTMLElement} button */
@@ -41,5 +42,6 @@ if (byId("entrance")) {
 }
 
 showLocalTimes(document);
+showRefusal();
 for (const timer of all(document, "[data-countdown]")) void countDown(timer);
 followRegions();

@@ -1,9 +1,9 @@
 // Asks before a form is sent, sends it once, and keeps its text from being lost.
 
-import { targetOf } from "./identity.js";
-import { transcript, update } from "./morph.js";
-import { all, byId, showProblem, dialog, edited, load, nextEvent, problemOf, sent, toast } from "./page.js";
-import { followRegions } from "./regions.js";
+import { isChanged, targetOf } from "./identity.js";
+import { guardInPlace, submitInPlace } from "./outbox.js";
+import { all, byId, showProblem, dialog, edited, hasUnsaved, load, nextEvent, problemOf, sent, toast } from "./page.js";
+import { noteSubmission } from "./refusal.js";
 
 /** Seconds within which a form's second press counts as a double click. */
 const doubleClick = 1.5;
@@ -39,43 +39,17 @@ function resubmit(form, button, target) {
   confirmed = false;
 }
 
-/**
- * Sends a form without leaving the page. It is emptied at once, so that the next thing can be typed.
- * @param {HTMLFormElement} form
- * @param {HTMLElement | null} button
- */
-async function submitInPlace(form, button) {
-  if (form.ariaBusy) return;
-  const fields = new URLSearchParams([...new FormData(form, button)].map(([name, value]) => [name, String(value)]));
-  const typed = [...form.querySelectorAll("textarea")].filter((field) => !field.matches(".secret")).map((field) => ({ field, text: field.value }));
-  form.ariaBusy = "true";
-  form.querySelector(":scope > [data-complaint]")?.remove();
-  form.reset();
-  if (form.matches(".composer")) transcript()?.scrollTo({ top: 0 });
-  let problem = "The broker did not answer, so this may not have arrived.";
-  try {
-    const { ok, page, signedOut } = await load(form.getAttribute("action") ?? location.href, { method: "POST", body: fields });
-    problem = signedOut ? "You are signed out. Load the page again." : ok ? "" : problemOf(page);
-    form.ariaBusy = null; // or the update would keep it
-    for (const id of problem ? [] : (form.dataset.into ?? "").split(" ")) {
-      const fresh = page.getElementById(id);
-      if (fresh) update(byId(id), fresh);
-    }
-    followRegions();
-  } catch {
-    // The problem above stands.
-  }
-  form.ariaBusy = null;
-  if (problem) {
-    for (const { field, text } of typed) field.value = text + field.value;
-    showProblem(form, problem);
-  }
-  if (form.dataset.guard !== undefined) guard(form);
-}
+/** The fields whose text would have to be typed again. */
+const typedFields = "textarea, input:not([type=hidden], [type=checkbox], [type=radio], [type=file], [type=password])";
 
-/** Tracks unsaved input. A form that is sent in place has some only while a text area holds text. @param {HTMLFormElement} form */
+/**
+ * Tracks unsaved input: any text that a form posts, and with data-guard also its choices and passwords.
+ * @param {HTMLFormElement} form
+ */
 function guard(form) {
-  if (form.dataset.into === undefined || [...form.querySelectorAll("textarea")].some((field) => field.value)) edited.add(form);
+  if (form.dataset.into !== undefined) return guardInPlace(form);
+  const unsaved = "guard" in form.dataset || "refused" in form.dataset || all(form, typedFields).some(isChanged);
+  if (unsaved) edited.add(form);
   else edited.delete(form);
 }
 
@@ -120,8 +94,9 @@ document.addEventListener("submit", (event) => {
   } else if (edited.has(form)) {
     event.preventDefault();
     void submitIfSignedIn(form, button);
-  } else if (form.getAttribute("method")?.toLowerCase() === "post" && edited.size === 0) {
-    // With another form unsaved, the browser asks first, and may stay.
+  } else if (form.matches("[method=post i]")) {
+    noteSubmission(form, button);
+    if (hasUnsaved()) return; // the browser asks first, and may stay
     sent.set(form, Date.now());
     button?.classList.add("working");
   }
@@ -137,12 +112,12 @@ addEventListener("pagehide", () => {
 history.replaceState(null, "", location.href);
 
 document.addEventListener("input", ({ target }) => {
-  const form = /** @type {Element} */ (target).closest("form[data-guard]");
+  const form = /** @type {Element} */ (target).closest("form[data-guard], .framed form[method=post i]");
   if (form instanceof HTMLFormElement) guard(form);
 });
 
 addEventListener("beforeunload", (event) => {
-  if (edited.size > 0) event.preventDefault();
+  if (hasUnsaved()) event.preventDefault();
 });
 
 document.addEventListener("keydown", (event) => {
@@ -150,5 +125,12 @@ document.addEventListener("keydown", (event) => {
   if (target instanceof HTMLTextAreaElement && "enter" in target.dataset && event.key === "Enter" && !event.shiftKey && !event.isComposing) {
     event.preventDefault();
     target.form?.requestSubmit();
+  }
+  // Enter would press the first button, which the user has not chosen.
+  if (target instanceof HTMLInputElement && event.key === "Enter" && target.form?.matches("[method=post i]")) {
+    const buttons = all(target.form, "button:not([type=button]), [type=submit]");
+    if (buttons.length < 2 || event.isComposing || target.matches("[type=submit], [type=file]")) return;
+    event.preventDefault();
+    toast(`Enter does nothing here. Choose ${buttons.map((button) => button.textContent?.trim()).join(" or ")}.`);
   }
 });

@@ -2,9 +2,9 @@
 
 import { all } from "./page.js";
 
-const hiddenFields = "input[type=hidden]:not([name=csrf_token])";
+const hiddenFields = "input[type=hidden]:not([name=csrf_token], [data-once])";
 const namedByValue = "button, option, input:is([type=hidden], [type=checkbox], [type=radio], [type=submit])";
-const fields = "input:not([type=hidden]), textarea, select";
+export const fields = "input:not([type=hidden]), textarea, select";
 
 /** @param {Element} control */
 function controlKey(control) {
@@ -21,6 +21,7 @@ export function targetOf(form) {
 /** Empty for a node that only its position can tell from others. @param {Node} node */
 export function keyOf(node) {
   if (!(node instanceof Element)) return "";
+  if (node.matches(".toast, [data-complaint]")) return "COMPLAINT";
   const id = node.getAttribute("id"); // a field named "id" hides a form's property
   if (id) return `${node.nodeName}#${id}`;
   if (node.matches("form")) return `FORM ${targetOf(node)}`;
@@ -29,7 +30,7 @@ export function keyOf(node) {
 }
 
 /** @param {Element} field */
-function isChanged(field) {
+export function isChanged(field) {
   if (field instanceof HTMLSelectElement) {
     const options = [...field.options];
     if (field.multiple || field.size > 1) return options.some((option) => option.selected !== option.defaultSelected);
@@ -56,7 +57,7 @@ export function changedField(node) {
  * @param {Node} node
  */
 export function holdsInput(node) {
-  const sending = "form[aria-busy]";
+  const sending = "form[aria-busy], form:has(.outbox li)";
   return Boolean(changedField(node) || (node instanceof Element && (node.matches(sending) || node.querySelector(sending))));
 }
 

@@ -13,19 +13,25 @@ const nearEnd = 24;
  * @param {Element} fresh
  */
 function morph(old, fresh) {
-  if (old.isEqualNode(fresh)) return;
+  if (old.isEqualNode(fresh) || old.hasAttribute("data-stays")) return;
   if (old.matches("form") && holdsInput(old) && targetOf(old) !== targetOf(fresh)) {
     // Its text was typed for what it shows now. Only a region's timing and source follow.
     return copyAttributes(old, fresh, ["data-live", "data-from"]);
   }
   // A new default would change a field that was left as it was on purpose.
   if (old.matches("input:not([type=hidden]), textarea") && changedField(old.closest("form") ?? old)) return;
+  if (old instanceof HTMLFormElement && "refused" in old.dataset) return; // its defaults are what was typed
   const chosen = old instanceof HTMLSelectElement ? [...old.selectedOptions] : null;
   const names = new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()]);
   names.delete("open");
   if (old.matches("form")) names.delete("aria-busy");
   copyAttributes(old, fresh, names);
   morphChildren(old, fresh);
+  // A field in which something was typed and deleted again no longer follows its default by itself.
+  if (old.matches("input:not([type=hidden], [type=checkbox], [type=radio], [type=file]), textarea")) {
+    const field = /** @type {HTMLInputElement} */ (old);
+    field.value = field.defaultValue;
+  }
   if (old instanceof HTMLSelectElement && chosen) restoreSelection(old, chosen);
 }
 
@@ -70,6 +76,7 @@ function morphChildren(old, fresh) {
 
 /** @param {ChildNode} node */
 function removeUnlessEdited(node) {
+  if (node instanceof Element && node.hasAttribute("data-stays")) return;
   if (!holdsInput(node)) return node.remove();
   const field = changedField(node);
   const form = field?.closest("form");

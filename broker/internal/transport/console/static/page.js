@@ -31,22 +31,25 @@ export function showLocalTimes(root) {
   }
 }
 
-/** @type {Set<HTMLFormElement>} Those with data-guard that hold something unsaved. */
+/** @type {Set<HTMLFormElement>} Those that hold something unsaved. */
 export const edited = new Set([...document.forms].filter((form) => form.dataset.guard === "unsaved"));
+export const hasUnsaved = () => [...edited].some((form) => form.isConnected);
 /** @type {Map<HTMLFormElement, number>} When each form that has no answer yet was sent. */
 export const sent = new Map();
 
 /**
  * @param {string} url
  * @param {RequestInit} request
- * @returns {Promise<{ok: boolean, page: Document, signedOut: boolean}>}
+ * @param {string} version Of the page that is shown. If it is still the newest, status is 204 and page is empty.
+ * @returns {Promise<{ok: boolean, status: number, redirected: boolean, page: Document, signedOut: boolean}>}
  */
-export async function load(url, request) {
-  const response = await fetch(url, { ...request, headers: { "X-Console-Part": "1" } });
+export async function load(url, request, version = "") {
+  const response = await fetch(url, { ...request, headers: { "X-Console-Part": "1", "X-Console-Version": version } });
+  const { ok, status, redirected } = response;
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  if (!page.getElementById("confirm")) throw new Error("something other than the console answered");
+  if (status !== 204 && !page.getElementById("confirm")) throw new Error("something other than the console answered");
   showLocalTimes(page);
-  return { ok: response.ok, page, signedOut: new URL(response.url).pathname === "/console/sign-in" };
+  return { ok, status, redirected, page, signedOut: new URL(response.url).pathname === "/console/sign-in" };
 }
 
 /**
@@ -58,13 +61,15 @@ export function showProblem(container, message) {
   if (problem.textContent === message) return;
   Object.assign(problem, { className: "problem", role: "alert", textContent: message });
   problem.setAttribute("data-complaint", "");
-  container.prepend(problem);
+  if (container === byId("main")) byId("unreachable").after(problem);
+  else container.prepend(problem);
 }
 
 /** Says something until the next press, over the page, so that nothing moves. @param {string} message */
 export function toast(message) {
   const shown = document.createElement("p");
   Object.assign(shown, { className: "problem toast", role: "alert", textContent: message });
+  shown.dataset.stays = "";
   document.querySelector(".toast")?.remove();
   byId("main").append(shown);
   void nextEvent(document, "pointerdown").then(() => shown.remove());

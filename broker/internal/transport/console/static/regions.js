@@ -1,9 +1,9 @@
-// Keeps the elements with data-live up to date.
+// Keeps the elements with data-live up to date. The largest is main, which holds the whole page.
 
 import { guardClicks } from "./clicks.js";
-import { holdsInput } from "./identity.js";
+import { holdsInput, keyOf } from "./identity.js";
 import { update } from "./morph.js";
-import { all, byId, showProblem, dialog, edited, load, nextEvent, problemOf, retryDelay, sent, sleep } from "./page.js";
+import { all, byId, showProblem, dialog, hasUnsaved, load, nextEvent, problemOf, retryDelay, sent, sleep } from "./page.js";
 
 /** Over HTTP/1.1 a browser has six connections, and slow regions must leave some for the next page. */
 const maxSlowRequests = 3;
@@ -30,6 +30,22 @@ function showReachable(reachable) {
   if (banner.hidden !== reachable) guardClicks(() => (banner.hidden = reachable));
 }
 
+const main = byId("main");
+
+/**
+ * Updates the whole page, unless that would leave behind a form in which something is entered. It reports which.
+ * @param {Document} page
+ */
+function updatePage(page) {
+  const fresh = page.querySelector("main[data-live]");
+  if (!fresh || main.dataset.live === undefined) return false;
+  const forms = new Set(all(fresh, "form").map(keyOf));
+  if (all(main, "form").some((form) => holdsInput(form) && !forms.has(keyOf(form)))) return false;
+  update(main, fresh);
+  document.title = page.title;
+  return true;
+}
+
 /**
  * Loads a region once, and reports whether that worked.
  * @param {HTMLElement} region
@@ -40,16 +56,20 @@ async function refresh(region) {
   const stop = new AbortController();
   document.addEventListener("visibilitychange", () => stop.abort(), { signal: stop.signal });
   try {
-    const { ok, page, signedOut } = await load(from, { signal: stop.signal });
+    const { ok, status, redirected, page, signedOut } = await load(from, { signal: stop.signal }, region.dataset.version);
     showReachable(true);
-    while (inUse(region)) await sleep(0.3);
-    const fresh = page.getElementById(region.id);
+    if (status === 204) return true;
+    while (inUse(from === here ? main : region)) await sleep(0.3);
+    const moved = redirected && from === here;
+    const fresh = moved ? null : page.querySelector(region === main ? "main[data-live]" : `#${CSS.escape(region.id)}`);
     if (fresh) {
-      update(region, fresh);
+      const whole = from === here && updatePage(page);
+      if (!whole && region !== main) update(region, fresh);
       followRegions();
-    } else if ((signedOut || (ok && from === here)) && edited.size === 0 && !holdsInput(document.body)) {
+    } else if ((signedOut || (ok && from === here)) && !hasUnsaved() && !holdsInput(document.body)) {
       location.replace(here);
-    } else {
+    } else if (region !== main || !main.querySelector("[data-live]")) {
+      delete main.dataset.version; // so that the next answer takes the problem away
       const problem = signedOut ? "You are signed out, so this is out of date. Copy what you have typed, and load the page again." : problemOf(page);
       guardClicks(() => showProblem(region, problem));
     }
@@ -80,7 +100,9 @@ async function follow(region) {
     while (document.hidden) await nextEvent(document, "visibilitychange");
     while (slow && slowRequests >= maxSlowRequests) await sleep(0.1); // oxlint-disable-line no-unmodified-loop-condition -- other regions lower it
     slowRequests += slow;
-    const worked = !region.isConnected || (await refresh(region));
+    // A region that loads this same page updates all of it.
+    const covered = region === main && main.querySelector("[data-live]:not([data-from], [data-lazy])");
+    const worked = !region.isConnected || covered || (await refresh(region));
     slowRequests -= slow;
     if (!worked) await sleep(retryDelay);
   }
