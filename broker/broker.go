@@ -8,6 +8,7 @@ import (
 	"errors"
 	"net"
 	"net/http"
+	"sync"
 	"sync/atomic"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
@@ -52,6 +53,8 @@ type Broker struct {
 	end      context.CancelCauseFunc
 	// stopEvents stores the events that are left. It is nil until they flow.
 	stopEvents func()
+	// keepingUsage ends with lifetime, once it has stored the use of rate limits.
+	keepingUsage sync.WaitGroup
 
 	requests web.BodyLimits
 	results  *memory.Pool
@@ -113,6 +116,7 @@ func (b *Broker) open() (err error) {
 	if b.credentials, err = authn.Open(b.store, b.audit, c.AuthToken); err != nil {
 		return err
 	}
+	b.keepingUsage.Go(func() { b.credentials.KeepUsage(b.lifetime, c.Log) })
 	b.nodes.QUIC = b.edge.UDP != nil
 	b.requests = web.BodyLimits{
 		Bytes: c.Limits.RequestBytes, Depth: c.Limits.JSONDepth, Pool: memory.NewPool(c.Limits.requestPool()),
@@ -274,6 +278,7 @@ func (b *Broker) Addr() net.Addr { return b.edge.Listener.Addr() }
 // close also works on a broker that failed to open.
 func (b *Broker) close() error {
 	b.end(nil)
+	b.keepingUsage.Wait()
 	if b.calls != nil {
 		b.jobs.Close()
 		b.calls.Close()

@@ -61,6 +61,8 @@ const (
 type Error struct {
 	Code    Code   `json:"code"`
 	Message string `json:"message"`
+	// RetryAfter is set when a credential's rate limit has refused a call: in so many seconds it will have room.
+	RetryAfter int `json:"retry_after_seconds,omitempty"`
 }
 
 // New returns a failure with a formatted message.

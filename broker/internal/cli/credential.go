@@ -153,6 +153,9 @@ func tokenRow(token authn.Token, known []fleet.Info) []string {
 	for _, permission := range token.Permissions {
 		tools += " +" + permission
 	}
+	for _, use := range token.RateUse {
+		tools += fmt.Sprintf(" (%d of %s)", use.Used, use.Rate)
+	}
 	expires := LocalTime(token.ExpiresAt)
 	if token.ExpiresAt.IsZero() {
 		expires = never
@@ -165,16 +168,16 @@ func tokenRow(token authn.Token, known []fleet.Info) []string {
 // never is the value of --expires for no expiry.
 const never = "never"
 
-const editHelp = `Only what you give changes, at once, and the secret stays. --node and --tool replace their lists;
---permission adds and --without removes. To lift a limit: --all-nodes, --all-tools, --read-only=false,
---approve=false or --expires never.`
+const editHelp = `Only what you give changes, at once, and the secret stays. --node, --tool and --rate replace their
+lists; --permission adds and --without removes. To lift a limit: --all-nodes, --all-tools, --no-rates,
+--read-only=false, --approve=false or --expires never.`
 
 // scopeFlags are those of the commands that make or edit a credential.
 type scopeFlags struct {
 	authz.ScopeSpec
-	without            []string
-	expires            string
-	allNodes, allTools bool
+	without                     []string
+	expires                     string
+	allNodes, allTools, noRates bool
 }
 
 func (f *scopeFlags) add(cmd *cobra.Command) {
@@ -185,6 +188,8 @@ func (f *scopeFlags) add(cmd *cobra.Command) {
 		"allow only this tool, or a `pattern` such as 'read_*'; '!wipe' excludes (repeatable)")
 	flags.BoolVar(&f.ReadOnly, "read-only", false, "allow only tools that their node marks as read-only")
 	flags.BoolVar(&f.Approve, "approve", false, `hold each destructive call until "nexusd approval allow"`)
+	flags.StringSliceVar(&f.Rates, "rate", nil,
+		"allow at most so many calls, as a `limit` such as 60/m or 5000/d, in s, m, h or d (repeatable)")
 	flags.StringVar(&f.List, "list", "",
 		"the `kind` of tool list: full (a new token's), or compact, with only the fleet tools and featured tools")
 	flags.StringSliceVar(&f.Permissions, "permission", nil,
@@ -199,6 +204,8 @@ func (f *scopeFlags) addForEdit(cmd *cobra.Command) {
 	f.add(cmd)
 	cmd.Flags().BoolVar(&f.allNodes, "all-nodes", false, "allow every node again")
 	cmd.Flags().BoolVar(&f.allTools, "all-tools", false, "allow every tool again")
+	cmd.Flags().BoolVar(&f.noRates, "no-rates", false, "lift every rate limit")
+	cmd.MarkFlagsMutuallyExclusive("rate", "no-rates")
 	cmd.MarkFlagsMutuallyExclusive("node", "all-nodes")
 	cmd.MarkFlagsMutuallyExclusive("tool", "all-tools")
 }
@@ -208,7 +215,7 @@ func (f *scopeFlags) read(cmd *cobra.Command) (time.Time, error) {
 	// An unset shell variable must not turn into a credential for everything.
 	for flag, empty := range map[string]bool{
 		"node": len(f.Nodes) == 0, "tool": len(f.Tools) == 0, "without": len(f.without) == 0,
-		"expires": f.expires == "", "list": f.List == "",
+		"expires": f.expires == "", "list": f.List == "", "rate": len(f.Rates) == 0,
 	} {
 		if empty && cmd.Flags().Changed(flag) {
 			return time.Time{}, fmt.Errorf("--%s is empty; give it a value, or leave it out", flag)
@@ -225,6 +232,7 @@ func (f *scopeFlags) change(cmd *cobra.Command) (admin.ScopeChange, error) {
 	change := admin.ScopeChange{
 		Nodes: f.Nodes, AllNodes: f.allNodes, Tools: f.Tools, AllTools: f.allTools, Permissions: f.Permissions,
 		List: f.List, Without: f.without, ExpiresAt: expires, NeverExpires: strings.EqualFold(f.expires, never),
+		Rates: f.Rates, NoRates: f.noRates,
 	}
 	if cmd.Flags().Changed("read-only") {
 		change.ReadOnly = &f.ReadOnly

@@ -70,6 +70,8 @@ type grantRecord struct {
 	// Replaced has the refresh tokens that are within their grace; Access has access tokens, with their expiry.
 	Replaced []replacement `json:"replaced,omitempty"`
 	Access   []datedHash   `json:"access"`
+	// Usage is for the store. In memory, the principal's meter has it.
+	Usage usage `json:"usage,omitempty"`
 }
 
 type datedHash struct {
@@ -128,7 +130,8 @@ func (r *Registry) Grants() []Grant {
 	defer r.mu.RUnlock()
 	grants := []Grant{}
 	for _, c := range r.byID {
-		if grant := c.Grant; c.isGrant() && !c.expired() {
+		if c.isGrant() && !c.expired() {
+			grant := c.describe()
 			grant.LastUsed = c.usedAt()
 			grants = append(grants, grant)
 		}
@@ -239,7 +242,7 @@ func (r *Registry) EditGrant(by *Principal, id string, edit Edit) (Grant, error)
 	defer r.changing.Unlock()
 	if c := r.byID[id]; c != nil && c.isGrant() && !c.expired() {
 		err := r.edit(c, edit, r.audited(by, "grant.edit", c))
-		return c.Grant, err
+		return c.describe(), err
 	}
 	return Grant{}, errNoSuchGrant
 }

@@ -23,7 +23,7 @@ const (
 	MCPToken Kind = "token"
 )
 
-// Principal is someone who can call tools. Only its scope and expiry change, when its credential is edited.
+// Principal is someone who can call tools. Only its scope, rates and expiry change, when its credential is edited.
 type Principal struct {
 	Kind Kind
 	ID   string
@@ -36,6 +36,7 @@ type Principal struct {
 	valid  context.Context
 	limits atomic.Pointer[limits]
 	edited signal.Signal
+	meter  meter
 
 	mu     sync.Mutex
 	checks map[*func()]struct{}
@@ -44,6 +45,7 @@ type Principal struct {
 // limits are replaced whole by an edit.
 type limits struct {
 	scope   authz.Scope
+	rates   []authz.Rate
 	expires time.Time
 }
 
@@ -62,9 +64,10 @@ func newTokenPrincipal(token Token, resource string) (_ *Principal, revoke conte
 	return p, revoke
 }
 
-// apply gives the principal a token's scope and expiry. When it returns, all work that they do not allow is cancelled.
+// apply gives the principal a token's limits. When it returns, all work that they do not allow is cancelled.
 func (p *Principal) apply(token Token) {
-	next := &limits{token.Scope(), token.ExpiresAt}
+	rates, _ := authz.ParseRates(token.Rates) // checked when they were set
+	next := &limits{token.Scope(), rates, token.ExpiresAt}
 	next.scope.NamesAsOf = token.ToolsSetAt
 	next.scope.OneServer = isOneServer(p.Resource)
 	p.mu.Lock()

@@ -33,8 +33,9 @@ func (r *record) stored() (key string, value any) {
 	}
 	return tokenKeyPrefix + r.ID, struct {
 		Token
-		Hash Hash `json:"hash"`
-	}{r.Token, r.Hash}
+		Hash  Hash  `json:"hash"`
+		Usage usage `json:"usage,omitempty"`
+	}{r.Token, r.Hash, r.Usage}
 }
 
 // hashes returns those of the secrets that lead to the record.
@@ -58,7 +59,15 @@ func newCredential(stored record) *credential {
 	c := &credential{record: stored}
 	c.principal, c.revoke = newTokenPrincipal(stored.Token, stored.Resource)
 	c.used.Store(stored.LastUsed.Unix())
+	c.principal.meter.usage = stored.Usage
 	return c
+}
+
+// write stores a record of the credential's, with the calls that its rate limits have counted.
+func (c *credential) write(tx store.Tx, next record) error {
+	next.Usage = c.principal.meter.snapshot(time.Now())
+	key, value := next.stored()
+	return store.SetJSON(tx, key, value)
 }
 
 func (c *credential) usedAt() time.Time { return time.Unix(c.used.Load(), 0).UTC() }
@@ -134,8 +143,7 @@ func (r *Registry) index(c *credential, next *record) {
 // save stores a credential's next record, and then puts it in force. It needs r.changing.
 func (r *Registry) save(c *credential, next record, update store.Updater) error {
 	next.LastUsed = c.usedAt()
-	key, value := next.stored()
-	if err := update(func(tx store.Tx) error { return store.SetJSON(tx, key, value) }); err != nil {
+	if err := update(func(tx store.Tx) error { return c.write(tx, next) }); err != nil {
 		return err
 	}
 	r.index(c, &next)
@@ -265,6 +273,8 @@ type Token struct {
 	ExpiresAt time.Time `json:"expires_at,omitzero"`
 	// ToolsSetAt is when Tools was written. Its patterns mean the names that tools had then.
 	ToolsSetAt time.Time `json:"tools_set_at,omitzero"`
+	// RateUse has an entry for each of Rates, in a list and after an edit. It is not stored.
+	RateUse []RateUse `json:"rate_use,omitempty"`
 }
 
 // stampTools must follow each change of Tools.
@@ -282,7 +292,7 @@ func (r *Registry) Tokens() []Token {
 	tokens := []Token{}
 	for _, c := range r.byID {
 		if !c.isGrant() {
-			tokens = append(tokens, c.Token)
+			tokens = append(tokens, c.describe().Token)
 		}
 	}
 	byName := func(a, b Token) int { return cmp.Compare(strings.ToLower(a.Name), strings.ToLower(b.Name)) }
@@ -333,7 +343,7 @@ func (r *Registry) EditToken(by *Principal, idOrName string, edit Edit) (Token, 
 	defer r.changing.Unlock()
 	if c := r.findToken(idOrName); c != nil {
 		err := r.edit(c, edit, r.audited(by, "token.edit", c))
-		return c.Token, err
+		return c.describe().Token, err
 	}
 	return Token{}, errNoToken
 }

@@ -2,6 +2,7 @@
 package authz
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 	"time"
@@ -38,6 +39,8 @@ type ScopeSpec struct {
 	Permissions []string `json:"permissions,omitempty"`
 	// List is the tool list that it gets on /mcp: FullList, which is the default, or CompactList. It allows nothing.
 	List string `json:"list,omitempty"`
+	// Rates holds rate limits, such as 60/m. They are no part of the Scope, so a change of them takes nothing away.
+	Rates []string `json:"rates,omitempty"`
 }
 
 // The tool lists of /mcp.
@@ -59,7 +62,7 @@ func parsePattern(text string) (pattern string, excludes bool) {
 	return strings.TrimSpace(pattern), excludes
 }
 
-// Check refuses a pattern that is malformed, and an unknown list.
+// Check refuses a pattern or a rate that is malformed, and an unknown list.
 func (s ScopeSpec) Check() error {
 	for _, text := range s.Tools {
 		pattern, _ := parsePattern(text)
@@ -68,7 +71,8 @@ func (s ScopeSpec) Check() error {
 				"%q is not a tool name, a pattern such as read_*, or an exclusion such as !wipe.", text)
 		}
 	}
-	return CheckList(s.List)
+	_, err := ParseRates(s.Rates)
+	return cmp.Or(err, CheckList(s.List))
 }
 
 // Scope returns what the spec allows.

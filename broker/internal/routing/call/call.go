@@ -55,6 +55,7 @@ type Pipeline struct {
 	unchangedLinks unchangedLinks
 	builtins       map[string]Builtin
 	questions      openQuestions
+	dueAnswers     dueAnswers
 	started        time.Time
 }
 
@@ -63,6 +64,7 @@ func New(opts Options) *Pipeline {
 	p := &Pipeline{Options: opts, Directory: directory.New(opts.Fleet, opts.Log), builtins: map[string]Builtin{}}
 	p.started = time.Now()
 	p.questions.ctx, p.questions.stop = context.WithCancel(opts.Log.WithContext(context.Background()))
+	p.dueAnswers.byCaller = map[string][]dueAnswer{}
 	p.questions.expiries = map[questioner]*time.Timer{}
 	return p
 }

@@ -157,6 +157,7 @@ func (p *Pipeline) callNode(c *state, first wire.Call) (mcp.Object, error) {
 			if requestState != nil {
 				result.Set("requestState", p.sealState(server, first, requestState))
 			}
+			p.expectAnswer(c, result.Get("requestState"))
 			return result, nil
 		}
 		responses := c.askClient(server, requestState, questions)

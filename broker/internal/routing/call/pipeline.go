@@ -29,8 +29,9 @@ type stage func(*Pipeline, *state) error
 var stages = []stage{
 	(*Pipeline).resolve,
 	(*Pipeline).authorize,
-	(*Pipeline).track,
 	(*Pipeline).limit,
+	(*Pipeline).track,
+	(*Pipeline).reserve,
 	(*Pipeline).readArguments,
 	(*Pipeline).approve,
 	(*Pipeline).dispatch,
@@ -62,7 +63,7 @@ type state struct {
 	// parent is set for a call that a copy makes.
 	parent *state
 
-	// Set by resolve, except that shared args are set by limit, and a runtime request's node by authorize.
+	// Set by resolve, except that shared args are set by reserve, and a runtime request's node by authorize.
 	// node and tool are nil unless the target is on a node.
 	args   mcp.Object
 	target target
@@ -70,7 +71,8 @@ type state struct {
 	tool   *catalog.Tool
 
 	permit     Permit             // set by authorize
-	argsMemory memory.Reservation // set by limit
+	argsMemory memory.Reservation // set by reserve
+	answers    int                // set by limit: the rounds of questions that were answered free of charge
 	result     mcp.Object         // set by dispatch
 }
 
@@ -103,7 +105,7 @@ func (p *Pipeline) run(c *state, began time.Time) (mcp.Object, error) {
 
 // resolve reads the arguments and picks the target. Whether that exists is for authorize to say.
 func (p *Pipeline) resolve(c *state) (err error) {
-	if !c.SharesArguments { // limit reads those, once it has the memory
+	if !c.SharesArguments { // reserve reads those, once it has the memory
 		if c.args, err = parseArguments(lenient.Arguments(c.Arguments, p.MaxDepth)); err != nil {
 			return err
 		}
@@ -146,9 +148,9 @@ func (p *Pipeline) authorize(c *state) error {
 	return context.Cause(c.ctx)
 }
 
-// limit waits for the memory that the call's copy of its arguments needs, and then parses them. A handler has reserved
+// reserve waits for the memory that the call's copy of its arguments needs, and then parses them. A handler reserves
 // that memory with the request's body, but the calls of one fleet_call share a body.
-func (p *Pipeline) limit(c *state) (err error) {
+func (p *Pipeline) reserve(c *state) (err error) {
 	if !c.SharesArguments {
 		return nil
 	}

@@ -62,6 +62,16 @@ func NewRow(target Target, failure *fault.Error) *Row {
 	return r
 }
 
+// Runnable counts those of the rows for FanOut that have no failure.
+func Runnable(rows []*Row) (count int) {
+	for _, r := range rows {
+		if !r.ended {
+			count++
+		}
+	}
+	return count
+}
+
 // Job returns the row's job.
 func (r *Row) Job() *Job { return r.job }
 

@@ -119,6 +119,9 @@ type ScopeChange struct {
 	Approve  *bool    `json:"approve,omitempty"`
 	// List is "full" or "compact".
 	List string `json:"list,omitempty"`
+	// Rates replaces the rate limits. The calls that they have counted stay counted.
+	Rates   []string `json:"rates,omitzero"`
+	NoRates bool     `json:"no_rates,omitempty"`
 	// Permissions adds to those that it has. Without takes some away, and wins.
 	Permissions  []string  `json:"permissions,omitempty"`
 	Without      []string  `json:"without,omitempty"`
@@ -136,10 +139,14 @@ func (c ScopeChange) check() error {
 	case isEmptyList(c.Nodes) || isEmptyList(c.Tools):
 		return fault.New(fault.InvalidArgument,
 			`"nodes" or "tools" is an empty list. Name some, or set "all_nodes" or "all_tools" to allow all.`)
-	case c.AllNodes && c.Nodes != nil, c.AllTools && c.Tools != nil, c.NeverExpires && !c.ExpiresAt.IsZero():
-		return fault.New(fault.InvalidArgument, "The request both sets and lifts the limit on nodes, tools or time.")
+	case isEmptyList(c.Rates):
+		return fault.New(fault.InvalidArgument, `"rates" is an empty list. Name some, or set "no_rates" to lift all.`)
+	case c.AllNodes && c.Nodes != nil, c.AllTools && c.Tools != nil, c.NoRates && c.Rates != nil,
+		c.NeverExpires && !c.ExpiresAt.IsZero():
+		return fault.New(fault.InvalidArgument,
+			"The request both sets and lifts the limit on nodes, tools, rates or time.")
 	}
-	return authz.ScopeSpec{Tools: c.Tools, List: c.List}.Check()
+	return authz.ScopeSpec{Tools: c.Tools, List: c.List, Rates: c.Rates}.Check()
 }
 
 func (s *Session) newEdit(change ScopeChange) (authn.Edit, error) {
@@ -156,6 +163,9 @@ func (s *Session) newEdit(change ScopeChange) (authn.Edit, error) {
 		}
 		if change.AllTools || len(change.Tools) > 0 {
 			scope.Tools = change.Tools
+		}
+		if change.NoRates || len(change.Rates) > 0 {
+			scope.Rates = change.Rates
 		}
 		if change.ReadOnly != nil {
 			scope.ReadOnly = *change.ReadOnly

@@ -76,6 +76,10 @@ func (b builtins) call(ctx context.Context, tools toolset.Set, request call.Requ
 func (b builtins) runRows(
 	ctx context.Context, tools toolset.Set, request call.Request, rows []*job.Row, wait time.Duration, each job.Call,
 ) (mcp.Raw, error) {
+	// All rows count now, so that a rate limit never leaves a part of the fleet done, and a restart counts none again.
+	if err := tools.Caller.Charge(max(job.Runnable(rows), 1)); err != nil {
+		return nil, err
+	}
 	j := request.Job
 	if err := j.FanOut(ctx, each, rows, wait); err != nil {
 		return nil, err

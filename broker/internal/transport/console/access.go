@@ -197,7 +197,9 @@ func (r *request) choiceName() string {
 // keepChoice lets the page show the choice again after a sign-in, a reload or the Back button.
 func keepChoice(r *request) {
 	fields := url.Values{}
-	for _, name := range []string{"level", "reach", "node", "more_nodes", "permission", "tools", "list", "life"} {
+	for _, name := range []string{
+		"level", "reach", "node", "more_nodes", "permission", "tools", "list", "rates", "life",
+	} {
 		fields[name] = r.PostForm[name]
 	}
 	kept := fields.Encode()

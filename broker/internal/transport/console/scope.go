@@ -35,15 +35,15 @@ const (
 
 // scopeForm is the state of the part "scope". It is both shown and granted, so the two cannot differ.
 type scopeForm struct {
-	Level, MoreNodes, Tools, Life string
-	SomeNodes, Compact            bool
-	Nodes, Permissions            []string
+	Level, MoreNodes, Tools, Rates, Life string
+	SomeNodes, Compact                   bool
+	Nodes, Permissions                   []string
 }
 
 // readScopeForm takes the narrower reading where the fields contradict each other.
 func readScopeForm(fields url.Values) scopeForm {
 	form := scopeForm{
-		Level: fields.Get("level"), Tools: fields.Get("tools"), Life: fields.Get("life"),
+		Level: fields.Get("level"), Tools: fields.Get("tools"), Rates: fields.Get("rates"), Life: fields.Get("life"),
 		Nodes: fields["node"], MoreNodes: strings.TrimSpace(fields.Get("more_nodes")),
 		Permissions: without(fields["permission"], []string{""}), Compact: fields.Get("list") == authz.CompactList,
 	}
@@ -59,6 +59,7 @@ func scopeFormOf(spec authz.ScopeSpec) scopeForm {
 	form := scopeForm{
 		Level: levelFull, Tools: strings.Join(spec.Tools, ", "), Compact: spec.List == authz.CompactList,
 		SomeNodes: len(spec.Nodes) > 0, Nodes: spec.Nodes, Permissions: spec.Permissions,
+		Rates: strings.Join(spec.Rates, ", "),
 	}
 	if spec.ReadOnly {
 		form.Level = levelRead
@@ -78,6 +79,7 @@ func (f scopeForm) spec() (authz.ScopeSpec, error) {
 	spec := authz.ScopeSpec{
 		Nodes: slices.Concat(f.Nodes, splitList(f.MoreNodes, ",")), Tools: splitList(f.Tools, ", \t\r\n"),
 		ReadOnly: f.Level == levelRead, Approve: f.Level == levelApprove, Permissions: f.Permissions,
+		Rates: splitList(f.Rates, ", \t"),
 	}
 	if f.Compact {
 		spec.List = authz.CompactList
@@ -177,6 +179,10 @@ func (f scopeForm) changeFrom(was scopeForm) (change admin.ScopeChange, err erro
 	if !slices.Equal(now.Tools, before.Tools) {
 		change.Tools = now.Tools
 		change.AllTools = len(now.Tools) == 0
+	}
+	if !slices.Equal(now.Rates, before.Rates) {
+		change.Rates = now.Rates
+		change.NoRates = len(now.Rates) == 0
 	}
 	if f.Level != was.Level {
 		change.ReadOnly, change.Approve = &now.ReadOnly, &now.Approve
