@@ -1,0 +1,1 @@
+"""The plugin contract, as scripts/generate-proto writes it."""
