@@ -43,7 +43,7 @@ linters:
         path: '(_test\.go|^scripts/|^broker/internal/testbed/)'
       # A struct tag cannot be wrapped.
       - linters: [lll]
-        source: 'jsonschema:"'
+        source: '(jsonschema|help):"'
 issues:
   max-issues-per-linter: 0
   max-same-issues: 0

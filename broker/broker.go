@@ -199,7 +199,8 @@ func (b *Broker) wireCalls() (err error) {
 		DataDir: c.DataDir, PublicURL: b.URL(), Store: b.store, Credentials: b.credentials, Fleet: b.fleet,
 		Calls: b.calls, Audit: b.audit, Events: b.events, Log: c.Log,
 		Bundled: c.Bundled, ReservedTools: toolset.BuiltinNames(), ReservedPaths: reservedPaths(),
-		Quota: c.Limits.PluginBytes, Timeout: c.Timing.PluginTimeout, Requests: b.requests,
+		ReservedCommands: c.ReservedCommands,
+		Quota:            c.Limits.PluginBytes, Timeout: c.Timing.PluginTimeout, Requests: b.requests,
 		MaxResult: c.Limits.ResultBytes, OwnCA: b.edge.OwnCA,
 		BackUp: func(outdated string) error { return backUpFirst(b.backupSource(), store.Format(), outdated, c.Log) },
 		ServeMCP: func(w http.ResponseWriter, r *http.Request, caller *authn.Principal, endpoint string) {
@@ -251,7 +252,7 @@ func (b *Broker) wireManagement() (err error) {
 	}
 	b.api = &api.API{
 		Admin: management, Calls: b.calls, Fleet: b.fleet, BrokerID: b.id(), Log: c.Log, Limits: b.requests,
-		OpenAPI: func() []byte { return OpenAPI(c.BundledOperations) },
+		OpenAPI: func() []byte { return api.Describe(b.plugins.OpenAPI()) },
 	}
 	b.console = console.New(console.Options{
 		Admin: management, Calls: b.calls, Owner: b.owner, OAuth: b.oauth, Edge: b.edge, Trend: calls,

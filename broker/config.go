@@ -11,7 +11,6 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 	"github.com/nexusd/nexusd/broker/internal/transport/oauth"
 	"github.com/nexusd/nexusd/internal/diag"
@@ -45,8 +44,8 @@ type Config struct {
 	// not logged.
 	ShowSetUpLink   func(SetUpLink)
 	ClientDocuments ClientDocuments
-	// BundledOperations describes the bundled plugins' routes.
-	BundledOperations api.Routes
+	// ReservedCommands are the commands of the program itself, which no plugin may have.
+	ReservedCommands []string
 	// Bundled are the plugins that come with the program.
 	Bundled []Bundled
 	// HoldChangedTools withholds a tool whose definition has changed, until the owner accepts it.

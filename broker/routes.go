@@ -150,6 +150,3 @@ func (b *Broker) registerMetrics(mux *web.Mux, authenticate func(*http.Request) 
 		b.metrics.ServeHTTP(w, r)
 	})
 }
-
-// OpenAPI describes the broker's own routes under /v1, and those of plugins.
-func OpenAPI(plugins api.Routes) []byte { return api.Describe(plugins) }

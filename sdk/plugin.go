@@ -21,6 +21,7 @@ import (
 	"strings"
 	"sync/atomic"
 
+	"github.com/nexusd/nexusd/internal/openapi"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
@@ -53,6 +54,8 @@ type Plugin struct {
 	configure func([]byte) error
 
 	eventHandlers []eventHandler
+	commands      map[string]*command
+	operations    []openapi.Operation
 }
 
 // Uses declares what a plugin calls.
@@ -73,6 +76,9 @@ func New(name string) *Plugin {
 		guards: map[string]Guard{},
 	}
 }
+
+// Name returns the name that New was given.
+func (p *Plugin) Name() string { return p.manifest.GetName() }
 
 // AddPermission declares a permission. The owner grants it to a token as PLUGIN.NAME.
 func (p *Plugin) AddPermission(name, description string) {

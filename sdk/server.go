@@ -18,6 +18,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/openapi"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
@@ -79,6 +80,7 @@ func (p *Plugin) Manifest() *pb.Manifest {
 	manifest := proto.CloneOf(p.manifest)
 	manifest.Version = p.Version
 	manifest.Description = p.Description
+	manifest.OpenapiJson = openapi.Fragment(p.operations)
 	manifest.SharesContext = p.SharedContext != nil
 	manifest.StorageFormat = uint32(len(p.Migrations))
 	manifest.Uses = &pb.Uses{Tools: p.Uses.Tools, Plugins: p.Uses.Plugins, NodeRequests: p.Uses.NodeRequests}

@@ -8,7 +8,6 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
-	"regexp"
 	"runtime/debug"
 	"slices"
 	"strings"
@@ -19,6 +18,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/nexusd/nexusd/internal/home"
+	"github.com/nexusd/nexusd/internal/termtext"
 )
 
 // Version returns the one that the linker has set, or else that of the module which this program was built from.
@@ -35,6 +35,17 @@ func Version(linked string) string {
 // ErrReported ends a command with status 1 after it has printed the problem itself.
 var ErrReported = errors.New("already reported")
 
+// ExitError ends a command with a status of its own. Without a message, it has printed the problem itself.
+type ExitError struct {
+	Status  int
+	Message string
+}
+
+func (e *ExitError) Error() string { return e.Message }
+
+// NoVariable is the annotation of a flag that only the command line sets.
+const NoVariable = "no-variable"
+
 // OtherHome is the annotation of a command that acts for another account, and so expands ~ in dirFlag itself.
 const OtherHome = "other-home"
 
@@ -44,12 +55,7 @@ const OtherHome = "other-home"
 func Main(root *cobra.Command, envPrefix, dirFlag string) {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop)
-	root.SilenceUsage = true
-	root.SilenceErrors = true
 	root.Long += fmt.Sprintf("\n\nEvery flag is also a variable: --%s is %s.", dirFlag, variableFor(envPrefix, dirFlag))
-	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
-		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
-	})
 	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
 		if err := applyEnv(cmd.Flags(), envPrefix); err != nil {
 			return err
@@ -65,12 +71,29 @@ func Main(root *cobra.Command, envPrefix, dirFlag string) {
 		}
 		return dir.Value.Set(home.Expand(dir.Value.String()))
 	}
-	if err := root.ExecuteContext(ctx); err != nil {
-		if !errors.Is(err, ErrReported) {
-			fmt.Fprintf(os.Stderr, "%s: %v\n", root.Name(), err)
-		}
-		os.Exit(1)
+	if status := Execute(ctx, root); status != 0 {
+		os.Exit(status)
 	}
+}
+
+// Execute runs root, prints its error, and returns the exit status.
+func Execute(ctx context.Context, root *cobra.Command) int {
+	root.SilenceUsage = true
+	root.SilenceErrors = true
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
+	})
+	err := root.ExecuteContext(ctx)
+	if err == nil {
+		return 0
+	}
+	if !errors.Is(err, ErrReported) && err.Error() != "" {
+		fmt.Fprintf(root.ErrOrStderr(), "%s: %v\n", root.Name(), err)
+	}
+	if exit, ok := errors.AsType[*ExitError](err); ok {
+		return exit.Status
+	}
+	return 1
 }
 
 func variableFor(prefix, flag string) string {
@@ -83,7 +106,8 @@ func applyEnv(flags *pflag.FlagSet, prefix string) (err error) {
 		variable := variableFor(prefix, flag.Name)
 		// A variable from a file with CRLF line ends carries the CR.
 		text := strings.TrimSpace(os.Getenv(variable))
-		if text == "" || flag.Changed || flag.Name == "help" || flag.Name == "version" {
+		if text == "" || flag.Changed || flag.Name == "help" || flag.Name == "version" ||
+			flag.Annotations[NoVariable] != nil {
 			return
 		}
 		values := []string{text}
@@ -109,6 +133,17 @@ func Args(minArgs, maxArgs int) cobra.PositionalArgs {
 	}
 }
 
+// SecretArgs requires n arguments, of which the last names a secret and must not be NAME=VALUE.
+func SecretArgs(n int) cobra.PositionalArgs {
+	return func(cmd *cobra.Command, args []string) error {
+		if len(args) != n || strings.Contains(args[n-1], "=") {
+			const rule = "the value comes from standard input, never from the command line"
+			return fmt.Errorf("%s; usage: %s", rule, cmd.UseLine())
+		}
+		return nil
+	}
+}
+
 // Group is a command that only holds others, and fails on a misspelt one.
 func Group(use, short string, commands ...*cobra.Command) *cobra.Command {
 	cmd := &cobra.Command{
@@ -120,9 +155,6 @@ func Group(use, short string, commands ...*cobra.Command) *cobra.Command {
 }
 
 const completionTimeout = 2 * time.Second
-
-// PlainWord matches text that needs no shell quoting. Nothing else is offered, since nodes choose their own names.
-var PlainWord = regexp.MustCompile(`^[\pL\pN_][\pL\pN_.:@+-]*$`)
 
 // Names lists what can stand for a placeholder, after the arguments that come before it.
 type Names func(ctx context.Context, args []string) []string
@@ -168,9 +200,10 @@ type directive = cobra.ShellCompDirective
 func completer(placeholder string, source Names) cobra.CompletionFunc {
 	switch {
 	case source != nil:
-	case placeholder == "DIR" || placeholder == "FOLDER":
+	case placeholder == "DIR" || placeholder == "FOLDER" || strings.HasSuffix(placeholder, "_DIR"):
 		return cobra.FixedCompletions(nil, cobra.ShellCompDirectiveFilterDirs)
-	case slices.Contains([]string{"FILE", "SOURCE", "TARGET", "--", "COMMAND", "ARGS"}, placeholder):
+	case slices.Contains([]string{"FILE", "SOURCE", "TARGET", "--", "COMMAND", "ARGS"}, placeholder),
+		strings.HasSuffix(placeholder, "_FILE"):
 		return cobra.FixedCompletions(nil, cobra.ShellCompDirectiveDefault)
 	default:
 		return cobra.NoFileCompletions
@@ -179,7 +212,7 @@ func completer(placeholder string, source Names) cobra.CompletionFunc {
 		ctx, cancel := context.WithTimeout(cmd.Context(), completionTimeout)
 		defer cancel()
 		for _, name := range source(ctx, args) {
-			if strings.HasPrefix(name, typed) && PlainWord.MatchString(name) {
+			if strings.HasPrefix(name, typed) && termtext.PlainWord.MatchString(name) {
 				words = append(words, name)
 			}
 		}

@@ -10,13 +10,13 @@ import (
 	"os"
 	"strings"
 	"time"
-	"unicode"
 
 	"github.com/mattn/go-isatty"
 	"github.com/rs/zerolog"
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/internal/diag"
+	"github.com/nexusd/nexusd/internal/termtext"
 )
 
 // AddJSONFlag gives cmd and its subcommands --json, which Print obeys.
@@ -42,26 +42,11 @@ func Print(cmd *cobra.Command, value any, printText func(w io.Writer)) error {
 	return encoder.Encode(value)
 }
 
-// Printable keeps text from another machine from sending control codes to the terminal.
-func Printable(text string) string {
-	return strings.Map(func(r rune) rune {
-		if unicode.IsControl(r) && r != '\n' && r != '\t' && r != '\r' {
-			return unicode.ReplacementChar
-		}
-		return r
-	}, text)
-}
+// Printable is termtext.Printable.
+func Printable(text string) string { return termtext.Printable(text) }
 
-// OneLine is Printable for text that must also keep to its line, and must not reverse the rest of that line.
-func OneLine(text string) string {
-	text = strings.Map(func(r rune) rune {
-		if unicode.Is(unicode.Bidi_Control, r) {
-			return -1
-		}
-		return r
-	}, Printable(text))
-	return strings.Join(strings.Fields(text), " ")
-}
+// OneLine is termtext.OneLine.
+func OneLine(text string) string { return termtext.OneLine(text) }
 
 // LogLevels completes --log-level.
 var LogLevels = OneOf("debug", "info", "warn", "error")

@@ -16,6 +16,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/openapi"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
@@ -64,6 +65,7 @@ func Declare(manifest *pb.Manifest) (*Declaration, error) {
 	err := d.checkNames()
 	if err == nil {
 		err = errors.Join(d.checkPermissions(), d.checkRoutes(), d.checkTools(), d.checkSettings(), d.checkEvents(),
+			CheckCommands(d.GetCommands()), d.checkOpenAPI(),
 			d.checkGuards())
 	}
 	if err != nil {
@@ -277,4 +279,21 @@ func (d *Declaration) usesTool(name string) bool {
 		matched, _ := path.Match(pattern, name) // checked by Declare
 		return matched
 	})
+}
+
+// checkOpenAPI keeps a plugin from describing another's routes. It comes after checkRoutes.
+func (d *Declaration) checkOpenAPI() error {
+	if len(d.GetOpenapiJson()) == 0 {
+		return nil
+	}
+	paths, err := openapi.PathsOf(d.GetOpenapiJson())
+	if err != nil {
+		return fmt.Errorf("its OpenAPI description: %w", err)
+	}
+	for _, path := range paths {
+		if !slices.Contains(d.Prefixes, RoutePrefix(path)) {
+			return fmt.Errorf("its OpenAPI description has the path %.100q, which is not among its routes", path)
+		}
+	}
+	return nil
 }

@@ -50,9 +50,6 @@ type (
 	History = stage3.History
 )
 
-// RunFailed is the outcome of a Run that met an error.
-const RunFailed = stage3.Failed
-
 // Listing has records without their evidence and operations.
 type Listing struct {
 	Records []Record `json:"records"`
@@ -68,21 +65,40 @@ func New() *sdk.Plugin {
 	limiters := &nodeLimiters{}
 	p.Handle(callbackRoute+"query", callback(limiters, lifecycle.Find), sdk.AgentDockNodes, sdk.Owner)
 	p.Handle(callbackRoute+"transition", callback(limiters, lifecycle.Transition), sdk.AgentDockNodes, sdk.Owner)
-	p.Handle("POST "+QueryPath, sdk.JSON(list), sdk.Owner)
-	p.Handle("GET "+RecordPath+"{id}", byID(lifecycle.Get), sdk.Owner)
-	p.Handle("DELETE "+RecordPath+"{id}", byID(remove), sdk.Owner)
-	p.Handle("POST "+ImportPath, sdk.JSON(lifecycle.Import), sdk.Owner)
 
 	job := stage3.NewJob()
 	p.Run = job.Serve
 	settings := sdk.AddSettings(p, stage3.Defaults)
 	settings.Apply = job.Configure
 	settings.WarnWith(stage3.WarnAboutKey)
-	p.Handle("POST "+TestPath, sdk.JSON(job.Test), sdk.Owner)
-	p.Handle("POST "+RunsPath, sdk.JSON(job.RunNow), sdk.Owner)
-	p.Handle("GET "+RunsPath, sdk.JSON(job.History), sdk.Owner)
+	addRoutes(p, job)
+	addCommands(p, job)
 	addPages(p, job)
 	return p
+}
+
+func addRoutes(p *sdk.Plugin, job *stage3.Job) {
+	sdk.AddOperation[Query, Listing](p, sdk.Operation{
+		Pattern: "POST " + QueryPath, ID: "queryLessons", Summary: "List the records that match",
+	}, sdk.JSON(list))
+	sdk.AddOperation[sdk.None, Record](p, sdk.Operation{
+		Pattern: "GET " + RecordPath + "{id}", ID: "getLesson", Summary: "Show a record, with its evidence",
+	}, byID(lifecycle.Get))
+	sdk.AddOperation[sdk.None, map[string]string](p, sdk.Operation{
+		Pattern: "DELETE " + RecordPath + "{id}", ID: "removeLesson", Summary: "Remove a record",
+	}, byID(remove))
+	sdk.AddOperation[ImportRequest, Imported](p, sdk.Operation{
+		Pattern: "POST " + ImportPath, ID: "importLesson", Summary: "Import one record", Required: []string{"record"},
+	}, sdk.JSON(lifecycle.Import))
+	sdk.AddOperation[sdk.None, TestResult](p, sdk.Operation{
+		Pattern: "POST " + TestPath, ID: "testEvolutionModel", Summary: "Make one tiny call to the model",
+	}, sdk.JSON(job.Test))
+	sdk.AddOperation[sdk.None, Run](p, sdk.Operation{
+		Pattern: "POST " + RunsPath, ID: "runEvolution", Summary: "Run Stage 3 now",
+	}, sdk.JSON(job.RunNow))
+	sdk.AddOperation[sdk.None, History](p, sdk.Operation{
+		Pattern: "GET " + RunsPath, ID: "listEvolutionRuns", Summary: "Show the schedule and the latest runs",
+	}, sdk.JSON(job.History))
 }
 
 func list(ctx context.Context, q Query) (Listing, error) {

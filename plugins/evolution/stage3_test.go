@@ -11,6 +11,7 @@ import (
 	"time"
 	"unicode"
 
+	"github.com/nexusd/nexusd/plugins/evolution/internal/stage3"
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/sdktest"
 )
@@ -196,7 +197,7 @@ func TestTheDefaultsSuitStrictServersAndACutInputFails(t *testing.T) {
 
 		c.configure(map[string]any{"context_tokens": 32_000})
 		run = c.run()
-		contains(t, run.Outcome+run.Message, RunFailed, "cut the input: it read 4096 tokens")
+		contains(t, run.Outcome+run.Message, stage3.Failed, "cut the input: it read 4096 tokens")
 		equal(t, "proposals from a cut input", len(proposals), 0)
 	}
 }
@@ -222,7 +223,7 @@ func TestAFailingEndpointIsExplained(t *testing.T) {
 			fmt.Fprint(w, reply.body)
 		})
 		run := c.run()
-		contains(t, run.Outcome+run.Message, RunFailed, want)
+		contains(t, run.Outcome+run.Message, stage3.Failed, want)
 		contains(t, ask[TestResult](c, "POST", TestPath, nil).Message, want)
 	}
 }

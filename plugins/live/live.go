@@ -40,12 +40,6 @@ type (
 	VaultChange = chat.VaultChange
 )
 
-// The states of a key that an agent has asked for, and cannot use yet.
-const (
-	KeyMissing  = chat.Missing
-	KeyWithheld = chat.Withheld
-)
-
 // Invitation is an agent with its key and connect prompt, which are shown only this once.
 type Invitation struct {
 	chat.Enrolment
@@ -65,6 +59,7 @@ func newPlugin(now func() time.Time) *sdk.Plugin {
 	h.addOwnerRoutes(p)
 	h.addAgentRoutes(p)
 	h.addTools(p)
+	h.addCommands(p)
 	h.addPages(p)
 	return p
 }
@@ -91,82 +86,6 @@ func (enrol enroller) invite(ctx context.Context, agent string) (Invitation, err
 		"Key": made.Key, "URL": sdk.PublicURL(ctx), "CA": sdk.OwnCA(ctx), "Marker": chat.Marker("NAME"),
 	})
 	return Invitation{made, text.String()}, err
-}
-
-// The paths of the owner's routes.
-const (
-	AgentsPath   = "/v1/agents"
-	VaultPath    = "/v1/vault"
-	ThreadsPath  = "/v1/chat/threads"
-	MessagesPath = "/v1/chat/messages"
-	ChangesPath  = "/v1/chat/changes"
-)
-
-func (h handlers) addOwnerRoutes(p *sdk.Plugin) {
-	handle := func(pattern string, handler http.Handler) { p.Handle(pattern, handler, sdk.Owner) }
-
-	handle("GET "+AgentsPath, route(func(r *http.Request, _ none) (any, error) {
-		agents, err := h.chat.Agents(r.Context())
-		return map[string]any{"agents": agents}, err
-	}))
-	handle("POST "+AgentsPath, route(func(r *http.Request, in struct{ Name string }) (any, error) {
-		return enroller(h.chat.CreateAgent).invite(r.Context(), in.Name)
-	}))
-	handle("POST "+AgentsPath+"/{agent}/key", byPathValue("agent", enroller(h.chat.Rekey).invite))
-	handle("DELETE "+AgentsPath+"/{agent}", byPathValue("agent", h.chat.Revoke))
-
-	handle("GET "+VaultPath, route(func(r *http.Request, _ none) (any, error) {
-		entries, err := h.chat.Vault(r.Context())
-		return map[string]any{"entries": entries}, err
-	}))
-	handle("PUT "+VaultPath+"/{name...}", route(func(r *http.Request, in VaultChange) (any, error) {
-		return h.chat.SetSecret(r.Context(), r.PathValue("name"), in)
-	}))
-	handle("DELETE "+VaultPath+"/{name...}", byPathValue("name", h.chat.RemoveSecret))
-
-	handle("GET "+ThreadsPath, route(func(r *http.Request, _ none) (any, error) {
-		threads, err := h.chat.Threads(r.Context(), chat.Owner())
-		return map[string]any{"threads": threads}, err
-	}))
-	handle("POST "+ThreadsPath, route(func(r *http.Request, in NewGroup) (any, error) {
-		return h.chat.CreateGroup(r.Context(), in.Name, in.Agents)
-	}))
-	handle("GET "+ThreadsPath+"/{thread}", byPathValue("thread", h.chat.Thread))
-	handle("DELETE "+ThreadsPath+"/{thread}", byPathValue("thread", h.chat.DeleteThread))
-	handle("GET "+ThreadsPath+"/{thread}/messages", route(h.history))
-	handle("POST "+ThreadsPath+"/{thread}/read", route(func(r *http.Request, in struct{ Through uint64 }) (any, error) {
-		return h.chat.MarkRead(r.Context(), r.PathValue("thread"), in.Through)
-	}))
-	handle("POST "+MessagesPath, route(func(r *http.Request, in Draft) (any, error) {
-		return h.chat.Send(r.Context(), chat.Owner(), in)
-	}))
-	handle("GET "+ChangesPath, route(h.changes))
-}
-
-// NewGroup asks for a group.
-type NewGroup struct {
-	Name   string   `json:"name"`
-	Agents []string `json:"agents"`
-}
-
-func (h handlers) history(r *http.Request, _ none) (any, error) {
-	before, errBefore := queryNumber(r, "before")
-	after, errAfter := queryNumber(r, "after")
-	limit, errLimit := queryNumber(r, "limit")
-	if err := cmp.Or(errBefore, errAfter, errLimit); err != nil {
-		return nil, err
-	}
-	return h.chat.History(r.Context(), chat.Owner(), r.PathValue("thread"),
-		chat.Span{Before: orZero(before), After: after, Limit: int(orZero(limit))})
-}
-
-func (h handlers) changes(r *http.Request, _ none) (any, error) {
-	wait, err := queryWait(r)
-	if err != nil {
-		return nil, err
-	}
-	version, err := h.chat.AwaitChange(r.Context(), r.URL.Query().Get("version"), wait)
-	return map[string]string{"version": version}, err
 }
 
 func (h handlers) addAgentRoutes(p *sdk.Plugin) {
@@ -232,7 +151,7 @@ func (h handlers) pull(w http.ResponseWriter, r *http.Request) {
 const defaultWait = 25 * time.Second
 
 // none is the body of a route that takes none.
-type none struct{}
+type none = sdk.None
 
 // route is sdk.JSON for a handler that needs the request. It refuses an unknown
 // field, since a misspelt "agents" would lend a key to all of them.
@@ -249,11 +168,6 @@ func route[In any](handler func(*http.Request, In) (any, error)) http.Handler {
 			return handler(r, in)
 		}).ServeHTTP(w, r)
 	})
-}
-
-// byPathValue is a route whose only input is one wildcard of its pattern.
-func byPathValue[Out any](name string, handler func(context.Context, string) (Out, error)) http.Handler {
-	return route(func(r *http.Request, _ none) (any, error) { return handler(r.Context(), r.PathValue(name)) })
 }
 
 // queryNumber returns nil for a parameter that is missing or empty.

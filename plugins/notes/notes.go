@@ -7,6 +7,7 @@ package notes
 
 import (
 	"context"
+	"io"
 	"net/http"
 	"strings"
 
@@ -60,11 +61,26 @@ func pluginOf(v *vault) *sdk.Plugin {
 	p.Run = v.watchKey
 	addCallbacks(p, v)
 	addTool(p, v)
-	p.Handle("POST /v1/notes/identity", sdk.JSON(v.revealIdentity), sdk.Owner)
-	p.Handle("POST /v1/notes/import", sdk.JSON(v.importNote), sdk.Owner)
-	p.Handle("POST /v1/notes/export", http.HandlerFunc(v.serveExport), sdk.Owner)
+	addRoutes(p, v)
+	addCommands(p, v)
 	addPages(p, v)
 	return p
+}
+
+// ImportPath takes the owner's POST of an ImportRequest.
+const ImportPath = "/v1/notes/import"
+
+func addRoutes(p *sdk.Plugin, v *vault) {
+	sdk.AddOperation[sdk.None, Identity](p, sdk.Operation{
+		Pattern: "POST /v1/notes/identity", ID: "revealNotesIdentity", Summary: "Reveal the notes' own age key",
+	}, sdk.JSON(v.revealIdentity))
+	sdk.AddOperation[ImportRequest, ImportAnswer](p, sdk.Operation{
+		Pattern: "POST " + ImportPath, ID: "importNote", Summary: "Import one note",
+		Required: []string{"path", "content"},
+	}, sdk.JSON(v.importNote))
+	sdk.AddOperation[ExportRequest, io.Reader](p, sdk.Operation{
+		Pattern: "POST /v1/notes/export", ID: "exportNotes", Summary: "Export all notes, encrypted",
+	}, http.HandlerFunc(v.serveExport))
 }
 
 const toolDescription = "Encrypted private notes, only for passwords, keys and other secrets, or on request. " +

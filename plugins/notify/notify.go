@@ -28,13 +28,28 @@ func newPlugin(t timing) *sdk.Plugin {
 	p.Run = s.run
 	p.OnEvent("*", s.onEvent)
 
-	list := func(ctx context.Context, _ struct{}) (ReceiverList, error) { return s.list(ctx) }
-	p.Handle("GET "+ReceiversPath, sdk.JSON(list), sdk.Owner)
-	p.Handle("POST "+ReceiversPath, sdk.JSON(s.add), sdk.Owner)
-	p.Handle("DELETE "+ReceiversPath+"/{receiver}", forReceiver(s.remove), sdk.Owner)
-	p.Handle("POST "+ReceiversPath+"/{receiver}/test", forReceiver(s.test), sdk.Owner)
+	s.addRoutes(p)
+	s.addCommands(p)
 	s.addPage(p)
 	return p
+}
+
+func (s *service) addRoutes(p *sdk.Plugin) {
+	sdk.AddOperation[sdk.None, ReceiverList](p, sdk.Operation{
+		Pattern: "GET " + ReceiversPath, ID: "listReceivers",
+		Summary: "List the receivers, without their URLs, and the types of event",
+	}, sdk.JSON(func(ctx context.Context, _ sdk.None) (ReceiverList, error) { return s.list(ctx) }))
+	sdk.AddOperation[NewReceiver, AddedReceiver](p, sdk.Operation{
+		Pattern: "POST " + ReceiversPath, ID: "addReceiver",
+		Summary: "Add a receiver; a webhook's secret is shown only now", Required: []string{"name"},
+	}, sdk.JSON(s.add))
+	sdk.AddOperation[sdk.None, Receiver](p, sdk.Operation{
+		Pattern: "DELETE " + ReceiversPath + "/{receiver}", ID: "removeReceiver",
+		Summary: "Delete a receiver, by name or id",
+	}, forReceiver(s.remove))
+	sdk.AddOperation[sdk.None, TestResult](p, sdk.Operation{
+		Pattern: "POST " + ReceiversPath + "/{receiver}/test", ID: "testReceiver", Summary: "Send a test notice",
+	}, forReceiver(s.test))
 }
 
 func forReceiver[Out any](handle func(ctx context.Context, idOrName string) (Out, error)) http.Handler {

@@ -8,10 +8,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"net/http"
-	"os"
 	"path"
-	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -20,25 +17,15 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-// Folder moves documents between a folder on this machine and a broker. It is the commands' end of the owner's routes.
+// Folder is one whose documents are imported.
 type Folder struct {
-	Dir string
-	// Do makes one request with a JSON body and answer.
-	Do func(ctx context.Context, method, path string, body, answer any) error
+	Files fs.FS
+	// Path is its absolute path, without links, which tells it from other folders.
+	Path string
+	// Send imports one batch.
+	Send func(context.Context, Batch) (ImportAnswer, error)
 	// Progress is told how many files are done.
 	Progress func(done, total int)
-}
-
-// open returns the folder under its canonical path, which is its Name.
-func (f Folder) open() (*os.Root, error) {
-	dir, err := filepath.Abs(f.Dir)
-	if err == nil {
-		dir, err = filepath.EvalSymlinks(dir)
-	}
-	if err != nil {
-		return nil, err
-	}
-	return os.OpenRoot(dir)
 }
 
 // Report is what an import or an export did.
@@ -80,6 +67,9 @@ func failed(err error) Imported {
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
 		return Imported{leftOut, fmt.Sprintf("It failed to %s: %v.", strings.TrimSuffix(pathErr.Op, "at"), pathErr.Err)}
 	}
+	if errors.Is(err, fs.ErrPermission) { // nexusd refuses it
+		return Imported{leftOut, fmt.Sprintf("It was refused: %v.", err)}
+	}
 	return Imported{leftOut, sdk.Message(err)}
 }
 
@@ -87,7 +77,7 @@ func failed(err error) Imported {
 // that is laid out as an export keeps its paths, and any other goes under recall/docs.
 // A document that was changed, moved or deleted since is kept, unless overwrite is set.
 func (f Folder) Import(ctx context.Context, into string, overwrite bool) (report Report, err error) {
-	names, err := documentsIn(f.Dir, func(string) bool { return false }, &report)
+	names, err := documentsIn(f.Files, func(string) bool { return false }, &report)
 	if err == nil {
 		report.Into, err = destination(names, into)
 	}
@@ -103,7 +93,7 @@ func (f Folder) Import(ctx context.Context, into string, overwrite bool) (report
 func (f Folder) Migrate(
 	ctx context.Context, elsewhere func(name string) bool, dryRun, overwrite bool,
 ) (report Report, err error) {
-	names, err := documentsIn(f.Dir, elsewhere, &report)
+	names, err := documentsIn(f.Files, elsewhere, &report)
 	if err != nil {
 		return report, err
 	}
@@ -117,17 +107,12 @@ func (f Folder) Migrate(
 
 // send starts each batch as a copy of empty.
 func (f Folder) send(ctx context.Context, names []string, empty Batch, report *Report) error {
-	root, err := f.open()
-	if err != nil {
-		return err
-	}
-	defer root.Close()
 	batch := empty
 	var sent []string
 	taken := map[string]string{}
 	for i, name := range names {
-		file, err := readFile(root, name, report.Into)
-		file.Source = filepath.Join(root.Name(), name)
+		file, err := readFile(f.Files, name, report.Into)
+		file.Source = path.Join(f.Path, name)
 		if other := taken[file.Path]; err == nil && other != "" {
 			err = sdk.Invalidf("Its name is another spelling of %s.", other)
 		}
@@ -142,8 +127,8 @@ func (f Folder) send(ctx context.Context, names []string, empty Batch, report *R
 		if !full && i < len(names)-1 {
 			continue
 		}
-		var answer ImportAnswer
-		if err := f.Do(ctx, http.MethodPost, ImportPath, batch, &answer); err != nil {
+		answer, err := f.Send(ctx, batch)
+		if err != nil {
 			return err
 		}
 		for j, result := range answer.Results {
@@ -159,7 +144,7 @@ func (f Folder) send(ctx context.Context, names []string, empty Batch, report *R
 }
 
 func destination(names []string, into string) (string, error) {
-	into = strings.Trim(filepath.ToSlash(into), " /")
+	into = strings.Trim(into, " /")
 	if into == "" && isExport(names) {
 		return "", nil
 	}
@@ -186,23 +171,20 @@ func keepsPath(name string) bool {
 }
 
 // documentsIn lists the files to import, and reports the rest.
-func documentsIn(dir string, skip func(name string) bool, report *Report) (names []string, err error) {
+func documentsIn(files fs.FS, skip func(name string) bool, report *Report) (names []string, err error) {
 	report.LeftOut = []LeftOut{}
-	dir += string(filepath.Separator) // so that it may be a link itself
-	err = filepath.WalkDir(dir, func(full string, entry fs.DirEntry, err error) error {
-		if full == dir {
+	err = fs.WalkDir(files, ".", func(name string, entry fs.DirEntry, err error) error {
+		if name == "." {
 			return err
 		}
-		name, relErr := filepath.Rel(dir, full)
-		name = filepath.ToSlash(name)
 		var result Imported
 		switch {
 		case skip(name) && entry.IsDir():
 			return fs.SkipDir
 		case skip(name):
 			return nil
-		case cmp.Or(err, relErr) != nil:
-			result = failed(cmp.Or(err, relErr))
+		case err != nil:
+			result = failed(err)
 		case strings.HasPrefix(entry.Name(), "."):
 			result.Cause = "It is hidden."
 		case entry.IsDir() && library.NamesPrivateNotes(entry.Name()):
@@ -227,14 +209,14 @@ func documentsIn(dir string, skip func(name string) bool, report *Report) (names
 	return names, err
 }
 
-func readFile(root *os.Root, name, into string) (file File, err error) {
+func readFile(files fs.FS, name, into string) (file File, err error) {
 	if into == "" && !keepsPath(name) {
 		into = library.Docs
 	}
 	if file.Path, err = library.DocumentPath(path.Join(into, name)); err != nil {
 		return file, err
 	}
-	opened, err := root.Open(name)
+	opened, err := files.Open(name)
 	if err != nil {
 		return file, err
 	}
@@ -253,20 +235,15 @@ func readFile(root *os.Root, name, into string) (file File, err error) {
 	return file, err
 }
 
-// Export writes every document under its path. A file that is there and differs is left alone, unless overwrite is set.
-func (f Folder) Export(ctx context.Context, overwrite bool) (report Report, err error) {
-	var page Batch
-	if err := f.Do(ctx, http.MethodPost, ExportPath, ExportRequest{}, &page); err != nil {
-		return report, err
-	}
-	if err := os.MkdirAll(filepath.Join(f.Dir, library.Root), 0o700); err != nil {
-		return report, err
-	}
-	root, err := f.open()
+// export writes every document under its path. A file that is there and differs is left alone, unless overwrite is set.
+func (r *recall) export(ctx context.Context, dir *sdk.Dir, overwrite bool) (report Report, err error) {
+	page, err := r.exportFiles(ctx, ExportRequest{})
 	if err != nil {
 		return report, err
 	}
-	defer root.Close()
+	if err := dir.MkdirAll(library.Root); err != nil {
+		return report, err
+	}
 	report.LeftOut = []LeftOut{}
 	// Where letter case makes no difference, two paths can be one file.
 	exported := map[string]bool{}
@@ -274,30 +251,28 @@ func (f Folder) Export(ctx context.Context, overwrite bool) (report Report, err 
 		written := Batch{Exported: true}
 		for _, file := range page.Files {
 			folded := strings.ToLower(file.Path)
-			result := writeFile(root, file, overwrite && !exported[folded])
+			result := writeFile(dir, file, overwrite && !exported[folded])
 			report.count(file.Path, result)
 			exported[folded] = true
-			file.Source = filepath.Join(root.Name(), file.Path)
+			file.Source = path.Join(dir.Path, file.Path)
 			if result.Outcome != leftOut {
 				written.add(file)
 			}
 		}
 		// An export must work when storage is full. Without this record, importing an edited file reports a conflict.
-		_ = f.Do(ctx, http.MethodPost, ImportPath, written, &ImportAnswer{})
+		_, _ = r.importFiles(ctx, written)
 		done += len(page.Files)
-		f.Progress(done, max(done, page.Total))
-		request := ExportRequest{page.Files[len(page.Files)-1].Path}
-		page = Batch{}
-		if err := f.Do(ctx, http.MethodPost, ExportPath, request, &page); err != nil {
+		sdk.Progress(ctx, float64(done), float64(max(done, page.Total)), "Exporting")
+		if page, err = r.exportFiles(ctx, ExportRequest{page.Files[len(page.Files)-1].Path}); err != nil {
 			return report, err
 		}
 	}
 	return report, nil
 }
 
-func writeFile(root *os.Root, file File, overwrite bool) Imported {
+func writeFile(dir *sdk.Dir, file File, overwrite bool) Imported {
 	result := Imported{Outcome: "created"}
-	switch there, err := root.ReadFile(file.Path); {
+	switch there, err := fs.ReadFile(dir, file.Path); {
 	case errors.Is(err, fs.ErrNotExist):
 	case err != nil:
 		return failed(err)
@@ -308,9 +283,7 @@ func writeFile(root *os.Root, file File, overwrite bool) Imported {
 	default:
 		result.Outcome = "updated"
 	}
-	err := cmp.Or(root.MkdirAll(path.Dir(file.Path), 0o700), root.WriteFile(file.Path, file.Content, 0o600),
-		root.Chtimes(file.Path, file.Modified, file.Modified))
-	if err != nil {
+	if err := dir.WriteFile(file.Path, file.Content, file.Modified); err != nil {
 		return failed(err)
 	}
 	return result

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io/fs"
 	"net/http"
@@ -32,7 +33,30 @@ func (m memory) do(ctx context.Context, method, path string, body, answer any) e
 	return json.NewDecoder(response.Body).Decode(answer)
 }
 
-func (m memory) folder(dir string) Folder { return Folder{dir, m.do, func(int, int) {}} }
+// commandFolder is a folder that the commands import and export.
+type commandFolder struct {
+	host *sdktest.Host
+	dir  string
+}
+
+func (m memory) folder(dir string) commandFolder { return commandFolder{m.Host, dir} }
+
+func (f commandFolder) run(ctx context.Context, args ...string) (report Report, err error) {
+	out := f.host.RunContext(ctx, strings.NewReader(""), append([]string{"recall", "--json"}, args...)...)
+	if out.Stderr != "" {
+		return report, errors.New(out.Stderr)
+	}
+	err = json.Unmarshal([]byte(out.Stdout), &report)
+	return report, err
+}
+
+func (f commandFolder) Import(ctx context.Context, into string, overwrite bool) (Report, error) {
+	return f.run(ctx, "import", f.dir, "--into", into, fmt.Sprint("--overwrite=", overwrite))
+}
+
+func (f commandFolder) Export(ctx context.Context, overwrite bool) (Report, error) {
+	return f.run(ctx, "export", f.dir, fmt.Sprint("--overwrite=", overwrite))
+}
 
 func folderOf(t *testing.T, files map[string]string) string {
 	dir := t.TempDir()

@@ -5,7 +5,6 @@ package recall
 import (
 	"cmp"
 	"context"
-	"net/http"
 	"runtime/debug"
 	"sync"
 	"time"
@@ -53,9 +52,8 @@ func New() *sdk.Plugin {
 	sdk.AddTool(p, readTool, read)
 	sdk.AddTool(p, writeTool, r.write)
 	sdk.AddTool(p, maintainTool, r.maintain)
-	p.Handle(http.MethodPost+" "+ImportPath, sdk.JSON(r.importFiles), sdk.Owner)
-	p.Handle(http.MethodPost+" "+ExportPath, sdk.JSON(r.exportFiles), sdk.Owner)
-	p.Handle(http.MethodPost+" "+PurgePath, sdk.JSON(r.purge), sdk.Owner)
+	addRoutes(p, r)
+	addCommands(p, r)
 	addCallbacks(p, r)
 	addPages(p, r)
 	vectors.Offer(p, r.changes)

@@ -24,6 +24,19 @@ const (
 	PurgePath  = "/v1/recall/purge"
 )
 
+func addRoutes(p *sdk.Plugin, r *recall) {
+	sdk.AddOperation[Batch, ImportAnswer](p, sdk.Operation{
+		Pattern: "POST " + ImportPath, ID: "importDocuments", Summary: "Write a batch of files",
+	}, sdk.JSON(r.importFiles))
+	sdk.AddOperation[ExportRequest, Batch](p, sdk.Operation{
+		Pattern: "POST " + ExportPath, ID: "exportDocuments", Summary: "Read a page of all documents",
+	}, sdk.JSON(r.exportFiles))
+	sdk.AddOperation[PurgeRequest, Purged](p, sdk.Operation{
+		Pattern: "POST " + PurgePath, ID: "purgeDocuments", Summary: "Erase a document or a folder, with its history",
+		Required: []string{"path"},
+	}, sdk.JSON(r.purge))
+}
+
 // A Batch is full at this many files or bytes.
 const (
 	batchFiles = 480

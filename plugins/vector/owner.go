@@ -29,6 +29,18 @@ const (
 	RebuildPath = "/v1/vector/rebuild"
 )
 
+func addRoutes(p *sdk.Plugin, s *service) {
+	sdk.AddOperation[sdk.None, Overview](p, sdk.Operation{
+		Pattern: "GET " + StatusPath, ID: "getVectorStatus", Summary: "Show the state of each source",
+	}, sdk.JSON(current(s, (*engine).overview)))
+	sdk.AddOperation[sdk.None, TestResult](p, sdk.Operation{
+		Pattern: "POST " + TestPath, ID: "testEmbeddings", Summary: "Make one tiny call to the endpoint",
+	}, sdk.JSON(current(s, (*engine).test)))
+	sdk.AddOperation[vectors.RebuildRequest, Overview](p, sdk.Operation{
+		Pattern: "POST " + RebuildPath, ID: "rebuildVectors", Summary: "Delete the vectors and embed again",
+	}, sdk.JSON(current(s, (*engine).rebuildForOwner)))
+}
+
 // Overview is the state of the sources.
 type Overview struct {
 	// Endpoint is the URL that is called, unless the plugin is off.

@@ -58,9 +58,8 @@ func New() *sdk.Plugin {
 	sdk.AddMethod(p, vectors.SearchMethod, current(s, (*engine).search))
 	sdk.AddMethod(p, vectors.StatusMethod, current(s, (*engine).status))
 	sdk.AddMethod(p, vectors.RebuildMethod, current(s, (*engine).rebuild))
-	p.Handle("GET "+StatusPath, sdk.JSON(current(s, (*engine).overview)), sdk.Owner)
-	p.Handle("POST "+TestPath, sdk.JSON(current(s, (*engine).test)), sdk.Owner)
-	p.Handle("POST "+RebuildPath, sdk.JSON(current(s, (*engine).rebuildForOwner)), sdk.Owner)
+	addRoutes(p, s)
+	addCommands(p, s)
 	addPage(p, s)
 	return p
 }

@@ -27,6 +27,9 @@ const (
 	codeDamaged   = "WORKFLOW_REGISTRY_FAILED"
 )
 
+// ImportPath takes the owner's POST of an ImportRequest.
+const ImportPath = "/v1/workflow/import"
+
 // New returns the plugin.
 func New() *sdk.Plugin {
 	p := sdk.New(pluginName)
@@ -34,7 +37,10 @@ func New() *sdk.Plugin {
 	r := &registry{vectors: vectors.Client{Source: pluginName}}
 	addCallbacks(p, r)
 	sdk.AddTool(p, manageTool, r.manage)
-	p.Handle("POST /v1/workflow/import", sdk.JSON(r.importVersion), sdk.Owner)
+	sdk.AddOperation[ImportRequest, ImportAnswer](p, sdk.Operation{
+		Pattern: "POST " + ImportPath, ID: "importTemplate", Summary: "Import one version of a template",
+		Required: []string{"template"},
+	}, sdk.JSON(r.importVersion))
 	addPages(p, r)
 	vectors.Offer(p, r.changes)
 	p.SharedContext = r.sharedContext

@@ -184,6 +184,126 @@ func (Operation_Kind) EnumDescriptor() ([]byte, []int) {
 	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{29, 0}
 }
 
+type LocalRequest_Kind int32
+
+const (
+	// Reads standard input, an input-file from where the last read ended, or a folder's file from offset.
+	LocalRequest_KIND_READ LocalRequest_Kind = 0
+	// Reads a secret from standard input. On a terminal it shows name as the prompt, and hides what is typed.
+	LocalRequest_KIND_READ_SECRET LocalRequest_Kind = 1
+	// Comes first for each path. It creates an output-file, which must be new, or an output-dir.
+	LocalRequest_KIND_OPEN LocalRequest_Kind = 2
+	// Lists the folder name, or "." for the top, from its entry number offset.
+	LocalRequest_KIND_LIST LocalRequest_Kind = 3
+	// Appends to an output-file, or writes an output-dir's file at offset. Offset 0 creates or empties that file.
+	LocalRequest_KIND_WRITE LocalRequest_Kind = 4
+	// Makes the folder name in an output-dir.
+	LocalRequest_KIND_MAKE_DIR LocalRequest_Kind = 5
+	// Keeps an output-file, which is otherwise removed when the command ends.
+	LocalRequest_KIND_KEEP LocalRequest_Kind = 6
+)
+
+// Enum value maps for LocalRequest_Kind.
+var (
+	LocalRequest_Kind_name = map[int32]string{
+		0: "KIND_READ",
+		1: "KIND_READ_SECRET",
+		2: "KIND_OPEN",
+		3: "KIND_LIST",
+		4: "KIND_WRITE",
+		5: "KIND_MAKE_DIR",
+		6: "KIND_KEEP",
+	}
+	LocalRequest_Kind_value = map[string]int32{
+		"KIND_READ":        0,
+		"KIND_READ_SECRET": 1,
+		"KIND_OPEN":        2,
+		"KIND_LIST":        3,
+		"KIND_WRITE":       4,
+		"KIND_MAKE_DIR":    5,
+		"KIND_KEEP":        6,
+	}
+)
+
+func (x LocalRequest_Kind) Enum() *LocalRequest_Kind {
+	p := new(LocalRequest_Kind)
+	*p = x
+	return p
+}
+
+func (x LocalRequest_Kind) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (LocalRequest_Kind) Descriptor() protoreflect.EnumDescriptor {
+	return file_sdk_pluginv1_plugin_proto_enumTypes[3].Descriptor()
+}
+
+func (LocalRequest_Kind) Type() protoreflect.EnumType {
+	return &file_sdk_pluginv1_plugin_proto_enumTypes[3]
+}
+
+func (x LocalRequest_Kind) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use LocalRequest_Kind.Descriptor instead.
+func (LocalRequest_Kind) EnumDescriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{53, 0}
+}
+
+type LocalFile_Kind int32
+
+const (
+	LocalFile_KIND_REGULAR LocalFile_Kind = 0
+	LocalFile_KIND_DIR     LocalFile_Kind = 1
+	LocalFile_KIND_LINK    LocalFile_Kind = 2
+	LocalFile_KIND_OTHER   LocalFile_Kind = 3
+)
+
+// Enum value maps for LocalFile_Kind.
+var (
+	LocalFile_Kind_name = map[int32]string{
+		0: "KIND_REGULAR",
+		1: "KIND_DIR",
+		2: "KIND_LINK",
+		3: "KIND_OTHER",
+	}
+	LocalFile_Kind_value = map[string]int32{
+		"KIND_REGULAR": 0,
+		"KIND_DIR":     1,
+		"KIND_LINK":    2,
+		"KIND_OTHER":   3,
+	}
+)
+
+func (x LocalFile_Kind) Enum() *LocalFile_Kind {
+	p := new(LocalFile_Kind)
+	*p = x
+	return p
+}
+
+func (x LocalFile_Kind) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (LocalFile_Kind) Descriptor() protoreflect.EnumDescriptor {
+	return file_sdk_pluginv1_plugin_proto_enumTypes[4].Descriptor()
+}
+
+func (LocalFile_Kind) Type() protoreflect.EnumType {
+	return &file_sdk_pluginv1_plugin_proto_enumTypes[4]
+}
+
+func (x LocalFile_Kind) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use LocalFile_Kind.Descriptor instead.
+func (LocalFile_Kind) EnumDescriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{55, 0}
+}
+
 type Empty struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -336,8 +456,12 @@ type Manifest struct {
 	StorageFormat      uint32 `protobuf:"varint,13,opt,name=storage_format,json=storageFormat,proto3" json:"storage_format,omitempty"`
 	Uses               *Uses  `protobuf:"bytes,14,opt,name=uses,proto3" json:"uses,omitempty"`
 	// The events that it publishes. Others know each as PLUGIN.NAME.
-	EventTypes    []*EventType `protobuf:"bytes,15,rep,name=event_types,json=eventTypes,proto3" json:"event_types,omitempty"`
-	Guards        []*Guard     `protobuf:"bytes,16,rep,name=guards,proto3" json:"guards,omitempty"`
+	EventTypes []*EventType `protobuf:"bytes,15,rep,name=event_types,json=eventTypes,proto3" json:"event_types,omitempty"`
+	Guards     []*Guard     `protobuf:"bytes,16,rep,name=guards,proto3" json:"guards,omitempty"`
+	// Its commands of nexusd. A group comes before the commands in it.
+	Commands []*Command `protobuf:"bytes,17,rep,name=commands,proto3" json:"commands,omitempty"`
+	// The "paths" and "components"."schemas" of an OpenAPI 3.1 document, for its own routes. Or empty.
+	OpenapiJson   []byte `protobuf:"bytes,18,opt,name=openapi_json,json=openapiJson,proto3" json:"openapi_json,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -480,6 +604,20 @@ func (x *Manifest) GetEventTypes() []*EventType {
 func (x *Manifest) GetGuards() []*Guard {
 	if x != nil {
 		return x.Guards
+	}
+	return nil
+}
+
+func (x *Manifest) GetCommands() []*Command {
+	if x != nil {
+		return x.Commands
+	}
+	return nil
+}
+
+func (x *Manifest) GetOpenapiJson() []byte {
+	if x != nil {
+		return x.OpenapiJson
 	}
 	return nil
 }
@@ -3288,6 +3426,902 @@ func (x *Subscription) GetPatterns() []string {
 	return nil
 }
 
+// Command is a command of nexusd. One that has others below it is a group, which only shows its help.
+type Command struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The words after "nexusd", such as "todo add".
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// One line.
+	Summary     string `protobuf:"bytes,2,opt,name=summary,proto3" json:"summary,omitempty"`
+	Description string `protobuf:"bytes,3,opt,name=description,proto3" json:"description,omitempty"`
+	Example     string `protobuf:"bytes,4,opt,name=example,proto3" json:"example,omitempty"`
+	// Other spellings of its last word.
+	Aliases   []string     `protobuf:"bytes,5,rep,name=aliases,proto3" json:"aliases,omitempty"`
+	Arguments []*Parameter `protobuf:"bytes,6,rep,name=arguments,proto3" json:"arguments,omitempty"`
+	Flags     []*Parameter `protobuf:"bytes,7,rep,name=flags,proto3" json:"flags,omitempty"`
+	// It changes and reveals nothing, so the host does not audit it.
+	ReadOnly      bool `protobuf:"varint,8,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Command) Reset() {
+	*x = Command{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[46]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Command) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Command) ProtoMessage() {}
+
+func (x *Command) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[46]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Command.ProtoReflect.Descriptor instead.
+func (*Command) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{46}
+}
+
+func (x *Command) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Command) GetSummary() string {
+	if x != nil {
+		return x.Summary
+	}
+	return ""
+}
+
+func (x *Command) GetDescription() string {
+	if x != nil {
+		return x.Description
+	}
+	return ""
+}
+
+func (x *Command) GetExample() string {
+	if x != nil {
+		return x.Example
+	}
+	return ""
+}
+
+func (x *Command) GetAliases() []string {
+	if x != nil {
+		return x.Aliases
+	}
+	return nil
+}
+
+func (x *Command) GetArguments() []*Parameter {
+	if x != nil {
+		return x.Arguments
+	}
+	return nil
+}
+
+func (x *Command) GetFlags() []*Parameter {
+	if x != nil {
+		return x.Flags
+	}
+	return nil
+}
+
+func (x *Command) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
+// Parameter is an argument or a flag.
+type Parameter struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its member in arguments_json. A flag is typed as --NAME.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// "string", "boolean", "integer", "unsigned", "number", "duration" (seconds, in JSON), "secret-name",
+	// "input-file", "output-file", "input-dir" or "output-dir".
+	Type string `protobuf:"bytes,2,opt,name=type,proto3" json:"type,omitempty"`
+	// What help shows for its value. That of a path argument is FILE or DIR, or ends in _FILE or _DIR.
+	Placeholder string `protobuf:"bytes,3,opt,name=placeholder,proto3" json:"placeholder,omitempty"`
+	// Of a flag.
+	Help         string `protobuf:"bytes,4,opt,name=help,proto3" json:"help,omitempty"`
+	Shorthand    string `protobuf:"bytes,5,opt,name=shorthand,proto3" json:"shorthand,omitempty"`
+	DefaultValue string `protobuf:"bytes,6,opt,name=default_value,json=defaultValue,proto3" json:"default_value,omitempty"`
+	// Of an argument. A flag always is.
+	Optional bool `protobuf:"varint,7,opt,name=optional,proto3" json:"optional,omitempty"`
+	// Its value is a list. Of the arguments, only the last can be.
+	Repeated bool     `protobuf:"varint,8,opt,name=repeated,proto3" json:"repeated,omitempty"`
+	Choices  []string `protobuf:"bytes,9,rep,name=choices,proto3" json:"choices,omitempty"`
+	// The plugin completes it: see CommandStart.complete.
+	Completes     bool `protobuf:"varint,10,opt,name=completes,proto3" json:"completes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Parameter) Reset() {
+	*x = Parameter{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[47]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Parameter) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Parameter) ProtoMessage() {}
+
+func (x *Parameter) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[47]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Parameter.ProtoReflect.Descriptor instead.
+func (*Parameter) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{47}
+}
+
+func (x *Parameter) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Parameter) GetType() string {
+	if x != nil {
+		return x.Type
+	}
+	return ""
+}
+
+func (x *Parameter) GetPlaceholder() string {
+	if x != nil {
+		return x.Placeholder
+	}
+	return ""
+}
+
+func (x *Parameter) GetHelp() string {
+	if x != nil {
+		return x.Help
+	}
+	return ""
+}
+
+func (x *Parameter) GetShorthand() string {
+	if x != nil {
+		return x.Shorthand
+	}
+	return ""
+}
+
+func (x *Parameter) GetDefaultValue() string {
+	if x != nil {
+		return x.DefaultValue
+	}
+	return ""
+}
+
+func (x *Parameter) GetOptional() bool {
+	if x != nil {
+		return x.Optional
+	}
+	return false
+}
+
+func (x *Parameter) GetRepeated() bool {
+	if x != nil {
+		return x.Repeated
+	}
+	return false
+}
+
+func (x *Parameter) GetChoices() []string {
+	if x != nil {
+		return x.Choices
+	}
+	return nil
+}
+
+func (x *Parameter) GetCompletes() bool {
+	if x != nil {
+		return x.Completes
+	}
+	return false
+}
+
+type CommandInput struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to Input:
+	//
+	//	*CommandInput_Start
+	//	*CommandInput_Reply
+	Input         isCommandInput_Input `protobuf_oneof:"input"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CommandInput) Reset() {
+	*x = CommandInput{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[48]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CommandInput) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CommandInput) ProtoMessage() {}
+
+func (x *CommandInput) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[48]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CommandInput.ProtoReflect.Descriptor instead.
+func (*CommandInput) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{48}
+}
+
+func (x *CommandInput) GetInput() isCommandInput_Input {
+	if x != nil {
+		return x.Input
+	}
+	return nil
+}
+
+func (x *CommandInput) GetStart() *CommandStart {
+	if x != nil {
+		if x, ok := x.Input.(*CommandInput_Start); ok {
+			return x.Start
+		}
+	}
+	return nil
+}
+
+func (x *CommandInput) GetReply() *LocalReply {
+	if x != nil {
+		if x, ok := x.Input.(*CommandInput_Reply); ok {
+			return x.Reply
+		}
+	}
+	return nil
+}
+
+type isCommandInput_Input interface {
+	isCommandInput_Input()
+}
+
+type CommandInput_Start struct {
+	Start *CommandStart `protobuf:"bytes,1,opt,name=start,proto3,oneof"`
+}
+
+type CommandInput_Reply struct {
+	Reply *LocalReply `protobuf:"bytes,2,opt,name=reply,proto3,oneof"`
+}
+
+func (*CommandInput_Start) isCommandInput_Input() {}
+
+func (*CommandInput_Reply) isCommandInput_Input() {}
+
+type CommandStart struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The host sets it.
+	Caller  *Caller `protobuf:"bytes,1,opt,name=caller,proto3" json:"caller,omitempty"`
+	Command string  `protobuf:"bytes,2,opt,name=command,proto3" json:"command,omitempty"`
+	// An object, with a member for each parameter that was given or has a default.
+	ArgumentsJson []byte `protobuf:"bytes,3,opt,name=arguments_json,json=argumentsJson,proto3" json:"arguments_json,omitempty"`
+	// The user gave --json.
+	Json bool `protobuf:"varint,4,opt,name=json,proto3" json:"json,omitempty"`
+	// If this names a parameter, the plugin does not run the command. It prints that parameter's possible values,
+	// one to a line.
+	Complete string `protobuf:"bytes,5,opt,name=complete,proto3" json:"complete,omitempty"`
+	// The user's time zone, in order of time. The first also holds for all that is earlier.
+	TimeZone      []*UtcOffset `protobuf:"bytes,6,rep,name=time_zone,json=timeZone,proto3" json:"time_zone,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CommandStart) Reset() {
+	*x = CommandStart{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[49]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CommandStart) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CommandStart) ProtoMessage() {}
+
+func (x *CommandStart) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[49]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CommandStart.ProtoReflect.Descriptor instead.
+func (*CommandStart) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{49}
+}
+
+func (x *CommandStart) GetCaller() *Caller {
+	if x != nil {
+		return x.Caller
+	}
+	return nil
+}
+
+func (x *CommandStart) GetCommand() string {
+	if x != nil {
+		return x.Command
+	}
+	return ""
+}
+
+func (x *CommandStart) GetArgumentsJson() []byte {
+	if x != nil {
+		return x.ArgumentsJson
+	}
+	return nil
+}
+
+func (x *CommandStart) GetJson() bool {
+	if x != nil {
+		return x.Json
+	}
+	return false
+}
+
+func (x *CommandStart) GetComplete() string {
+	if x != nil {
+		return x.Complete
+	}
+	return ""
+}
+
+func (x *CommandStart) GetTimeZone() []*UtcOffset {
+	if x != nil {
+		return x.TimeZone
+	}
+	return nil
+}
+
+type UtcOffset struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	SinceUnix     int64                  `protobuf:"varint,1,opt,name=since_unix,json=sinceUnix,proto3" json:"since_unix,omitempty"`
+	Seconds       int32                  `protobuf:"varint,2,opt,name=seconds,proto3" json:"seconds,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UtcOffset) Reset() {
+	*x = UtcOffset{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[50]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UtcOffset) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UtcOffset) ProtoMessage() {}
+
+func (x *UtcOffset) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[50]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UtcOffset.ProtoReflect.Descriptor instead.
+func (*UtcOffset) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{50}
+}
+
+func (x *UtcOffset) GetSinceUnix() int64 {
+	if x != nil {
+		return x.SinceUnix
+	}
+	return 0
+}
+
+func (x *UtcOffset) GetSeconds() int32 {
+	if x != nil {
+		return x.Seconds
+	}
+	return 0
+}
+
+// CommandOutput is at most 1 MiB.
+type CommandOutput struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to Output:
+	//
+	//	*CommandOutput_Stdout
+	//	*CommandOutput_Stderr
+	//	*CommandOutput_ProgressJson
+	//	*CommandOutput_Request
+	//	*CommandOutput_UntilInterrupted
+	//	*CommandOutput_Exit
+	Output        isCommandOutput_Output `protobuf_oneof:"output"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CommandOutput) Reset() {
+	*x = CommandOutput{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[51]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CommandOutput) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CommandOutput) ProtoMessage() {}
+
+func (x *CommandOutput) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[51]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CommandOutput.ProtoReflect.Descriptor instead.
+func (*CommandOutput) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{51}
+}
+
+func (x *CommandOutput) GetOutput() isCommandOutput_Output {
+	if x != nil {
+		return x.Output
+	}
+	return nil
+}
+
+func (x *CommandOutput) GetStdout() []byte {
+	if x != nil {
+		if x, ok := x.Output.(*CommandOutput_Stdout); ok {
+			return x.Stdout
+		}
+	}
+	return nil
+}
+
+func (x *CommandOutput) GetStderr() []byte {
+	if x != nil {
+		if x, ok := x.Output.(*CommandOutput_Stderr); ok {
+			return x.Stderr
+		}
+	}
+	return nil
+}
+
+func (x *CommandOutput) GetProgressJson() []byte {
+	if x != nil {
+		if x, ok := x.Output.(*CommandOutput_ProgressJson); ok {
+			return x.ProgressJson
+		}
+	}
+	return nil
+}
+
+func (x *CommandOutput) GetRequest() *LocalRequest {
+	if x != nil {
+		if x, ok := x.Output.(*CommandOutput_Request); ok {
+			return x.Request
+		}
+	}
+	return nil
+}
+
+func (x *CommandOutput) GetUntilInterrupted() *Empty {
+	if x != nil {
+		if x, ok := x.Output.(*CommandOutput_UntilInterrupted); ok {
+			return x.UntilInterrupted
+		}
+	}
+	return nil
+}
+
+func (x *CommandOutput) GetExit() *CommandExit {
+	if x != nil {
+		if x, ok := x.Output.(*CommandOutput_Exit); ok {
+			return x.Exit
+		}
+	}
+	return nil
+}
+
+type isCommandOutput_Output interface {
+	isCommandOutput_Output()
+}
+
+type CommandOutput_Stdout struct {
+	// Text in UTF-8. Control characters other than tab, CR and LF are shown as U+FFFD.
+	Stdout []byte `protobuf:"bytes,1,opt,name=stdout,proto3,oneof"`
+}
+
+type CommandOutput_Stderr struct {
+	Stderr []byte `protobuf:"bytes,2,opt,name=stderr,proto3,oneof"`
+}
+
+type CommandOutput_ProgressJson struct {
+	// As in ToolEvent. The message labels the bar.
+	ProgressJson []byte `protobuf:"bytes,3,opt,name=progress_json,json=progressJson,proto3,oneof"`
+}
+
+type CommandOutput_Request struct {
+	Request *LocalRequest `protobuf:"bytes,4,opt,name=request,proto3,oneof"`
+}
+
+type CommandOutput_UntilInterrupted struct {
+	// From now on, an interrupt is the command's normal end.
+	UntilInterrupted *Empty `protobuf:"bytes,5,opt,name=until_interrupted,json=untilInterrupted,proto3,oneof"`
+}
+
+type CommandOutput_Exit struct {
+	// It ends the command.
+	Exit *CommandExit `protobuf:"bytes,6,opt,name=exit,proto3,oneof"`
+}
+
+func (*CommandOutput_Stdout) isCommandOutput_Output() {}
+
+func (*CommandOutput_Stderr) isCommandOutput_Output() {}
+
+func (*CommandOutput_ProgressJson) isCommandOutput_Output() {}
+
+func (*CommandOutput_Request) isCommandOutput_Output() {}
+
+func (*CommandOutput_UntilInterrupted) isCommandOutput_Output() {}
+
+func (*CommandOutput_Exit) isCommandOutput_Output() {}
+
+type CommandExit struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Up to 125.
+	Status uint32 `protobuf:"varint,1,opt,name=status,proto3" json:"status,omitempty"`
+	// What went wrong, unless the command has said so.
+	Message       string `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CommandExit) Reset() {
+	*x = CommandExit{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[52]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CommandExit) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CommandExit) ProtoMessage() {}
+
+func (x *CommandExit) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[52]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CommandExit.ProtoReflect.Descriptor instead.
+func (*CommandExit) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{52}
+}
+
+func (x *CommandExit) GetStatus() uint32 {
+	if x != nil {
+		return x.Status
+	}
+	return 0
+}
+
+func (x *CommandExit) GetMessage() string {
+	if x != nil {
+		return x.Message
+	}
+	return ""
+}
+
+// LocalRequest asks for something on the user's machine.
+type LocalRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Kind  LocalRequest_Kind      `protobuf:"varint,1,opt,name=kind,proto3,enum=nexusd.plugin.v1.LocalRequest_Kind" json:"kind,omitempty"`
+	// The value of a parameter whose type is a file or a folder, or empty for standard input.
+	Path string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// Within a folder, with slashes.
+	Name   []byte `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
+	Offset int64  `protobuf:"varint,4,opt,name=offset,proto3" json:"offset,omitempty"`
+	Data   []byte `protobuf:"bytes,5,opt,name=data,proto3" json:"data,omitempty"`
+	// The time that a write gives a folder's file, unless it is zero.
+	ModifiedUnixNanos int64 `protobuf:"varint,6,opt,name=modified_unix_nanos,json=modifiedUnixNanos,proto3" json:"modified_unix_nanos,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
+}
+
+func (x *LocalRequest) Reset() {
+	*x = LocalRequest{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[53]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LocalRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LocalRequest) ProtoMessage() {}
+
+func (x *LocalRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[53]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LocalRequest.ProtoReflect.Descriptor instead.
+func (*LocalRequest) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{53}
+}
+
+func (x *LocalRequest) GetKind() LocalRequest_Kind {
+	if x != nil {
+		return x.Kind
+	}
+	return LocalRequest_KIND_READ
+}
+
+func (x *LocalRequest) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *LocalRequest) GetName() []byte {
+	if x != nil {
+		return x.Name
+	}
+	return nil
+}
+
+func (x *LocalRequest) GetOffset() int64 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
+func (x *LocalRequest) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+func (x *LocalRequest) GetModifiedUnixNanos() int64 {
+	if x != nil {
+		return x.ModifiedUnixNanos
+	}
+	return 0
+}
+
+type LocalReply struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What was read. For KIND_OPEN of a folder, its absolute path without links.
+	Data []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	// The entries of a list, or the folder's file that was read.
+	Files []*LocalFile `protobuf:"bytes,2,rep,name=files,proto3" json:"files,omitempty"`
+	// The read or the list has not come to its end.
+	More bool `protobuf:"varint,3,opt,name=more,proto3" json:"more,omitempty"`
+	// Its code is NOT_FOUND, CONFLICT (it exists), FORBIDDEN, INVALID_ARGUMENT (no secret was given) or FAILED.
+	Error *Error `protobuf:"bytes,4,opt,name=error,proto3" json:"error,omitempty"`
+	// The system call that failed, such as "open", or empty.
+	FailedCall    string `protobuf:"bytes,5,opt,name=failed_call,json=failedCall,proto3" json:"failed_call,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LocalReply) Reset() {
+	*x = LocalReply{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[54]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LocalReply) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LocalReply) ProtoMessage() {}
+
+func (x *LocalReply) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[54]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LocalReply.ProtoReflect.Descriptor instead.
+func (*LocalReply) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{54}
+}
+
+func (x *LocalReply) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+func (x *LocalReply) GetFiles() []*LocalFile {
+	if x != nil {
+		return x.Files
+	}
+	return nil
+}
+
+func (x *LocalReply) GetMore() bool {
+	if x != nil {
+		return x.More
+	}
+	return false
+}
+
+func (x *LocalReply) GetError() *Error {
+	if x != nil {
+		return x.Error
+	}
+	return nil
+}
+
+func (x *LocalReply) GetFailedCall() string {
+	if x != nil {
+		return x.FailedCall
+	}
+	return ""
+}
+
+type LocalFile struct {
+	state             protoimpl.MessageState `protogen:"open.v1"`
+	Name              []byte                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Kind              LocalFile_Kind         `protobuf:"varint,2,opt,name=kind,proto3,enum=nexusd.plugin.v1.LocalFile_Kind" json:"kind,omitempty"`
+	Size              int64                  `protobuf:"varint,3,opt,name=size,proto3" json:"size,omitempty"`
+	ModifiedUnixNanos int64                  `protobuf:"varint,4,opt,name=modified_unix_nanos,json=modifiedUnixNanos,proto3" json:"modified_unix_nanos,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
+}
+
+func (x *LocalFile) Reset() {
+	*x = LocalFile{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[55]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LocalFile) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LocalFile) ProtoMessage() {}
+
+func (x *LocalFile) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[55]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LocalFile.ProtoReflect.Descriptor instead.
+func (*LocalFile) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{55}
+}
+
+func (x *LocalFile) GetName() []byte {
+	if x != nil {
+		return x.Name
+	}
+	return nil
+}
+
+func (x *LocalFile) GetKind() LocalFile_Kind {
+	if x != nil {
+		return x.Kind
+	}
+	return LocalFile_KIND_REGULAR
+}
+
+func (x *LocalFile) GetSize() int64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+func (x *LocalFile) GetModifiedUnixNanos() int64 {
+	if x != nil {
+		return x.ModifiedUnixNanos
+	}
+	return 0
+}
+
 type HttpRequest_Head struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Caller *Caller                `protobuf:"bytes,1,opt,name=caller,proto3" json:"caller,omitempty"`
@@ -3305,7 +4339,7 @@ type HttpRequest_Head struct {
 
 func (x *HttpRequest_Head) Reset() {
 	*x = HttpRequest_Head{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[46]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3317,7 +4351,7 @@ func (x *HttpRequest_Head) String() string {
 func (*HttpRequest_Head) ProtoMessage() {}
 
 func (x *HttpRequest_Head) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[46]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3386,7 +4420,7 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"value_json\x18\x01 \x01(\fR\tvalueJson\"5\n" +
 	"\x05Error\x12\x12\n" +
 	"\x04code\x18\x01 \x01(\tR\x04code\x12\x18\n" +
-	"\amessage\x18\x02 \x01(\tR\amessage\"\xc1\x05\n" +
+	"\amessage\x18\x02 \x01(\tR\amessage\"\x9b\x06\n" +
 	"\bManifest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\tR\aversion\x12 \n" +
@@ -3405,7 +4439,9 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x04uses\x18\x0e \x01(\v2\x16.nexusd.plugin.v1.UsesR\x04uses\x12<\n" +
 	"\vevent_types\x18\x0f \x03(\v2\x1b.nexusd.plugin.v1.EventTypeR\n" +
 	"eventTypes\x12/\n" +
-	"\x06guards\x18\x10 \x03(\v2\x17.nexusd.plugin.v1.GuardR\x06guards\"s\n" +
+	"\x06guards\x18\x10 \x03(\v2\x17.nexusd.plugin.v1.GuardR\x06guards\x125\n" +
+	"\bcommands\x18\x11 \x03(\v2\x19.nexusd.plugin.v1.CommandR\bcommands\x12!\n" +
+	"\fopenapi_json\x18\x12 \x01(\fR\vopenapiJson\"s\n" +
 	"\x04Uses\x12\x14\n" +
 	"\x05tools\x18\x01 \x03(\tR\x05tools\x12\x18\n" +
 	"\aplugins\x18\x02 \x03(\tR\aplugins\x12#\n" +
@@ -3643,11 +4679,93 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"B\n" +
 	"\fSubscription\x12\x16\n" +
 	"\x06handle\x18\x01 \x01(\x06R\x06handle\x12\x1a\n" +
-	"\bpatterns\x18\x02 \x03(\tR\bpatterns*B\n" +
+	"\bpatterns\x18\x02 \x03(\tR\bpatterns\"\x98\x02\n" +
+	"\aCommand\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
+	"\asummary\x18\x02 \x01(\tR\asummary\x12 \n" +
+	"\vdescription\x18\x03 \x01(\tR\vdescription\x12\x18\n" +
+	"\aexample\x18\x04 \x01(\tR\aexample\x12\x18\n" +
+	"\aaliases\x18\x05 \x03(\tR\aaliases\x129\n" +
+	"\targuments\x18\x06 \x03(\v2\x1b.nexusd.plugin.v1.ParameterR\targuments\x121\n" +
+	"\x05flags\x18\a \x03(\v2\x1b.nexusd.plugin.v1.ParameterR\x05flags\x12\x1b\n" +
+	"\tread_only\x18\b \x01(\bR\breadOnly\"\x9c\x02\n" +
+	"\tParameter\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
+	"\x04type\x18\x02 \x01(\tR\x04type\x12 \n" +
+	"\vplaceholder\x18\x03 \x01(\tR\vplaceholder\x12\x12\n" +
+	"\x04help\x18\x04 \x01(\tR\x04help\x12\x1c\n" +
+	"\tshorthand\x18\x05 \x01(\tR\tshorthand\x12#\n" +
+	"\rdefault_value\x18\x06 \x01(\tR\fdefaultValue\x12\x1a\n" +
+	"\boptional\x18\a \x01(\bR\boptional\x12\x1a\n" +
+	"\brepeated\x18\b \x01(\bR\brepeated\x12\x18\n" +
+	"\achoices\x18\t \x03(\tR\achoices\x12\x1c\n" +
+	"\tcompletes\x18\n" +
+	" \x01(\bR\tcompletes\"\x85\x01\n" +
+	"\fCommandInput\x126\n" +
+	"\x05start\x18\x01 \x01(\v2\x1e.nexusd.plugin.v1.CommandStartH\x00R\x05start\x124\n" +
+	"\x05reply\x18\x02 \x01(\v2\x1c.nexusd.plugin.v1.LocalReplyH\x00R\x05replyB\a\n" +
+	"\x05input\"\xeb\x01\n" +
+	"\fCommandStart\x120\n" +
+	"\x06caller\x18\x01 \x01(\v2\x18.nexusd.plugin.v1.CallerR\x06caller\x12\x18\n" +
+	"\acommand\x18\x02 \x01(\tR\acommand\x12%\n" +
+	"\x0earguments_json\x18\x03 \x01(\fR\rargumentsJson\x12\x12\n" +
+	"\x04json\x18\x04 \x01(\bR\x04json\x12\x1a\n" +
+	"\bcomplete\x18\x05 \x01(\tR\bcomplete\x128\n" +
+	"\ttime_zone\x18\x06 \x03(\v2\x1b.nexusd.plugin.v1.UtcOffsetR\btimeZone\"D\n" +
+	"\tUtcOffset\x12\x1d\n" +
+	"\n" +
+	"since_unix\x18\x01 \x01(\x03R\tsinceUnix\x12\x18\n" +
+	"\aseconds\x18\x02 \x01(\x05R\aseconds\"\xad\x02\n" +
+	"\rCommandOutput\x12\x18\n" +
+	"\x06stdout\x18\x01 \x01(\fH\x00R\x06stdout\x12\x18\n" +
+	"\x06stderr\x18\x02 \x01(\fH\x00R\x06stderr\x12%\n" +
+	"\rprogress_json\x18\x03 \x01(\fH\x00R\fprogressJson\x12:\n" +
+	"\arequest\x18\x04 \x01(\v2\x1e.nexusd.plugin.v1.LocalRequestH\x00R\arequest\x12F\n" +
+	"\x11until_interrupted\x18\x05 \x01(\v2\x17.nexusd.plugin.v1.EmptyH\x00R\x10untilInterrupted\x123\n" +
+	"\x04exit\x18\x06 \x01(\v2\x1d.nexusd.plugin.v1.CommandExitH\x00R\x04exitB\b\n" +
+	"\x06output\"?\n" +
+	"\vCommandExit\x12\x16\n" +
+	"\x06status\x18\x01 \x01(\rR\x06status\x12\x18\n" +
+	"\amessage\x18\x02 \x01(\tR\amessage\"\xc8\x02\n" +
+	"\fLocalRequest\x127\n" +
+	"\x04kind\x18\x01 \x01(\x0e2#.nexusd.plugin.v1.LocalRequest.KindR\x04kind\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\tR\x04path\x12\x12\n" +
+	"\x04name\x18\x03 \x01(\fR\x04name\x12\x16\n" +
+	"\x06offset\x18\x04 \x01(\x03R\x06offset\x12\x12\n" +
+	"\x04data\x18\x05 \x01(\fR\x04data\x12.\n" +
+	"\x13modified_unix_nanos\x18\x06 \x01(\x03R\x11modifiedUnixNanos\"{\n" +
+	"\x04Kind\x12\r\n" +
+	"\tKIND_READ\x10\x00\x12\x14\n" +
+	"\x10KIND_READ_SECRET\x10\x01\x12\r\n" +
+	"\tKIND_OPEN\x10\x02\x12\r\n" +
+	"\tKIND_LIST\x10\x03\x12\x0e\n" +
+	"\n" +
+	"KIND_WRITE\x10\x04\x12\x11\n" +
+	"\rKIND_MAKE_DIR\x10\x05\x12\r\n" +
+	"\tKIND_KEEP\x10\x06\"\xb7\x01\n" +
+	"\n" +
+	"LocalReply\x12\x12\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\x121\n" +
+	"\x05files\x18\x02 \x03(\v2\x1b.nexusd.plugin.v1.LocalFileR\x05files\x12\x12\n" +
+	"\x04more\x18\x03 \x01(\bR\x04more\x12-\n" +
+	"\x05error\x18\x04 \x01(\v2\x17.nexusd.plugin.v1.ErrorR\x05error\x12\x1f\n" +
+	"\vfailed_call\x18\x05 \x01(\tR\n" +
+	"failedCall\"\xe0\x01\n" +
+	"\tLocalFile\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\fR\x04name\x124\n" +
+	"\x04kind\x18\x02 \x01(\x0e2 .nexusd.plugin.v1.LocalFile.KindR\x04kind\x12\x12\n" +
+	"\x04size\x18\x03 \x01(\x03R\x04size\x12.\n" +
+	"\x13modified_unix_nanos\x18\x04 \x01(\x03R\x11modifiedUnixNanos\"E\n" +
+	"\x04Kind\x12\x10\n" +
+	"\fKIND_REGULAR\x10\x00\x12\f\n" +
+	"\bKIND_DIR\x10\x01\x12\r\n" +
+	"\tKIND_LINK\x10\x02\x12\x0e\n" +
+	"\n" +
+	"KIND_OTHER\x10\x03*B\n" +
 	"\x06Access\x12\x11\n" +
 	"\rACCESS_WRITES\x10\x00\x12\x10\n" +
 	"\fACCESS_READS\x10\x01\x12\x13\n" +
-	"\x0fACCESS_PER_CALL\x10\x022\xb6\x06\n" +
+	"\x0fACCESS_PER_CALL\x10\x022\x89\a\n" +
 	"\x06Plugin\x12?\n" +
 	"\bDescribe\x12\x17.nexusd.plugin.v1.Empty\x1a\x1a.nexusd.plugin.v1.Manifest\x12@\n" +
 	"\x05Start\x12\x1e.nexusd.plugin.v1.StartRequest\x1a\x17.nexusd.plugin.v1.Empty\x128\n" +
@@ -3657,7 +4775,9 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\aInspect\x12\x1a.nexusd.plugin.v1.ToolCall\x1a\x1c.nexusd.plugin.v1.Inspection\x12A\n" +
 	"\rSharedContext\x12\x18.nexusd.plugin.v1.Caller\x1a\x16.nexusd.plugin.v1.Json\x12>\n" +
 	"\x06Invoke\x12\x1c.nexusd.plugin.v1.Invocation\x1a\x16.nexusd.plugin.v1.Json\x12N\n" +
-	"\tServeHttp\x12\x1d.nexusd.plugin.v1.HttpRequest\x1a\x1e.nexusd.plugin.v1.HttpResponse(\x010\x01\x12C\n" +
+	"\tServeHttp\x12\x1d.nexusd.plugin.v1.HttpRequest\x1a\x1e.nexusd.plugin.v1.HttpResponse(\x010\x01\x12Q\n" +
+	"\n" +
+	"RunCommand\x12\x1e.nexusd.plugin.v1.CommandInput\x1a\x1f.nexusd.plugin.v1.CommandOutput(\x010\x01\x12C\n" +
 	"\aOnEvent\x12\x1f.nexusd.plugin.v1.EventDelivery\x1a\x17.nexusd.plugin.v1.Empty\x12F\n" +
 	"\n" +
 	"BeforeCall\x12\x1d.nexusd.plugin.v1.GuardedCall\x1a\x19.nexusd.plugin.v1.Verdict\x12E\n" +
@@ -3692,154 +4812,182 @@ func file_sdk_pluginv1_plugin_proto_rawDescGZIP() []byte {
 	return file_sdk_pluginv1_plugin_proto_rawDescData
 }
 
-var file_sdk_pluginv1_plugin_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_sdk_pluginv1_plugin_proto_msgTypes = make([]protoimpl.MessageInfo, 49)
+var file_sdk_pluginv1_plugin_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
+var file_sdk_pluginv1_plugin_proto_msgTypes = make([]protoimpl.MessageInfo, 59)
 var file_sdk_pluginv1_plugin_proto_goTypes = []any{
 	(Access)(0),               // 0: nexusd.plugin.v1.Access
 	(Verdict_Decision)(0),     // 1: nexusd.plugin.v1.Verdict.Decision
 	(Operation_Kind)(0),       // 2: nexusd.plugin.v1.Operation.Kind
-	(*Empty)(nil),             // 3: nexusd.plugin.v1.Empty
-	(*Json)(nil),              // 4: nexusd.plugin.v1.Json
-	(*Error)(nil),             // 5: nexusd.plugin.v1.Error
-	(*Manifest)(nil),          // 6: nexusd.plugin.v1.Manifest
-	(*Uses)(nil),              // 7: nexusd.plugin.v1.Uses
-	(*Tool)(nil),              // 8: nexusd.plugin.v1.Tool
-	(*Route)(nil),             // 9: nexusd.plugin.v1.Route
-	(*Endpoint)(nil),          // 10: nexusd.plugin.v1.Endpoint
-	(*Page)(nil),              // 11: nexusd.plugin.v1.Page
-	(*Permission)(nil),        // 12: nexusd.plugin.v1.Permission
-	(*Caller)(nil),            // 13: nexusd.plugin.v1.Caller
-	(*StartRequest)(nil),      // 14: nexusd.plugin.v1.StartRequest
-	(*ToolCall)(nil),          // 15: nexusd.plugin.v1.ToolCall
-	(*ToolEvent)(nil),         // 16: nexusd.plugin.v1.ToolEvent
-	(*Inspection)(nil),        // 17: nexusd.plugin.v1.Inspection
-	(*Guard)(nil),             // 18: nexusd.plugin.v1.Guard
-	(*GuardedCall)(nil),       // 19: nexusd.plugin.v1.GuardedCall
-	(*Verdict)(nil),           // 20: nexusd.plugin.v1.Verdict
-	(*Invocation)(nil),        // 21: nexusd.plugin.v1.Invocation
-	(*Header)(nil),            // 22: nexusd.plugin.v1.Header
-	(*HttpRequest)(nil),       // 23: nexusd.plugin.v1.HttpRequest
-	(*HttpResponse)(nil),      // 24: nexusd.plugin.v1.HttpResponse
-	(*Handle)(nil),            // 25: nexusd.plugin.v1.Handle
-	(*GetRequest)(nil),        // 26: nexusd.plugin.v1.GetRequest
-	(*Entry)(nil),             // 27: nexusd.plugin.v1.Entry
-	(*GetManyRequest)(nil),    // 28: nexusd.plugin.v1.GetManyRequest
-	(*ScanRequest)(nil),       // 29: nexusd.plugin.v1.ScanRequest
-	(*ScanResponse)(nil),      // 30: nexusd.plugin.v1.ScanResponse
-	(*Batch)(nil),             // 31: nexusd.plugin.v1.Batch
-	(*Operation)(nil),         // 32: nexusd.plugin.v1.Operation
-	(*Applied)(nil),           // 33: nexusd.plugin.v1.Applied
-	(*AuditRequest)(nil),      // 34: nexusd.plugin.v1.AuditRequest
-	(*Node)(nil),              // 35: nexusd.plugin.v1.Node
-	(*NodeList)(nil),          // 36: nexusd.plugin.v1.NodeList
-	(*HostToolCall)(nil),      // 37: nexusd.plugin.v1.HostToolCall
-	(*NodeRequest)(nil),       // 38: nexusd.plugin.v1.NodeRequest
-	(*HostInvocation)(nil),    // 39: nexusd.plugin.v1.HostInvocation
-	(*CredentialRequest)(nil), // 40: nexusd.plugin.v1.CredentialRequest
-	(*Credential)(nil),        // 41: nexusd.plugin.v1.Credential
-	(*CredentialList)(nil),    // 42: nexusd.plugin.v1.CredentialList
-	(*EventType)(nil),         // 43: nexusd.plugin.v1.EventType
-	(*EventTypeList)(nil),     // 44: nexusd.plugin.v1.EventTypeList
-	(*Event)(nil),             // 45: nexusd.plugin.v1.Event
-	(*EventDelivery)(nil),     // 46: nexusd.plugin.v1.EventDelivery
-	(*Publication)(nil),       // 47: nexusd.plugin.v1.Publication
-	(*Subscription)(nil),      // 48: nexusd.plugin.v1.Subscription
-	(*HttpRequest_Head)(nil),  // 49: nexusd.plugin.v1.HttpRequest.Head
-	nil,                       // 50: nexusd.plugin.v1.Event.DetailsEntry
-	nil,                       // 51: nexusd.plugin.v1.Publication.DetailsEntry
+	(LocalRequest_Kind)(0),    // 3: nexusd.plugin.v1.LocalRequest.Kind
+	(LocalFile_Kind)(0),       // 4: nexusd.plugin.v1.LocalFile.Kind
+	(*Empty)(nil),             // 5: nexusd.plugin.v1.Empty
+	(*Json)(nil),              // 6: nexusd.plugin.v1.Json
+	(*Error)(nil),             // 7: nexusd.plugin.v1.Error
+	(*Manifest)(nil),          // 8: nexusd.plugin.v1.Manifest
+	(*Uses)(nil),              // 9: nexusd.plugin.v1.Uses
+	(*Tool)(nil),              // 10: nexusd.plugin.v1.Tool
+	(*Route)(nil),             // 11: nexusd.plugin.v1.Route
+	(*Endpoint)(nil),          // 12: nexusd.plugin.v1.Endpoint
+	(*Page)(nil),              // 13: nexusd.plugin.v1.Page
+	(*Permission)(nil),        // 14: nexusd.plugin.v1.Permission
+	(*Caller)(nil),            // 15: nexusd.plugin.v1.Caller
+	(*StartRequest)(nil),      // 16: nexusd.plugin.v1.StartRequest
+	(*ToolCall)(nil),          // 17: nexusd.plugin.v1.ToolCall
+	(*ToolEvent)(nil),         // 18: nexusd.plugin.v1.ToolEvent
+	(*Inspection)(nil),        // 19: nexusd.plugin.v1.Inspection
+	(*Guard)(nil),             // 20: nexusd.plugin.v1.Guard
+	(*GuardedCall)(nil),       // 21: nexusd.plugin.v1.GuardedCall
+	(*Verdict)(nil),           // 22: nexusd.plugin.v1.Verdict
+	(*Invocation)(nil),        // 23: nexusd.plugin.v1.Invocation
+	(*Header)(nil),            // 24: nexusd.plugin.v1.Header
+	(*HttpRequest)(nil),       // 25: nexusd.plugin.v1.HttpRequest
+	(*HttpResponse)(nil),      // 26: nexusd.plugin.v1.HttpResponse
+	(*Handle)(nil),            // 27: nexusd.plugin.v1.Handle
+	(*GetRequest)(nil),        // 28: nexusd.plugin.v1.GetRequest
+	(*Entry)(nil),             // 29: nexusd.plugin.v1.Entry
+	(*GetManyRequest)(nil),    // 30: nexusd.plugin.v1.GetManyRequest
+	(*ScanRequest)(nil),       // 31: nexusd.plugin.v1.ScanRequest
+	(*ScanResponse)(nil),      // 32: nexusd.plugin.v1.ScanResponse
+	(*Batch)(nil),             // 33: nexusd.plugin.v1.Batch
+	(*Operation)(nil),         // 34: nexusd.plugin.v1.Operation
+	(*Applied)(nil),           // 35: nexusd.plugin.v1.Applied
+	(*AuditRequest)(nil),      // 36: nexusd.plugin.v1.AuditRequest
+	(*Node)(nil),              // 37: nexusd.plugin.v1.Node
+	(*NodeList)(nil),          // 38: nexusd.plugin.v1.NodeList
+	(*HostToolCall)(nil),      // 39: nexusd.plugin.v1.HostToolCall
+	(*NodeRequest)(nil),       // 40: nexusd.plugin.v1.NodeRequest
+	(*HostInvocation)(nil),    // 41: nexusd.plugin.v1.HostInvocation
+	(*CredentialRequest)(nil), // 42: nexusd.plugin.v1.CredentialRequest
+	(*Credential)(nil),        // 43: nexusd.plugin.v1.Credential
+	(*CredentialList)(nil),    // 44: nexusd.plugin.v1.CredentialList
+	(*EventType)(nil),         // 45: nexusd.plugin.v1.EventType
+	(*EventTypeList)(nil),     // 46: nexusd.plugin.v1.EventTypeList
+	(*Event)(nil),             // 47: nexusd.plugin.v1.Event
+	(*EventDelivery)(nil),     // 48: nexusd.plugin.v1.EventDelivery
+	(*Publication)(nil),       // 49: nexusd.plugin.v1.Publication
+	(*Subscription)(nil),      // 50: nexusd.plugin.v1.Subscription
+	(*Command)(nil),           // 51: nexusd.plugin.v1.Command
+	(*Parameter)(nil),         // 52: nexusd.plugin.v1.Parameter
+	(*CommandInput)(nil),      // 53: nexusd.plugin.v1.CommandInput
+	(*CommandStart)(nil),      // 54: nexusd.plugin.v1.CommandStart
+	(*UtcOffset)(nil),         // 55: nexusd.plugin.v1.UtcOffset
+	(*CommandOutput)(nil),     // 56: nexusd.plugin.v1.CommandOutput
+	(*CommandExit)(nil),       // 57: nexusd.plugin.v1.CommandExit
+	(*LocalRequest)(nil),      // 58: nexusd.plugin.v1.LocalRequest
+	(*LocalReply)(nil),        // 59: nexusd.plugin.v1.LocalReply
+	(*LocalFile)(nil),         // 60: nexusd.plugin.v1.LocalFile
+	(*HttpRequest_Head)(nil),  // 61: nexusd.plugin.v1.HttpRequest.Head
+	nil,                       // 62: nexusd.plugin.v1.Event.DetailsEntry
+	nil,                       // 63: nexusd.plugin.v1.Publication.DetailsEntry
 }
 var file_sdk_pluginv1_plugin_proto_depIdxs = []int32{
-	8,  // 0: nexusd.plugin.v1.Manifest.tools:type_name -> nexusd.plugin.v1.Tool
-	9,  // 1: nexusd.plugin.v1.Manifest.routes:type_name -> nexusd.plugin.v1.Route
-	10, // 2: nexusd.plugin.v1.Manifest.endpoints:type_name -> nexusd.plugin.v1.Endpoint
-	11, // 3: nexusd.plugin.v1.Manifest.pages:type_name -> nexusd.plugin.v1.Page
-	12, // 4: nexusd.plugin.v1.Manifest.permissions:type_name -> nexusd.plugin.v1.Permission
-	7,  // 5: nexusd.plugin.v1.Manifest.uses:type_name -> nexusd.plugin.v1.Uses
-	43, // 6: nexusd.plugin.v1.Manifest.event_types:type_name -> nexusd.plugin.v1.EventType
-	18, // 7: nexusd.plugin.v1.Manifest.guards:type_name -> nexusd.plugin.v1.Guard
-	0,  // 8: nexusd.plugin.v1.Tool.access:type_name -> nexusd.plugin.v1.Access
-	13, // 9: nexusd.plugin.v1.StartRequest.caller:type_name -> nexusd.plugin.v1.Caller
-	13, // 10: nexusd.plugin.v1.ToolCall.caller:type_name -> nexusd.plugin.v1.Caller
-	13, // 11: nexusd.plugin.v1.GuardedCall.self:type_name -> nexusd.plugin.v1.Caller
-	13, // 12: nexusd.plugin.v1.GuardedCall.caller:type_name -> nexusd.plugin.v1.Caller
-	35, // 13: nexusd.plugin.v1.GuardedCall.node:type_name -> nexusd.plugin.v1.Node
-	1,  // 14: nexusd.plugin.v1.Verdict.decision:type_name -> nexusd.plugin.v1.Verdict.Decision
-	13, // 15: nexusd.plugin.v1.Invocation.caller:type_name -> nexusd.plugin.v1.Caller
-	49, // 16: nexusd.plugin.v1.HttpRequest.head:type_name -> nexusd.plugin.v1.HttpRequest.Head
-	22, // 17: nexusd.plugin.v1.HttpResponse.headers:type_name -> nexusd.plugin.v1.Header
-	27, // 18: nexusd.plugin.v1.ScanResponse.entries:type_name -> nexusd.plugin.v1.Entry
-	32, // 19: nexusd.plugin.v1.Batch.operations:type_name -> nexusd.plugin.v1.Operation
-	2,  // 20: nexusd.plugin.v1.Operation.kind:type_name -> nexusd.plugin.v1.Operation.Kind
-	35, // 21: nexusd.plugin.v1.NodeList.nodes:type_name -> nexusd.plugin.v1.Node
-	41, // 22: nexusd.plugin.v1.CredentialList.credentials:type_name -> nexusd.plugin.v1.Credential
-	43, // 23: nexusd.plugin.v1.EventTypeList.types:type_name -> nexusd.plugin.v1.EventType
-	50, // 24: nexusd.plugin.v1.Event.details:type_name -> nexusd.plugin.v1.Event.DetailsEntry
-	13, // 25: nexusd.plugin.v1.EventDelivery.caller:type_name -> nexusd.plugin.v1.Caller
-	45, // 26: nexusd.plugin.v1.EventDelivery.event:type_name -> nexusd.plugin.v1.Event
-	51, // 27: nexusd.plugin.v1.Publication.details:type_name -> nexusd.plugin.v1.Publication.DetailsEntry
-	13, // 28: nexusd.plugin.v1.HttpRequest.Head.caller:type_name -> nexusd.plugin.v1.Caller
-	22, // 29: nexusd.plugin.v1.HttpRequest.Head.headers:type_name -> nexusd.plugin.v1.Header
-	3,  // 30: nexusd.plugin.v1.Plugin.Describe:input_type -> nexusd.plugin.v1.Empty
-	14, // 31: nexusd.plugin.v1.Plugin.Start:input_type -> nexusd.plugin.v1.StartRequest
-	13, // 32: nexusd.plugin.v1.Plugin.Run:input_type -> nexusd.plugin.v1.Caller
-	4,  // 33: nexusd.plugin.v1.Plugin.Configure:input_type -> nexusd.plugin.v1.Json
-	15, // 34: nexusd.plugin.v1.Plugin.CallTool:input_type -> nexusd.plugin.v1.ToolCall
-	15, // 35: nexusd.plugin.v1.Plugin.Inspect:input_type -> nexusd.plugin.v1.ToolCall
-	13, // 36: nexusd.plugin.v1.Plugin.SharedContext:input_type -> nexusd.plugin.v1.Caller
-	21, // 37: nexusd.plugin.v1.Plugin.Invoke:input_type -> nexusd.plugin.v1.Invocation
-	23, // 38: nexusd.plugin.v1.Plugin.ServeHttp:input_type -> nexusd.plugin.v1.HttpRequest
-	46, // 39: nexusd.plugin.v1.Plugin.OnEvent:input_type -> nexusd.plugin.v1.EventDelivery
-	19, // 40: nexusd.plugin.v1.Plugin.BeforeCall:input_type -> nexusd.plugin.v1.GuardedCall
-	19, // 41: nexusd.plugin.v1.Plugin.AfterCall:input_type -> nexusd.plugin.v1.GuardedCall
-	26, // 42: nexusd.plugin.v1.Host.Get:input_type -> nexusd.plugin.v1.GetRequest
-	28, // 43: nexusd.plugin.v1.Host.GetMany:input_type -> nexusd.plugin.v1.GetManyRequest
-	29, // 44: nexusd.plugin.v1.Host.Scan:input_type -> nexusd.plugin.v1.ScanRequest
-	31, // 45: nexusd.plugin.v1.Host.Apply:input_type -> nexusd.plugin.v1.Batch
-	34, // 46: nexusd.plugin.v1.Host.Audit:input_type -> nexusd.plugin.v1.AuditRequest
-	25, // 47: nexusd.plugin.v1.Host.ListNodes:input_type -> nexusd.plugin.v1.Handle
-	37, // 48: nexusd.plugin.v1.Host.CallTool:input_type -> nexusd.plugin.v1.HostToolCall
-	38, // 49: nexusd.plugin.v1.Host.RequestNode:input_type -> nexusd.plugin.v1.NodeRequest
-	39, // 50: nexusd.plugin.v1.Host.Invoke:input_type -> nexusd.plugin.v1.HostInvocation
-	40, // 51: nexusd.plugin.v1.Host.IssueCredential:input_type -> nexusd.plugin.v1.CredentialRequest
-	40, // 52: nexusd.plugin.v1.Host.CheckCredential:input_type -> nexusd.plugin.v1.CredentialRequest
-	40, // 53: nexusd.plugin.v1.Host.RevokeCredential:input_type -> nexusd.plugin.v1.CredentialRequest
-	40, // 54: nexusd.plugin.v1.Host.ListCredentials:input_type -> nexusd.plugin.v1.CredentialRequest
-	47, // 55: nexusd.plugin.v1.Host.Publish:input_type -> nexusd.plugin.v1.Publication
-	48, // 56: nexusd.plugin.v1.Host.Subscribe:input_type -> nexusd.plugin.v1.Subscription
-	25, // 57: nexusd.plugin.v1.Host.ListEventTypes:input_type -> nexusd.plugin.v1.Handle
-	6,  // 58: nexusd.plugin.v1.Plugin.Describe:output_type -> nexusd.plugin.v1.Manifest
-	3,  // 59: nexusd.plugin.v1.Plugin.Start:output_type -> nexusd.plugin.v1.Empty
-	3,  // 60: nexusd.plugin.v1.Plugin.Run:output_type -> nexusd.plugin.v1.Empty
-	3,  // 61: nexusd.plugin.v1.Plugin.Configure:output_type -> nexusd.plugin.v1.Empty
-	16, // 62: nexusd.plugin.v1.Plugin.CallTool:output_type -> nexusd.plugin.v1.ToolEvent
-	17, // 63: nexusd.plugin.v1.Plugin.Inspect:output_type -> nexusd.plugin.v1.Inspection
-	4,  // 64: nexusd.plugin.v1.Plugin.SharedContext:output_type -> nexusd.plugin.v1.Json
-	4,  // 65: nexusd.plugin.v1.Plugin.Invoke:output_type -> nexusd.plugin.v1.Json
-	24, // 66: nexusd.plugin.v1.Plugin.ServeHttp:output_type -> nexusd.plugin.v1.HttpResponse
-	3,  // 67: nexusd.plugin.v1.Plugin.OnEvent:output_type -> nexusd.plugin.v1.Empty
-	20, // 68: nexusd.plugin.v1.Plugin.BeforeCall:output_type -> nexusd.plugin.v1.Verdict
-	20, // 69: nexusd.plugin.v1.Plugin.AfterCall:output_type -> nexusd.plugin.v1.Verdict
-	27, // 70: nexusd.plugin.v1.Host.Get:output_type -> nexusd.plugin.v1.Entry
-	30, // 71: nexusd.plugin.v1.Host.GetMany:output_type -> nexusd.plugin.v1.ScanResponse
-	30, // 72: nexusd.plugin.v1.Host.Scan:output_type -> nexusd.plugin.v1.ScanResponse
-	33, // 73: nexusd.plugin.v1.Host.Apply:output_type -> nexusd.plugin.v1.Applied
-	3,  // 74: nexusd.plugin.v1.Host.Audit:output_type -> nexusd.plugin.v1.Empty
-	36, // 75: nexusd.plugin.v1.Host.ListNodes:output_type -> nexusd.plugin.v1.NodeList
-	4,  // 76: nexusd.plugin.v1.Host.CallTool:output_type -> nexusd.plugin.v1.Json
-	4,  // 77: nexusd.plugin.v1.Host.RequestNode:output_type -> nexusd.plugin.v1.Json
-	4,  // 78: nexusd.plugin.v1.Host.Invoke:output_type -> nexusd.plugin.v1.Json
-	41, // 79: nexusd.plugin.v1.Host.IssueCredential:output_type -> nexusd.plugin.v1.Credential
-	41, // 80: nexusd.plugin.v1.Host.CheckCredential:output_type -> nexusd.plugin.v1.Credential
-	41, // 81: nexusd.plugin.v1.Host.RevokeCredential:output_type -> nexusd.plugin.v1.Credential
-	42, // 82: nexusd.plugin.v1.Host.ListCredentials:output_type -> nexusd.plugin.v1.CredentialList
-	3,  // 83: nexusd.plugin.v1.Host.Publish:output_type -> nexusd.plugin.v1.Empty
-	3,  // 84: nexusd.plugin.v1.Host.Subscribe:output_type -> nexusd.plugin.v1.Empty
-	44, // 85: nexusd.plugin.v1.Host.ListEventTypes:output_type -> nexusd.plugin.v1.EventTypeList
-	58, // [58:86] is the sub-list for method output_type
-	30, // [30:58] is the sub-list for method input_type
-	30, // [30:30] is the sub-list for extension type_name
-	30, // [30:30] is the sub-list for extension extendee
-	0,  // [0:30] is the sub-list for field type_name
+	10, // 0: nexusd.plugin.v1.Manifest.tools:type_name -> nexusd.plugin.v1.Tool
+	11, // 1: nexusd.plugin.v1.Manifest.routes:type_name -> nexusd.plugin.v1.Route
+	12, // 2: nexusd.plugin.v1.Manifest.endpoints:type_name -> nexusd.plugin.v1.Endpoint
+	13, // 3: nexusd.plugin.v1.Manifest.pages:type_name -> nexusd.plugin.v1.Page
+	14, // 4: nexusd.plugin.v1.Manifest.permissions:type_name -> nexusd.plugin.v1.Permission
+	9,  // 5: nexusd.plugin.v1.Manifest.uses:type_name -> nexusd.plugin.v1.Uses
+	45, // 6: nexusd.plugin.v1.Manifest.event_types:type_name -> nexusd.plugin.v1.EventType
+	20, // 7: nexusd.plugin.v1.Manifest.guards:type_name -> nexusd.plugin.v1.Guard
+	51, // 8: nexusd.plugin.v1.Manifest.commands:type_name -> nexusd.plugin.v1.Command
+	0,  // 9: nexusd.plugin.v1.Tool.access:type_name -> nexusd.plugin.v1.Access
+	15, // 10: nexusd.plugin.v1.StartRequest.caller:type_name -> nexusd.plugin.v1.Caller
+	15, // 11: nexusd.plugin.v1.ToolCall.caller:type_name -> nexusd.plugin.v1.Caller
+	15, // 12: nexusd.plugin.v1.GuardedCall.self:type_name -> nexusd.plugin.v1.Caller
+	15, // 13: nexusd.plugin.v1.GuardedCall.caller:type_name -> nexusd.plugin.v1.Caller
+	37, // 14: nexusd.plugin.v1.GuardedCall.node:type_name -> nexusd.plugin.v1.Node
+	1,  // 15: nexusd.plugin.v1.Verdict.decision:type_name -> nexusd.plugin.v1.Verdict.Decision
+	15, // 16: nexusd.plugin.v1.Invocation.caller:type_name -> nexusd.plugin.v1.Caller
+	61, // 17: nexusd.plugin.v1.HttpRequest.head:type_name -> nexusd.plugin.v1.HttpRequest.Head
+	24, // 18: nexusd.plugin.v1.HttpResponse.headers:type_name -> nexusd.plugin.v1.Header
+	29, // 19: nexusd.plugin.v1.ScanResponse.entries:type_name -> nexusd.plugin.v1.Entry
+	34, // 20: nexusd.plugin.v1.Batch.operations:type_name -> nexusd.plugin.v1.Operation
+	2,  // 21: nexusd.plugin.v1.Operation.kind:type_name -> nexusd.plugin.v1.Operation.Kind
+	37, // 22: nexusd.plugin.v1.NodeList.nodes:type_name -> nexusd.plugin.v1.Node
+	43, // 23: nexusd.plugin.v1.CredentialList.credentials:type_name -> nexusd.plugin.v1.Credential
+	45, // 24: nexusd.plugin.v1.EventTypeList.types:type_name -> nexusd.plugin.v1.EventType
+	62, // 25: nexusd.plugin.v1.Event.details:type_name -> nexusd.plugin.v1.Event.DetailsEntry
+	15, // 26: nexusd.plugin.v1.EventDelivery.caller:type_name -> nexusd.plugin.v1.Caller
+	47, // 27: nexusd.plugin.v1.EventDelivery.event:type_name -> nexusd.plugin.v1.Event
+	63, // 28: nexusd.plugin.v1.Publication.details:type_name -> nexusd.plugin.v1.Publication.DetailsEntry
+	52, // 29: nexusd.plugin.v1.Command.arguments:type_name -> nexusd.plugin.v1.Parameter
+	52, // 30: nexusd.plugin.v1.Command.flags:type_name -> nexusd.plugin.v1.Parameter
+	54, // 31: nexusd.plugin.v1.CommandInput.start:type_name -> nexusd.plugin.v1.CommandStart
+	59, // 32: nexusd.plugin.v1.CommandInput.reply:type_name -> nexusd.plugin.v1.LocalReply
+	15, // 33: nexusd.plugin.v1.CommandStart.caller:type_name -> nexusd.plugin.v1.Caller
+	55, // 34: nexusd.plugin.v1.CommandStart.time_zone:type_name -> nexusd.plugin.v1.UtcOffset
+	58, // 35: nexusd.plugin.v1.CommandOutput.request:type_name -> nexusd.plugin.v1.LocalRequest
+	5,  // 36: nexusd.plugin.v1.CommandOutput.until_interrupted:type_name -> nexusd.plugin.v1.Empty
+	57, // 37: nexusd.plugin.v1.CommandOutput.exit:type_name -> nexusd.plugin.v1.CommandExit
+	3,  // 38: nexusd.plugin.v1.LocalRequest.kind:type_name -> nexusd.plugin.v1.LocalRequest.Kind
+	60, // 39: nexusd.plugin.v1.LocalReply.files:type_name -> nexusd.plugin.v1.LocalFile
+	7,  // 40: nexusd.plugin.v1.LocalReply.error:type_name -> nexusd.plugin.v1.Error
+	4,  // 41: nexusd.plugin.v1.LocalFile.kind:type_name -> nexusd.plugin.v1.LocalFile.Kind
+	15, // 42: nexusd.plugin.v1.HttpRequest.Head.caller:type_name -> nexusd.plugin.v1.Caller
+	24, // 43: nexusd.plugin.v1.HttpRequest.Head.headers:type_name -> nexusd.plugin.v1.Header
+	5,  // 44: nexusd.plugin.v1.Plugin.Describe:input_type -> nexusd.plugin.v1.Empty
+	16, // 45: nexusd.plugin.v1.Plugin.Start:input_type -> nexusd.plugin.v1.StartRequest
+	15, // 46: nexusd.plugin.v1.Plugin.Run:input_type -> nexusd.plugin.v1.Caller
+	6,  // 47: nexusd.plugin.v1.Plugin.Configure:input_type -> nexusd.plugin.v1.Json
+	17, // 48: nexusd.plugin.v1.Plugin.CallTool:input_type -> nexusd.plugin.v1.ToolCall
+	17, // 49: nexusd.plugin.v1.Plugin.Inspect:input_type -> nexusd.plugin.v1.ToolCall
+	15, // 50: nexusd.plugin.v1.Plugin.SharedContext:input_type -> nexusd.plugin.v1.Caller
+	23, // 51: nexusd.plugin.v1.Plugin.Invoke:input_type -> nexusd.plugin.v1.Invocation
+	25, // 52: nexusd.plugin.v1.Plugin.ServeHttp:input_type -> nexusd.plugin.v1.HttpRequest
+	53, // 53: nexusd.plugin.v1.Plugin.RunCommand:input_type -> nexusd.plugin.v1.CommandInput
+	48, // 54: nexusd.plugin.v1.Plugin.OnEvent:input_type -> nexusd.plugin.v1.EventDelivery
+	21, // 55: nexusd.plugin.v1.Plugin.BeforeCall:input_type -> nexusd.plugin.v1.GuardedCall
+	21, // 56: nexusd.plugin.v1.Plugin.AfterCall:input_type -> nexusd.plugin.v1.GuardedCall
+	28, // 57: nexusd.plugin.v1.Host.Get:input_type -> nexusd.plugin.v1.GetRequest
+	30, // 58: nexusd.plugin.v1.Host.GetMany:input_type -> nexusd.plugin.v1.GetManyRequest
+	31, // 59: nexusd.plugin.v1.Host.Scan:input_type -> nexusd.plugin.v1.ScanRequest
+	33, // 60: nexusd.plugin.v1.Host.Apply:input_type -> nexusd.plugin.v1.Batch
+	36, // 61: nexusd.plugin.v1.Host.Audit:input_type -> nexusd.plugin.v1.AuditRequest
+	27, // 62: nexusd.plugin.v1.Host.ListNodes:input_type -> nexusd.plugin.v1.Handle
+	39, // 63: nexusd.plugin.v1.Host.CallTool:input_type -> nexusd.plugin.v1.HostToolCall
+	40, // 64: nexusd.plugin.v1.Host.RequestNode:input_type -> nexusd.plugin.v1.NodeRequest
+	41, // 65: nexusd.plugin.v1.Host.Invoke:input_type -> nexusd.plugin.v1.HostInvocation
+	42, // 66: nexusd.plugin.v1.Host.IssueCredential:input_type -> nexusd.plugin.v1.CredentialRequest
+	42, // 67: nexusd.plugin.v1.Host.CheckCredential:input_type -> nexusd.plugin.v1.CredentialRequest
+	42, // 68: nexusd.plugin.v1.Host.RevokeCredential:input_type -> nexusd.plugin.v1.CredentialRequest
+	42, // 69: nexusd.plugin.v1.Host.ListCredentials:input_type -> nexusd.plugin.v1.CredentialRequest
+	49, // 70: nexusd.plugin.v1.Host.Publish:input_type -> nexusd.plugin.v1.Publication
+	50, // 71: nexusd.plugin.v1.Host.Subscribe:input_type -> nexusd.plugin.v1.Subscription
+	27, // 72: nexusd.plugin.v1.Host.ListEventTypes:input_type -> nexusd.plugin.v1.Handle
+	8,  // 73: nexusd.plugin.v1.Plugin.Describe:output_type -> nexusd.plugin.v1.Manifest
+	5,  // 74: nexusd.plugin.v1.Plugin.Start:output_type -> nexusd.plugin.v1.Empty
+	5,  // 75: nexusd.plugin.v1.Plugin.Run:output_type -> nexusd.plugin.v1.Empty
+	5,  // 76: nexusd.plugin.v1.Plugin.Configure:output_type -> nexusd.plugin.v1.Empty
+	18, // 77: nexusd.plugin.v1.Plugin.CallTool:output_type -> nexusd.plugin.v1.ToolEvent
+	19, // 78: nexusd.plugin.v1.Plugin.Inspect:output_type -> nexusd.plugin.v1.Inspection
+	6,  // 79: nexusd.plugin.v1.Plugin.SharedContext:output_type -> nexusd.plugin.v1.Json
+	6,  // 80: nexusd.plugin.v1.Plugin.Invoke:output_type -> nexusd.plugin.v1.Json
+	26, // 81: nexusd.plugin.v1.Plugin.ServeHttp:output_type -> nexusd.plugin.v1.HttpResponse
+	56, // 82: nexusd.plugin.v1.Plugin.RunCommand:output_type -> nexusd.plugin.v1.CommandOutput
+	5,  // 83: nexusd.plugin.v1.Plugin.OnEvent:output_type -> nexusd.plugin.v1.Empty
+	22, // 84: nexusd.plugin.v1.Plugin.BeforeCall:output_type -> nexusd.plugin.v1.Verdict
+	22, // 85: nexusd.plugin.v1.Plugin.AfterCall:output_type -> nexusd.plugin.v1.Verdict
+	29, // 86: nexusd.plugin.v1.Host.Get:output_type -> nexusd.plugin.v1.Entry
+	32, // 87: nexusd.plugin.v1.Host.GetMany:output_type -> nexusd.plugin.v1.ScanResponse
+	32, // 88: nexusd.plugin.v1.Host.Scan:output_type -> nexusd.plugin.v1.ScanResponse
+	35, // 89: nexusd.plugin.v1.Host.Apply:output_type -> nexusd.plugin.v1.Applied
+	5,  // 90: nexusd.plugin.v1.Host.Audit:output_type -> nexusd.plugin.v1.Empty
+	38, // 91: nexusd.plugin.v1.Host.ListNodes:output_type -> nexusd.plugin.v1.NodeList
+	6,  // 92: nexusd.plugin.v1.Host.CallTool:output_type -> nexusd.plugin.v1.Json
+	6,  // 93: nexusd.plugin.v1.Host.RequestNode:output_type -> nexusd.plugin.v1.Json
+	6,  // 94: nexusd.plugin.v1.Host.Invoke:output_type -> nexusd.plugin.v1.Json
+	43, // 95: nexusd.plugin.v1.Host.IssueCredential:output_type -> nexusd.plugin.v1.Credential
+	43, // 96: nexusd.plugin.v1.Host.CheckCredential:output_type -> nexusd.plugin.v1.Credential
+	43, // 97: nexusd.plugin.v1.Host.RevokeCredential:output_type -> nexusd.plugin.v1.Credential
+	44, // 98: nexusd.plugin.v1.Host.ListCredentials:output_type -> nexusd.plugin.v1.CredentialList
+	5,  // 99: nexusd.plugin.v1.Host.Publish:output_type -> nexusd.plugin.v1.Empty
+	5,  // 100: nexusd.plugin.v1.Host.Subscribe:output_type -> nexusd.plugin.v1.Empty
+	46, // 101: nexusd.plugin.v1.Host.ListEventTypes:output_type -> nexusd.plugin.v1.EventTypeList
+	73, // [73:102] is the sub-list for method output_type
+	44, // [44:73] is the sub-list for method input_type
+	44, // [44:44] is the sub-list for extension type_name
+	44, // [44:44] is the sub-list for extension extendee
+	0,  // [0:44] is the sub-list for field type_name
 }
 
 func init() { file_sdk_pluginv1_plugin_proto_init() }
@@ -3852,13 +5000,25 @@ func file_sdk_pluginv1_plugin_proto_init() {
 		(*ToolEvent_ResultJson)(nil),
 	}
 	file_sdk_pluginv1_plugin_proto_msgTypes[29].OneofWrappers = []any{}
+	file_sdk_pluginv1_plugin_proto_msgTypes[48].OneofWrappers = []any{
+		(*CommandInput_Start)(nil),
+		(*CommandInput_Reply)(nil),
+	}
+	file_sdk_pluginv1_plugin_proto_msgTypes[51].OneofWrappers = []any{
+		(*CommandOutput_Stdout)(nil),
+		(*CommandOutput_Stderr)(nil),
+		(*CommandOutput_ProgressJson)(nil),
+		(*CommandOutput_Request)(nil),
+		(*CommandOutput_UntilInterrupted)(nil),
+		(*CommandOutput_Exit)(nil),
+	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sdk_pluginv1_plugin_proto_rawDesc), len(file_sdk_pluginv1_plugin_proto_rawDesc)),
-			NumEnums:      3,
-			NumMessages:   49,
+			NumEnums:      5,
+			NumMessages:   59,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -34,6 +34,7 @@ const (
 	Plugin_SharedContext_FullMethodName = "/nexusd.plugin.v1.Plugin/SharedContext"
 	Plugin_Invoke_FullMethodName        = "/nexusd.plugin.v1.Plugin/Invoke"
 	Plugin_ServeHttp_FullMethodName     = "/nexusd.plugin.v1.Plugin/ServeHttp"
+	Plugin_RunCommand_FullMethodName    = "/nexusd.plugin.v1.Plugin/RunCommand"
 	Plugin_OnEvent_FullMethodName       = "/nexusd.plugin.v1.Plugin/OnEvent"
 	Plugin_BeforeCall_FullMethodName    = "/nexusd.plugin.v1.Plugin/BeforeCall"
 	Plugin_AfterCall_FullMethodName     = "/nexusd.plugin.v1.Plugin/AfterCall"
@@ -62,6 +63,8 @@ type PluginClient interface {
 	Invoke(ctx context.Context, in *Invocation, opts ...grpc.CallOption) (*Json, error)
 	// ServeHttp takes a head and then body parts, and answers likewise.
 	ServeHttp(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[HttpRequest, HttpResponse], error)
+	// RunCommand takes a start, and then one reply to each request that it sends. The command succeeds if the call does.
+	RunCommand(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[CommandInput, CommandOutput], error)
 	// OnEvent gets the events that Uses names, one at a time and in order. After a failure, the event comes again.
 	OnEvent(ctx context.Context, in *EventDelivery, opts ...grpc.CallOption) (*Empty, error)
 	// BeforeCall and AfterCall ask one of the plugin's guards about a call that it watches, and about its result.
@@ -179,6 +182,19 @@ func (c *pluginClient) ServeHttp(ctx context.Context, opts ...grpc.CallOption) (
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Plugin_ServeHttpClient = grpc.BidiStreamingClient[HttpRequest, HttpResponse]
 
+func (c *pluginClient) RunCommand(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[CommandInput, CommandOutput], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &Plugin_ServiceDesc.Streams[2], Plugin_RunCommand_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[CommandInput, CommandOutput]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Plugin_RunCommandClient = grpc.BidiStreamingClient[CommandInput, CommandOutput]
+
 func (c *pluginClient) OnEvent(ctx context.Context, in *EventDelivery, opts ...grpc.CallOption) (*Empty, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(Empty)
@@ -232,6 +248,8 @@ type PluginServer interface {
 	Invoke(context.Context, *Invocation) (*Json, error)
 	// ServeHttp takes a head and then body parts, and answers likewise.
 	ServeHttp(grpc.BidiStreamingServer[HttpRequest, HttpResponse]) error
+	// RunCommand takes a start, and then one reply to each request that it sends. The command succeeds if the call does.
+	RunCommand(grpc.BidiStreamingServer[CommandInput, CommandOutput]) error
 	// OnEvent gets the events that Uses names, one at a time and in order. After a failure, the event comes again.
 	OnEvent(context.Context, *EventDelivery) (*Empty, error)
 	// BeforeCall and AfterCall ask one of the plugin's guards about a call that it watches, and about its result.
@@ -273,6 +291,9 @@ func (UnimplementedPluginServer) Invoke(context.Context, *Invocation) (*Json, er
 }
 func (UnimplementedPluginServer) ServeHttp(grpc.BidiStreamingServer[HttpRequest, HttpResponse]) error {
 	return status.Error(codes.Unimplemented, "method ServeHttp not implemented")
+}
+func (UnimplementedPluginServer) RunCommand(grpc.BidiStreamingServer[CommandInput, CommandOutput]) error {
+	return status.Error(codes.Unimplemented, "method RunCommand not implemented")
 }
 func (UnimplementedPluginServer) OnEvent(context.Context, *EventDelivery) (*Empty, error) {
 	return nil, status.Error(codes.Unimplemented, "method OnEvent not implemented")
@@ -448,6 +469,13 @@ func _Plugin_ServeHttp_Handler(srv interface{}, stream grpc.ServerStream) error 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Plugin_ServeHttpServer = grpc.BidiStreamingServer[HttpRequest, HttpResponse]
 
+func _Plugin_RunCommand_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(PluginServer).RunCommand(&grpc.GenericServerStream[CommandInput, CommandOutput]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Plugin_RunCommandServer = grpc.BidiStreamingServer[CommandInput, CommandOutput]
+
 func _Plugin_OnEvent_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(EventDelivery)
 	if err := dec(in); err != nil {
@@ -559,6 +587,12 @@ var Plugin_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "ServeHttp",
 			Handler:       _Plugin_ServeHttp_Handler,
+			ServerStreams: true,
+			ClientStreams: true,
+		},
+		{
+			StreamName:    "RunCommand",
+			Handler:       _Plugin_RunCommand_Handler,
 			ServerStreams: true,
 			ClientStreams: true,
 		},

@@ -2,8 +2,9 @@
 package main
 
 import (
-	"github.com/nexusd/nexusd/broker/cmd/nexusd/internal/bundled"
-	"github.com/nexusd/nexusd/broker/cmd/nexusd/internal/routes"
+	"github.com/spf13/cobra"
+
+	"github.com/nexusd/nexusd/broker/cmd/nexusd/internal/nexusdock"
 	"github.com/nexusd/nexusd/broker/internal/cli"
 	"github.com/nexusd/nexusd/plugins/evolution"
 	"github.com/nexusd/nexusd/plugins/live"
@@ -25,11 +26,5 @@ func plugins() []*sdk.Plugin {
 }
 
 func main() {
-	cli.Main(cli.Program{
-		Version:     version,
-		Plugins:     plugins,
-		Operations:  routes.Operations(),
-		Commands:    bundled.Commands(),
-		Completions: bundled.Completions(),
-	})
+	cli.Main(cli.Program{Version: version, Plugins: plugins, Commands: []*cobra.Command{nexusdock.Command()}})
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/termtext"
 )
 
 const followInterval = 250 * time.Millisecond
@@ -57,7 +58,7 @@ func auditCommand() *cobra.Command {
 }
 
 func followAudit(c *Context, query url.Values) error {
-	var widths columns
+	var widths termtext.Columns
 	for header := auditHeader; c.Err() == nil; header = nil {
 		page, err := api.ListAudit.WithQuery(query).Call(c, c.Client)
 		if err != nil && c.Err() == nil {
@@ -68,7 +69,7 @@ func followAudit(c *Context, query url.Values) error {
 				c.Printf("%s\n", mcp.Encode(record))
 			}
 		} else {
-			widths.print(c, Rows(page.Records, header, auditRow))
+			widths.Print(c, Rows(page.Records, header, auditRow))
 		}
 		query.Set("after", strconv.FormatInt(page.Cursor, 10))
 		query.Set("limit", strconv.Itoa(api.MaxAuditRecords))

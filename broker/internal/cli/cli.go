@@ -3,7 +3,6 @@ package cli
 
 import (
 	"context"
-	"maps"
 	"os"
 	"runtime"
 
@@ -16,6 +15,8 @@ import (
 	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/openapi"
+	"github.com/nexusd/nexusd/internal/termtext"
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
@@ -29,10 +30,8 @@ type Program struct {
 	Version string
 	// Plugins returns the bundled plugins.
 	Plugins func() []*sdk.Plugin
-	// Operations, Commands and Completions are those of the bundled plugins.
-	Operations  api.Routes
-	Commands    []*cobra.Command
-	Completions Completions
+	// Commands join the broker's own.
+	Commands []*cobra.Command
 }
 
 // Main runs the command line and exits.
@@ -41,7 +40,7 @@ func Main(p Program) {
 	// This comes before the commands, whose flags and signal handling are not a plugin's.
 	if len(os.Args) == 3 && os.Args[1] == pluginCommandName {
 		for _, plugin := range p.plugins() {
-			if plugin.Manifest().GetName() == os.Args[2] {
+			if plugin.Name() == os.Args[2] {
 				plugin.Serve()
 			}
 		}
@@ -61,7 +60,8 @@ func Main(p Program) {
 		backupCommand(), restoreCommand(), archiveServiceCommand(),
 	)
 	root.AddCommand(p.Commands...)
-	addCompletions(root, p.Completions)
+	p.addPluginCommands(root, os.Args[1:])
+	addCompletions(root)
 	cliutil.Main(root, "NEXUS_", dataDirFlag)
 }
 
@@ -73,7 +73,7 @@ func (p Program) plugins() []*sdk.Plugin {
 	return plugins
 }
 
-func (p Program) newBroker(config broker.Config) (*broker.Broker, error) {
+func (p Program) newBroker(root *cobra.Command, config broker.Config) (*broker.Broker, error) {
 	self, err := os.Executable()
 	if err != nil {
 		return nil, err
@@ -88,13 +88,17 @@ func (p Program) newBroker(config broker.Config) (*broker.Broker, error) {
 		config.Bundled = append(config.Bundled, broker.Bundled{Manifest: manifest, Path: path, Args: args})
 	}
 	config.Version = p.Version
-	config.BundledOperations = p.Operations
+	config.ReservedCommands = ownCommandNames(root)
 	return broker.New(config)
 }
 
 func (p Program) openAPICommand() *cobra.Command {
 	return Action("openapi", "Print the OpenAPI description of /v1", func(c *Context) error {
-		_, err := c.Write(broker.OpenAPI(p.Operations))
+		var parts []openapi.Part
+		for _, plugin := range p.plugins() {
+			parts = append(parts, openapi.Part{Plugin: plugin.Name(), Fragment: plugin.Manifest().GetOpenapiJson()})
+		}
+		_, err := c.Write(api.Describe(parts))
 		return err
 	})
 }
@@ -109,7 +113,7 @@ func Names[T any](route api.Route[api.None, T], member string, args ...string) f
 		answer, _ := api.Route[api.None, mcp.Raw]{Pattern: route.Pattern}.Call(c, c.Client, args...)
 		for _, raw := range mcp.AsObject(answer).Array(member) {
 			item := mcp.AsObject(raw)
-			if name := item.Text("name"); cliutil.PlainWord.MatchString(name) {
+			if name := item.Text("name"); termtext.PlainWord.MatchString(name) {
 				names = append(names, name)
 			} else {
 				names = append(names, item.Text("id"))
@@ -119,7 +123,7 @@ func Names[T any](route api.Route[api.None, T], member string, args ...string) f
 	}
 }
 
-func addCompletions(root *cobra.Command, bundled Completions) {
+func addCompletions(root *cobra.Command) {
 	nodes := Names(api.ListNodes, "nodes")
 	tokens := Names(api.ListTokens, "tokens")
 	tools := Names(api.ListCatalog, "tools")
@@ -128,9 +132,10 @@ func addCompletions(root *cobra.Command, bundled Completions) {
 		"PLUGIN": Names(api.ListPlugins, "plugins"), "GRANT": grantIDs,
 		"CREDENTIAL":   func(c *Context) []string { return append(tokens(c), grantIDs(c)...) },
 		"--permission": permissionNames, "--without": permissionNames,
-		"SERVER": func(c *Context) []string { return Names(api.GetNode, "servers", c.Args[0])(c) },
+		"SERVER": func(c *Context) []string { // its node is the first argument, if there is one
+			return Names(api.GetNode, "servers", c.Args[:min(len(c.Args), 1)]...)(c)
+		},
 	}
-	maps.Copy(all, bundled)
 	sources := map[string]cliutil.Names{
 		"--lang":      cliutil.OneOf(scaffold.Go, scaffold.Python),
 		"--log-level": cliutil.LogLevels, "--list": cliutil.OneOf(authz.FullList, authz.CompactList),

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -10,7 +9,6 @@ import (
 	"strconv"
 	"strings"
 	"time"
-	"unicode/utf8"
 
 	"github.com/mattn/go-isatty"
 	"github.com/schollz/progressbar/v3"
@@ -18,6 +16,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/termtext"
 )
 
 const dataDirFlag = "data-dir"
@@ -95,7 +94,7 @@ func FailIf(failed bool) error {
 }
 
 // Table prints aligned columns. An empty cell shows as a dash.
-func (c *Context) Table(rows [][]string) { new(columns).print(c, rows) }
+func (c *Context) Table(rows [][]string) { new(termtext.Columns).Print(c, rows) }
 
 // PrintList prints a Table with a row for each item, or ifEmpty if there is none.
 func PrintList[T any](c *Context, items []T, ifEmpty string, header []string, row func(T) []string) {
@@ -115,28 +114,6 @@ func Rows[T any](items []T, header []string, row func(T) []string) (rows [][]str
 		rows = append(rows, row(item))
 	}
 	return rows
-}
-
-// columns are the widths of a table that is printed in parts. They only grow.
-type columns []int
-
-func (c *columns) print(w io.Writer, rows [][]string) {
-	for _, row := range rows {
-		for i, cell := range row {
-			row[i] = cmp.Or(cliutil.OneLine(cell), "-")
-			if i == len(*c) {
-				*c = append(*c, 0)
-			}
-			(*c)[i] = max((*c)[i], utf8.RuneCountInString(row[i]))
-		}
-	}
-	for _, row := range rows {
-		var line string
-		for i, cell := range row {
-			line += fmt.Sprintf("%-*s  ", (*c)[i], cell)
-		}
-		fmt.Fprintln(w, strings.TrimSpace(line))
-	}
 }
 
 // LocalTime formats a time for the user's zone.

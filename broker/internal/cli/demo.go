@@ -59,7 +59,7 @@ func (p Program) demoCommand() *cobra.Command {
 		defer os.RemoveAll(dir)
 		config.DataDir = filepath.Join(dir, "broker")
 		c.Client.DataDir = config.DataDir
-		b, err := p.newBroker(config)
+		b, err := p.newBroker(c.Cmd.Root(), config)
 		if err != nil {
 			return err
 		}

@@ -16,13 +16,11 @@ import (
 	"golang.org/x/text/transform"
 
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 // maxInput is more than the broker takes, so that it refuses what is truncated here.
 const maxInput = 1 << 20
-
-// ErrNoValue is an empty standard input.
-var ErrNoValue = errors.New("standard input holds no value; for an empty one, pipe in an empty line")
 
 // readText decodes text that begins with a byte order mark, as Windows writes it.
 func readText(r io.Reader) ([]byte, error) {
@@ -34,27 +32,18 @@ func (c *Context) ReadInput() ([]byte, error) {
 	return readText(io.LimitReader(c.Cmd.InOrStdin(), maxInput))
 }
 
-// SecretArgs requires n arguments, of which the last names a secret and must not be NAME=VALUE.
-func SecretArgs(n int) cobra.PositionalArgs {
-	return func(cmd *cobra.Command, args []string) error {
-		if len(args) != n || strings.Contains(args[n-1], "=") {
-			const rule = "the value comes from standard input, never from the command line"
-			return fmt.Errorf("%s; usage: %s", rule, cmd.UseLine())
-		}
-		return nil
-	}
-}
-
 // ReadSecret reads a value from standard input, and prompts for it on a terminal.
-func (c *Context) ReadSecret() (value string, err error) {
+func (c *Context) ReadSecret() (string, error) { return c.askSecret("Value") }
+
+func (c *Context) askSecret(prompt string) (value string, err error) {
 	var data []byte
 	if term.IsTerminal(int(os.Stdin.Fd())) {
-		data, err = askHidden(c.Cmd, "Value: ")
+		data, err = askHidden(c.Cmd, prompt+": ")
 	} else {
 		data, err = c.ReadInput()
 	}
 	if err == nil && len(data) == 0 { // most likely a pipe whose first command failed
-		err = ErrNoValue
+		err = protocol.ErrNoValue
 	}
 	return bareValue(c.Cmd.ErrOrStderr(), string(data)), err
 }

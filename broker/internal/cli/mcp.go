@@ -138,7 +138,7 @@ func printAuthorization(c *Context, answer mcp.Object) {
 
 func mcpEnvCommand() *cobra.Command {
 	set := Action("set NODE SERVER NAME", "Set a variable to what standard input holds", setVariable)
-	set.Args = SecretArgs(3)
+	set.Args = cliutil.SecretArgs(3)
 	set.Example = "  nexusd mcp env set laptop wiki WIKI_AUTH < key.txt"
 	variables := listView("items", "The server has no variables.", []string{"NAME", "STATE"},
 		func(item mcp.Object) []string { return []string{item.Text("key"), setOrNot(item.Flag("configured"))} })

@@ -27,7 +27,7 @@ func (p Program) serveCommand() *cobra.Command {
 			config.Log.Warn().Msg("NEXUS_AUTH_TOKEN is short enough to guess; make one with: openssl rand -hex 24")
 		}
 		config.ShowSetUpLink = announceSetUpLink
-		b, err := p.newBroker(config)
+		b, err := p.newBroker(c.Cmd.Root(), config)
 		if err != nil {
 			return err
 		}

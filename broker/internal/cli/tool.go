@@ -15,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/termtext"
 )
 
 func toolCommand() *cobra.Command {
@@ -121,7 +122,7 @@ func printToolChanges(c *Context, changes []admin.ToolChange) {
 
 // asArgument keeps a tool's name from being read as a flag, or by the shell.
 func asArgument(name string) string {
-	if cliutil.PlainWord.MatchString(name) {
+	if termtext.PlainWord.MatchString(name) {
 		return name
 	}
 	return "-- '" + strings.ReplaceAll(cliutil.OneLine(name), "'", `'\''`) + "'"

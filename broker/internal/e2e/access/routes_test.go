@@ -36,6 +36,7 @@ var routeRules = map[string][]string{
 		"DELETE /v1/plugins/{plugin}", "GET /v1/tools/catalog", "PATCH /v1/tools/{tool}", "GET /v1/tools/changes",
 		"POST /v1/tools/{tool}/accept", "GET /v1/tools/preview/{credential}",
 		"POST /v1/plugins/{plugin}/{action}", "GET /v1/plugins/{plugin}/settings",
+		"GET /v1/plugins/{plugin}/command",
 		"PATCH /v1/plugins/{plugin}/settings", "POST /v1/doctor", "GET /v1/openapi.json", "GET /metrics",
 		"GET /v1/nodes/{node}/tasks", "GET /v1/nodes/{node}/tasks/{task}", "DELETE /v1/nodes/{node}/tasks/{task}",
 		"GET /v1/nodes/{node}/skills", "GET /v1/nodes/{node}/skills/{skill}",

@@ -24,6 +24,7 @@ import (
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/internal/mcp"
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 )
 
 // Service manages these parts of one broker.
@@ -185,6 +186,13 @@ func (s *Session) ControlPlugin(ctx context.Context, name, action string) (plugi
 // RemovePlugin uninstalls a plugin. With purge it deletes the plugin's data too.
 func (s *Session) RemovePlugin(ctx context.Context, name string, purge bool) error {
 	return s.parts.Plugins.Remove(ctx, s.actor, name, purge)
+}
+
+// RunCommand runs a plugin's command, whose user is at terminal.
+func (s *Session) RunCommand(
+	ctx context.Context, plugin string, start *pb.CommandStart, terminal hostcore.Terminal,
+) error {
+	return s.parts.Plugins.RunCommand(ctx, s.actor, plugin, start, terminal)
 }
 
 // Settings returns a plugin's settings, without its secrets.

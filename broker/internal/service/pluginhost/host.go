@@ -53,6 +53,7 @@ type Options struct {
 
 	Bundled                      []Bundled
 	ReservedTools, ReservedPaths []string
+	ReservedCommands             []string
 	Requests                     web.BodyLimits
 	Quota, MaxResult             int64
 	// Timeout is how long a plugin may take to start, or to answer a health check.
@@ -250,6 +251,8 @@ type Info struct {
 	Events []*pb.EventType `json:"events"`
 	// Shadows is left out of a list of plugins.
 	Shadows []Shadow `json:"shadows,omitempty"`
+	// Commands are the words that it adds after "nexusd".
+	Commands []string `json:"commands"`
 }
 
 // List describes the plugins, by name.
@@ -285,6 +288,7 @@ func (v *version) info() Info {
 		SHA256: v.sha256, Tools: []string{}, Log: []string{}, Uses: v.GetUses(),
 		Routes: orEmpty(v.GetRoutes()), Endpoints: orEmpty(v.GetEndpoints()), Pages: orEmpty(v.GetPages()),
 		Permissions: v.allPermissions(), Events: orEmpty(v.PublishedTypes()),
+		Commands: orEmpty(hostcore.TopLevelNames(v.GetCommands())),
 	}
 	for _, tool := range v.GetTools() {
 		info.Tools = append(info.Tools, tool.GetName())

@@ -8,7 +8,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
-	"github.com/nexusd/nexusd/broker/internal/transport/openapi"
+	"github.com/nexusd/nexusd/internal/openapi"
 )
 
 // TokenList answers ListTokens.

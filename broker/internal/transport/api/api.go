@@ -12,7 +12,6 @@ import (
 	"net/http"
 	"net/url"
 	"reflect"
-	"slices"
 	"strings"
 
 	"github.com/rs/zerolog"
@@ -23,10 +22,10 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
-	"github.com/nexusd/nexusd/broker/internal/transport/openapi"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/openapi"
 )
 
 // API holds what the routes reach.
@@ -59,19 +58,19 @@ var ownRoutes = Routes{
 	"jobs":  {ListJobs, CancelJob},
 	"plugins": {
 		ListPlugins, InstallPlugin, InspectPlugin, GetPlugin, GetPluginLog, RemovePlugin, ControlPlugin, GetSettings,
-		ChangeSettings,
+		ChangeSettings, RunCommand,
 	},
 	"broker": {ListAudit, RunDoctor, GetOpenAPI},
 	"link":   {PairNode, GetLinkStatus, LinkAgentlink, LinkAgentDock, ProbeLink},
 }
 
 // Describe returns the OpenAPI description of the broker's own routes and those of plugins.
-func Describe(plugins Routes) []byte {
+func Describe(plugins []openapi.Part) []byte {
 	var operations []openapi.Operation
-	for _, e := range slices.Concat(endpoints(ownRoutes), endpoints(plugins)) {
+	for _, e := range endpoints(ownRoutes) {
 		operations = append(operations, e.Operation)
 	}
-	return openapi.Document(operations)
+	return openapi.Document(operations, plugins)
 }
 
 // Paths returns the prefixes at which the broker has routes under /v1. No plugin may have them.
@@ -100,7 +99,9 @@ func (a *API) Register(mux *web.Mux, authenticate func(*http.Request) (*authn.Pr
 				web.Error(w, r, err)
 				return
 			}
-			web.LongJSON(w, r, e.Status, answer)
+			if e.Status != http.StatusSwitchingProtocols {
+				web.LongJSON(w, r, e.Status, answer)
+			}
 		})
 	}
 }
@@ -170,7 +171,7 @@ type Route[Body, Answer any] struct {
 	// Shape is a value whose type describes an Answer that passes through undecoded.
 	Shape any
 
-	// serve is nil for a route that another package or a plugin serves.
+	// serve is nil for a route that another package serves.
 	serve func(*request, Body) (Answer, error)
 	// decode replaces request.decode.
 	decode func(*request, *Body) error

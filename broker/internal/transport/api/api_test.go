@@ -11,8 +11,8 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/transport/edge"
-	"github.com/nexusd/nexusd/broker/internal/transport/openapi"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/openapi"
 )
 
 type echo struct{ Pattern, Name, Query, Body string }

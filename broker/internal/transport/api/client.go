@@ -15,9 +15,9 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/transport/edge"
-	"github.com/nexusd/nexusd/broker/internal/transport/openapi"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/openapi"
 	"github.com/nexusd/nexusd/internal/sysdir"
 )
 

@@ -127,6 +127,16 @@ func (s *Service) AwaitChange(ctx context.Context, since string, wait time.Durat
 	return version, err
 }
 
+// Stopping reports whether this process is being stopped or replaced, so that nothing waits any more.
+func (s *Service) Stopping() bool {
+	select {
+	case <-s.replaced:
+		return true
+	default:
+		return false
+	}
+}
+
 // await reports whether the signal came first.
 func (s *Service) await(ctx context.Context, signal <-chan struct{}, timeout <-chan time.Time) (bool, error) {
 	select {

@@ -12,7 +12,7 @@ import (
 	"github.com/nexusd/nexusd/internal/cliutil"
 )
 
-// Command returns "nexusd import nexusdock".
+// Command returns "nexusd import", with "nexusdock" below it.
 func Command() *cobra.Command {
 	var run Import
 	const short = "Bring in NexusDock's Recall, Evolution records, Workflow templates and private notes; " +
@@ -44,7 +44,7 @@ func Command() *cobra.Command {
 	flags.BoolVar(&run.Overwrite, "overwrite", false,
 		"let Recall documents and Evolution records win over what was changed or removed here")
 	flags.BoolVar(&run.DryRun, "dry-run", false, "say what would happen, and write nothing")
-	return cmd
+	return cliutil.Group("import", "Bring in the data of another broker", cmd)
 }
 
 func printReport(c *cli.Context, report *Report) {

@@ -6,13 +6,16 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"net/http"
 	"path"
+	"path/filepath"
 	"slices"
 	"strings"
 
-	"github.com/nexusd/nexusd/broker/cmd/nexusd/internal/routes"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/plugins/evolution"
 	"github.com/nexusd/nexusd/plugins/recall"
+	"github.com/nexusd/nexusd/plugins/workflow"
 	"github.com/nexusd/nexusd/sdk"
 )
 
@@ -32,7 +35,7 @@ type Import struct {
 type item struct {
 	from  *folder
 	name  string
-	route string // a route's pattern
+	route string // the path of a POST
 	tally *Tally
 	// request makes the route's body of the file.
 	request func(file) (map[string]any, error)
@@ -82,7 +85,18 @@ func (m Import) Run(ctx context.Context) (*Report, error) {
 }
 
 func (m Import) sendDocuments(ctx context.Context, from *folder, progress func(done, total int)) error {
-	source := recall.Folder{Dir: from.Name(), Do: m.Do, Progress: progress}
+	dir, err := filepath.Abs(from.Name())
+	if err == nil {
+		dir, err = filepath.EvalSymlinks(dir)
+	}
+	if err != nil {
+		return err
+	}
+	send := func(ctx context.Context, batch recall.Batch) (answer recall.ImportAnswer, err error) {
+		err = m.Do(ctx, http.MethodPost, recall.ImportPath, batch, &answer)
+		return answer, err
+	}
+	source := recall.Folder{Files: from.FS(), Path: dir, Send: send, Progress: progress}
 	sent, err := source.Migrate(ctx, isNoDocument, m.DryRun, m.Overwrite)
 	from.report.Recall = Tally{sent.Created, sent.Updated, sent.Unchanged, len(sent.Kept)}
 	for _, kept := range sent.Kept {
@@ -109,8 +123,7 @@ func (m Import) send(ctx context.Context, it item) error {
 	}
 	body["dry_run"] = m.DryRun
 	var answer struct{ Outcome, Cause string }
-	method, path, _ := strings.Cut(it.route, " ")
-	if err := m.Do(ctx, method, path, body, &answer); err != nil {
+	if err := m.Do(ctx, http.MethodPost, it.route, body, &answer); err != nil {
 		return it.from.refused(it.name, "", err)
 	}
 	it.from.report.count(it.tally, answer.Outcome, it.from.remark(it.name, answer.Cause))
@@ -199,7 +212,7 @@ func templates(from *folder) (items []item) {
 	var last []item
 	for _, name := range names {
 		latest := strings.EqualFold(path.Base(name), interrupted)
-		it := item{from, name, routes.ImportTemplate.Pattern, &from.report.Workflow,
+		it := item{from, name, workflow.ImportPath, &from.report.Workflow,
 			func(f file) (map[string]any, error) {
 				template, err := f.object()
 				return map[string]any{"template": template, "modified": f.modified, "latest": latest}, err
@@ -236,7 +249,7 @@ func records(from *folder, overwrite bool) (items []item) {
 		if !isJSONIn(recordsDir, name) {
 			return false
 		}
-		items = append(items, item{from, name, routes.ImportLesson.Pattern, &from.report.Evolution,
+		items = append(items, item{from, name, evolution.ImportPath, &from.report.Evolution,
 			func(f file) (map[string]any, error) {
 				record, err := f.object()
 				return map[string]any{"record": record, "overwrite": overwrite}, err

@@ -11,7 +11,7 @@ import (
 	"filippo.io/age"
 	"golang.org/x/text/unicode/norm"
 
-	"github.com/nexusd/nexusd/broker/cmd/nexusd/internal/routes"
+	"github.com/nexusd/nexusd/plugins/notes"
 )
 
 // privateNotes prefers a note's plaintext, since NexusDock serves only that and its age file may be older.
@@ -35,7 +35,7 @@ func privateNotes(from *folder, keys []age.Identity) (items []item) {
 	taken := map[string]string{}
 	add := func(name, notePath string, backup bool, open func(file) (file, error)) {
 		taken[notePath] = name
-		items = append(items, item{from, name, routes.ImportNote.Pattern, &from.report.Notes,
+		items = append(items, item{from, name, notes.ImportPath, &from.report.Notes,
 			func(f file) (map[string]any, error) {
 				f, err := open(f)
 				if err != nil {

@@ -57,9 +57,7 @@ var Wildcard = regexp.MustCompile(`\{(\w+)(?:\.\.\.)?\}`)
 
 var byteStream = reflect.TypeFor[io.Reader]()
 
-// Document returns the JSON that describes the operations.
-func Document(operations []Operation) []byte {
-	shared := components{}
+func describePaths(operations []Operation, shared components) map[string]object {
 	paths := map[string]object{}
 	for _, op := range operations {
 		method, path, _ := strings.Cut(Wildcard.ReplaceAllString(op.Pattern, "{$1}"), " ")
@@ -68,9 +66,20 @@ func Document(operations []Operation) []byte {
 		}
 		paths[path][strings.ToLower(method)] = op.describe(shared)
 	}
+	return paths
+}
+
+// Document returns the JSON that describes the operations, and what plugins have described.
+func Document(operations []Operation, plugins []Part) []byte {
+	shared := components{}
+	paths := describePaths(operations, shared)
 	failure := object{
 		"description": "A failure, with a stable code and a sentence that says what to do.",
 		"content":     shared.content(reflect.TypeFor[fault.Body]()),
+	}
+	schemas := shared.schemas()
+	for _, part := range plugins {
+		part.addTo(paths, schemas)
 	}
 	bearer := func(text string) object { return object{"type": "http", "scheme": "bearer", "description": text} }
 	document, _ := json.MarshalIndent(object{ // it holds only maps, lists and strings
@@ -83,7 +92,7 @@ func Document(operations []Operation) []byte {
 		"servers":  []object{{"url": "/"}},
 		"security": []object{{"apiToken": []string{}}, {"signIn": []string{}}},
 		"paths":    paths,
-		"components": object{"schemas": shared.schemas(), "responses": object{"Failure": failure},
+		"components": object{"schemas": schemas, "responses": object{"Failure": failure},
 			"securitySchemes": object{
 				"apiToken":    bearer("The broker's NEXUS_AUTH_TOKEN."),
 				"deviceToken": bearer("What a node gets when it pairs."),
@@ -186,7 +195,7 @@ func (c components) refer(t reflect.Type) object {
 		panic("two types would be named " + name)
 	}
 	c[name] = t
-	return object{"$ref": "#/components/schemas/" + name}
+	return object{"$ref": schemaPrefix + name}
 }
 
 func title(word string) string { return strings.ToUpper(word[:1]) + word[1:] }
@@ -202,25 +211,29 @@ func (c components) schemas() object {
 }
 
 // schemaOf describes t as encoding/json treats it. With no components it is for a
-// request, whose members may all be left out.
-func schemaOf(t reflect.Type, shared components) object {
+// request, whose members may all be left out. outer are the types that hold t.
+func schemaOf(t reflect.Type, shared components, outer ...reflect.Type) object {
+	if slices.Contains(outer, t) {
+		return object{}
+	}
+	outer = append(outer, t)
 	switch kind := t.Kind(); {
 	case t == reflect.TypeFor[time.Time]():
 		return object{"type": "string", "format": "date-time"}
 	case kind == reflect.Pointer:
-		return schemaOf(t.Elem(), shared)
+		return schemaOf(t.Elem(), shared, outer...)
 	case kind == reflect.Interface || t.Implements(reflect.TypeFor[json.Marshaler]()):
 		return object{}
 	case kind == reflect.Struct && shared != nil && t.Name() != "":
 		return shared.refer(t)
 	case kind == reflect.Struct:
-		return structSchema(t, shared)
+		return structSchema(t, shared, outer...)
 	case kind == reflect.Map:
-		return object{"type": "object", "additionalProperties": schemaOf(t.Elem(), shared)}
+		return object{"type": "object", "additionalProperties": schemaOf(t.Elem(), shared, outer...)}
 	case kind == reflect.Slice && t.Elem().Kind() == reflect.Uint8:
 		return object{"type": "string", "contentEncoding": "base64"}
 	case kind == reflect.Slice:
-		return object{"type": "array", "items": schemaOf(t.Elem(), shared)}
+		return object{"type": "array", "items": schemaOf(t.Elem(), shared, outer...)}
 	case kind == reflect.String:
 		return object{"type": "string"}
 	case kind == reflect.Bool:
@@ -231,7 +244,7 @@ func schemaOf(t reflect.Type, shared components) object {
 	return object{"type": "integer"}
 }
 
-func structSchema(t reflect.Type, shared components) object {
+func structSchema(t reflect.Type, shared components, outer ...reflect.Type) object {
 	properties := object{}
 	var required []string
 	for _, field := range reflect.VisibleFields(t) {
@@ -241,7 +254,7 @@ func structSchema(t reflect.Type, shared components) object {
 		}
 		name := cmp.Or(tag[0], field.Name)
 		options := tag[1:]
-		schema := schemaOf(field.Type, shared)
+		schema := schemaOf(field.Type, shared, outer...)
 		if slices.Contains(options, "string") {
 			schema = object{"type": "string"}
 		}
