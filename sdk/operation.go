@@ -34,8 +34,8 @@ func AddOperation[Body, Answer any](p *Plugin, op Operation, handler http.Handle
 	}
 	p.Handle(op.Pattern, handler, Owner)
 	p.operations = append(p.operations, openapi.Operation{
-		Pattern: op.Pattern, ID: op.ID, Summary: op.Summary, Tag: p.Name(), Params: op.Params, Required: op.Required,
-		Body: describedType[Body](), Answer: describedType[Answer](), Status: http.StatusOK,
+		Pattern: op.Pattern, ID: op.ID, Summary: op.Summary, Tag: p.manifest.GetName(), Params: op.Params,
+		Required: op.Required, Body: describedType[Body](), Answer: describedType[Answer](), Status: http.StatusOK,
 	})
 }
 

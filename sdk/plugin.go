@@ -77,9 +77,6 @@ func New(name string) *Plugin {
 	}
 }
 
-// Name returns the name that New was given.
-func (p *Plugin) Name() string { return p.manifest.GetName() }
-
 // AddPermission declares a permission. The owner grants it to a token as PLUGIN.NAME.
 func (p *Plugin) AddPermission(name, description string) {
 	p.manifest.Permissions = append(p.manifest.Permissions, &pb.Permission{Name: name, Description: description})

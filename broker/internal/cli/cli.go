@@ -40,7 +40,7 @@ func Main(p Program) {
 	// This comes before the commands, whose flags and signal handling are not a plugin's.
 	if len(os.Args) == 3 && os.Args[1] == pluginCommandName {
 		for _, plugin := range p.plugins() {
-			if plugin.Name() == os.Args[2] {
+			if plugin.Manifest().GetName() == os.Args[2] {
 				plugin.Serve()
 			}
 		}
@@ -96,7 +96,8 @@ func (p Program) openAPICommand() *cobra.Command {
 	return Action("openapi", "Print the OpenAPI description of /v1", func(c *Context) error {
 		var parts []openapi.Part
 		for _, plugin := range p.plugins() {
-			parts = append(parts, openapi.Part{Plugin: plugin.Name(), Fragment: plugin.Manifest().GetOpenapiJson()})
+			manifest := plugin.Manifest()
+			parts = append(parts, openapi.Part{Plugin: manifest.GetName(), Fragment: manifest.GetOpenapiJson()})
 		}
 		_, err := c.Write(api.Describe(parts))
 		return err

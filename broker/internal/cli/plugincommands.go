@@ -55,8 +55,9 @@ func (p Program) addPluginCommands(root *cobra.Command, args []string) {
 		add(plugin, installed[plugin])
 	}
 	for _, plugin := range p.plugins() {
-		if _, displaced := installed[plugin.Name()]; !displaced {
-			add(plugin.Name(), plugin.Manifest().GetCommands())
+		manifest := plugin.Manifest()
+		if _, displaced := installed[manifest.GetName()]; !displaced {
+			add(manifest.GetName(), manifest.GetCommands())
 		}
 	}
 }

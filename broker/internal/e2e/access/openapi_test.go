@@ -87,7 +87,7 @@ func TestTheAPIDescriptionIsTrue(t *testing.T) {
 		route = strings.ReplaceAll(route, "...}", "}")
 		_, described := operations[route]
 		if !described && route != "/v1/" && regexp.MustCompile(`^(\w+ )?/v1/`).MatchString(route) {
-			t.Errorf("%s is not described; add it to api.Operations, or for a plugin to bundledOperations", route)
+			t.Errorf("%s is not described; add it to api's ownRoutes, or in a plugin use sdk.AddOperation", route)
 		}
 		delete(unrouted, route)
 	}

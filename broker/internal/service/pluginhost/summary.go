@@ -65,6 +65,9 @@ func (info Info) Summary() (facts []Fact) {
 		}
 		add("Shadows", shadow.Tool+" of "+nodes+", which /mcp then no longer reaches")
 	}
+	for _, command := range info.Commands {
+		add("Command", "nexusd "+command)
+	}
 	for _, route := range info.Routes {
 		add("Route", route.GetPattern()+" for "+audienceOf(route.GetCallers()))
 	}
