@@ -55,6 +55,8 @@ type Broker struct {
 	stopEvents func()
 	// keepingUsage ends with lifetime, once it has stored the use of rate limits.
 	keepingUsage sync.WaitGroup
+	trend        *trend.Trend
+	savingTrend  sync.WaitGroup
 
 	requests web.BodyLimits
 	results  *memory.Pool
@@ -243,11 +245,12 @@ func (b *Broker) wireManagement() (err error) {
 		Documents: c.ClientDocuments,
 		TTLs:      authn.TokenTTLs{Access: c.Timing.AccessTokenTTL, Grace: c.Timing.RefreshGrace},
 	})
-	calls := trend.New()
-	b.audit.Observe(calls.Count)
+	b.trend = trend.Open(b.store, c.Log)
+	b.audit.Observe(b.trend.Count)
+	b.savingTrend.Go(func() { b.trend.Run(b.lifetime) })
 	management := &admin.Service{
 		Fleet: b.fleet, Credentials: b.credentials, Owner: b.owner, Calls: b.calls, Approvals: b.approvals,
-		Plugins: b.plugins, Audit: b.audit, Trend: calls, Doctor: b.doctor.Run, PublicURL: b.URL(),
+		Plugins: b.plugins, Audit: b.audit, Trend: b.trend, Doctor: b.doctor.Run, PublicURL: b.URL(),
 		CAPin: b.edge.CAPin,
 	}
 	b.api = &api.API{
@@ -255,7 +258,7 @@ func (b *Broker) wireManagement() (err error) {
 		OpenAPI: func() []byte { return api.Describe(b.plugins.OpenAPI()) },
 	}
 	b.console = console.New(console.Options{
-		Admin: management, Calls: b.calls, Owner: b.owner, OAuth: b.oauth, Edge: b.edge, Trend: calls,
+		Admin: management, Calls: b.calls, Owner: b.owner, OAuth: b.oauth, Edge: b.edge, Trend: b.trend,
 		Limits: b.requests, Version: c.Version, PublicURL: b.URL(), Timeout: c.Timing.PageTimeout,
 	})
 	return err
@@ -295,6 +298,10 @@ func (b *Broker) close() error {
 	}
 	if b.audit != nil {
 		b.audit.Close()
+	}
+	if b.trend != nil { // after the audit log, which has just passed it the last calls
+		b.savingTrend.Wait()
+		b.trend.Save()
 	}
 	if b.store == nil {
 		return nil

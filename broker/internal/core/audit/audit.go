@@ -75,6 +75,11 @@ func (r *Record) Failed() bool {
 	return r.Outcome != OK && r.Outcome != InputRequired && r.Outcome != Running && r.Outcome != Received
 }
 
+// Ended is when the outcome was known. The log is in that order, give or take a second.
+func (r *Record) Ended() time.Time {
+	return r.Time.Add(time.Duration(r.DurationMS * float64(time.Millisecond)))
+}
+
 // Finish fills in the duration since r.Time, and the outcome that err stands for.
 func (r *Record) Finish(err error) {
 	r.DurationMS = float64(time.Since(r.Time).Microseconds()) / 1000

@@ -8,7 +8,9 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/pquerna/otp/totp"
@@ -24,7 +26,8 @@ import (
 
 // firstFormat has the first format of each entry of recordKinds that format 1 lacks.
 var firstFormat = map[string]int{
-	"receipts of imports": 2, "deleted sessions": 2, "curated tools": 2, "jobs": 2, "notices": 2,
+	"receipts of imports": 2, "deleted sessions": 2, "curated tools": 2, "jobs": 2,
+	"charts": 2, "notices": 2,
 }
 
 // recordKinds has every kind of record: how a broker is made to store it, and how a later one proves that it still
@@ -39,6 +42,7 @@ var recordKinds = []struct {
 		func(d *archivedBroker) {
 			check.Contains(d.T, d.Sh("nexusd audit --action token.revoke"), "owner (local)", "gone")
 		}},
+	{"charts", makeCharts, useCharts},
 	{"nodes", makeNodes, useNodes},
 	{"tokens", func(d *archivedBroker) {
 		d.secrets["narrow token"] = d.NewToken("narrow --read-only --node tag:lab --tool 'c*' --expires 876000h")
@@ -303,4 +307,17 @@ func makePlugin(d *archivedBroker) {
 func usePlugin(d *archivedBroker) {
 	check.Equal(d.T, "its data and settings", d.WithToken(d.secrets["plugin credential"]).Get("/kept").Body,
 		"[plain=open sealed=shut] {green hush} <nil>")
+}
+
+// makeCharts stops the broker, which saves them at once.
+func makeCharts(d *archivedBroker) {
+	d.Call("fleet_tools", "{}").Text(d.T)
+	d.Process.Stop(syscall.SIGTERM)
+	d.StartBroker()
+}
+
+func useCharts(d *archivedBroker) {
+	catalog := must.Decode[[]admin.ToolInfo](d.Sh("nexusd tool list --json"))
+	at := slices.IndexFunc(catalog, func(tool admin.ToolInfo) bool { return tool.Name == "fleet_tools" })
+	check.Equal(d.T, "a tool's calls are remembered", catalog[at].Calls > 0, true)
 }

@@ -16,7 +16,7 @@ const maxNamedNodes = 100
 // Tool is a tool of /mcp, as the owner sees it.
 type Tool struct {
 	toolset.Entry
-	// Calls counts those of the last day, since the broker started.
+	// Calls counts those of the last day.
 	Calls int
 	// LeftOut is set if the full list of a credential for everything has no room for it.
 	LeftOut bool

@@ -22,17 +22,20 @@ func (t *Trend) countTool(record *audit.Record, ended time.Time) {
 	if record.Listed == (audit.ToolKey{}) || record.Outcome == audit.InputRequired {
 		return
 	}
-	ring, ok := t.tools.Get(record.Listed)
+	t.addCalls(record.Listed, hourOf(ended), 1)
+}
+
+func (t *Trend) addCalls(tool audit.ToolKey, hour, calls uint32) {
+	ring, ok := t.tools.Get(tool)
 	if !ok {
 		ring = new(toolCalls)
-		t.tools.Add(record.Listed, ring)
+		t.tools.Add(tool, ring)
 	}
-	hour := hourOf(ended)
 	counted := &ring[hour%hours]
 	if counted.hour != hour {
 		counted.hour, counted.calls = hour, 0
 	}
-	counted.calls++
+	counted.calls += calls
 }
 
 // ToolCalls counts a tool's calls in this hour and the 23 before it.

@@ -1,4 +1,5 @@
-// Package trend counts the last day's calls in memory: by the minute for the console's charts, and by tool.
+// Package trend counts the last day's calls: by the minute for the console's charts, and by tool. It counts in memory,
+// and saves at intervals.
 package trend
 
 import (
@@ -7,8 +8,10 @@ import (
 	"time"
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
+	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
 )
 
 const (
@@ -48,18 +51,23 @@ func (p *Period) Quantile(share float64) float64 {
 
 // Trend is the last day.
 type Trend struct {
-	// Began is when the counting started.
+	// Began is when this process started to count.
 	Began time.Time
+
+	store store.Store
+	log   zerolog.Logger
 
 	mu    sync.Mutex
 	ring  [minutes]*Period
 	tools *simplelru.LRU[audit.ToolKey, *toolCalls]
+	// unsaved has the hours whose counts have changed.
+	unsaved map[uint32]bool
 }
 
-// New begins to count.
+// New begins to count, with no store to save to.
 func New() *Trend {
 	tools, _ := simplelru.NewLRU[audit.ToolKey, *toolCalls](maxTools, nil) // fails only for a size below 1
-	return &Trend{Began: time.Now(), tools: tools}
+	return &Trend{Began: time.Now(), tools: tools, unsaved: map[uint32]bool{}}
 }
 
 func slot(minute time.Time) int { return int(uint64(minute.Unix()/60) % minutes) }
@@ -69,9 +77,10 @@ func (t *Trend) Count(record *audit.Record) {
 	if record.Action != "call" || record.Outcome == audit.Running {
 		return
 	}
-	minute := record.Time.Add(time.Duration(record.DurationMS * float64(time.Millisecond))).Truncate(time.Minute)
+	minute := record.Ended().Truncate(time.Minute)
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	t.markUnsaved(hourOf(minute))
 	t.countTool(record, minute)
 	p := t.ring[slot(minute)]
 	if p == nil || !p.Start.Equal(minute) {

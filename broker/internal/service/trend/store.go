@@ -1,0 +1,118 @@
+package trend
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+)
+
+const (
+	// An hour's record replaces that of the same hour of the day before, so none needs deleting.
+	keyPrefix = "trend/"
+	// saveInterval is the most that a crash loses.
+	saveInterval = 30 * time.Second
+)
+
+type storedHour struct {
+	Start   time.Time      `json:"start"`
+	Minutes []storedMinute `json:"minutes"`
+	Tools   []storedTool   `json:"tools"`
+}
+
+type storedMinute struct {
+	Minute    int             `json:"minute"`
+	Calls     int             `json:"calls"`
+	Errors    int             `json:"errors,omitzero"`
+	Durations [buckets]uint32 `json:"durations"`
+}
+
+type storedTool struct {
+	Listing uint64 `json:"listing,omitzero"`
+	Central string `json:"central,omitzero"`
+	Calls   uint32 `json:"calls"`
+}
+
+// Open goes on from the counts that s holds. Charts are no reason to refuse a start, so damaged ones are only logged.
+func Open(s store.Store, log zerolog.Logger) *Trend {
+	t := New()
+	t.store, t.log = s, log
+	stored, err := store.ReadAllJSON[storedHour](context.Background(), s, keyPrefix)
+	if err != nil {
+		log.Warn().Err(err).Msg("cannot read all of the console's charts")
+	}
+	for _, hour := range stored {
+		for _, m := range hour.Minutes {
+			start := hour.Start.Add(time.Duration(m.Minute) * time.Minute)
+			t.ring[slot(start)] = &Period{start, m.Calls, m.Errors, m.Durations}
+		}
+		for _, tool := range hour.Tools {
+			t.addCalls(audit.ToolKey{Listing: tool.Listing, Central: tool.Central}, hourOf(hour.Start), tool.Calls)
+		}
+	}
+	return t
+}
+
+// Run saves at intervals, so that no call waits for a write, until ctx ends.
+func (t *Trend) Run(ctx context.Context) {
+	ticker := time.NewTicker(saveInterval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+			t.Save()
+		}
+	}
+}
+
+// Save stores the hours that have had calls since the last time. It must not run beside itself.
+func (t *Trend) Save() {
+	t.mu.Lock()
+	changed := slices.Sorted(maps.Keys(t.unsaved))
+	t.mu.Unlock()
+	for _, hour := range changed {
+		record := t.takeHour(hour)
+		err := t.store.Update(context.Background(), func(tx store.Tx) error {
+			return store.SetJSON(tx, fmt.Sprint(keyPrefix, hour%hours), record)
+		})
+		if err != nil {
+			t.log.Warn().Err(err).Msg("cannot save the console's charts")
+			t.mu.Lock()
+			t.markUnsaved(hour)
+			t.mu.Unlock()
+			return
+		}
+	}
+}
+
+func (t *Trend) markUnsaved(hour uint32) {
+	t.unsaved[hour] = true
+	delete(t.unsaved, hour-hours) // which has the same key
+}
+
+func (t *Trend) takeHour(hour uint32) storedHour {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.unsaved, hour)
+	record := storedHour{Start: time.Unix(int64(hour)*3600, 0).UTC()}
+	for minute := range 60 {
+		start := record.Start.Add(time.Duration(minute) * time.Minute)
+		if p := t.ring[slot(start)]; p != nil && p.Start.Equal(start) {
+			record.Minutes = append(record.Minutes, storedMinute{minute, p.Calls, p.Errors, p.durations})
+		}
+	}
+	for _, key := range t.tools.Keys() {
+		if ring, _ := t.tools.Peek(key); ring[hour%hours].hour == hour {
+			record.Tools = append(record.Tools, storedTool{key.Listing, key.Central, ring[hour%hours].calls})
+		}
+	}
+	return record
+}
