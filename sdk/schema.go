@@ -1,6 +1,7 @@
 package sdk
 
 import (
+	"cmp"
 	"encoding"
 	"encoding/json"
 	"maps"
@@ -12,6 +13,7 @@ import (
 	"github.com/google/jsonschema-go/jsonschema"
 
 	"github.com/nexusd/nexusd/internal/lenient"
+	"github.com/nexusd/nexusd/internal/schemacheck"
 )
 
 // codec names the interfaces by which a type replaces its own JSON form.
@@ -169,9 +171,12 @@ func (i input[In]) parse(arguments []byte) (in In, ignored []string, err error) 
 		err = json.Unmarshal(arguments, &in)
 	}
 	if err != nil {
+		reason := strings.TrimPrefix(err.Error(), "validating root: ")
+		if generic != nil {
+			reason = cmp.Or(schemacheck.Explain("", i.schema, generic), reason)
+		}
 		// The validator quotes a wrong value, however long it is.
-		err = Invalidf("The arguments do not fit the schema of %s: %.1000s.", i.tool.Name,
-			strings.TrimPrefix(err.Error(), "validating root: "))
+		err = Invalidf("The arguments do not fit the schema of %s: %.1000s.", i.tool.Name, reason)
 	} else if len(ignored) > 0 && !i.onlyReads(&in) {
 		// The caller may count on one, such as a dry_run, to keep the call from taking effect.
 		err = Invalidf("%s does not take these arguments: %.500s. Nothing was run.", i.tool.Name,

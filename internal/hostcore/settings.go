@@ -12,6 +12,7 @@ import (
 	"github.com/google/jsonschema-go/jsonschema"
 
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/schemacheck"
 )
 
 const maxSettings = 256 << 10
@@ -108,9 +109,12 @@ func (d *Declaration) checkSetting(name string, raw json.RawMessage) error {
 	if err == nil && value != nil {
 		err = d.settings.Validate(map[string]any{name: value})
 	}
-	switch {
-	case err == nil:
+	if err == nil {
 		return nil
+	}
+	switch clause := schemacheck.Explain("it", properties[name], value); {
+	case clause != "" && !d.secrets[name]:
+		return fault.New(fault.InvalidArgument, "The value does not fit the setting %s: %s.", name, clause)
 	case d.secrets[name]: // the validator's message quotes the value
 		return fault.New(fault.InvalidArgument, "The value does not fit the setting %s.", name)
 	}
