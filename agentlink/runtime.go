@@ -65,7 +65,9 @@ func (a *agent) routeRuntime(ctx context.Context, request string, body mcp.Raw) 
 	case route == "GET mcp":
 		name, _ := url.PathUnescape(escaped) // no server has the empty name
 		server, config, err := a.servers.Inspect(name)
-		return answer{"server": server, "config": config, "allow_remote_manage": a.servers.AllowsManage()}, err
+		return answer{
+			"server": server, "config": config, "allow_remote_manage": a.servers.AllowsManage(), "can_edit": true,
+		}, err
 	case route == "POST mcp" && !hasName:
 		change, err := parseServerRequest(body)
 		if err != nil {
@@ -90,6 +92,8 @@ type serverRequest struct {
 	Key        string  `json:"key"`
 	Value      *string `json:"value"`
 	CallbackID string  `json:"callback_id"`
+
+	Change mcpconfig.Change `json:"change"`
 }
 
 func parseServerRequest(body mcp.Raw) (request serverRequest, err error) {
@@ -109,6 +113,9 @@ func (a *agent) manageServer(ctx context.Context, request serverRequest) (answer
 	switch name := request.Name; request.Action {
 	case "add":
 		server, err := a.servers.Add(ctx, request.Dynamic)
+		return answer{"server": server}, err
+	case "edit":
+		server, err := a.servers.Edit(ctx, name, request.Change)
 		return answer{"server": server}, err
 	case "enable", "disable":
 		server, err := a.servers.SetEnabled(ctx, name, request.Action == "enable")
@@ -138,8 +145,8 @@ func (a *agent) manageServer(ctx context.Context, request serverRequest) (answer
 	}
 	return nil, fault.New(fault.InvalidArgument,
 		"The action %.40q is unknown. "+
-			"agentlink takes add, enable, disable, refresh, remove, env_list, env_set, env_unset, authorize and "+
-			"auth_clear.",
+			"agentlink takes add, edit, enable, disable, refresh, remove, env_list, env_set, env_unset, authorize "+
+			"and auth_clear.",
 		request.Action)
 }
 

@@ -1,4 +1,4 @@
-// Package cmdline splits a command that was typed as one line.
+// Package cmdline splits a command that was typed as one line, and joins it again.
 package cmdline
 
 import (
@@ -22,4 +22,20 @@ func Split(line string) (words []string, ok bool) {
 		words = append(words, quotedPart.ReplaceAllString(quoted, "$1$2"))
 	}
 	return words, true
+}
+
+// Join returns a line that Split turns back into these words, unless one has a line that ends in a backslash.
+func Join(words []string) string {
+	quoted := make([]string, len(words))
+	for i, word := range words {
+		switch {
+		case word != "" && word != `\` && !strings.ContainsAny(word, "\"' \t\n\f\r"):
+			quoted[i] = word
+		case !strings.Contains(word, `"`):
+			quoted[i] = `"` + word + `"`
+		default:
+			quoted[i] = "'" + strings.ReplaceAll(word, "'", `'"'"'`) + "'"
+		}
+	}
+	return strings.Join(quoted, " ")
 }

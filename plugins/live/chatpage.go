@@ -124,7 +124,7 @@ func (h handlers) groupView(r *http.Request) (any, error) {
 
 func (h handlers) makeGroup(w http.ResponseWriter, r *http.Request) error {
 	group, err := h.chat.CreateGroup(r.Context(), r.PostFormValue("name"), r.PostForm["agent"])
-	return done(w, threadPage(group.ID), "", err)
+	return done(w, threadPage(group.ID), "", atName("name", err))
 }
 
 // plainPreview is a preview without the commonest marks of Markdown.
@@ -187,7 +187,9 @@ func (h handlers) readTranscript(r *http.Request, name string) (*transcript, err
 		return t, nil
 	}
 	if firstNew == nil {
-		t.FirstNew = firstUnread(messages, thread.Unread)
+		if t.FirstNew, err = h.chat.FirstUnread(r.Context(), thread.ID); err != nil {
+			return nil, err
+		}
 	}
 	_, err = h.chat.MarkRead(r.Context(), thread.ID, messages[len(messages)-1].ID)
 	return t, err
@@ -206,16 +208,6 @@ func (h handlers) window(ctx context.Context, thread string, before uint64, afte
 		}
 	}
 	return read(chat.Span{Before: before})
-}
-
-func firstUnread(messages []Message, unread int) (id uint64) {
-	for _, m := range slices.Backward(messages) {
-		if unread > 0 && m.From != chat.Owner().Name {
-			id = m.ID
-			unread--
-		}
-	}
-	return id
 }
 
 func lineOf(m Message, thread Thread) line {

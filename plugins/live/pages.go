@@ -81,6 +81,14 @@ func done(w http.ResponseWriter, to, notice string, err error) error {
 	return page.Done(w, to, notice)
 }
 
+// atName puts an error about a name beside its field.
+func atName(field string, err error) error {
+	if err != nil && strings.Contains(sdk.Message(err), "name") {
+		return page.At(field, err)
+	}
+	return err
+}
+
 // awaitChange holds a live region's request until something changes, and returns the next version to wait for.
 func (h handlers) awaitChange(r *http.Request) (version string, err error) {
 	return h.chat.AwaitChange(r.Context(), r.URL.Query().Get("version"), defaultWait)
@@ -118,7 +126,7 @@ func (h handlers) showAgents(w http.ResponseWriter, r *http.Request, problem err
 				existing.Name)
 		}
 	}
-	return templates.ShowProblem(w, "agents.html", view, problem)
+	return templates.ShowProblem(w, "agents.html", view, atName("agent", problem))
 }
 
 // connectStatus is the live part of the connect panel.
@@ -202,7 +210,7 @@ func (h handlers) addKey(w http.ResponseWriter, r *http.Request) error {
 	change.Value = new(page.Secret(r, "value"))
 	change.OnlyNew = true
 	entry, err := h.chat.SetSecret(r.Context(), r.PostFormValue("name"), change)
-	return done(w, vaultPage, entry.Name+" is stored.", err)
+	return done(w, vaultPage, entry.Name+" is stored.", atName("name", err))
 }
 
 // checkSeen refuses a form whose field "seen" has another time than the key has now.

@@ -61,6 +61,34 @@ func (r *Registry) Add(ctx context.Context, server mcpconfig.Dynamic) (Summary, 
 	})
 }
 
+// Edit changes an added server, and restarts it. It keeps its variables, and its tokens unless its URL changes.
+func (r *Registry) Edit(ctx context.Context, name string, change mcpconfig.Change) (Summary, error) {
+	if err := r.requireManage("Editing an MCP server"); err != nil {
+		return Summary{}, err
+	}
+	return r.change(ctx, func(now *snapshot) (*entry, error) {
+		e, err := now.find(name)
+		if err != nil {
+			return nil, err
+		}
+		if e.local != nil {
+			return nil, fault.New(fault.Conflict,
+				"The MCP server %q is in the node's own configuration, which agentlink never rewrites.", name)
+		}
+		rec := e.record
+		rec.Added = new(change.Apply(*e.Added))
+		if err := rec.Added.Check(); err != nil {
+			return nil, fault.New(fault.InvalidArgument, "The MCP server %q was not changed: %v.", name, err)
+		}
+		if e.oauth != nil && rec.Added.URL != e.Added.URL {
+			if err := e.oauth.SignOut(); err != nil {
+				return nil, r.saveError(err)
+			}
+		}
+		return r.apply(rec, nil)
+	})
+}
+
 // SetEnabled starts or stops a server. Enabling one of the user's own needs no
 // permission, since it restores only what the user chose.
 func (r *Registry) SetEnabled(ctx context.Context, name string, enabled bool) (Summary, error) {

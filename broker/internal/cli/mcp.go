@@ -24,7 +24,7 @@ var (
 
 func mcpCommand() *cobra.Command {
 	return cliutil.Group("mcp", "Manage the MCP servers of a node",
-		mcpAddCommand(), mcpAuthorizeCommand(), mcpEnvCommand(),
+		mcpAddCommand(), mcpEditCommand(), mcpAuthorizeCommand(), mcpEnvCommand(),
 		runtimeCommand("list NODE", "List a node's MCP servers", Call(api.ListServers),
 			view{"servers", printServers}),
 		runtimeCommand("logs NODE SERVER", "Show what a server last wrote to stderr", Call(api.GetServerLog),
@@ -98,6 +98,45 @@ func mcpAddCommand() *cobra.Command {
 	})
 	cmd.Example = `  nexusd mcp add laptop git -- uvx mcp-server-git
   nexusd mcp add laptop wiki --url https://wiki.example.com/mcp --header-env Authorization=WIKI_AUTH`
+	defineServerFlags(cmd, &server, &timeout)
+	cmd.Flags().BoolVar(&disabled, "disabled", false, "do not start it yet")
+	return cmd
+}
+
+func mcpEditCommand() *cobra.Command {
+	var given mcpconfig.Dynamic
+	var timeout time.Duration
+	const short = "Change what is given of an added server, and restart it"
+	cmd := Action("edit NODE SERVER [flags] [-- COMMAND ARGS...]", short, func(c *Context) error {
+		given.TimeoutMS = int(timeout.Milliseconds())
+		change := mcpconfig.Change{
+			URL: ifGiven(c, "url", &given.URL), Description: ifGiven(c, "description", &given.Description),
+			Cwd: ifGiven(c, "cwd", &given.Cwd), HeaderEnv: ifGiven(c, "header-env", &given.HeaderEnv),
+			EnvFromEnv: ifGiven(c, "env-from-env", &given.EnvFromEnv),
+			Isolation:  ifGiven(c, "isolation", &given.Isolation),
+			TimeoutMS:  ifGiven(c, "call-timeout", &given.TimeoutMS),
+		}
+		if len(c.Args) > 2 && c.Cmd.ArgsLenAtDash() == 2 {
+			change.Command, change.Args = &c.Args[2], new(c.Args[3:])
+		} else if len(c.Args) > 2 || change == (mcpconfig.Change{}) {
+			return errors.New(`after the node and the server's name, give the flags to change, or "--" and a command`)
+		}
+		raw, err := api.EditServer.Send(c, c.Client, change, c.Args[:2]...)
+		return serverState.print(c, raw, err)
+	})
+	cmd.Example = "  nexusd mcp edit laptop git -- uvx mcp-server-git --repository /srv/code"
+	defineServerFlags(cmd, &given, &timeout)
+	return cmd
+}
+
+func ifGiven[T any](c *Context, flag string, value *T) *T {
+	if c.Cmd.Flags().Changed(flag) {
+		return value
+	}
+	return nil
+}
+
+func defineServerFlags(cmd *cobra.Command, server *mcpconfig.Dynamic, timeout *time.Duration) {
 	flags := cmd.Flags()
 	flags.StringVar(&server.URL, "url", "", "the address of an HTTP server, as the node reaches it")
 	flags.StringVar(&server.Description, "description", "", "what the server is for")
@@ -108,9 +147,7 @@ func mcpAddCommand() *cobra.Command {
 		"give the command one of the server's variables under another name: `OTHER=NAME` (repeatable)")
 	flags.StringVar((*string)(&server.Isolation), "isolation", "",
 		`"credential" gives each credential its own process or session`)
-	flags.DurationVar(&timeout, "call-timeout", 0, "how long a call may take, up to 5m")
-	flags.BoolVar(&disabled, "disabled", false, "do not start it yet")
-	return cmd
+	flags.DurationVar(timeout, "call-timeout", 0, "how long a call may take, up to 5m")
 }
 
 func mcpAuthorizeCommand() *cobra.Command {

@@ -43,9 +43,12 @@ func nodeCommand() *cobra.Command {
 	rename := func(c *Context) (fleet.Info, error) { return changeNode(c, fleet.Change{Name: &c.Args[1]}) }
 	disable := func(c *Context) (fleet.Info, error) { return changeNode(c, fleet.Change{Enabled: new(false)}) }
 	enable := func(c *Context) (fleet.Info, error) { return changeNode(c, fleet.Change{Enabled: new(true)}) }
+	describe := func(c *Context) (fleet.Info, error) { return changeNode(c, fleet.Change{Description: &c.Args[1]}) }
 	return cliutil.Group("node", "List and manage nodes, by id or name", nodeAllowCommand(), nodeTagCommand(),
 		Command("list", "List the nodes, and what is wrong with their servers and tools", listNodes, printNodes),
 		Command("rename NODE NAME", "Rename a node", rename, printNodeAfter("Renamed to")),
+		Command("describe NODE TEXT", `Tell models what a node is for; "" removes the description`, describe,
+			printNodeAfter("Changed the description of")),
 		Command("disable NODE", "Close a node's link and hide it until it is enabled", disable,
 			printNodeAfter("Disabled")),
 		Command("enable NODE", "Let a disabled node link again", enable, printNodeAfter("Enabled")),
@@ -104,12 +107,12 @@ func listNodes(c *Context) ([]fleet.Info, error) {
 func printNodes(c *Context, nodes []fleet.Info) {
 	header := []string{"NAME", "ID", "STATE", "LINK", "PLATFORM", "TOOLS", "TAGS", "ALLOWED"}
 	PrintList(c, nodes, `No node is paired yet. "nexusd pair" adds one.`, header, nodeRow)
-	var problems []string
+	var remarks []string
 	for _, node := range nodes {
-		problems = append(problems, nodeProblems(node)...)
+		remarks = append(remarks, nodeRemarks(node)...)
 	}
-	if len(problems) > 0 {
-		c.Printf("\n%s\n", strings.Join(problems, "\n"))
+	if len(remarks) > 0 {
+		c.Printf("\n%s\n", strings.Join(remarks, "\n"))
 	}
 }
 
@@ -129,9 +132,12 @@ func nodeRow(node fleet.Info) []string {
 	}
 }
 
-func nodeProblems(node fleet.Info) (problems []string) {
+func nodeRemarks(node fleet.Info) (remarks []string) {
 	add := func(format string, args ...any) {
-		problems = append(problems, node.Name+": "+cliutil.OneLine(fmt.Sprintf(format, args...)))
+		remarks = append(remarks, node.Name+": "+cliutil.OneLine(fmt.Sprintf(format, args...)))
+	}
+	if node.Description != "" {
+		add("%s", node.Description)
 	}
 	if node.Warning != "" {
 		add("%s", node.Warning)
@@ -149,5 +155,5 @@ func nodeProblems(node fleet.Info) (problems []string) {
 			add("tool %q is set aside: %s", tool.Tool, tool.Reason)
 		}
 	}
-	return problems
+	return remarks
 }

@@ -15,6 +15,8 @@ const Failed = "failed"
 // Query selects records. An empty field selects all.
 type Query struct {
 	Who, Node, Tool, Outcome string
+	// NodeID widens Node to the records that its node has under earlier names.
+	NodeID string
 	// Action may also be the part before a dot, such as token.
 	Action string
 	Since  time.Time
@@ -27,8 +29,8 @@ func (q Query) matches(r Record) bool {
 		return want == "" || slices.ContainsFunc(either, equalsWant)
 	}
 	family, _, _ := strings.Cut(r.Action, ".")
-	return is(q.Who, r.Who, r.WhoID) && is(q.Node, r.Node, r.NodeID) && is(q.Tool, r.Tool) &&
-		is(q.Action, r.Action, family) &&
+	return is(q.Who, r.Who, r.WhoID) && (is(q.Node, r.Node, r.NodeID) || q.NodeID != "" && q.NodeID == r.NodeID) &&
+		is(q.Tool, r.Tool) && is(q.Action, r.Action, family) &&
 		(is(q.Outcome, r.Outcome) || is(q.Outcome, Failed) && r.Failed()) && !r.Time.Before(q.Since)
 }
 

@@ -5,6 +5,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"unicode"
+	"unicode/utf8"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
@@ -13,7 +15,11 @@ import (
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
-const maxTags = 64
+const (
+	maxTags = 64
+	// MaxDescription is in characters.
+	MaxDescription = 500
+)
 
 var tagPattern = regexp.MustCompile(`^[\pL\pN][\pL\pN_.-]{0,62}$`)
 
@@ -23,6 +29,8 @@ type Change struct {
 	Enabled    *bool    `json:"enabled,omitempty"`
 	AddTags    []string `json:"add_tags,omitempty"`
 	RemoveTags []string `json:"remove_tags,omitempty"`
+	// Description is removed if it is empty.
+	Description *string `json:"description,omitempty"`
 	// Allow grants permissions, which the caller has checked. Disallow takes some back, and wins.
 	Allow    []string `json:"allow,omitempty"`
 	Disallow []string `json:"disallow,omitempty"`
@@ -45,6 +53,9 @@ func (change Change) summary() string {
 	if change.Enabled != nil {
 		parts = append(parts, map[bool]string{true: "enable", false: "disable"}[*change.Enabled])
 	}
+	if change.Description != nil {
+		add("change", "the description")
+	}
 	add("tag", change.AddTags...)
 	add("untag", change.RemoveTags...)
 	if change.DisallowAll {
@@ -60,6 +71,11 @@ func (n *Node) Apply(by *authn.Principal, change Change) error {
 	return n.edit(by.AuditRecord("node.change", change.summary()), func(stored *storedNode) (err error) {
 		if change.Name != nil {
 			if stored.Name, err = n.checkName(*change.Name); err != nil {
+				return err
+			}
+		}
+		if change.Description != nil {
+			if stored.Description, err = CleanDescription(*change.Description); err != nil {
 				return err
 			}
 		}
@@ -145,11 +161,31 @@ func (n *Node) checkName(name string) (string, error) {
 	return name, err
 }
 
-func cleanTag(tag string) (string, error) {
-	tag = strings.TrimPrefix(strings.ToLower(strings.TrimSpace(tag)), authz.TagPrefix)
+// CleanDescription returns a description as it is stored.
+func CleanDescription(text string) (string, error) {
+	text = strings.TrimSpace(strings.ReplaceAll(text, "\r\n", "\n"))
+	if length := utf8.RuneCountInString(text); length > MaxDescription {
+		return "", fault.New(fault.InvalidArgument,
+			"A description can have %d characters, and this one has %d.", MaxDescription, length)
+	}
+	if strings.ContainsFunc(text, func(r rune) bool { return unicode.IsControl(r) && r != '\n' && r != '\t' }) {
+		return "", fault.New(fault.InvalidArgument, "A description cannot contain control characters.")
+	}
+	return text, nil
+}
+
+// CleanTag returns a tag as it is stored: in lower case, and without the "tag:" that scopes put before it.
+func CleanTag(tag string) (string, error) {
+	tag = strings.TrimSpace(strings.TrimPrefix(strings.ToLower(strings.TrimSpace(tag)), authz.TagPrefix))
+	if words := strings.Fields(tag); len(words) > 1 {
+		return "", fault.New(fault.InvalidArgument,
+			"The tag %.100q has a space. Write it as %.100s, or as separate tags.",
+			tag, strings.Join(words, "-"))
+	}
 	if !tagPattern.MatchString(tag) {
 		return "", fault.New(fault.InvalidArgument,
-			"The tag %.100q must be 1 to 63 letters, digits, '_', '.' or '-'.", tag)
+			"The tag %.100q must start with a letter or digit, and have up to 63 letters, digits, '_', '.' or '-'.",
+			tag)
 	}
 	return tag, nil
 }
@@ -157,7 +193,7 @@ func cleanTag(tag string) (string, error) {
 func applyTags(current []string, change Change) ([]string, error) {
 	tags := slices.Clone(current)
 	for i, text := range slices.Concat(change.AddTags, change.RemoveTags) {
-		tag, err := cleanTag(text)
+		tag, err := CleanTag(text)
 		if err != nil {
 			return nil, err
 		}

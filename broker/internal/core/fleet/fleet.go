@@ -157,7 +157,7 @@ func (f *Fleet) Selectors(nodes []string) ([]string, error) {
 	selectors := make([]string, len(nodes))
 	for i, text := range nodes {
 		if tag, isTag := strings.CutPrefix(strings.ToLower(text), authz.TagPrefix); isTag {
-			tag, err := cleanTag(tag)
+			tag, err := CleanTag(tag)
 			if err != nil {
 				return nil, err
 			}

@@ -84,6 +84,8 @@ type Record struct {
 	Enabled  bool      `json:"enabled"`
 	Tags     []string  `json:"tags"`
 	PairedAt time.Time `json:"paired_at"`
+	// Description is the owner's note on what the machine is for. Models read it.
+	Description string `json:"description,omitempty"`
 	// Permissions holds what the owner has granted to the node's call-backs, as PLUGIN.NAME.
 	Permissions []string `json:"permissions,omitempty"`
 }

@@ -1,6 +1,7 @@
 package owner
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"crypto/subtle"
@@ -102,14 +103,20 @@ func (g *codeGuard) try(right func() bool) bool {
 	return false
 }
 
-// NewSecondFactor returns a TOTP key to show. It counts once EnableSecondFactor has had a code of it.
-func (a *Account) NewSecondFactor() (*otp.Key, error) {
+// NewSecondFactor returns a TOTP key to show. It counts once EnableSecondFactor has had a code of it. Until then a
+// sign-in gets the same one, since a phone may load the page again on the way back from the app.
+func (a *Account) NewSecondFactor(s *SignIn) (*otp.Key, error) {
 	r := a.current()
 	public, err := url.Parse(r.PublicURL)
 	if err != nil {
 		return nil, err
 	}
-	return totp.Generate(totp.GenerateOpts{Issuer: "Nexusd", AccountName: r.User + "@" + public.Hostname()})
+	key, err := totp.Generate(totp.GenerateOpts{Issuer: "Nexusd", AccountName: r.User + "@" + public.Hostname()})
+	if err != nil {
+		return nil, err
+	}
+	s.offeredKey.CompareAndSwap(nil, key)
+	return cmp.Or(s.offeredKey.Load(), key), nil
 }
 
 // consumeCode takes a code of this time step or the one on either side, and each only once.
@@ -134,6 +141,7 @@ func (a *Account) EnableSecondFactor(ctx context.Context, s *SignIn, password, s
 				"That is not the app's present code, so nothing was changed. Check the clock of both machines.")
 		}
 		r.SecondFactor = a.sealer.Seal([]byte(secret), recordKey)
+		s.offeredKey.Store(nil)
 		return nil
 	})
 }

@@ -11,7 +11,10 @@ import (
 	"net/url"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
+
+	"github.com/pquerna/otp"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
@@ -61,7 +64,8 @@ type SignIn struct {
 	// CSRFToken must come with each of its requests that changes something.
 	CSRFToken string
 
-	end context.CancelFunc
+	end        context.CancelFunc
+	offeredKey atomic.Pointer[otp.Key]
 }
 
 // syncSignIns makes the live sign-ins those of the record.
@@ -73,8 +77,8 @@ func (a *Account) syncSignIns() {
 		if s == nil {
 			valid, end := context.WithCancel(context.Background())
 			s = &SignIn{
-				authn.NewPrincipal(valid, authn.Owner, stored.ID, a.record.User, authz.FullScope()),
-				a.sign("csrf " + string(stored.Hash)), end,
+				Principal: authn.NewPrincipal(valid, authn.Owner, stored.ID, a.record.User, authz.FullScope()),
+				CSRFToken: a.sign("csrf " + string(stored.Hash)), end: end,
 			}
 			a.opts.Credentials.Register(s.Principal)
 		}

@@ -46,6 +46,7 @@ var routeRules = map[string][]string{
 		"POST /v1/nodes/{node}/mcp/{server}/disable", "POST /v1/nodes/{node}/mcp/{server}/refresh",
 		"POST /v1/nodes/{node}/mcp/{server}/authorize", "POST /v1/nodes/{node}/mcp/{server}/deauthorize",
 		"GET /v1/nodes/{node}/mcp/{server}/logs", "GET /v1/plugins/{plugin}/logs",
+		"PATCH /v1/nodes/{node}/mcp/{server}",
 		"GET /v1/nodes/{node}/mcp/{server}/env", "PUT /v1/nodes/{node}/mcp/{server}/env/{key}",
 		"DELETE /v1/nodes/{node}/mcp/{server}/env/{key}",
 	},
@@ -57,7 +58,8 @@ var routeRules = map[string][]string{
 		"GET /console/nodes/{node}/glance", "GET /console/tasks/choose", "GET /console/skills/choose",
 		"GET /console/mcp/choose", "GET /console/files/choose", "GET /console/tool-preview",
 	}, withForms(
-		"/console/files", "/console/tasks/task", "/console/mcp/server", "/console/mcp/add", "/console/tool-changes",
+		"/console/files", "/console/tasks/task", "/console/mcp/server", "/console/mcp/add", "/console/mcp/edit",
+		"/console/tool-changes",
 		"/oauth/authorize", "/console", "/console/activity", "/console/tools/{tool}", "/console/account",
 		"/console/account/second-factor",
 		"/console/access", "/console/access/token", "/console/access/edit/{id}", "/console/nodes/{node}",

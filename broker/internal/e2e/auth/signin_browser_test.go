@@ -52,7 +52,7 @@ func TestInABrowserTheOwnerSetsUpAndSecuresTheAccount(t *testing.T) {
 	tab.Shows("Your password is changed")
 	tab.Press("Set it up")
 	tab.Shows("Set up a second factor")
-	key := tab.Text("#key")
+	key := tab.Text("#key code")
 	tab.Fill("[name=code]", must.Get(totp.GenerateCode(key, time.Now())), "[name=password]", "a new password")
 	tab.Press("Turn it on")
 	tab.Menu("Sign out")

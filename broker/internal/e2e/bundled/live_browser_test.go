@@ -10,7 +10,6 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/chromedp/cdproto/input"
 	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
 
@@ -33,12 +32,9 @@ func (o pageOwner) hasDraft(text string) {
 		text)
 }
 
-// enter ends a text with Enter, as one event: chromedp's own sends the character apart, where no script can hold it
-// back.
 func (o pageOwner) enter(text string) {
 	o.Fill(composer, text)
-	must.Get(chromedp.Call(o.Ctx, input.DispatchKeyEvent,
-		input.DispatchKeyEventParams{Type: "keyDown", Key: "Enter", Text: "\r", WindowsVirtualKeyCode: 13}))
+	o.PressEnter()
 }
 
 func (o pageOwner) say(_, text string) {
@@ -105,6 +101,8 @@ func TestInABrowserTheOwnerConnectsAnAgentAndTalksThroughKills(t *testing.T) {
 	o.AwaitValue(`document.querySelectorAll(".message").length`, 50)
 	o.run(`transcript.scrollTop = -transcript.scrollHeight`)
 	o.Await("Test 0 passes")
+	o.AwaitValue(`[...document.querySelectorAll("#new + .message .prose")].map(m => m.innerText)`,
+		[]string{"Test 0 passes."})
 	bob("bob", "All pass.")
 	o.AwaitValue(
 		`[document.querySelectorAll(".message").length, document.querySelectorAll("[role=log] .message").length]`,
@@ -181,4 +179,37 @@ func (o pageOwner) lendsAKey(d *testbed.Daemon, made testbed.AgentInvitation, ad
 	o.hasDraft("It is " + secret)
 	check.Lacks(o.T, browser.Run(o.Tab, chromedp.Evaluate[string](`document.body.outerHTML`)), secret)
 	o.Fill(composer, strings.Repeat(kb.Backspace, len("It is "+secret)))
+}
+
+// holdAnswers lets each form reach the broker, and keeps its answer until the test calls answer(arrives).
+const holdAnswers = `const send = fetch;
+	window.fetch = async (url, request) => {
+		const response = await send(url, request);
+		if (request.method !== "POST" || !window.holding) return response;
+		const arrives = await new Promise((resolve) => (window.answer = resolve));
+		window.answer = null;
+		if (!arrives) throw new TypeError("the answer is lost");
+		return response;
+	};
+	window.holding = true`
+
+func TestInABrowserEachEnterSendsOneMessageWhateverBecomesOfTheAnswer(t *testing.T) {
+	t.Parallel()
+	d := testbed.NewDaemon(t)
+	d.InviteAgent("create ada")
+	d.Sh("echo planted-value | nexusd vault set KEY")
+	o := pageOwner{browser.NewOwnersTab(d)}
+	o.Open(d.URL + "/live/chat/ada")
+	o.run(holdAnswers)
+	for _, text := range []string{"one", "It is planted-value", "two", "two"} {
+		o.enter(text)
+	}
+	o.Fill(composer, "half a")
+	o.AwaitValue(`Boolean(window.answer)`, true)
+	o.run(`holding = false; answer(false)`)
+	o.awaitConversation("ada", []chatMessage{{"owner", "one"}, {"owner", "two"}, {"owner", "two"}})
+	o.hasDraft("half a")
+	o.Shows("Not sent", "It is planted-value")
+	o.Click("Edit")
+	o.hasDraft("It is planted-value\n\nhalf a")
 }

@@ -250,5 +250,6 @@ func TestAFormIsHeldToTheRulesOfAJSONBody(t *testing.T) {
 	// This list fits a form, but is twice as long in JSON.
 	long := strings.Repeat("a ", 3000)
 	check.Contains(t, create("long", long), "over the limit of 8192 bytes")
-	check.Contains(t, web.Submit(nodePage, "do", "save", "tags", long).Body, "over the limit of 8192 bytes")
+	check.Contains(t, web.Submit(nodePage, "do", "save", "tags", strings.Repeat("\x01", 2000)).Body,
+		"over the limit of 8192 bytes")
 }

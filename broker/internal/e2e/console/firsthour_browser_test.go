@@ -92,7 +92,7 @@ func TestInABrowserTheOwnerManagesNodesAndPlugins(t *testing.T) {
 	tab.Await("a/tag")
 	tab.Set("[name=tags]", "Home, linux")
 	tab.Press("Save")
-	tab.Shows("Name and tags", "The node is saved", "desk")
+	tab.Shows("About it", "The node is saved", "desk")
 	check.Contains(t, d.Sh("nexusd node list"), "desk", "home")
 
 	// A change that comes by itself leaves the focus, and what is being typed.

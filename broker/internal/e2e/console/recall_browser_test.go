@@ -132,6 +132,8 @@ func TestInABrowserTheOwnerEditsRecall(t *testing.T) {
 	tab.Press("Experience cards")
 	tab.Shows("To review (1)", "open checkouts")
 	tab.Fill("[name=evidence]", "Two orders were lost in May")
+	tab.PressEnter()
+	tab.Await("Enter does nothing here. Choose Promote or Reject.")
 	tab.Press("Promote")
 	tab.Await("The card is now active", "In use (1)")
 }

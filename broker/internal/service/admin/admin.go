@@ -124,16 +124,25 @@ func (s *Session) RevokeAllowance(id string) (approval.Allowance, error) {
 }
 
 // RecentAudit returns the latest records that match, oldest first.
-func (s *Session) RecentAudit(q audit.Query) (audit.Page, error) { return s.parts.Audit.Recent(q) }
+func (s *Session) RecentAudit(q audit.Query) (audit.Page, error) {
+	return s.parts.Audit.Recent(s.acrossRenames(q))
+}
+
+func (s *Session) acrossRenames(q audit.Query) audit.Query {
+	if node, err := s.parts.Fleet.Find(q.Node); err == nil {
+		q.NodeID = node.ID
+	}
+	return q
+}
 
 // AuditAfter returns the matching records that follow the cursor of an earlier page.
 func (s *Session) AuditAfter(cursor int64, q audit.Query) (audit.Page, error) {
-	return s.parts.Audit.After(cursor, q)
+	return s.parts.Audit.After(cursor, s.acrossRenames(q))
 }
 
 // BrowseAudit goes back through the matching records, from a page's Older or else from the newest.
 func (s *Session) BrowseAudit(from string, q audit.Query) (audit.BrowseResult, error) {
-	return s.parts.Audit.Browse(from, q)
+	return s.parts.Audit.Browse(from, s.acrossRenames(q))
 }
 
 // RunDoctor checks the broker, its public URL and its nodes. A wait of zero means the default.

@@ -3,6 +3,7 @@ package admin
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"maps"
 	"net/http"
@@ -188,6 +189,48 @@ func (r Runtime) AddServer(ctx context.Context, server mcpconfig.Dynamic) (mcp.R
 		server.Description = "The MCP server " + server.Name // AgentDock requires one
 	}
 	return r.manageServer(ctx, "add", server.Name, mcp.AsObject(mcp.Encode(server)))
+}
+
+// EditServer changes a server that was added from the broker.
+func (r Runtime) EditServer(ctx context.Context, name string, change mcpconfig.Change) (mcp.Raw, error) {
+	answer, err := r.Server(ctx, name)
+	switch described := mcp.AsObject(answer); {
+	case err != nil:
+		return nil, err
+	case change == (mcpconfig.Change{}):
+		return answer, nil
+	case r.onAgentDock():
+		return r.replaceServer(ctx, described, change)
+	case !described.Flag("can_edit"):
+		return nil, fault.New(fault.VersionMismatch, "This agentlink cannot edit a server. Upgrade it.")
+	}
+	return r.manageServer(ctx, "edit", name, mcp.Object{{Name: "change", Value: mcp.Encode(change)}})
+}
+
+// replaceServer edits on an AgentDock, which can only remove and add. If it refuses the new server, it gets the old
+// one back.
+func (r Runtime) replaceServer(ctx context.Context, described mcp.Object, change mcpconfig.Change) (mcp.Raw, error) {
+	var old mcpconfig.Dynamic
+	if json.Unmarshal(described.Get("config"), &old) != nil || old.Name == "" || old.URL+old.Command == "" ||
+		described.Object("server").Text("plugin_name") != "" {
+		return nil, fault.New(fault.Conflict, "This server can be edited only on its node.")
+	}
+	if _, err := r.ControlServer(ctx, old.Name, "remove"); err != nil {
+		return nil, err
+	}
+	// A client that leaves now must not leave the server removed.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
+	defer cancel()
+	answer, err := r.AddServer(ctx, change.Apply(old))
+	if err == nil {
+		return answer, nil
+	}
+	if _, lost := r.AddServer(ctx, old); lost != nil {
+		refusal := fault.Public(ctx, err)
+		return nil, fault.New(refusal.Code,
+			"%s The server could not be put back as it was, so check whether the node still has it.", refusal.Message)
+	}
+	return nil, err
 }
 
 // ServerLog returns the end of a server's stderr, which only agentlink keeps.

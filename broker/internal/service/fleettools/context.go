@@ -50,6 +50,7 @@ type contextOutput struct {
 type nodeEntry struct {
 	NodeID       string   `json:"node_id"`
 	Name         string   `json:"name"`
+	Description  string   `json:"description,omitempty"`
 	Online       bool     `json:"online"`
 	Version      string   `json:"version,omitempty"`
 	OS           string   `json:"os,omitempty"`
@@ -157,6 +158,7 @@ func describeNode(tools toolset.Set, node *fleet.Node) *nodeEntry {
 	entry := &nodeEntry{
 		NodeID: node.ID, Name: record.Name, Online: node.Link.Status().Online, Tags: record.Tags,
 		Version: offer.Version, OS: offer.OS, Arch: offer.Arch, Capabilities: []string{},
+		Description: record.Description,
 	}
 	usable := map[string]int{} // by server
 	for tool := range tools.Tools(node) {

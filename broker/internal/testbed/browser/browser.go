@@ -16,6 +16,7 @@ import (
 	"sync"
 	"testing"
 
+	"github.com/chromedp/cdproto/input"
 	"github.com/chromedp/cdproto/log"
 	"github.com/chromedp/cdproto/page"
 	"github.com/chromedp/cdproto/runtime"
@@ -116,6 +117,12 @@ func (tab Tab) Fill(fields ...string) {
 	for i := 0; i < len(fields); i += 2 {
 		Run(tab, chromedp.SendKeys(chromedp.CSS(fields[i]), fields[i+1]))
 	}
+}
+
+// PressEnter sends the key as one event: chromedp's own sends the character apart, where no script can hold it back.
+func (tab Tab) PressEnter() {
+	must.Get(chromedp.Call(tab.Ctx, input.DispatchKeyEvent,
+		input.DispatchKeyEventParams{Type: "keyDown", Key: "Enter", Text: "\r", WindowsVirtualKeyCode: 13}))
 }
 
 // Tick clicks the label that starts with this text.

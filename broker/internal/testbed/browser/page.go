@@ -50,19 +50,38 @@ func (tab Tab) Await(words ...string) {
 func (tab Tab) Shows(words ...string) {
 	tab.T.Helper()
 	tab.Await(words...)
-	check.Equal(tab.T, "the page fits", Run(tab,
-		chromedp.Evaluate[bool](`document.documentElement.scrollWidth <= document.documentElement.clientWidth`)), true)
+	tab.checkFit(words[0])
 	Run(tab, chromedp.Evaluate[bool](axe()+";true"))
 	for _, theme := range [][2]string{{"dark", `runOnly: ["color-contrast"]`}, {"light", ""}} {
-		must.Get(chromedp.Call(tab.Ctx, emulation.SetEmulatedMedia, emulation.SetEmulatedMediaParams{
-			Features: []*emulation.MediaFeature{{Name: "prefers-color-scheme", Value: theme[0]}},
-		}))
+		tab.setTheme(theme[0])
 		found := must.Get(chromedp.Call(tab.Ctx, runtime.Evaluate, runtime.EvaluateParams{
 			Expression: fmt.Sprintf(axeScript, theme[1]), AwaitPromise: new(true), ReturnByValue: new(true),
 		}))
 		check.Equal(tab.T, "axe-core in "+theme[0], string(found.Result.Value), `""`)
 		tab.screenshot(words[0] + " " + theme[0])
 	}
+}
+
+// Fits is a quick Shows without axe-core. name is for the screenshots.
+func (tab Tab) Fits(name string) {
+	tab.T.Helper()
+	tab.checkFit(name)
+	for _, theme := range []string{"dark", "light"} {
+		tab.setTheme(theme)
+		tab.screenshot(name + " " + theme)
+	}
+}
+
+func (tab Tab) checkFit(name string) {
+	tab.T.Helper()
+	check.Equal(tab.T, "the page fits: "+name, Run(tab,
+		chromedp.Evaluate[bool](`document.documentElement.scrollWidth <= document.documentElement.clientWidth`)), true)
+}
+
+func (tab Tab) setTheme(theme string) {
+	must.Get(chromedp.Call(tab.Ctx, emulation.SetEmulatedMedia, emulation.SetEmulatedMediaParams{
+		Features: []*emulation.MediaFeature{{Name: "prefers-color-scheme", Value: theme}},
+	}))
 }
 
 func (tab Tab) screenshot(name string) {

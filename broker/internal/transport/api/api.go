@@ -46,7 +46,7 @@ var ownRoutes = Routes{
 	"runtime": {
 		ListTasks, GetTask, DeleteTask, ListSkills, GetSkill, ListSkillFiles, GetSkillFile,
 		ListServers, AddServer, GetServer, RemoveServer, EnableServer, DisableServer, RefreshServer, AuthorizeServer,
-		DeauthorizeServer, GetServerLog,
+		DeauthorizeServer, EditServer, GetServerLog,
 		ListVariables, SetVariable, UnsetVariable,
 	},
 	"access": {

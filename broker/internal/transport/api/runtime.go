@@ -89,6 +89,13 @@ var (
 			return r.runtime().Server(r.Context(), r.PathValue("server"))
 		},
 	}
+	EditServer = Route[mcpconfig.Change, mcp.Raw]{
+		Pattern: "PATCH /v1/nodes/{node}/mcp/{server}", ID: "editServer",
+		Summary: "Change an added server, and restart it", Shape: runtimeServerAnswer{},
+		serve: func(r *request, change mcpconfig.Change) (mcp.Raw, error) {
+			return r.runtime().EditServer(r.Context(), r.PathValue("server"), change)
+		},
+	}
 	RemoveServer = Route[None, mcp.Raw]{
 		Pattern: "DELETE /v1/nodes/{node}/mcp/{server}", ID: "removeServer", Summary: "Stop a server and forget it",
 		Shape: runtimeServerAnswer{}, serve: controlServer("remove"),

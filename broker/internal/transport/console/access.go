@@ -47,7 +47,7 @@ func showAccess(r *request) error {
 	}
 	endpoint := r.console.PublicURL + "/mcp"
 	return r.show("access.html", map[string]any{
-		"Endpoint": endpoint, "Tokens": tokens, "Pager": pager, "Grants": grants, "Snippets": snippets(endpoint, ""),
+		"Endpoint": endpoint, "Tokens": tokens, "Pager": pager, "Grants": grants, "SetUp": r.clientSetUp(endpoint, ""),
 	})
 }
 
@@ -81,9 +81,9 @@ func createToken(r *request) error {
 	}
 	token, err := r.admin.CreateToken(wanted)
 	if err != nil {
-		return err
+		return atScopeField(err)
 	}
-	return r.show("token.html", map[string]any{"Token": token, "Snippets": snippets(token.MCPURL, token.Secret)})
+	return r.show("token.html", map[string]any{"Token": token, "SetUp": r.clientSetUp(token.MCPURL, token.Secret)})
 }
 
 // keepExpiry is the value of the field "life" that leaves the expiry alone.
@@ -132,47 +132,7 @@ func editCredential(r *request) error {
 	} else {
 		_, err = r.admin.EditToken(grant.ID, change)
 	}
-	return r.finish(err, accessPath, "It is saved, and applies already.")
-}
-
-// snippet sets one client up.
-type snippet struct{ Client, Where, Text string }
-
-// snippets have the client sign in through OAuth, unless there is a token.
-func snippets(endpoint, token string) []snippet {
-	bearer := "Bearer " + token
-	serversFile := func(list string, server map[string]any) string {
-		return indented(mcp.Encode(map[string]any{list: map[string]any{"nexusd": server}}))
-	}
-	inFile := func(list, addressKey string, server map[string]any) string {
-		server[addressKey] = endpoint
-		if token != "" {
-			server["headers"] = map[string]string{"Authorization": bearer}
-		}
-		return serversFile(list, server)
-	}
-	claudeCode := fmt.Sprintf("claude mcp add --transport http nexusd '%s'", endpoint)
-	codex := fmt.Sprintf("[mcp_servers.nexusd]\nurl = %q", endpoint)
-	hosted := snippet{
-		"ChatGPT and Claude", "Add a custom connector with this URL. They need a public certificate on port 443.",
-		endpoint,
-	}
-	if token != "" {
-		claudeCode += fmt.Sprintf(" --header 'Authorization: %s'", bearer)
-		codex += fmt.Sprintf("\nhttp_headers = { Authorization = %q }", bearer)
-		bridge := map[string]any{
-			"command": "npx", "args": []string{"-y", "mcp-remote", endpoint, "--header", "Authorization: " + bearer},
-		}
-		hosted = snippet{"Claude Desktop", "Add this to claude_desktop_config.json.", serversFile("mcpServers", bridge)}
-	}
-	return []snippet{
-		{"Claude Code", "Run this in a terminal.", claudeCode},
-		hosted,
-		{"Codex", "Add this to ~/.codex/config.toml.", codex},
-		{"Cursor", "Add this to ~/.cursor/mcp.json.", inFile("mcpServers", "url", map[string]any{})},
-		{"Gemini CLI", "Add this to ~/.gemini/settings.json.", inFile("mcpServers", "httpUrl", map[string]any{})},
-		{"VS Code", "Add this to your user's mcp.json.", inFile("servers", "url", map[string]any{"type": "http"})},
-	}
+	return r.finish(atScopeField(err), accessPath, "It is saved, and applies already.")
 }
 
 const (
@@ -259,7 +219,7 @@ func consent(r *request) error {
 		}
 		callback, err := allowGrant(r, authRequest, form)
 		if err != nil {
-			return askForConsent(r.withProblem(err), authRequest, form)
+			return askForConsent(r.withProblem(atScopeField(err)), authRequest, form)
 		}
 		return r.redirect(callback)
 	})

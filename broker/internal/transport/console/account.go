@@ -2,6 +2,7 @@ package console
 
 import (
 	"bytes"
+	"html/template"
 	"image/png"
 	"net/url"
 	"path"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/transport/oauth"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/sdk/page"
 )
 
 // newPassword is typed twice, since it is not shown.
@@ -18,7 +20,11 @@ func (r *request) newPassword() (string, error) {
 	if password := r.PostFormValue("new_password"); password == r.PostFormValue("repeated") {
 		return password, nil
 	}
-	return "", fault.New(fault.InvalidArgument, "The two new passwords differ.")
+	return "", page.At("repeated", fault.New(fault.InvalidArgument, "The two new passwords differ."))
+}
+
+func atAccountField(err error) error {
+	return atNamed(err, "current password", "password", "password must", "new_password", "code", "code", "name", "user")
 }
 
 func showSetUp(r *request) error {
@@ -39,7 +45,7 @@ func setUp(r *request) error {
 		err = r.console.Owner.SetUp(r.Context(), token, user, password)
 	}
 	if err != nil {
-		return r.withProblem(err).show("setup.html", user)
+		return r.withProblem(atAccountField(err)).show("setup.html", user)
 	}
 	if err := r.console.Owner.Begin(r.w, r.Request); err != nil {
 		return err
@@ -62,9 +68,9 @@ func (r *request) next() string {
 	if err != nil {
 		return homePath
 	}
-	page := path.Clean(target.Path)
-	if page == oauth.AuthorizePath || r.console.menu(page).Tab != nil && page != signInPath {
-		return (&url.URL{Path: page, RawQuery: target.RawQuery}).String()
+	to := path.Clean(target.Path)
+	if to == oauth.AuthorizePath || r.console.menu(to).Tab != nil && to != signInPath {
+		return (&url.URL{Path: to, RawQuery: target.RawQuery}).String()
 	}
 	return homePath
 }
@@ -107,7 +113,7 @@ func changePassword(r *request) error {
 	if err == nil {
 		err = r.console.Owner.ChangePassword(r.w, r.Request, r.SignIn, r.PostFormValue("password"), password)
 	}
-	return r.reload(err, "Your password is changed, and every other browser is signed out.")
+	return r.reload(atAccountField(err), "Your password is changed, and every other browser is signed out.")
 }
 
 func endSignIn(r *request) error {
@@ -115,11 +121,11 @@ func endSignIn(r *request) error {
 }
 
 func showSecondFactor(r *request) error {
-	key, err := r.console.Owner.NewSecondFactor()
+	key, err := r.console.Owner.NewSecondFactor(r.SignIn)
 	if r.PostForm.Has("key") { // the app already has that one
 		key, err = otp.NewKeyFromURL(r.PostFormValue("key"))
 	}
-	if err != nil {
+	if err != nil || !strings.HasPrefix(key.URL(), "otpauth://") {
 		return errBadForm
 	}
 	const pixels = 400
@@ -131,7 +137,10 @@ func showSecondFactor(r *request) error {
 	if err != nil {
 		return err
 	}
-	return r.show("secondfactor.html", map[string]any{"Key": key, "Picture": dataURL("image/png", picture.Bytes())})
+	return r.show("secondfactor.html", map[string]any{
+		"Key": key, "Picture": dataURL("image/png", picture.Bytes()),
+		"Link": template.URL(key.URL()), //nolint:gosec // its scheme is checked
+	})
 }
 
 func enableSecondFactor(r *request) error {
@@ -141,10 +150,10 @@ func enableSecondFactor(r *request) error {
 	}
 	err = r.console.Owner.EnableSecondFactor(r.Context(), r.SignIn, r.PostFormValue("password"), key.Secret(),
 		r.PostFormValue("code"))
-	return r.finish(err, accountPath, "The second factor is on.")
+	return r.finish(atAccountField(err), accountPath, "The second factor is on.")
 }
 
 func disableSecondFactor(r *request) error {
 	err := r.console.Owner.DisableSecondFactor(r.Context(), r.SignIn, r.PostFormValue("password"))
-	return r.reload(err, "The second factor is off.")
+	return r.reload(atAccountField(err), "The second factor is off.")
 }

@@ -8,12 +8,27 @@ func decide(r *request) error {
 		return r.reload(err, "The call is denied, and did not run.")
 	case call.ClientLeft:
 		return r.reload(err, "Its client has left, so nothing ran. The identical call may run once within 15 minutes.")
+	case r.Offline(call.NodeID):
+		return r.reload(err, "The call is allowed, but "+notYet(call.Node))
 	}
 	return r.reload(err, "The call is allowed, and runs.")
 }
 
+// Offline reports whether there is such a node, and it has no link.
+func (r *request) Offline(nodeID string) bool {
+	node, err := r.admin.FindNode(nodeID)
+	return err == nil && !node.Link.Status().Online
+}
+
+func notYet(node string) string {
+	return node + " is offline. Unless it is back within moments, the call does not run, and its client is told so."
+}
+
 func allowTool(r *request) error {
-	_, err := r.admin.AllowTool(r.PostFormValue("id"))
+	allowance, err := r.admin.AllowTool(r.PostFormValue("id"))
+	if r.Offline(allowance.NodeID) {
+		return r.reload(err, "The tool is allowed for an hour, but "+notYet(allowance.Node))
+	}
 	return r.reload(err, "The tool is allowed for an hour.")
 }
 

@@ -7,8 +7,12 @@ import (
 	"strings"
 	"unicode"
 
+	"github.com/google/jsonschema-go/jsonschema"
+
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/schemacheck"
+	"github.com/nexusd/nexusd/sdk/page"
 )
 
 // field is one property of a JSON Schema, as a part of a form.
@@ -24,6 +28,8 @@ type field struct {
 	Was string
 	// IsSet says that a secret has a value, and OneLine that a text is not expected to break.
 	IsSet, OneLine bool
+
+	schema mcp.Raw
 }
 
 // Input names the field in its form, apart from the form's own fields.
@@ -37,7 +43,7 @@ func fieldsOf(schema mcp.Object) (fields []field) {
 		property := mcp.AsObject(member.Value)
 		f := field{
 			Name: member.Name, Label: member.Name, Help: sentence(property.Text("description")), Kind: "json",
-			Required: slices.Contains(required, member.Name),
+			Required: slices.Contains(required, member.Name), schema: member.Value,
 		}
 		for _, value := range property.Array("enum") {
 			f.Choices = append(f.Choices, choice{string(mcp.Encode(value)), field{Kind: "text"}.shown(value)})
@@ -101,8 +107,7 @@ func (f field) typed(form url.Values) string { return plainLines(form.Get(f.Inpu
 // plainLines undoes a browser's sending each line break as CRLF.
 func plainLines(text string) string { return strings.ReplaceAll(text, "\r\n", "\n") }
 
-// read returns nil for an empty field.
-func (f field) read(form url.Values) (mcp.Raw, error) {
+func (f field) parse(form url.Values) (mcp.Raw, error) {
 	switch text := f.typed(form); {
 	case f.Kind == "text" && text != "":
 		return mcp.Quote(text), nil
@@ -111,7 +116,25 @@ func (f field) read(form url.Values) (mcp.Raw, error) {
 	case json.Valid([]byte(text)):
 		return mcp.Raw(strings.TrimSpace(text)), nil
 	case f.Kind == "number":
-		return nil, fault.New(fault.InvalidArgument, "%s must be a number, such as 30 or 0.5.", f.Label)
+		return nil, f.refuse("%s must be a number, such as 30 or 0.5.", f.Label)
 	}
-	return nil, fault.New(fault.InvalidArgument, `%s must be JSON, such as ["a", "b"], {"a": 1} or "text".`, f.Label)
+	return nil, f.refuse(`%s must be JSON, such as ["a", "b"], {"a": 1} or "text".`, f.Label)
+}
+
+// read returns nil for an empty field. It refuses what plainly breaks the schema, since a server's own validator would
+// say that in its own terms, and not beside the field.
+func (f field) read(form url.Values) (mcp.Raw, error) {
+	raw, err := f.parse(form)
+	var schema jsonschema.Schema
+	var value any
+	if json.Unmarshal(raw, &value) == nil && value != nil && json.Unmarshal(f.schema, &schema) == nil {
+		if clause := schemacheck.Explain(f.Label, &schema, value); clause != "" {
+			return nil, f.refuse("%s.", clause)
+		}
+	}
+	return raw, err
+}
+
+func (f field) refuse(format string, args ...any) error {
+	return page.At(f.Input(), fault.New(fault.InvalidArgument, format, args...))
 }

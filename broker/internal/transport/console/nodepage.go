@@ -44,6 +44,7 @@ func registerNodePages(add func(string, handler, actions)) {
 	add(skillPath, fromNode("skill.html", loadSkill), nil)
 	add(serversPath, fromNode("servers.html", loadServers), nil)
 	add(serversPath+"/add", withNode(showServerForm), actions{"add": changeNode(addServer)})
+	add(serversPath+"/edit", withNode(showServerEditor), actions{"save": changeNode(editServer)})
 	control := changeNode(controlServer)
 	add(serverPath, fromNode("server.html", loadServer), actions{
 		"enable": control, "disable": control, "refresh": control, "remove": control, "auth_clear": control,

@@ -36,8 +36,8 @@ func (r *request) listNodes(perPage int) nodeList {
 		if online {
 			list.Online++
 		}
-		named := strings.Contains(strings.ToLower(record.Name), words) || record.ID == words ||
-			slices.Contains(record.Tags, strings.TrimPrefix(words, authz.TagPrefix))
+		named := strings.Contains(strings.ToLower(record.Name+"\n"+record.Description), words) ||
+			record.ID == words || slices.Contains(record.Tags, strings.TrimPrefix(words, authz.TagPrefix))
 		if named && (state == "" || online == (state == "online")) {
 			selected = append(selected, node)
 		}
@@ -94,7 +94,15 @@ func saveNode(r *request) error {
 		return err
 	}
 	record := node.Record()
-	tags := splitList(strings.ToLower(r.PostFormValue("tags")), ", ")
+	tags := splitList(r.PostFormValue("tags"), ",")
+	if err := r.admit(&tags); err != nil {
+		return page.At("tags", err)
+	}
+	for i := range tags {
+		if tags[i], err = fleet.CleanTag(tags[i]); err != nil {
+			return page.At("tags", err)
+		}
+	}
 	oldTags := strings.Fields(r.Was("tags", strings.Join(record.Tags, " ")))
 	checked := r.PostForm["permission"]
 	oldPermissions := strings.Fields(r.Was("permission", strings.Join(record.Permissions, " ")))
@@ -105,11 +113,18 @@ func saveNode(r *request) error {
 	if name := r.PostFormValue("name"); name != r.Was("name", record.Name) {
 		change.Name = &name
 	}
+	was := r.Was("description", record.Description)
+	if text := plainLines(r.Submitted("description", was)); text != was {
+		if _, err := fleet.CleanDescription(text); err != nil {
+			return page.At("description", err)
+		}
+		change.Description = &text
+	}
 	if err := r.admit(&change); err != nil {
 		return err
 	}
 	_, err = r.admin.ChangeNode(node.ID, change)
-	return r.finish(err, nodesPath+"/"+node.ID, "The node is saved.")
+	return r.finish(atNamed(err, "name", "name", "tags", "tags"), nodesPath+"/"+node.ID, "The node is saved.")
 }
 
 func switchNode(r *request) error {

@@ -3,16 +3,13 @@ package console
 import (
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/service/trend"
 	"github.com/nexusd/nexusd/internal/diag"
-	"github.com/nexusd/nexusd/sdk/page"
 )
 
 // certificate describes the one that is served. Tone is the class of its badge.
@@ -59,48 +56,17 @@ func showOverview(r *request) error {
 	return r.show("overview.html", data)
 }
 
-// awaitsFirstCall holds only on a fleet's first day, since counts begin anew at each start.
+// awaitsFirstCall holds only on a fleet's first day, since counts go no further back.
 func (r *request) awaitsFirstCall() bool {
+	if _, day := r.console.Trend.Last(time.Now(), 24, time.Hour); day.Calls > day.Errors {
+		return false
+	}
 	for _, node := range r.admin.Nodes() {
 		if node.Calls.Load() > 0 || time.Since(node.Record().PairedAt) > 24*time.Hour {
 			return false
 		}
 	}
 	return true
-}
-
-const recordsPerPage = 50
-
-// jobsShown keeps the log in reach, on a page that reloads every few seconds.
-const jobsShown = 20
-
-func showActivity(r *request) error {
-	var filter []any
-	param := func(name string) string {
-		filter = append(filter, name, r.Query(name))
-		return strings.TrimSpace(r.Query(name))
-	}
-	q := audit.Query{
-		Who: param("who"), Node: param("node"), Tool: param("tool"), Action: param("action"), Outcome: param("outcome"),
-		Limit: recordsPerPage,
-	}
-	log, err := r.admin.BrowseAudit(r.Query("from"), q)
-	if err != nil {
-		return err
-	}
-	jobs := r.admin.Jobs(false)
-	shown := min(len(jobs), jobsShown)
-	return r.show("activity.html", map[string]any{
-		"Approvals": r.admin.Approvals(), "Log": log, "Filtered": q != audit.Query{Limit: recordsPerPage},
-		"Jobs": jobs[:shown], "OlderJobs": len(jobs) - shown, "Allowances": r.admin.Allowances(),
-		"Newest": page.Link(activityPath, filter...),
-		"Older":  page.Link(activityPath, append(filter, "from", log.Older)...),
-	})
-}
-
-func cancelJob(r *request) error {
-	_, err := r.admin.CancelJob(r.Context(), r.PostFormValue("id"))
-	return r.reload(err, "The call is cancelled. It may have run in part.")
 }
 
 // chartHeight is that of the picture's coordinates, in which each bar is 4 wide.

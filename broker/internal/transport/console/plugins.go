@@ -141,7 +141,7 @@ func (r *request) saveSettings(plugin string) error {
 		return err
 	}
 	err = r.admin.ChangeSettings(r.Context(), plugin, changes, r.Checked("confirmed", r.digestOf(fields)))
-	return r.reload(err, "The settings are saved, and in effect.")
+	return r.reload(atSetting(err, fields), "The settings are saved, and in effect.")
 }
 
 const (

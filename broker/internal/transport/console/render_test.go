@@ -64,11 +64,11 @@ func TestTemplatesUseOnlyNamesThatExist(t *testing.T) {
 	names := map[string]bool{}
 	seen := map[reflect.Type]bool{}
 	for _, shown := range []any{
-		view{}, nodeRequest{}, nodeList{}, nodePermission{}, object{}, state{}, summaryRegion{}, skillFile{},
-		credential{}, scopeForm{}, snippet{}, settingsForm{}, toolPage{}, rejectedTool{}, certificate{}, chart{},
-		admin.NewToken{}, admin.Pairing{}, approval.Call{}, audit.BrowseResult{}, owner.Summary{}, oauth.Request{},
-		pluginhost.Info{}, pluginhost.Offer{}, otp.Key{}, toolChange{}, toolWarnings{}, previewedTool{},
-		admin.ToolPreview{}, admin.Job{}, approval.Allowance{},
+		view{}, activityRow{}, clientSetUp{}, nodeRequest{}, nodeList{}, nodePermission{}, object{}, state{},
+		summaryRegion{}, skillFile{}, credential{}, scopeForm{}, snippet{}, settingsForm{}, toolPage{}, rejectedTool{},
+		certificate{}, chart{}, admin.NewToken{}, admin.Pairing{}, approval.Call{}, audit.BrowseResult{},
+		owner.Summary{}, oauth.Request{}, pluginhost.Info{}, pluginhost.Offer{}, otp.Key{}, toolChange{},
+		toolWarnings{}, previewedTool{}, admin.ToolPreview{}, admin.Job{}, approval.Allowance{},
 	} {
 		addNames(names, seen, reflect.TypeOf(shown))
 	}

@@ -10,11 +10,10 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
-	"github.com/nexusd/nexusd/internal/cmdline"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 	"github.com/nexusd/nexusd/sdk/page"
@@ -163,6 +162,9 @@ func loadServer(ctx context.Context, n nodeRequest) (map[string]any, error) {
 	server := got.Object("server")
 	content := map[string]any{
 		"Server": server, "Config": got.Object("config"), "Locked": got.locked(), "Starting": starting(server),
+		"Tools": n.toolsOf(n.Query("name")),
+		"Editable": n.Node.CallsBack() && server.Text("plugin_name") == "" ||
+			got.Text("can_edit") == "true" && !got.locked() && server.Text("source_type") != "local",
 	}
 	// Only an agentlink that keeps its servers' stderr counts their restarts.
 	if server.Text("restarts") != "" && got.Object("config").Text("command") != "" {
@@ -178,6 +180,20 @@ func loadServer(ctx context.Context, n nodeRequest) (map[string]any, error) {
 	content["Variables"] = environment.List("items")
 	content["Key"] = suggestedKey(n.Query("key"), environment.List("items"))
 	return content, nil
+}
+
+// toolsOf names the tools that a server brings to the catalogue. An AgentDock's servers bring none.
+func (n nodeRequest) toolsOf(server string) (names []string) {
+	node, err := n.admin.FindNode(n.Node.ID)
+	if err != nil || n.Node.CallsBack() {
+		return nil
+	}
+	for _, tool := range node.Offer().Tools {
+		if tool.Server == server {
+			names = append(names, tool.Name)
+		}
+	}
+	return names
 }
 
 // From is where the content is loaded from, or empty for the page's own address. A refused form keeps the
@@ -205,10 +221,15 @@ func suggestedKey(typed string, variables []object) string {
 
 func controlServer(ctx context.Context, n nodeRequest) error {
 	action := n.PostFormValue("do")
-	_, err := n.runtime().ControlServer(ctx, n.Query("name"), action)
+	got, err := asObject(n.runtime().ControlServer(ctx, n.Query("name"), action))
 	switch action {
 	case "refresh":
-		return n.reload(err, "The server has listed its tools again.")
+		var names []string
+		for _, tool := range got.List("tools") {
+			names = append(names, tool.Text("name"))
+		}
+		return n.reload(err,
+			"The server has listed its tools again: "+catalog.Clip(cmp.Or(strings.Join(names, ", "), "none"), 2000)+".")
 	case "auth_clear":
 		return n.reload(err, "The node has forgotten the sign-in.")
 	case "remove":
@@ -236,100 +257,22 @@ func authorizeServer(ctx context.Context, n nodeRequest) error {
 func setVariable(ctx context.Context, n nodeRequest) error {
 	key := strings.TrimSpace(n.PostFormValue("key"))
 	// A password field drops line breaks, so a value with several lines has a field of its own.
-	line := page.Text(n.Request, "value")
-	lines := page.Text(n.Request, "lines")
-	value := strings.TrimSuffix(line+lines, "\n")
+	line := page.Secret(n.Request, "value")
+	lines := page.Secret(n.Request, "lines")
+	value := line + lines
 	unclear := strings.TrimSpace(value) == "" || line != "" && lines != ""
 	if unclear && mcpconfig.CheckVariable(key) == nil { // a bad name, which SetVariable refuses, is reported first
-		return fault.New(fault.InvalidArgument, "Nothing was sent: type the value into one of the two fields.")
+		return page.At("value",
+			fault.New(fault.InvalidArgument, "Nothing was sent: type the value into one of the two fields."))
 	}
 	if err := n.admit(&value); err != nil {
 		return err
 	}
 	_, err := n.runtime().SetVariable(ctx, n.Query("name"), key, value)
-	return n.reload(err, "The variable is set.")
+	return n.reload(atNamed(err, "name", "key", "value", "value"), "The variable is set.")
 }
 
 func unsetVariable(ctx context.Context, n nodeRequest) error {
 	_, err := n.runtime().UnsetVariable(ctx, n.Query("name"), n.PostFormValue("key"))
 	return n.reload(err, "The variable is unset.")
 }
-
-func showServerForm(n nodeRequest) error {
-	_, kept, _ := parseSources(n.PostFormValue("sources"))
-	n.Content = map[string]any{"ByURL": n.Query("by") == "url", "Sources": kept}
-	return n.show("serverform.html", n)
-}
-
-func addServer(ctx context.Context, n nodeRequest) error {
-	server, err := n.readServerForm()
-	if err := cmp.Or(err, n.admit(&server)); err != nil {
-		return err
-	}
-	_, err = n.runtime().AddServer(ctx, server)
-	return n.finish(err, n.Link(serverPath, "name", server.Name), "The server is added.")
-}
-
-func (r *request) readServerForm() (server mcpconfig.Dynamic, err error) {
-	value := func(name string) string { return strings.TrimSpace(page.Text(r.Request, name)) }
-	server = mcpconfig.Dynamic{
-		Name: value("name"), Description: value("description"), Enabled: new(!r.Checked("disabled", "yes")),
-	}
-	server.Isolation = mcpconfig.Isolation(value("isolation"))
-	if seconds := value("timeout"); seconds != "" {
-		limit, err := time.ParseDuration(seconds + "s")
-		if err != nil || limit < time.Millisecond {
-			return server, fault.New(fault.InvalidArgument,
-				"The time limit must be a number of seconds above zero, or empty.")
-		}
-		server.TimeoutMS = int(limit.Milliseconds())
-	}
-	sources, _, err := parseSources(value("sources"))
-	if err != nil {
-		return server, err
-	}
-	if r.Query("by") == "url" {
-		server.URL = value("url")
-		server.HeaderEnv = sources
-		return server, nil
-	}
-	words, ok := cmdline.Split(value("command"))
-	if !ok {
-		return server, fault.New(fault.InvalidArgument, "The command has a quote that is not closed.")
-	}
-	if len(words) > 0 {
-		server.Command, server.Args = words[0], words[1:]
-	}
-	server.Cwd = value("cwd")
-	server.EnvFromEnv = sources
-	return server, nil
-}
-
-var sourceLine = regexp.MustCompile(`^([\w.-]+)\s*[:=]\s*(.*)$`)
-
-// parseSources reads lines of "TARGET=VARIABLE". kept is the text less whatever
-// stands in a variable's place and is no name, since that is likely its value.
-func parseSources(text string) (sources map[string]string, kept string, err error) {
-	sources = map[string]string{}
-	for _, line := range splitList(text, "\r\n") {
-		match := sourceLine.FindStringSubmatch(line)
-		switch {
-		case match == nil:
-			err = errSource
-		case mcpconfig.CheckVariable(match[2]) != nil:
-			kept += match[1] + "=\n"
-			err = errSource
-		case sources[match[1]] != "":
-			kept += line + "\n"
-			err = fault.New(fault.InvalidArgument, "%.100s is on two lines. Remove one.", match[1])
-		default:
-			kept += line + "\n"
-			sources[match[1]] = match[2]
-		}
-	}
-	return sources, kept, err
-}
-
-var errSource = fault.New(fault.InvalidArgument,
-	`Each line needs a name, "=" and the name of a variable, as in Authorization=WIKI_AUTH. `+
-		"Set the variable's value once the server is added.")

@@ -12,6 +12,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/sdk/page"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
@@ -85,9 +86,14 @@ func (f scopeForm) spec() (authz.ScopeSpec, error) {
 		spec.List = authz.CompactList
 	}
 	if f.SomeNodes && len(spec.Nodes) == 0 {
-		return spec, fault.New(fault.InvalidArgument, "Tick at least one machine or tag, or choose all machines.")
+		return spec, page.At("reach",
+			fault.New(fault.InvalidArgument, "Tick at least one machine or tag, or choose all machines."))
 	}
 	return spec, nil
+}
+
+func atScopeField(err error) error {
+	return atNamed(err, "no node", "reach", "pattern", "tools", "permission", "permission", "name", "name")
 }
 
 func (f scopeForm) expires() time.Time {

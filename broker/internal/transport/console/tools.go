@@ -22,6 +22,7 @@ import (
 	"github.com/nexusd/nexusd/internal/bounds"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/sdk/page"
 )
 
 const (
@@ -192,17 +193,19 @@ func callTool(r *request) error {
 	more := strings.TrimSpace(r.PostFormValue("more"))
 	arguments, err := mcp.ParseObject(mcp.Raw(more))
 	if err != nil && more != "" {
-		return fault.New(fault.InvalidArgument, `The further arguments must be a JSON object, such as {"a": 1}.`)
+		return page.At("more",
+			fault.New(fault.InvalidArgument, `The further arguments must be a JSON object, such as {"a": 1}.`))
 	}
 	for _, f := range t.Fields {
 		value, err := f.read(r.PostForm)
 		switch {
 		case err != nil:
 			return err
+		case value == nil && f.Required && arguments.Get(f.Name) == nil:
+			return f.refuse("%s is required.", f.Label)
 		case value == nil:
 		case arguments.Get(f.Name) != nil:
-			return fault.New(fault.InvalidArgument,
-				"%s is in its field, and in the further arguments too. Give it once.", f.Name)
+			return f.refuse("%s is in its field, and in the further arguments too. Give it once.", f.Name)
 		default:
 			arguments.Set(f.Name, value)
 		}

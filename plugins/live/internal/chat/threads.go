@@ -1,9 +1,11 @@
 package chat
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 	"unicode"
@@ -233,6 +235,23 @@ func (s *Service) CreateGroup(ctx context.Context, name string, agents []string)
 		return nil
 	})
 	return s.shown(ctx, t, err)
+}
+
+// FirstUnread returns the id of the first message of an agent that the owner has not read, or zero.
+func (s *Service) FirstUnread(ctx context.Context, idOrName string) (uint64, error) {
+	t, err := findThread(ctx, Owner(), idOrName)
+	if err != nil {
+		return 0, err
+	}
+	for entry, err := range sdk.Scan(ctx, following(postPrefix(t.ID), t.ReadThrough)) {
+		if err != nil {
+			return 0, err
+		}
+		if !bytes.Equal(entry.Value, encode(owner)) {
+			return strconv.ParseUint(strings.TrimPrefix(entry.Key, postPrefix(t.ID)), 10, 64)
+		}
+	}
+	return 0, nil
 }
 
 // MarkRead records that the owner has read a thread up to and with this message.

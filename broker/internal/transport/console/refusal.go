@@ -1,0 +1,60 @@
+package console
+
+import (
+	"errors"
+	"regexp"
+	"strings"
+
+	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/sdk/page"
+)
+
+// The layers below know nothing of forms, but their errors say what they are about.
+
+// aboutInput returns the error if changing a field could mend it.
+func aboutInput(err error) *fault.Error {
+	refusal, ok := errors.AsType[*fault.Error](err)
+	if !ok || page.FieldOf(err) != "" || refusal.Code != fault.InvalidArgument && refusal.Code != fault.Conflict &&
+		refusal.Code != fault.UnknownNode {
+		return nil
+	}
+	return refusal
+}
+
+// atNamed puts err beside the field of the first word that its message has. It takes words and fields in turn.
+func atNamed(err error, wordsAndFields ...string) error {
+	refusal := aboutInput(err)
+	for i := 0; refusal != nil && i < len(wordsAndFields); i += 2 {
+		if strings.Contains(strings.ToLower(refusal.Message), wordsAndFields[i]) {
+			return page.At(wordsAndFields[i+1], err)
+		}
+	}
+	return err
+}
+
+var identifier = regexp.MustCompile(`[\w-]+`)
+
+// atSetting puts err beside the first setting that it names. Where a name is no ordinary word, or starts the message,
+// it is replaced by the label that the form shows.
+func atSetting(err error, fields []field) error {
+	refusal := aboutInput(err)
+	if refusal == nil {
+		return err
+	}
+	var first string
+	message := identifier.ReplaceAllStringFunc(refusal.Message, func(word string) string {
+		for _, f := range fields {
+			if f.Name != word {
+				continue
+			}
+			if first == "" {
+				first = f.Input()
+			}
+			if strings.Contains(word, "_") || strings.HasPrefix(refusal.Message, word) {
+				return f.Label
+			}
+		}
+		return word
+	})
+	return page.At(first, fault.New(refusal.Code, "%s", message))
+}
