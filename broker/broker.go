@@ -186,7 +186,7 @@ func (b *Broker) wireCalls() (err error) {
 		Jobs: b.jobs, Results: b.results, ArgumentCopies: memory.NewPool(c.Limits.requestPool()),
 		MaxResult: c.Limits.ResultBytes, MaxDepth: c.Limits.JSONDepth,
 		Sealer: b.store.Keyring().Sealer("request states"), StateTTL: c.Timing.RequestState,
-		LinkKey: b.store.Keyring().Key("resource links"),
+		LinkKey: b.store.Keyring().Key("resource links"), Tracer: c.tracer(),
 	})
 	fleettools.Register(b.calls)
 	b.mcpServer, err = mcpserver.Open(mcpserver.Options{

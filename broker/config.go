@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/rs/zerolog"
+	"go.opentelemetry.io/otel/trace"
 
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
@@ -56,6 +57,8 @@ type Config struct {
 	Version string
 	// Resolver is the doctor's. It defaults to the system's.
 	Resolver diag.Resolver
+	// Traces gets the spans of calls. It defaults to none.
+	Traces trace.TracerProvider
 	// Log defaults to none.
 	Log zerolog.Logger
 }
@@ -192,4 +195,12 @@ func between[T ~int | ~int64](flag string, value, minimum, maximum T) error {
 		return fmt.Errorf("%s is %v, but must be from %v to %v", flag, value, minimum, maximum)
 	}
 	return nil
+}
+
+// tracer returns nil for no traces.
+func (c Config) tracer() trace.Tracer {
+	if c.Traces == nil {
+		return nil
+	}
+	return c.Traces.Tracer("github.com/nexusd/nexusd/broker", trace.WithInstrumentationVersion(c.Version))
 }

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/nexusd/nexusd/internal/tracecontext"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
@@ -69,6 +70,13 @@ func callerFrom(c *pb.Caller) Caller {
 	return Caller{
 		CallerKind(c.GetKind()), c.GetId(), c.GetName(), c.GetReadOnly(), c.GetPermissions(), c.GetCredentialKind(),
 	}
+}
+
+// TraceContext returns the call's W3C "traceparent" and "tracestate", as HTTP headers or OpenTelemetry's
+// propagation.MapCarrier take them. It is empty unless the broker exports traces. CallTool needs none of it.
+func TraceContext(ctx context.Context) map[string]string {
+	c := callOf(ctx).caller
+	return tracecontext.Context{Parent: c.GetTraceparent(), State: c.GetTracestate()}.Map()
 }
 
 // Progress tells a tool's caller, if they asked, how far the call has come. done

@@ -17,6 +17,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/tracecontext"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
@@ -145,6 +146,7 @@ func (s hostServer) outbound(
 	if toFleet && !active.reachesFleet() {
 		return nil, fault.New(fault.Forbidden, "This caller's credential opens no tool or node.")
 	}
+	ctx = tracecontext.With(ctx, tracecontext.From(active.ctx))
 	ctx, cancel := context.WithCancel(context.WithValue(ctx, chainKey{}, active.chain))
 	defer cancel()
 	defer context.AfterFunc(active.ctx, cancel)()

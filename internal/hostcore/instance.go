@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/tracecontext"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
@@ -86,7 +87,8 @@ func (in *Instance) withHandle(ctx context.Context, caller Caller, call func(con
 	}
 	handle := rand.Uint64() //nolint:gosec // it only must not repeat
 	sent := in.describeCaller(caller)
-	sent.Handle = handle
+	trace := tracecontext.From(ctx)
+	sent.Handle, sent.Traceparent, sent.Tracestate = handle, trace.Parent, trace.State
 
 	callCtx, end := context.WithCancel(ctx)
 	in.mu.Lock()

@@ -15,11 +15,13 @@ const (
 	FeatureUploads Feature = "uploads"
 	// FeatureKeptCalls says that the end knows Keep and Claim, by which a call outlives its broker's process.
 	FeatureKeptCalls Feature = "kept-calls"
+	// FeatureTimings says that the end knows AskForTiming and the Timing frame.
+	FeatureTimings Feature = "timings"
 )
 
 // Features lists what this build announces in its Hello or Welcome.
 func Features() []Feature {
-	return []Feature{FeatureOptionalFrames, FeatureTypedStreams, FeatureUploads, FeatureKeptCalls}
+	return []Feature{FeatureOptionalFrames, FeatureTypedStreams, FeatureUploads, FeatureKeptCalls, FeatureTimings}
 }
 
 // SetPeerFeatures takes those of the peer's Hello or Welcome, before other goroutines use the link.

@@ -9,7 +9,7 @@
 //	Hello                              Claim... and Welcome, or Goodbye
 //	Manifest, when its tools change    FleetHints, WantLanes
 //	                                   Call
-//	Notice..., then one of             Ack, once the outcome has arrived
+//	Notice..., Timing, then one of     Ack, once the outcome has arrived
 //	  Result, RPCError or Failure      Cancel, Hold, Resend, Keep
 //	Ping, Pong, Goodbye                Ping, Pong, Goodbye
 //
@@ -68,7 +68,8 @@ const firstOptional Kind = 128
 
 // The optional frame kinds, which a peer may skip. Add them before endOptional.
 const (
-	endOptional = firstOptional + iota
+	KindTiming = firstOptional + iota // how long the call ran; it comes before the outcome
+	endOptional
 )
 
 // The types of the streams that ServeFiles and ServeWrites answer.

@@ -248,7 +248,9 @@ type Call struct {
 	Method       string
 	Tool         string
 	WantProgress bool
-	Arguments    mcp.Raw
+	// WantTiming is set by DecodeCall, after AskForTiming.
+	WantTiming bool
+	Arguments  mcp.Raw
 	// Extra holds the request's other params, such as _meta, or is empty.
 	Extra mcp.Raw
 	Client
@@ -276,6 +278,7 @@ const TaskStarted = "nexusd/task"
 const (
 	flagProgress = 1 << iota
 	flagTasks
+	flagTiming
 )
 
 // IsSharedList reports whether the broker asks for a list in its own name, to show it to all credentials.
@@ -312,7 +315,8 @@ func DecodeCall(payload []byte) (Call, error) {
 	}
 	return Call{
 		Server: string(fields[0]), Method: string(fields[1]), Tool: string(fields[2]),
-		WantProgress: payload[0]&flagProgress != 0, Arguments: rest, Extra: fields[7],
+		WantProgress: payload[0]&flagProgress != 0, WantTiming: payload[0]&flagTiming != 0,
+		Arguments: rest, Extra: fields[7],
 		Client: Client{
 			LogLevel: string(fields[3]), Session: string(fields[4]), Credential: string(fields[5]),
 			Capabilities: fields[6], Tasks: payload[0]&flagTasks != 0,

@@ -1024,8 +1024,11 @@ type Caller struct {
 	// Those of this plugin's permissions that the caller has.
 	Permissions    []string `protobuf:"bytes,6,rep,name=permissions,proto3" json:"permissions,omitempty"`
 	CredentialKind string   `protobuf:"bytes,7,opt,name=credential_kind,json=credentialKind,proto3" json:"credential_kind,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// The W3C trace context of this call, if the broker exports traces. Calls made with the handle stay in the trace.
+	Traceparent   string `protobuf:"bytes,8,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	Tracestate    string `protobuf:"bytes,9,opt,name=tracestate,proto3" json:"tracestate,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Caller) Reset() {
@@ -1103,6 +1106,20 @@ func (x *Caller) GetPermissions() []string {
 func (x *Caller) GetCredentialKind() string {
 	if x != nil {
 		return x.CredentialKind
+	}
+	return ""
+}
+
+func (x *Caller) GetTraceparent() string {
+	if x != nil {
+		return x.Traceparent
+	}
+	return ""
+}
+
+func (x *Caller) GetTracestate() string {
+	if x != nil {
+		return x.Tracestate
 	}
 	return ""
 }
@@ -4471,7 +4488,7 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
 	"\vdescription\x18\x02 \x01(\tR\vdescription\x12\x1a\n" +
 	"\bstandard\x18\x03 \x01(\bR\bstandard\x12\x18\n" +
-	"\aholders\x18\x04 \x03(\tR\aholders\"\xc0\x01\n" +
+	"\aholders\x18\x04 \x03(\tR\aholders\"\x82\x02\n" +
 	"\x06Caller\x12\x16\n" +
 	"\x06handle\x18\x01 \x01(\x06R\x06handle\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x0e\n" +
@@ -4479,7 +4496,11 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x04name\x18\x04 \x01(\tR\x04name\x12\x1b\n" +
 	"\tread_only\x18\x05 \x01(\bR\breadOnly\x12 \n" +
 	"\vpermissions\x18\x06 \x03(\tR\vpermissions\x12'\n" +
-	"\x0fcredential_kind\x18\a \x01(\tR\x0ecredentialKind\"\xe4\x01\n" +
+	"\x0fcredential_kind\x18\a \x01(\tR\x0ecredentialKind\x12 \n" +
+	"\vtraceparent\x18\b \x01(\tR\vtraceparent\x12\x1e\n" +
+	"\n" +
+	"tracestate\x18\t \x01(\tR\n" +
+	"tracestate\"\xe4\x01\n" +
 	"\fStartRequest\x120\n" +
 	"\x06caller\x18\x01 \x01(\v2\x18.nexusd.plugin.v1.CallerR\x06caller\x12#\n" +
 	"\rsettings_json\x18\x02 \x01(\fR\fsettingsJson\x12\x1b\n" +

@@ -73,6 +73,7 @@ type heldCall struct {
 	cancel             context.CancelFunc
 	server, credential string
 	listener, kept     bool
+	began              time.Time  // only if the broker wants its timing
 	progress           []byte     // the latest notice of that kind
 	outcome            wire.Frame // of kind zero while the call runs
 }
@@ -170,6 +171,9 @@ func (t *callTable) start(conn *wire.Conn, id uint64, request wire.Call) {
 	}
 	t.running.Go(func() {
 		defer cancel()
+		if request.WantTiming {
+			call.began = time.Now()
+		}
 		result, err := t.run(ctx, request, notify)
 		t.finish(call, t.outcome(id, result, err))
 	})
@@ -220,9 +224,13 @@ func (t *callTable) outcome(id uint64, result mcp.Raw, err error) wire.Frame {
 func (t *callTable) finish(call *heldCall, outcome wire.Frame) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.isRunning(call) {
-		t.complete(call, outcome)
+	if !t.isRunning(call) {
+		return
 	}
+	if !call.began.IsZero() && t.conn != nil && t.conn.Supports(wire.FeatureTimings) { // it is not kept for a new link
+		t.conn.OfferFor(call.credential, wire.TimingFrame(call.id, time.Since(call.began)))
+	}
+	t.complete(call, outcome)
 }
 
 func (t *callTable) complete(call *heldCall, outcome wire.Frame) {

@@ -5,6 +5,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/nexusd/nexusd/broker"
+	"github.com/nexusd/nexusd/broker/internal/platform/tracing"
 	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/internal/sysdir"
@@ -27,6 +28,9 @@ func (p Program) serveCommand() *cobra.Command {
 			config.Log.Warn().Msg("NEXUS_AUTH_TOKEN is short enough to guess; make one with: openssl rand -hex 24")
 		}
 		config.ShowSetUpLink = announceSetUpLink
+		var stopTraces func()
+		config.Traces, stopTraces = tracing.Start(p.Version, config.Log)
+		defer stopTraces()
 		b, err := p.newBroker(c.Cmd.Root(), config)
 		if err != nil {
 			return err

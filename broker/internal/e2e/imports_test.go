@@ -68,6 +68,8 @@ func forbids(file, target string) string {
 	case !isTest && within(file, "broker/internal/transport/mcpserver") &&
 		within(ours, "broker/internal/core/fleet", "broker/internal/core/link"):
 		return "the MCP server reaches nodes only through the routing layer"
+	case within(target, "go.opentelemetry.io") && !within(file, "broker"):
+		return "only the broker links OpenTelemetry, so that agentlink and plugins stay small"
 	case target == "C":
 		return "there is no cgo"
 	}

@@ -60,7 +60,12 @@ type Caller struct {
 	Memory *memory.Reservation
 	// Recorder is told of the call before a Keeping link sends it.
 	Recorder Recorder
+	// Ran gets the time in which the call ran on the node, by the broker's clock, if the node reports that.
+	Ran *Interval
 }
+
+// Interval is a stretch of time.
+type Interval struct{ Start, End time.Time }
 
 // Gone reports whether the call's client has left, and has not come back.
 func (c Caller) Gone() bool {

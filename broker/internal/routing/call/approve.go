@@ -39,7 +39,9 @@ func (p *Pipeline) approve(c *state) error {
 	case !waiting.row.Patient(): // its client's connection ended with the last process
 		waiter.Connection = ended()
 	}
-	if err := p.Approvals.Hold(ctx, *shown, waiter); err != nil {
+	span := c.span.startApproval()
+	err = p.Approvals.Hold(ctx, *shown, waiter)
+	if span.end(err); err != nil {
 		return err
 	}
 	return c.recheck()

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/rs/zerolog"
+	"go.opentelemetry.io/otel/trace"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
@@ -43,7 +44,9 @@ type Options struct {
 	StateTTL time.Duration
 	// LinkKey signs the resource links of a caller that may read no others.
 	LinkKey []byte
-	Log     zerolog.Logger
+	// Tracer is nil for no traces.
+	Tracer trace.Tracer
+	Log    zerolog.Logger
 }
 
 // Pipeline runs calls.
@@ -97,6 +100,7 @@ type Request struct {
 	Memory *memory.Reservation
 	// ReadsLinks is set for an MCP client, which can read a result's resource links at the Endpoint.
 	ReadsLinks bool
+	Inbound    Inbound
 
 	// Runtime is set for a request to a node's runtime API.
 	Runtime *RuntimeRequest

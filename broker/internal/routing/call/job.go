@@ -51,7 +51,7 @@ func (p *Pipeline) track(c *state) error {
 	}
 	return c.Job.Begin(job.Call{
 		Tool: c.Tool, AtServer: c.Endpoint.Node != nil, WantProgress: c.WantProgress, ReadsLinks: c.ReadsLinks,
-		Private: private,
+		Private: private, Trace: c.span.traceContext(),
 		Input: job.Input{
 			Arguments: c.Arguments, Extra: c.Extra, State: c.Questions.State, Responses: c.Questions.Responses,
 			Client: c.Client,
@@ -81,8 +81,9 @@ func (c *state) awaitSent() (_ mcp.Raw, done bool, _ error) {
 	if c.sent() == nil {
 		return nil, false, nil
 	}
+	link := c.span.startLink(c.work.Target.Server, c.work.Target.Tool)
 	raw, err := c.sent().Wait(c.ctx, c.linkCaller())
-	if !fault.Is(err, wire.NeverArrived) {
+	if link.end(err); !fault.Is(err, wire.NeverArrived) {
 		return raw, true, err
 	}
 	c.work.Sent = nil

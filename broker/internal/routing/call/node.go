@@ -181,7 +181,11 @@ func (c *state) send(round wire.Call, requestState, responses mcp.Raw) (mcp.Raw,
 		}
 	}
 	c.node.Calls.Add(1)
-	return c.node.Link.Call(c.ctx, round, c.linkCaller())
+	link := c.span.startLink(round.Server, round.Tool)
+	c.passTrace(link, &round)
+	raw, err := c.node.Link.Call(c.ctx, round, link.timed(c.linkCaller()))
+	link.end(err)
+	return raw, err
 }
 
 func (c *state) linkCaller() fleet.Caller {

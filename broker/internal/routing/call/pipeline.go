@@ -58,6 +58,7 @@ type state struct {
 	tools  toolset.Set
 	record audit.Record
 	row    *job.Row
+	span   *span
 	// work is set for a job's call that no request runs.
 	work *job.Work
 	// parent is set for a call that a copy makes.
@@ -93,6 +94,7 @@ func (p *Pipeline) run(c *state, began time.Time) (mcp.Object, error) {
 		Time: began, Who: caller.Name, WhoID: caller.ID, Via: c.Via, Action: cmp.Or(c.Method, "call"),
 		Tool: catalog.Clip(c.Tool, 128), Subject: c.Endpoint.Server, RequestBytes: int64(len(c.Arguments)),
 	}
+	p.startTrace(c)
 	var err error
 	for _, run := range stages {
 		err = fault.Contain(ctx, func() error { return run(p, c) })
@@ -100,7 +102,9 @@ func (p *Pipeline) run(c *state, began time.Time) (mcp.Object, error) {
 			break
 		}
 	}
-	return p.finish(c, err)
+	result, err := p.finish(c, err)
+	c.endTrace(result, err)
+	return result, err
 }
 
 // resolve reads the arguments and picks the target. Whether that exists is for authorize to say.

@@ -51,8 +51,9 @@ func (t *pluginTarget) dispatch(p *Pipeline, c *state) (mcp.Object, error) {
 	if c.WantProgress {
 		progress = c.progress
 	}
-	raw, err := t.tool.Call(c.ctx, c.caller, t.level, c.args.JSON(), progress)
-	if err != nil {
+	span := c.span.startPlugin()
+	raw, err := t.tool.Call(span.within(c.ctx), c.caller, t.level, c.args.JSON(), progress)
+	if span.end(err); err != nil {
 		return nil, err
 	}
 	reserved, ok := p.Results.Try(c.caller.ID, int64(len(raw))) // the result is in memory already, so it cannot wait

@@ -81,8 +81,9 @@ func (runtimeTarget) dispatch(p *Pipeline, c *state) (mcp.Object, error) {
 		}
 		defer c.node.Changes.Add(1)
 	}
+	link := c.span.startLink("", "")
 	raw, err := c.node.Link.Request(c.ctx, c.caller.ID, c.Runtime.Method, c.Runtime.Target, c.Runtime.Body)
-	if err != nil {
+	if link.end(err); err != nil {
 		return nil, err
 	}
 	return p.parseResult(raw)

@@ -26,6 +26,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/signal"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/tracecontext"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
@@ -43,7 +44,9 @@ type Call struct {
 	Private bool `json:"private,omitempty"`
 	// Single marks a FanOut of one row, whose progress and outcome its client gets as those of a plain call.
 	Single bool `json:"single,omitempty"`
-	Input  `json:"-"`
+	// Trace is the span that the job's calls are parts of, also after a restart.
+	Trace tracecontext.Context `json:"trace,omitzero"`
+	Input `json:"-"`
 }
 
 // Input is the part of a Call that is dropped when the job ends.

@@ -16,6 +16,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/tracecontext"
 )
 
 const (
@@ -81,6 +82,7 @@ func (b builtins) runRows(
 		return nil, err
 	}
 	j := request.Job
+	each.Trace = tracecontext.From(ctx)
 	if err := j.FanOut(ctx, each, rows, wait); err != nil {
 		return nil, err
 	}

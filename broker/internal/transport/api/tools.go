@@ -32,6 +32,7 @@ var (
 		serve: func(r *request, arguments mcp.Raw) (mcp.Raw, error) {
 			result, err := r.api.Calls.Call(r.Context(), r.actor, call.Request{
 				Tool: r.PathValue("tool"), Arguments: arguments, Memory: &r.answerMemory,
+				Inbound: call.Inbound{Header: r.Header},
 			})
 			if refused, ok := errors.AsType[*mcp.Error](err); ok {
 				return mcp.ErrorResult(refused.Error()), nil

@@ -121,6 +121,7 @@ func (s *Server) requestOf(x *exchange, out *reply, client job.Client) (request 
 	}
 	request.Extra = x.forwarded()
 	request.Memory = &x.resultMemory
+	request.Inbound = call.Inbound{Header: out.r.Header, Version: x.version, ID: x.ID}
 	return request, nil
 }
 

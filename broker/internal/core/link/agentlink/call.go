@@ -35,6 +35,7 @@ type call struct {
 	// away is set for a kept call until its caller has been told fleet.ErrAway.
 	away        bool
 	sent        bool
+	sentAt      time.Time // only if the node is to report its timing
 	notices     []notice
 	done        bool
 	result      mcp.Raw
@@ -113,6 +114,10 @@ func (c *call) send() bool {
 	defer p.mu.Unlock()
 	if p.current != nil && !c.done {
 		c.sent = true
+		if c.caller.Ran != nil && p.current.Supports(wire.FeatureTimings) {
+			c.sentAt = time.Now()
+			wire.AskForTiming(c.frame.Payload)
+		}
 		p.current.SendFor(c.credential, c.frame)
 	}
 	return c.sent

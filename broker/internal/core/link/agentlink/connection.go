@@ -181,6 +181,8 @@ func (c *connection) receive() error {
 			c.peer.handleOutcome(c, frame)
 		case wire.KindNotice:
 			c.peer.queueNotice(frame)
+		case wire.KindTiming:
+			err = c.peer.handleTiming(frame)
 		case wire.KindManifest:
 			err = c.updateManifest(frame)
 		default:

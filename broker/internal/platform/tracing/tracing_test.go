@@ -1,0 +1,37 @@
+package tracing
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+)
+
+func TestTheVariablesChooseWhetherAndHowToExport(t *testing.T) {
+	const otlp, endpoint = "EXPORTER_OTLP_", "EXPORTER_OTLP_ENDPOINT=http://localhost:4318 "
+	for variables, want := range map[string]string{
+		"":                                "",
+		"SERVICE_NAME=x":                  "",
+		endpoint + "SDK_DISABLED=TRUE":    "",
+		endpoint + "TRACES_EXPORTER=none": "",
+		endpoint:                          "http/protobuf",
+		"TRACES_EXPORTER=otlp":            "http/protobuf",
+		otlp + "TRACES_ENDPOINT=https://localhost/x":                            "http/protobuf",
+		otlp + "ENDPOINT=localhost:4317 " + otlp + "PROTOCOL=grpc":              "grpc",
+		endpoint + otlp + "PROTOCOL=grpc " + otlp + "TRACES_PROTOCOL=http/json": "http/json",
+		"TRACES_EXPORTER=zipkin":                                                `OTEL_TRACES_EXPORTER must be otlp or none, not "zipkin"`,
+		endpoint + otlp + "PROTOCOL=udp":                                        "OTEL_EXPORTER_OTLP_PROTOCOL must be",
+		otlp + "ENDPOINT=localhost:4318":                                        "OTEL_EXPORTER_OTLP_ENDPOINT must be",
+		otlp + "ENDPOINT=http://me:secret@host:xx":                              "OTEL_EXPORTER_OTLP_ENDPOINT must be",
+	} {
+		env := map[string]string{}
+		for variable := range strings.FieldsSeq(variables) {
+			name, value, _ := strings.Cut(variable, "=")
+			env["OTEL_"+name] = value
+		}
+		got, err := chooseProtocol(func(name string) string { return env[name] })
+		refused := got == "" && want != "" && strings.HasPrefix(fmt.Sprint(err), want)
+		if (got != want || err != nil) && !refused || strings.Contains(fmt.Sprint(err), "secret") {
+			t.Errorf("%s: got %q and %v, want %q", variables, got, err, want)
+		}
+	}
+}
