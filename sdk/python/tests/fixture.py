@@ -106,11 +106,21 @@ async def relay(ctx: Context, node: str) -> Result:
 
 
 @plugin.tool()
-async def misbehave(ctx: Context, how: Literal["refuse", "raise", "exit", "hang"], text: str = "") -> None:
+async def misbehave(
+    ctx: Context, how: Literal["refuse", "raise", "group", "stray", "cat", "exit", "hang"], text: str = ""
+) -> None:
     if how == "refuse":
         raise PluginError("NO_WAY", text)
     if how == "raise":
         raise KeyError(text)
+    if how == "group":
+        async with asyncio.TaskGroup() as group:
+            group.create_task(ctx.call_tool("whoami"))
+    if how == "stray":
+        raise asyncio.CancelledError
+    if how == "cat":
+        await (await asyncio.create_subprocess_exec("cat")).wait()
+        return
     if how == "exit":
         os._exit(3)
     try:

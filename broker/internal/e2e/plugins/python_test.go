@@ -124,6 +124,8 @@ func checkPythonConcurrency(t *testing.T, d *testbed.Daemon, logs *check.Transcr
 	logs.Await(t, "info  hanging")
 	cancel()
 	logs.Await(t, "warn  cancelled")
+	d.Sh("nexusd plugin restart snake") // which cancels the background work
+	check.Lacks(t, d.Sh("nexusd plugin logs snake --follow=false"), "raised")
 }
 
 func checkPythonFailures(t *testing.T, d *testbed.Daemon, logs *check.Transcript) {
@@ -132,6 +134,11 @@ func checkPythonFailures(t *testing.T, d *testbed.Daemon, logs *check.Transcript
 	logs.Await(t, "a handler raised KeyError")
 	logs.Await(t, "raise KeyError(text)")
 	check.Lacks(t, logs.String()+d.Process.Output.String(), "an argument")
+	check.Contains(t, logs.String(), `File "plugin.py"`)
+	check.Lacks(t, logs.String(), "_grpc.py")
+	d.Call("misbehave", `{"how":"group"}`).Fails(t, "FORBIDDEN")
+	d.Call("misbehave", `{"how":"stray"}`).Fails(t, "INTERNAL")
+	check.Contains(t, d.Call("misbehave", `{"how":"cat"}`).Body, `"content":[]`)
 	d.Call("misbehave", `{"how":"exit"}`).Fails(t, "OUTCOME_UNKNOWN")
 	logs.Await(t, "exit status 3")
 	check.Equal(t, "after its restart", d.Call("repeat", `{"json":"a","copy":2}`).Text(t), "aa")

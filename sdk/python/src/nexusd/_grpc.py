@@ -17,7 +17,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from ._contract import M
 from ._errors import PluginError
-from ._log import log_to_broker, unexpected
+from ._log import coded, log_to_broker
 from ._pb import plugin_pb2 as pb
 from ._plugin import Plugin
 from ._service import Service
@@ -65,8 +65,8 @@ def _serialize(message: Message) -> bytes:
 def _decode(error: grpc.aio.AioRpcError) -> PluginError:
     for encoded in error.trailing_metadata().get_all(_DETAILS):
         for detail in status_pb2.Status.FromString(cast(bytes, encoded)).details:
-            if detail.Unpack(coded := pb.Error()):
-                return PluginError(coded.code, coded.message)
+            if detail.Unpack(failure := pb.Error()):
+                return PluginError(failure.code, failure.message)
     if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
         return PluginError("REQUEST_TOO_LARGE", "The plugin's request to the broker is over the size limit.")
     return PluginError("OUTCOME_UNKNOWN", f"The plugin's request to the broker failed with {error.code().name}.")
@@ -84,9 +84,11 @@ def _handlers(name: str, service: Service) -> dict[str, "grpc.RpcMethodHandler[A
     async def reporting(rpc: "grpc.aio.ServicerContext[Any, Any]") -> AsyncIterator[None]:
         try:
             yield
-        except Exception as error:
-            coded = error if isinstance(error, PluginError) else unexpected(name, error)
-            await rpc.abort(grpc.StatusCode.UNKNOWN, "", ((_DETAILS, _encode(coded)),))
+        except (Exception, asyncio.CancelledError) as error:
+            # A handler that has only awaited a cancelled task must answer too, which gRPC would not do.
+            if (task := asyncio.current_task()) and task.cancelling() and not isinstance(error, Exception):
+                raise
+            await rpc.abort(grpc.StatusCode.UNKNOWN, "", ((_DETAILS, _encode(coded(name, error))),))
 
     def unary(method: Callable[[M], Awaitable[Message]], request: type[M]) -> "grpc.RpcMethodHandler[Any, Any]":
         async def handle(message: M, rpc: "grpc.aio.ServicerContext[M, Message]") -> Message:
@@ -142,9 +144,16 @@ async def _listen(plugin: Plugin, host_socket: str) -> None:
 
 def _exit_with_broker() -> None:
     """The broker holds standard input open until it stops the plugin, or dies."""
-    while os.read(0, 1024):
-        pass
-    os._exit(0)
+    pipe = os.dup(0)
+    with open(os.devnull) as empty:  # a program that the plugin starts would wait on the pipe for ever
+        os.dup2(empty.fileno(), 0)
+
+    def watch() -> None:
+        while os.read(pipe, 1024):
+            pass
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def serve(plugin: Plugin) -> NoReturn:
@@ -154,6 +163,6 @@ def serve(plugin: Plugin) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # or what it prints would reach the log much later
     log_to_broker()
-    threading.Thread(target=_exit_with_broker, daemon=True).start()
+    _exit_with_broker()
     asyncio.run(_listen(plugin, host_socket))
     sys.exit()

@@ -1,7 +1,11 @@
+import concurrent.futures
 import json
 import logging
+import os
 import secrets
+import sys
 import traceback
+from itertools import dropwhile
 
 from ._errors import PluginError
 
@@ -24,13 +28,26 @@ def log_to_broker() -> None:
     logging.basicConfig(level=logging.INFO, handlers=[handler])
 
 
-def unexpected(plugin: str, error: BaseException) -> PluginError:
-    """Logs where an exception came from. Its text stays out of the log, since it often quotes an argument."""
+def coded(plugin: str, error: BaseException) -> PluginError:
+    """Returns what the caller learns of a handler's exception, and logs one that has no code."""
+    while isinstance(error, BaseExceptionGroup):  # from a TaskGroup, whose first failure has cancelled the rest
+        error = error.exceptions[0]
+    if isinstance(error, PluginError):
+        return error
     error_id = "err_" + secrets.token_hex(6)
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    logging.getLogger("nexusd").error("%s: a handler raised %s\n%s", error_id, type(error).__name__, frames)
+    # Its text stays out of the log, since it often quotes an argument.
+    logging.getLogger("nexusd").error("%s: a handler raised %s\n%s", error_id, type(error).__name__, _trace(error))
     return PluginError(
         "INTERNAL",
         f"The plugin {plugin} failed unexpectedly, and may have done part of its work. "
         f"The log has the cause under {error_id}.",
     )
+
+
+def _trace(error: BaseException) -> str:
+    """Leaves out the frames that lead to the handler, and the long path of the plugin's folder."""
+    frames = traceback.extract_tb(error.__traceback__)
+    plumbing = (os.path.dirname(__file__) + os.sep, os.path.dirname(concurrent.futures.__file__))
+    own = list(dropwhile(lambda frame: frame.filename.startswith(plumbing), frames))
+    folder = os.path.dirname(os.path.abspath(sys.argv[0])) + os.sep
+    return "".join(traceback.format_list(own or frames)).replace(f'File "{folder}', 'File "')
