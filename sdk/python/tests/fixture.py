@@ -70,6 +70,11 @@ def whoami(ctx: Context) -> Who:
 
 
 @plugin.tool(read_only=True)
+def trace(ctx: Context) -> dict[str, str]:
+    return ctx.trace_context
+
+
+@plugin.tool(read_only=True)
 def repeat(json: Annotated[str, Field(description="the text")], copy: int = 1) -> str:
     return json * copy
 

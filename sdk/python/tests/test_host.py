@@ -47,6 +47,10 @@ def test_a_tool_reaches_the_fleet(host: Host) -> None:
     assert host.audited == [("relayed", "pi")]
 
 
+def test_a_call_has_no_trace_by_default(host: Host) -> None:
+    assert host.call("trace").structured == {}
+
+
 def test_events_are_published_and_heard(host: Host) -> None:
     assert host.call("ring") == Result()
     host.deliver(Event("node.offline", "Not for this plugin."))

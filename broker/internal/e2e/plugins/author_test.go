@@ -72,12 +72,21 @@ func TestLogsFollowAPluginThroughItsProcesses(t *testing.T) {
 	logs.Output.Await(t, `warn    second {"n":1}`)
 	must.Do(syscall.Kill(d.Plugin("alpha").PID, syscall.SIGKILL))
 	logs.Output.Await(t, "error [broker] the plugin failed, and starts again in 100ms")
-	check.Eventually(t, "a third process", func() bool { return strings.Count(logs.Output.String(), "is running") == 3 })
+	check.Eventually(
+		t,
+		"a third process",
+		func() bool { return strings.Count(logs.Output.String(), "is running") == 3 },
+	)
 	check.Equal(t, "exit status", logs.Stop(syscall.SIGINT), 0)
 	check.Equal(t, "a line comes once", strings.Count(logs.Output.String(), "first"), 1)
 
 	last := must.Decode[pluginhost.LogLine](d.Sh("nexusd plugin logs alpha --follow=false --limit 1 --json"))
-	check.Equal(t, "the last line", last.Message(), fmt.Sprintf("[broker] process %d is running", d.Plugin("alpha").PID))
+	check.Equal(
+		t,
+		"the last line",
+		last.Message(),
+		fmt.Sprintf("[broker] process %d is running", d.Plugin("alpha").PID),
+	)
 	check.Contains(t, d.SignInOwner().Get("/console/plugins/alpha").Body, "first", "second", "the plugin failed")
 	check.Equal(t, "for a token", d.Get("/v1/plugins/alpha/logs").Status, http.StatusUnauthorized)
 	check.Contains(t, d.ShFails("nexusd plugin logs nobody"), "No plugin is named")
@@ -88,7 +97,10 @@ func TestInstallShowsWhatAPluginAsksForAndShadows(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	for _, name := range []string{"pi", "nas"} {
-		b.NewNode(name, testbed.WithTools(mock.Renamed(mock.NewGate().Tool(), "Alpha_Do", false), mock.NewGate().Tool()))
+		b.NewNode(
+			name,
+			testbed.WithTools(mock.Renamed(mock.NewGate().Tool(), "Alpha_Do", false), mock.NewGate().Tool()),
+		)
 	}
 	m := testbed.NewMachine(t, "NEXUS_DATA_DIR="+b.Config.DataDir)
 	m.WriteFile("alpha", testbed.FixtureScript(testbed.Alpha, ""))
@@ -97,8 +109,15 @@ func TestInstallShowsWhatAPluginAsksForAndShadows(t *testing.T) {
 	preview, found := strings.CutPrefix(plain("nexusd plugin install alpha --dry-run"),
 		"This would install alpha 1. Nothing was changed.")
 	check.Equal(t, "it says that it changed nothing", found, true)
-	check.Contains(t, preview, "Shadows Alpha_Do of nas, pi,", "Permission alpha.secrets", "for anyone, with no credential",
-		"Calls tools", "Manages nodes")
+	check.Contains(
+		t,
+		preview,
+		"Shadows Alpha_Do of nas, pi,",
+		"Permission alpha.secrets",
+		"for anyone, with no credential",
+		"Calls tools",
+		"Manages nodes",
+	)
 	check.Equal(t, "shadowed tools", strings.Count(preview, "Shadows"), 1)
 	check.Lacks(t, plain("nexusd plugin list"), "alpha")
 	check.Equal(t, "the nodes' tool is still listed", b.HasTool("Alpha_Do"), true)

@@ -20,7 +20,8 @@ func TestReleasedPluginsRunOnThisBroker(t *testing.T) {
 	m := testbed.NewMachine(t, "RELEASED="+released)
 	broker := m.Start(`"$RELEASED/nexusd" serve --listen 127.0.0.1:0`)
 	broker.Output.Await(t, "broker is ready")
-	m.Sh(`"$RELEASED/nexusd" plugin install "$RELEASED/changes-plugin" && "$RELEASED/nexusd" plugin config changes keep=2`)
+	m.Sh(`"$RELEASED/nexusd" plugin install "$RELEASED/changes-plugin"`)
+	m.Sh(`"$RELEASED/nexusd" plugin config changes keep=2`)
 	check.Equal(t, "exit status", broker.Stop(syscall.SIGTERM), 0)
 
 	d := &testbed.Daemon{Machine: m, T: t}

@@ -4,7 +4,6 @@ package plugins
 
 import (
 	"context"
-	"fmt"
 	"net/http"
 	"os"
 	"slices"
@@ -38,7 +37,7 @@ func TestANewPythonProjectPassesItsTestAndRuns(t *testing.T) {
 // The parts share one folder and one broker, since installing the dependencies is what takes time.
 func TestPythonPluginsOnTheBroker(t *testing.T) {
 	t.Parallel()
-	d := testbed.NewDaemon(t, pipEnv()...)
+	d := testbed.NewDaemon(t, append(pipEnv(), "OTEL_EXPORTER_OTLP_ENDPOINT="+mock.NewCollector(t).URL)...)
 	d.Sh(`mkdir folder && cp "$ROOT"/examples/hello-python/plugin.py "$ROOT"/examples/hello-python/run folder &&
 		python3 -m pip install --quiet --target folder/lib "$ROOT/sdk/python"`)
 	check.Equal(t, "the example is under 20 lines", must.Decode[int](d.Sh("wc -l < folder/plugin.py")) < 20, true)
@@ -77,6 +76,11 @@ func checkPythonServices(t *testing.T, d *testbed.Daemon) {
 	d.Sh("nexusd call ring")
 	awaitStored(t, d, "heard", `["snake.rang","It rang.","/bell",{"times":"2"},true]`)
 
+	const trace = "00-0af7651916cd43dd8448eb211c80319c-"
+	params := `{"name":"trace","_meta":{"traceparent":"` + trace + `b7ad6b7169203331-01","tracestate":"a=b"}}`
+	traced := d.PostMCP(testbed.RPC("1", "tools/call", params)).Body
+	check.Contains(t, traced, `"traceparent":"`+trace, `"tracestate":"a=b"`)
+
 	reader := d.WithToken(d.NewToken("ada --read-only"))
 	check.Equal(t, "the caller", reader.Call("whoami", `{}`).Text(t), `{"kind":"token","name":"ada","permissions":[]}`)
 	reader.Call("write_anyway", `{}`).Fails(t, "FORBIDDEN")
@@ -84,7 +88,8 @@ func checkPythonServices(t *testing.T, d *testbed.Daemon) {
 		check.Equal(t, "it sees "+tool, reader.HasTool(tool), false)
 	}
 	large := strings.Repeat("é", 3<<20)
-	check.Equal(t, "a message over gRPC's default limit", len(d.Call("repeat", `{"json":"`+large+`"}`).Text(t)), len(large))
+	repeated := d.Call("repeat", `{"json":"`+large+`"}`).Text(t)
+	check.Equal(t, "a message over gRPC's default limit came back", repeated == large, true)
 }
 
 func checkPythonSettings(t *testing.T, d *testbed.Daemon) {
@@ -129,7 +134,8 @@ func checkPythonConcurrency(t *testing.T, d *testbed.Daemon, logs *check.Transcr
 }
 
 func checkPythonFailures(t *testing.T, d *testbed.Daemon, logs *check.Transcript) {
-	d.Call("misbehave", fmt.Sprintf(`{"how":"refuse","text":"x%s"}`, strings.Repeat("é", 50_000))).Fails(t, "NO_WAY", "xé")
+	long := "x" + strings.Repeat("é", 50_000)
+	d.Call("misbehave", `{"how":"refuse","text":"`+long+`"}`).Fails(t, "NO_WAY", "xé")
 	d.Call("misbehave", `{"how":"raise","text":"an argument"}`).Fails(t, "INTERNAL", "err_")
 	logs.Await(t, "a handler raised KeyError")
 	logs.Await(t, "raise KeyError(text)")

@@ -81,7 +81,11 @@ func listAudit(r *request, _ None) (page audit.Page, err error) {
 func getPluginLog(r *request, _ None) (page pluginhost.LogPage, _ error) {
 	limit, err := strconv.Atoi(cmp.Or(r.query("limit"), "100"))
 	if err != nil || limit < 1 || limit > pluginhost.MaxLogLines {
-		return page, fault.New(fault.InvalidArgument, "The limit must be a number from 1 to %d.", pluginhost.MaxLogLines)
+		return page, fault.New(
+			fault.InvalidArgument,
+			"The limit must be a number from 1 to %d.",
+			pluginhost.MaxLogLines,
+		)
 	}
 	cursor, err := strconv.ParseInt(cmp.Or(r.query("after"), "0"), 10, 64)
 	if err != nil || cursor < 0 {

@@ -57,6 +57,9 @@ class Context:
         self._progress = progress
         self.caller = caller_of(caller)
         self.storage = Storage(broker, caller.handle)
+        headers = {"traceparent": caller.traceparent, "tracestate": caller.tracestate}
+        self.trace_context = {name: value for name, value in headers.items() if value}
+        """The call's W3C trace headers, if the broker exports traces. `call_tool` needs none of them."""
 
     @property
     def cache_dir(self) -> Path:

@@ -53,7 +53,7 @@ func (c *contents) admit(entry *tar.Header) error {
 	case !filepath.IsLocal(name):
 		return fmt.Errorf("%.200q lies outside the folder", name)
 	case entry.Typeflag == tar.TypeSymlink:
-		if path.IsAbs(entry.Linkname) || !filepath.IsLocal(path.Join(path.Dir(name), entry.Linkname)) {
+		if path.IsAbs(entry.Linkname) || !filepath.IsLocal(path.Dir(name)+"/"+entry.Linkname) {
 			return fmt.Errorf("%.200q links to %.200q; a link must be relative and stay inside the folder",
 				name, entry.Linkname)
 		}

@@ -46,7 +46,8 @@ func TestAFolderArrivesWithoutItsHiddenNames(t *testing.T) {
 		return err
 	}))
 	check.Equal(t, "the copy", strings.Join(listing, " "),
-		"bin:700 bin/start:500 empty:700 lib:700 lib/.libs:700 lib/.libs/z.so:400 lib/a.py:400 lib/up>../bin run>bin/start")
+		"bin:700 bin/start:500 empty:700 lib:700 lib/.libs:700 lib/.libs/z.so:400 "+
+			"lib/a.py:400 lib/up>../bin run>bin/start")
 	check.Equal(t, "the time that __pycache__ names", must.Get(os.Stat(dir+"/lib/a.py")).ModTime().Unix(), 1000)
 }
 
