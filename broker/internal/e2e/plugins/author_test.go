@@ -3,7 +3,9 @@ package plugins
 import (
 	"fmt"
 	"net/http"
-	"os/exec"
+	"os"
+	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -17,10 +19,16 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
+// authorEnv lets go and pip find this user's caches and configuration. $ROOT is the checkout.
+func authorEnv() []string {
+	notTheirs := regexp.MustCompile(`^(PATH=|PYTHONPATH=|NEXUS_|AGENTLINK_|OTEL_)`)
+	return append(slices.DeleteFunc(os.Environ(), notTheirs.MatchString), "ROOT="+testbed.ModuleRoot())
+}
+
 // followNewProject runs, outside the checkout, each step that "nexusd plugin new" prints. It returns their output.
 func followNewProject(m *testbed.Machine, language string) (output string) {
 	t := m.T
-	m.Sh(fmt.Sprintf("ln -s %q 'the source'", testbed.ModuleRoot()))
+	m.Sh(`ln -s "$ROOT" 'the source'`)
 	project := must.Decode[scaffold.Project](m.Sh("nexusd plugin new my-first --json --checkout 'the source' --lang " +
 		language))
 	broker, _ := m.Serve("--listen 127.0.0.1:0")
@@ -39,11 +47,7 @@ func followNewProject(m *testbed.Machine, language string) (output string) {
 
 func TestANewGoProjectPassesItsTestAndRuns(t *testing.T) {
 	t.Parallel()
-	env := []string{"CGO_ENABLED=0", "GOWORK=off", "GOPROXY=off"}
-	for _, name := range []string{"GOCACHE", "GOMODCACHE", "GOFLAGS"} {
-		env = append(env, name+"="+strings.TrimSpace(string(must.Get(exec.Command("go", "env", name).Output()))))
-	}
-	m := testbed.NewMachine(t, env...)
+	m := testbed.NewMachine(t, append(authorEnv(), "CGO_ENABLED=0", "GOWORK=off", "GOPROXY=off")...)
 	check.Contains(t, followNewProject(m, scaffold.Go), "PASS\nok")
 	check.Equal(t, "unformatted files", m.Sh(`"$(go env GOROOT)/bin/gofmt" -l my-first`), "")
 

@@ -5,8 +5,6 @@ package plugins
 import (
 	"context"
 	"net/http"
-	"os"
-	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -20,24 +18,15 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
-// pipEnv passes on how pip reaches PyPI, and the versions that scripts/python-sdk has pinned.
-func pipEnv() []string {
-	env := slices.DeleteFunc(os.Environ(), func(variable string) bool {
-		name, _, _ := strings.Cut(strings.ToUpper(variable), "=")
-		return !strings.HasPrefix(name, "PIP_") && !strings.HasSuffix(name, "_PROXY") && !strings.Contains(name, "CERT")
-	})
-	return append(env, "PIP_CACHE_DIR="+must.Get(os.UserCacheDir())+"/pip", "ROOT="+testbed.ModuleRoot())
-}
-
 func TestANewPythonProjectPassesItsTestAndRuns(t *testing.T) {
 	t.Parallel()
-	check.Contains(t, followNewProject(testbed.NewMachine(t, pipEnv()...), scaffold.Python), "Ran 1 test", "OK")
+	check.Contains(t, followNewProject(testbed.NewMachine(t, authorEnv()...), scaffold.Python), "Ran 1 test", "OK")
 }
 
 // The parts share one folder and one broker, since installing the dependencies is what takes time.
 func TestPythonPluginsOnTheBroker(t *testing.T) {
 	t.Parallel()
-	d := testbed.NewDaemon(t, append(pipEnv(), "OTEL_EXPORTER_OTLP_ENDPOINT="+mock.NewCollector(t).URL)...)
+	d := testbed.NewDaemon(t, append(authorEnv(), "OTEL_EXPORTER_OTLP_ENDPOINT="+mock.NewCollector(t).URL)...)
 	d.Sh(`mkdir folder && cp "$ROOT"/examples/hello-python/plugin.py "$ROOT"/examples/hello-python/run folder &&
 		python3 -m pip install --quiet --target folder/lib "$ROOT/sdk/python"`)
 	check.Equal(t, "the example is under 20 lines", must.Decode[int](d.Sh("wc -l < folder/plugin.py")) < 20, true)
