@@ -17,6 +17,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -175,6 +176,9 @@ func showPluginPage(r *request, page pluginhost.Page) error {
 		defer cancel()
 	}
 	got, err := r.fetchPluginPage(ctx, page)
+	if got.downloading {
+		return nil
+	}
 	// The plugin may see the deadline first, and answer with its own error.
 	failed := err != nil || got.status >= http.StatusBadRequest
 	if deadline, limited := ctx.Deadline(); failed && limited && time.Until(deadline) < r.console.Timeout/100 {
@@ -241,13 +245,13 @@ func (r *request) fetchPluginPage(ctx context.Context, page pluginhost.Page) (go
 	out.Body = io.NopCloser(strings.NewReader(body))
 	out.ContentLength = int64(len(body))
 	out.ProtoMajor = 0 // the answer does not go to the browser's connection
-	got = &recorder{header: http.Header{}, status: http.StatusOK}
+	got = &recorder{request: r, header: http.Header{}, status: http.StatusOK}
 	defer func() {
 		// This is how a relay says that the answer broke off.
 		cause := recover()
 		switch {
 		case cause == nil:
-		case cause != http.ErrAbortHandler: //nolint:errorlint // it is never wrapped
+		case cause != http.ErrAbortHandler || got.downloading: //nolint:errorlint // it is never wrapped
 			panic(cause)
 		case got.overflowed:
 			err = fault.New(fault.ResultTooLarge,
@@ -259,19 +263,29 @@ func (r *request) fetchPluginPage(ctx context.Context, page pluginhost.Page) (go
 	return got, r.admin.ServePage(got, out, page)
 }
 
-// recorder keeps a plugin's answer, up to maxFragment.
+// recorder keeps a plugin's answer, up to maxFragment. A download goes on to the browser instead.
 type recorder struct {
-	header     http.Header
-	status     int
-	body       bytes.Buffer
-	overflowed bool
+	request                 *request
+	header                  http.Header
+	status                  int
+	body                    bytes.Buffer
+	overflowed, downloading bool
 }
 
-func (rec *recorder) Header() http.Header    { return rec.header }
-func (rec *recorder) WriteHeader(status int) { rec.status = status }
-func (rec *recorder) Flush()                 {}
+func (rec *recorder) Header() http.Header { return rec.header }
+func (rec *recorder) Flush()              {}
+
+func (rec *recorder) WriteHeader(status int) {
+	rec.status = status
+	if rec.downloading = isDownload(status, rec.header); rec.downloading {
+		rec.request.startDownload(rec.header)
+	}
+}
 
 func (rec *recorder) Write(p []byte) (int, error) {
+	if rec.downloading {
+		return len(p), web.Flush(rec.request.w, rec.request.Request, p)
+	}
 	rec.overflowed = rec.body.Len()+len(p) > maxFragment
 	if rec.overflowed {
 		return 0, io.ErrShortWrite

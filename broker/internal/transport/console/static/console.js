@@ -3,6 +3,7 @@
 import "./choices.js";
 import "./files.js";
 import "./forms.js";
+import "./pieces.js";
 import { all, byId, showLocalTimes, sleep } from "./page.js";
 import { showRefusal } from "./refusal.js";
 import { followRegions } from "./regions.js";

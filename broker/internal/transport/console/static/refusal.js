@@ -74,7 +74,7 @@ function fieldFor(form, problem) {
  * @param {HTMLFormElement} form
  * @param {HTMLElement} problem
  */
-function place(form, problem) {
+export function place(form, problem) {
   const field = fieldFor(form, problem);
   if (!field) {
     const heading = form.querySelector(":scope > :is(h2, h3)");
