@@ -16,6 +16,7 @@ import (
 	"golang.org/x/text/unicode/norm"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/page"
 	"github.com/nexusd/nexusd/sdk/secrets"
 	"github.com/nexusd/nexusd/sdk/textutil"
 )
@@ -138,8 +139,8 @@ func describe(fields frontMatter) (m metadata, err error) {
 			m.Tags = append(m.Tags, tag)
 		}
 		if len(m.Tags) > maxTags || utf8.RuneCountInString(tag) > maxTag {
-			return m, sdk.Errorf(codeMetadataTooLarge,
-				"A note may have %d tags, of %d characters each.", maxTags, maxTag)
+			return m, page.At("tags", sdk.Errorf(codeMetadataTooLarge,
+				"A note may have %d tags, of %d characters each.", maxTags, maxTag))
 		}
 	}
 	return m, err
@@ -149,7 +150,7 @@ func shortText(fields frontMatter, name string, limit int) (string, error) {
 	text, err := textOf(name, fields[name])
 	text = oneLine(text)
 	if utf8.RuneCountInString(text) > limit {
-		return "", sdk.Errorf(codeMetadataTooLarge, "A note's %s may have %d characters.", name, limit)
+		return "", page.At(name, sdk.Errorf(codeMetadataTooLarge, "A note's %s may have %d characters.", name, limit))
 	}
 	return text, err
 }

@@ -209,10 +209,14 @@ func (v *vault) submitEditor(w http.ResponseWriter, r *http.Request) (err error)
 	case "":
 		return page.Done(w, pageOfNote(written.ID), "The note is saved.")
 	case codeExists: // the original advice of this and the next is for a model
-		err = sdk.Errorf(sdk.Conflict,
-			"That folder already has a note with this title. Choose another title or folder.")
+		err = page.At("title", sdk.Errorf(sdk.Conflict,
+			"That folder already has a note with this title. Choose another title or folder."))
 	case codeMissingPath:
-		err = sdk.Errorf(codeMissingPath, "The title needs a letter or a digit.")
+		err = page.At("title", sdk.Errorf(codeMissingPath, "The title needs a letter or a digit."))
+	case codeMissingContent, sdk.TooLarge:
+		err = page.At("text", err)
+	case codeMetadataInvalid:
+		err = page.At("others", err)
 	case codeChanged:
 		e.Seen, e.Outdated = old.version, true
 	case sdk.NotFound:

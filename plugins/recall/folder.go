@@ -1,7 +1,6 @@
 package recall
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -14,19 +13,9 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
+	"github.com/nexusd/nexusd/plugins/recall/internal/source"
 	"github.com/nexusd/nexusd/sdk"
 )
-
-// Folder is one whose documents are imported.
-type Folder struct {
-	Files fs.FS
-	// Path is its absolute path, without links, which tells it from other folders.
-	Path string
-	// Send imports one batch.
-	Send func(context.Context, Batch) (ImportAnswer, error)
-	// Progress is told how many files are done.
-	Progress func(done, total int)
-}
 
 // Report is what an import or an export did.
 type Report struct {
@@ -50,9 +39,9 @@ type LeftOut struct {
 
 func (r *Report) count(file string, result Imported) {
 	switch result.Outcome {
-	case "created":
+	case created:
 		r.Created++
-	case "updated":
+	case updated:
 		r.Updated++
 	case unchanged:
 		r.Unchanged++
@@ -63,6 +52,8 @@ func (r *Report) count(file string, result Imported) {
 	}
 }
 
+func (r *Report) done() int { return r.Created + r.Updated + r.Unchanged }
+
 func failed(err error) Imported {
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
 		return Imported{leftOut, fmt.Sprintf("It failed to %s: %v.", strings.TrimSuffix(pathErr.Op, "at"), pathErr.Err)}
@@ -70,22 +61,72 @@ func failed(err error) Imported {
 	if errors.Is(err, fs.ErrPermission) { // nexusd refuses it
 		return Imported{leftOut, fmt.Sprintf("It was refused: %v.", err)}
 	}
+	if sdk.Code(err) == sdk.Failed {
+		return Imported{leftOut, fmt.Sprintf("It cannot be read: %v.", err)}
+	}
 	return Imported{leftOut, sdk.Message(err)}
 }
 
-// Import brings the folder's documents in under into. If that is empty, a folder
-// that is laid out as an export keeps its paths, and any other goes under recall/docs.
-// A document that was changed, moved or deleted since is kept, unless overwrite is set.
-func (f Folder) Import(ctx context.Context, into string, overwrite bool) (report Report, err error) {
-	names, err := documentsIn(f.Files, func(string) bool { return false }, &report)
-	if err == nil {
-		report.Into, err = destination(names, into)
-	}
-	if err != nil {
+// importing is one import of a folder, a zip or an upload.
+type importing struct {
+	items []source.Item
+	// identity tells the source from others. That of a folder is its absolute path.
+	identity string
+	// into is the folder that the owner asked for. Without it, an export keeps its paths, and all else goes to fallback.
+	into, fallback string
+	// options are those of each batch.
+	options  Batch
+	send     func(context.Context, Batch) (ImportAnswer, error)
+	progress func(done, total int)
+}
+
+// importAll brings in a source's files. What was changed, moved or deleted here since is kept, unless the options
+// say to overwrite. After an error, the report has what was done until then.
+func (r *recall) importAll(ctx context.Context, in importing) (report Report, err error) {
+	in.send = r.importFiles
+	files := sift(in.items, &report)
+	if report.Into, err = destination(files, in.into, in.fallback); err != nil {
 		return report, err
 	}
-	err = f.send(ctx, names, Batch{Overwrite: overwrite}, &report)
+	// The vaults come first, so that no link leads astray after an import that has stopped.
+	if len(files) > 0 {
+		err = library.ChangeVaults(ctx, func(known []string) []string {
+			return append(known, vaultsOf(in.items, report.Into, known)...)
+		})
+	}
+	if err == nil {
+		err = in.sendAll(ctx, files, &report)
+	}
 	return report, err
+}
+
+// vaultsOf returns the folders that have Obsidian's settings, and into, unless that is a part of a known vault.
+func vaultsOf(items []source.Item, into string, known []string) (vaults []string) {
+	if into != "" && !slices.ContainsFunc(known, func(vault string) bool {
+		return vault != library.Docs && library.Within(into, vault)
+	}) {
+		vaults = append(vaults, into)
+	}
+	for _, item := range items {
+		if above, _, found := strings.Cut("/"+item.Name+"/", "/"+obsidianSettings+"/"); found {
+			vault, err := library.CleanPath(pathOf(strings.TrimPrefix(above, "/"), into))
+			if err == nil && !slices.Contains(vaults, vault) {
+				vaults = append(vaults, vault)
+			}
+		}
+	}
+	return vaults
+}
+
+// Folder is one of NexusDock's, whose documents are migrated.
+type Folder struct {
+	Files fs.FS
+	// Path is its absolute path, without links, which tells it from other folders.
+	Path string
+	// Send imports one batch.
+	Send func(context.Context, Batch) (ImportAnswer, error)
+	// Progress is told how many files are done.
+	Progress func(done, total int)
 }
 
 // Migrate brings in NexusDock's folder, and keeps whatever was changed or deleted here. It skips, without reporting
@@ -93,76 +134,102 @@ func (f Folder) Import(ctx context.Context, into string, overwrite bool) (report
 func (f Folder) Migrate(
 	ctx context.Context, elsewhere func(name string) bool, dryRun, overwrite bool,
 ) (report Report, err error) {
-	names, err := documentsIn(f.Files, elsewhere, &report)
+	items, err := source.Folder(f.Files, func(name string) bool { return !elsewhere(name) && isEntered(name) })
 	if err != nil {
 		return report, err
 	}
+	// NexusDock's own layout has empty folders, which are no news.
+	items = slices.DeleteFunc(items, func(item source.Item) bool {
+		return elsewhere(item.Name) || item.Type.IsDir() && item.Err == nil && isEntered(item.Name)
+	})
+	for i, item := range items {
+		if item.Type.IsRegular() && !library.IsDocument(item.Name) {
+			items[i].Err = sdk.Invalidf("It is not a .md, .markdown or .txt file.")
+		}
+	}
 	// Other files are moved under recall/docs. They go last, so that they cannot take the path
 	// of a file that belongs there.
-	outside := slices.DeleteFunc(slices.Clone(names), keepsPath)
-	names = append(slices.DeleteFunc(names, func(name string) bool { return !keepsPath(name) }), outside...)
-	err = f.send(ctx, names, Batch{Migrate: true, DryRun: dryRun, Overwrite: overwrite}, &report)
+	var inside, outside []source.Item
+	for _, file := range sift(items, &report) {
+		if keepsPath(file.Name) {
+			inside = append(inside, file)
+		} else {
+			outside = append(outside, file)
+		}
+	}
+	in := importing{
+		identity: f.Path, options: Batch{Migrate: true, DryRun: dryRun, Overwrite: overwrite}, send: f.Send,
+		progress: f.Progress,
+	}
+	err = in.sendAll(ctx, append(inside, outside...), &report)
 	return report, err
 }
 
-// send starts each batch as a copy of empty.
-func (f Folder) send(ctx context.Context, names []string, empty Batch, report *Report) error {
-	batch := empty
+func (in importing) sendAll(ctx context.Context, files []source.Item, report *Report) error {
+	batch := in.options
 	var sent []string
 	taken := map[string]string{}
-	for i, name := range names {
-		file, err := readFile(f.Files, name, report.Into)
-		file.Source = path.Join(f.Path, name)
+	for i, item := range files {
+		file, err := readFile(item, report.Into)
+		file.Source = path.Join(in.identity, item.Name)
 		if other := taken[file.Path]; err == nil && other != "" {
 			err = sdk.Invalidf("Its name is another spelling of %s.", other)
 		}
 		full := false
 		if err != nil {
-			report.count(name, failed(err))
+			report.count(item.Name, failed(err))
 		} else {
 			full = batch.add(file)
-			sent = append(sent, name)
-			taken[file.Path] = name
+			sent = append(sent, item.Name)
+			taken[file.Path] = item.Name
 		}
-		if !full && i < len(names)-1 {
+		if !full && i < len(files)-1 {
 			continue
 		}
-		answer, err := f.Send(ctx, batch)
+		answer, err := in.send(ctx, batch)
 		if err != nil {
 			return err
 		}
 		for j, result := range answer.Results {
 			report.count(sent[j], result)
-			if empty.Migrate && result.Outcome == "created" && !keepsPath(sent[j]) {
+			if batch.Migrate && result.Outcome == created && !keepsPath(sent[j]) {
 				report.Moved = append(report.Moved, LeftOut{sent[j], "It is now " + batch.Files[j].Path + "."})
 			}
 		}
-		batch, sent = empty, nil
-		f.Progress(i+1, len(names))
+		batch, sent = in.options, nil
+		in.progress(i+1, len(files))
 	}
 	return nil
 }
 
-func destination(names []string, into string) (string, error) {
-	into = strings.Trim(into, " /")
-	if into == "" && isExport(names) {
+// folderPath is a folder that the owner has typed, which may leave out recall/.
+func folderPath(typed string) (string, error) {
+	folder := strings.Trim(strings.ReplaceAll(typed, `\`, "/"), " /")
+	if folder == "" {
 		return "", nil
 	}
-	into = cmp.Or(into, library.Docs)
-	if !library.Within(into, library.Root) {
-		into = library.Root + "/" + into
+	if !library.Within(folder, library.Root) {
+		folder = library.Root + "/" + folder
 	}
-	if _, err := library.CleanPath(into + "/name.md"); err != nil {
-		return "", err
+	if library.IsDocument(folder) {
+		return "", sdk.Errorf("INVALID_PATH", "The folder %.200q has the extension of a document.", typed)
 	}
-	return library.CleanPath(into)
+	return library.CleanPath(folder)
+}
+
+func destination(files []source.Item, into, fallback string) (string, error) {
+	into, err := folderPath(into)
+	if into != "" || err != nil || isExport(files) {
+		return into, err
+	}
+	return fallback, nil
 }
 
 // isExport tells an export, or NexusDock's folder, from a vault that happens to have a folder named recall.
-func isExport(names []string) bool {
-	return !slices.ContainsFunc(names, func(name string) bool { return !keepsPath(name) }) ||
-		slices.ContainsFunc(names, func(name string) bool {
-			return library.Within(name, library.Docs) || library.Within(name, library.Cards)
+func isExport(files []source.Item) bool {
+	return !slices.ContainsFunc(files, func(f source.Item) bool { return !keepsPath(f.Name) }) ||
+		slices.ContainsFunc(files, func(f source.Item) bool {
+			return library.Within(f.Name, library.Docs) || library.Within(f.Name, library.Cards)
 		})
 }
 
@@ -170,121 +237,114 @@ func keepsPath(name string) bool {
 	return name == library.Profile || library.Within(name, library.Root)
 }
 
-// documentsIn lists the files to import, and reports the rest.
-func documentsIn(files fs.FS, skip func(name string) bool, report *Report) (names []string, err error) {
-	report.LeftOut = []LeftOut{}
-	err = fs.WalkDir(files, ".", func(name string, entry fs.DirEntry, err error) error {
-		if name == "." {
-			return err
-		}
-		var result Imported
-		switch {
-		case skip(name) && entry.IsDir():
-			return fs.SkipDir
-		case skip(name):
-			return nil
-		case err != nil:
-			result = failed(err)
-		case strings.HasPrefix(entry.Name(), "."):
-			result.Cause = "It is hidden."
-		case entry.IsDir() && library.NamesPrivateNotes(entry.Name()):
-			result.Cause = "It holds private notes, which do not belong in Recall."
-		case entry.IsDir():
-			return nil
-		case !entry.Type().IsRegular():
-			result.Cause = "It is a link or a special file."
-		case !library.IsDocument(name):
-			result.Cause = "It is not a .md, .markdown or .txt file."
-		default:
-			names = append(names, name)
-			return nil
-		}
-		if !entry.IsDir() {
-			report.count(name, result)
-			return nil
-		}
-		report.count(name+"/", result)
-		return fs.SkipDir
-	})
-	return names, err
-}
-
-func readFile(files fs.FS, name, into string) (file File, err error) {
+func pathOf(name, into string) string {
 	if into == "" && !keepsPath(name) {
 		into = library.Docs
 	}
-	if file.Path, err = library.DocumentPath(path.Join(into, name)); err != nil {
-		return file, err
-	}
-	opened, err := files.Open(name)
-	if err != nil {
-		return file, err
-	}
-	defer opened.Close()
-	info, err := opened.Stat()
-	if err != nil {
-		return file, err
-	}
-	if info.Size() > library.MaxSize {
-		return file, library.TooLarge(int(info.Size()))
-	}
-	if info.ModTime().Before(time.Now()) && info.ModTime().Unix() > 0 {
-		file.Modified = info.ModTime()
-	}
-	file.Content, err = io.ReadAll(io.LimitReader(opened, library.MaxSize+1))
-	return file, err
+	return path.Join(into, name)
 }
 
-// export writes every document under its path. A file that is there and differs is left alone, unless overwrite is set.
-func (r *recall) export(ctx context.Context, dir *sdk.Dir, overwrite bool) (report Report, err error) {
-	page, err := r.exportFiles(ctx, ExportRequest{})
-	if err != nil {
-		return report, err
+const obsidianSettings = ".obsidian"
+
+// whyNot says why a file or a folder of this name is left out, or is empty.
+func whyNot(name string, isFolder bool) string {
+	switch {
+	case name == obsidianSettings:
+		return "It is hidden, and holds Obsidian's settings and plugins, which can have keys in them."
+	case name == ".trash":
+		return "It is hidden, and holds the notes that were deleted in Obsidian."
+	case source.IsClutter(name):
+		return "It is macOS's or Windows' own record of a folder."
+	case strings.HasPrefix(name, "."):
+		return "It is hidden."
+	case isFolder && library.NamesPrivateNotes(name):
+		return "It holds private notes, which do not belong in Recall."
 	}
-	if err := dir.MkdirAll(library.Root); err != nil {
-		return report, err
+	return ""
+}
+
+func isEntered(folder string) bool { return whyNot(path.Base(folder), true) == "" }
+
+// exclusion returns the outermost part of an item's path that is left out, and why.
+func exclusion(item source.Item) (name, cause string) {
+	if item.Type.IsDir() {
+		item.Name += "/"
 	}
+	for segment := range strings.SplitAfterSeq(item.Name, "/") {
+		name += segment
+		base, isFolder := strings.CutSuffix(segment, "/")
+		if cause := whyNot(base, isFolder); cause != "" && base != ".." {
+			return name, cause
+		}
+	}
+	switch {
+	case item.Err != nil:
+		return name, failed(item.Err).Cause
+	case !item.Type.IsRegular() && !item.Type.IsDir():
+		return name, "It is a link or a special file."
+	}
+	return name, ""
+}
+
+// sift returns the files to import, and reports the rest. A folder that is left out is named once.
+func sift(items []source.Item, report *Report) (files []source.Item) {
 	report.LeftOut = []LeftOut{}
-	// Where letter case makes no difference, two paths can be one file.
-	exported := map[string]bool{}
-	for done := 0; len(page.Files) > 0; {
-		written := Batch{Exported: true}
-		for _, file := range page.Files {
-			folded := strings.ToLower(file.Path)
-			result := writeFile(dir, file, overwrite && !exported[folded])
-			report.count(file.Path, result)
-			exported[folded] = true
-			file.Source = path.Join(dir.Path, file.Path)
-			if result.Outcome != leftOut {
-				written.add(file)
-			}
-		}
-		// An export must work when storage is full. Without this record, importing an edited file reports a conflict.
-		_, _ = r.importFiles(ctx, written)
-		done += len(page.Files)
-		sdk.Progress(ctx, float64(done), float64(max(done, page.Total)), "Exporting")
-		if page, err = r.exportFiles(ctx, ExportRequest{page.Files[len(page.Files)-1].Path}); err != nil {
-			return report, err
+	filled, named := map[string]bool{}, map[string]bool{}
+	for _, item := range items {
+		for folder := path.Dir(item.Name); !filled[folder]; folder = path.Dir(folder) {
+			filled[folder] = true
 		}
 	}
-	return report, nil
+	for _, item := range items {
+		name, cause := exclusion(item)
+		if cause == "" && item.Type.IsDir() && !filled[item.Name] && item.Name != library.Root {
+			cause = "It is an empty folder."
+		}
+		switch {
+		case cause != "" && !named[name]:
+			named[name] = item.Err == nil // names that could not be decoded may look alike
+			report.count(name, Imported{leftOut, cause})
+		case cause == "" && !item.Type.IsDir():
+			files = append(files, item)
+		}
+	}
+	return files
 }
 
-func writeFile(dir *sdk.Dir, file File, overwrite bool) Imported {
-	result := Imported{Outcome: "created"}
-	switch there, err := fs.ReadFile(dir, file.Path); {
-	case errors.Is(err, fs.ErrNotExist):
-	case err != nil:
-		return failed(err)
-	case bytes.Equal(there, file.Content):
-		return Imported{Outcome: unchanged}
-	case !overwrite:
-		return Imported{leftOut, "A different file of that name is there. --overwrite replaces it."}
-	default:
-		result.Outcome = "updated"
+func readFile(item source.Item, into string) (file File, err error) {
+	if file.Path, err = library.FilePath(pathOf(item.Name, into)); err != nil {
+		return file, err
 	}
-	if err := dir.WriteFile(file.Path, file.Content, file.Modified); err != nil {
-		return failed(err)
+	content, size, modified, err := item.Open()
+	if err != nil {
+		return file, err
 	}
-	return result
+	defer content.Close()
+	if err := library.CheckSize(file.Path, size); err != nil {
+		return file, err
+	}
+	if modified.Before(time.Now()) && modified.Unix() > 0 {
+		file.Modified = modified
+	}
+	file.Content, err = io.ReadAll(io.LimitReader(content, library.MaxAttachment+1))
+	return file, cmp.Or(err, library.CheckSize(file.Path, int64(len(file.Content))))
 }
+
+// ownFolder is where a source goes that brings a name: under that name, if it can be a folder's.
+func ownFolder(name string) string {
+	if folder, err := folderPath(name); err == nil && folder != library.Root && name != "managed" {
+		return cmp.Or(folder, library.Docs)
+	}
+	return library.Docs
+}
+
+// fromZip is the import of an archive. One that only wraps a folder is the import of that folder.
+func fromZip(name string, archive io.ReaderAt, size int64, language string) (importing, error) {
+	items, err := source.Zip(archive, size, language)
+	items, folder := source.Unwrap(items, library.Root)
+	fallback := ownFolder(cmp.Or(folder, strings.TrimSuffix(name, path.Ext(name))))
+	return importing{items: items, identity: zipIdentity(name), fallback: fallback}, err
+}
+
+// A zip is known by its name alone, since a browser tells no more.
+func zipIdentity(name string) string { return "zip:" + name }

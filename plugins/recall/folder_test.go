@@ -141,8 +141,8 @@ func TestWhatAnImportLeavesOutIsNamed(t *testing.T) {
 	equal(t, "time", os.Chtimes(filepath.Join(dir, "profile.md"), then, then), nil)
 	m := newMemory(t)
 	report, err := m.folder(dir).Import(t.Context(), "vault/", false)
-	equal(t, "report", fmt.Sprint(report.Created, len(report.LeftOut), err), "2 9 <nil>")
-	contains(t, fmt.Sprint(report.LeftOut), "{.obsidian/ It is hidden", "{photo.png It is not a .md",
+	equal(t, "report", fmt.Sprint(report.Created, len(report.LeftOut), err), "3 8 <nil>")
+	contains(t, fmt.Sprint(report.LeftOut), "{.obsidian/ It is hidden",
 		"{big.md It would have 1048577 bytes", "{latin.md It is not UTF-8",
 		"{key.md The document would hold what looks like a GitHub token",
 		"{private-notes/ It holds private", "another spelling", "{link.md It is a link", "backslash")

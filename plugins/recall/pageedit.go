@@ -40,6 +40,23 @@ func (d folderAndName) document() string {
 	return d.path() + ".md"
 }
 
+// atFault puts the refusal of a path beside the folder if no name would do there, or else beside the name.
+func (d folderAndName) atFault(err error) error {
+	if _, errFolder := library.DocumentPath(folderAndName{d.Folder, "a.md"}.path()); errFolder != nil {
+		return page.At("folder", err)
+	}
+	return page.At("name", err)
+}
+
+// atText puts the refusal of a text beside it, in words for a person.
+func atText(err error) error {
+	if err == nil || sdk.Code(err) == sdk.Conflict {
+		return err
+	}
+	message := strings.Replace(sdk.Message(err), " with private_note_manage", "", 1)
+	return page.At("text", sdk.Errorf(sdk.Code(err), "%s", message))
+}
+
 // editor is the form that edits or moves a document, which is new if it has no Path.
 type editor struct {
 	Path string
@@ -96,13 +113,16 @@ func (r *recall) submitNew(w http.ResponseWriter, req *http.Request) error {
 	in.Path, err = library.DocumentPath(named.document())
 	switch {
 	case err != nil:
+		err = named.atFault(err)
 	case req.PostForm.Has("preview"):
 		form.Preview, err = r.render(req.Context(), in.Path, text)
 	default:
 		if _, err = r.write(req.Context(), in); err == nil {
 			return page.Done(w, pageOf(in.Path), "The document is created.")
 		} else if sdk.Code(err) == library.AlreadyExists {
-			err = library.ExistsError(in.Path, "Choose another name.")
+			err = page.At("name", library.ExistsError(in.Path, "Choose another name."))
+		} else {
+			err = atText(err)
 		}
 	}
 	return templates.ShowProblem(w, "editor.html", form, err)
@@ -143,6 +163,7 @@ func (r *recall) submitEdit(w http.ResponseWriter, req *http.Request) error {
 		if problem == nil {
 			return page.Done(w, pageOf(path), notice)
 		}
+		problem = atText(problem)
 	}
 	form.Conflict, err = form.conflict(ctx)
 	if c := form.Conflict; c != nil && c.Mergeable && c.Latest.Number == number(req, "merge") {
@@ -240,7 +261,7 @@ func (r *recall) submitMove(w http.ResponseWriter, req *http.Request) error {
 	}
 	switch {
 	case err != nil:
-		return templates.ShowProblem(w, "move.html", form, err)
+		return templates.ShowProblem(w, "move.html", form, form.atFault(err))
 	case relinked > 0:
 		return page.Done(w, pageOf(to),
 			"It is moved, and the links in "+english.Plural(relinked, "document", "")+" are updated.")

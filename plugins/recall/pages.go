@@ -19,9 +19,10 @@ import (
 
 // A search hit's link, /?path=PATH#recall/library, arrives at libraryPage.
 const (
-	libraryPage = "/recall/library"
-	cardsPage   = "/recall/cards"
-	vectorPage  = "/recall/vector"
+	libraryPage  = "/recall/library"
+	cardsPage    = "/recall/cards"
+	transferPage = "/recall/transfer"
+	vectorPage   = "/recall/vector"
 )
 
 const rowsPerPage = 50
@@ -32,12 +33,13 @@ var pageFiles embed.FS
 var templates = page.Parse(pageFiles, "pages/*.html", template.FuncMap{
 	"open": pageOf, "base": path.Base, "breadcrumbs": breadcrumbs, "badgeClass": badgeClass, "actionLabel": actionLabel,
 	"words": strings.NewReplacer("_", " ").Replace, "share": share, "isRetired": catalog.IsRetired,
-	"file": fileOf, "isImage": isImage, "isDocument": library.IsDocument,
+	"file": fileOf, "isImage": isImage, "isDocument": library.IsDocument, "language": languageLabel,
 })
 
 func addPages(p *sdk.Plugin, r *recall) {
 	history := page.View(r.showHistory)
 	cards := page.View(r.showCards)
+	transfer := page.View(r.showTransfer)
 	routes := page.Routes(map[string]page.Handler{
 		"GET " + libraryPage:                r.showPath,
 		"GET " + libraryPage + "/{$}":       r.showPath,
@@ -56,6 +58,9 @@ func addPages(p *sdk.Plugin, r *recall) {
 		"POST " + libraryPage + "/undelete": r.submitUndelete,
 		"GET " + cardsPage:                  cards.Show,
 		"POST " + cardsPage:                 cards.Submit(r.submitReview),
+		"GET " + transferPage:               transfer.Show,
+		"POST " + transferPage:              transfer.Submit(r.submitTransfer),
+		"GET " + transferPage + "/zip":      r.serveZip,
 		"GET " + vectorPage:                 r.showRanking,
 		"/": func(http.ResponseWriter, *http.Request) error {
 			return sdk.Errorf(sdk.NotFound, "Recall has no such page.")
@@ -63,6 +68,7 @@ func addPages(p *sdk.Plugin, r *recall) {
 	})
 	p.AddPage(sdk.Page{Path: libraryPage, Title: "Recall"}, routes)
 	p.AddPage(sdk.Page{Path: cardsPage, Title: "Experience cards", SectionOf: "Recall"}, routes)
+	p.AddPage(sdk.Page{Path: transferPage, Title: "Import & export", SectionOf: "Recall"}, routes)
 	p.AddPage(sdk.Page{Path: vectorPage, Title: "Vector recall", SectionOf: "Recall"}, routes)
 }
 

@@ -38,6 +38,7 @@ type recall struct {
 	vectors vectors.Client
 	// reshaping is held by an import's batch, a move and a purge, each of which writes by what it has read before.
 	reshaping sync.Mutex
+	transfers transfers
 }
 
 // New returns the plugin.
@@ -78,6 +79,7 @@ func (r *recall) keepIndex(ctx context.Context) error {
 		select {
 		case <-save.C:
 			saving = true
+			r.transfers.expire(time.Now().Add(-spoolLife))
 		case <-r.writer.Written:
 			saving = false
 			wakeup.Sleep(ctx, indexDelay)
@@ -135,7 +137,8 @@ func itemsOf(ctx context.Context, changes []library.Change) (items []vectors.Ite
 		if err != nil || size > changeBytes {
 			return items, err
 		}
-		item := vectors.Item{ID: d.Path, Sequence: changes[0].Sequence, Deleted: !d.Exists() || !library.IsDocument(d.Path)}
+		item := vectors.Item{ID: d.Path, Sequence: changes[0].Sequence}
+		item.Deleted = !d.Exists() || !library.IsDocument(d.Path)
 		changes = changes[1:]
 		if d.Sequence != item.Sequence { // it has moved to the end meanwhile
 			continue

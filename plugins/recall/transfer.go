@@ -43,7 +43,7 @@ const (
 	batchBytes = 2 << 20
 )
 
-// File is a document as it is on disk.
+// File is a document or an attachment as it is on disk.
 type File struct {
 	Path     string    `json:"path"`
 	Content  []byte    `json:"content"`
@@ -55,7 +55,7 @@ type File struct {
 // Batch is the body of an import, and a page of an export.
 type Batch struct {
 	Files []File `json:"files"`
-	// Total counts all documents of an export. A page with no files is its last.
+	// Total counts all files of an export. A page with no files is its last.
 	Total int `json:"total,omitempty"`
 	// Migrate makes an import replace only what an earlier migration wrote.
 	Migrate bool `json:"migrate,omitempty"`
@@ -88,6 +88,8 @@ type ImportAnswer struct {
 }
 
 const (
+	created   = "created"
+	updated   = "updated"
 	leftOut   = "left_out"
 	kept      = "kept"
 	unchanged = "unchanged"
@@ -95,6 +97,9 @@ const (
 
 // checkImported also recognises a private note by its front matter, in case it was copied out of its folder.
 func checkImported(path string, file []byte) error {
+	if !library.IsDocument(path) {
+		return library.CheckAttachment(path, file)
+	}
 	if strings.EqualFold(catalog.Parse(path, markdown.Decode(file)).Fields["type"], "private-note") {
 		return sdk.Invalidf("It is a private note, which does not belong in Recall.")
 	}
@@ -105,8 +110,11 @@ func (r *recall) importFiles(ctx context.Context, in Batch) (ImportAnswer, error
 	results := make([]Imported, len(in.Files))
 	at := map[string]int{}
 	var paths []string
+	// From here on, an attachment's Content is its Blob, as its revisions have it.
+	in.Files = slices.Clone(in.Files)
+	attachments := map[string][]byte{}
 	for i, file := range in.Files {
-		path, err := library.DocumentPath(file.Path)
+		path, err := library.FilePath(file.Path)
 		if _, repeated := at[path]; repeated {
 			err = sdk.Invalidf("Another file has the same path.")
 		}
@@ -116,6 +124,9 @@ func (r *recall) importFiles(ctx context.Context, in Batch) (ImportAnswer, error
 		}
 		paths = append(paths, path)
 		at[path] = i
+		if !library.IsDocument(path) {
+			attachments[path], in.Files[i].Content = file.Content, library.BlobOf(file.Content)
+		}
 	}
 	r.reshaping.Lock()
 	defer r.reshaping.Unlock()
@@ -127,33 +138,35 @@ func (r *recall) importFiles(ctx context.Context, in Batch) (ImportAnswer, error
 	if err != nil {
 		return ImportAnswer{}, err
 	}
-	err = r.writer.EditAll(ctx, paths, func(current library.Document) (_ *library.Draft, err error) {
+	decide := func(current library.Document) (_ *library.Draft, err error) {
 		i := at[current.Path]
 		f := importedFile{in.Files[i], current, receipts[current.Path], knownFolder}
 		results[i], err = f.outcome(ctx, &in)
 		return f.draft(&in, results[i].Outcome), err
-	}, func(library.Document, bool) {})
+	}
+	if err := storeAttachments(ctx, attachments, decide); err != nil {
+		return ImportAnswer{}, err
+	}
+	err = r.writer.EditAll(ctx, paths, decide, func(library.Document, bool) {})
 	return ImportAnswer{results}, err
 }
 
-// ExportRequest asks for the documents whose paths follow After.
-type ExportRequest struct {
-	After string `json:"after"`
-}
-
-func (r *recall) exportFiles(ctx context.Context, in ExportRequest) (page Batch, err error) {
-	entries, err := r.catalog.Entries(ctx, "")
-	total, countErr := r.catalog.Count(ctx)
-	if err := cmp.Or(err, countErr); err != nil {
-		return page, err
-	}
-	page = Batch{Files: []File{}, Total: total}
-	for d, err := range library.GetMany(ctx, catalog.Paths(entries[catalog.From(entries, in.After+"\x00"):], false)) {
-		if err != nil || d.Exists() && page.add(File{Path: d.Path, Content: d.File, Modified: d.Modified}) {
-			return page, err
+// storeAttachments stores the bytes of those, by path, that decide will give a new revision.
+func storeAttachments(ctx context.Context, attachments map[string][]byte, decide library.Editor) error {
+	blobs := map[string][]byte{}
+	for d, err := range library.GetMany(ctx, slices.Collect(maps.Keys(attachments))) {
+		var draft *library.Draft
+		if err == nil {
+			draft, err = decide(d)
+		}
+		if err != nil {
+			return err
+		}
+		if draft != nil && !bytes.Equal(draft.File, d.File) {
+			blobs[string(draft.File)] = attachments[d.Path]
 		}
 	}
-	return page, nil
+	return library.StoreBlobs(ctx, blobs)
 }
 
 // PurgeRequest names a document or a folder.
@@ -167,6 +180,8 @@ type Purged struct {
 }
 
 func (r *recall) purge(ctx context.Context, in PurgeRequest) (purged Purged, err error) {
+	r.reshaping.Lock()
+	defer r.reshaping.Unlock()
 	target, entries, err := r.entriesAt(ctx, writeInput{Path: in.Path})
 	if err != nil {
 		return purged, err
@@ -187,7 +202,14 @@ func (r *recall) purge(ctx context.Context, in PurgeRequest) (purged Purged, err
 		}
 		purged.Revisions += erased
 	}
-	return purged, r.catalog.Forget(ctx)
+	r.transfers.expire(time.Now()) // an exported zip may have what is now erased
+	files, err := r.catalog.Files(ctx, "")
+	if err != nil {
+		return purged, err
+	}
+	attachments := slices.DeleteFunc(append(catalog.Paths(files, true), catalog.Paths(files, false)...),
+		library.IsDocument)
+	return purged, cmp.Or(library.EraseBlobs(ctx, attachments), r.catalog.Forget(ctx))
 }
 
 const (
@@ -231,9 +253,9 @@ func (f importedFile) outcome(ctx context.Context, in *Batch) (Imported, error) 
 	case conflict != "" && !in.Overwrite:
 		return Imported{kept, conflict}, err
 	case f.current.Exists():
-		return Imported{Outcome: "updated"}, err
+		return Imported{Outcome: updated}, err
 	}
-	return Imported{Outcome: "created"}, err
+	return Imported{Outcome: created}, err
 }
 
 // conflict says what writing the file would undo, or is empty.

@@ -52,15 +52,21 @@ func (b Blob) keys() (keys []string) {
 	return keys
 }
 
-// AttachmentTooLarge is the error for an attachment of this size.
-func AttachmentTooLarge(size int64) error {
-	return sdk.Errorf(sdk.TooLarge, "It has %d bytes, and an attachment may have %d MiB.", size, MaxAttachment>>20)
+// CheckSize refuses a document or an attachment that is too large.
+func CheckSize(path string, size int64) error {
+	switch {
+	case IsDocument(path) && size > MaxSize:
+		return TooLarge(int(size))
+	case size > MaxAttachment:
+		return sdk.Errorf(sdk.TooLarge, "It has %d bytes, and an attachment may have %d MiB.", size, MaxAttachment>>20)
+	}
+	return nil
 }
 
 // CheckAttachment refuses content that may not be stored.
 func CheckAttachment(path string, content []byte) error {
-	if len(content) > MaxAttachment {
-		return AttachmentTooLarge(int64(len(content)))
+	if err := CheckSize(path, int64(len(content))); err != nil {
+		return err
 	}
 	if len(content) <= MaxSize && utf8.Valid(content) && checkCredentials(string(content)) != nil {
 		return sdk.Errorf(credentialRefused,
