@@ -267,6 +267,8 @@ type child struct {
 	Items   []child
 	More    int
 	Current bool
+
+	folded string
 }
 
 // folder is what lies directly in one.
@@ -276,6 +278,11 @@ type folder struct {
 	tally
 	Deleted int
 }
+
+// byName ignores letter case, as a file manager does.
+func byName(a, b child) int { return cmp.Compare(a.folded, b.folded) }
+
+func newChild(path string) child { return child{Path: path, folded: strings.ToLower(path)} }
 
 func folderAt(all []*catalog.Entry, path string) (f folder) {
 	entries := catalog.Below(all, path)
@@ -289,15 +296,16 @@ func folderAt(all []*catalog.Entry, path string) (f folder) {
 		f.add(e.Path)
 		end := start + strings.IndexByte(e.Path[start:], '/')
 		if end < start {
-			documents = append(documents, child{Path: e.Path})
+			documents = append(documents, newChild(e.Path))
 			continue
 		}
 		if last := len(f.children) - 1; last < 0 || f.children[last].Path != e.Path[:end] {
-			f.children = append(f.children, child{Path: e.Path[:end]})
+			f.children = append(f.children, newChild(e.Path[:end]))
 		}
 		f.children[len(f.children)-1].add(e.Path)
 	}
-	slices.SortFunc(f.children, func(a, b child) int { return cmp.Compare(a.Path, b.Path) }) // "a-b/" came before "a/"
+	slices.SortStableFunc(f.children, byName)
+	slices.SortStableFunc(documents, byName)
 	f.children = append(f.children, documents...)
 	return f
 }

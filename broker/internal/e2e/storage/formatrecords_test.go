@@ -27,7 +27,7 @@ import (
 // firstFormat has the first format of each entry of recordKinds that format 1 lacks.
 var firstFormat = map[string]int{
 	"receipts of imports": 2, "deleted sessions": 2, "curated tools": 2, "jobs": 2,
-	"charts": 2, "notices": 2,
+	"charts": 2, "notices": 2, "vaults": 2,
 }
 
 // recordKinds has every kind of record: how a broker is made to store it, and how a later one proves that it still
@@ -111,6 +111,7 @@ var recordKinds = []struct {
 		check.Contains(d.T, d.Sh("nexusd evolution history --json"), `"trigger": "owner"`, `"model": "wise"`)
 	}},
 	{"receipts of imports", makeReceipts, useReceipts},
+	{"vaults", makeVaults, useVaults},
 	{"live agents", makeLive, useLive},
 	{"jobs", makeJobs, useJobs},
 	{"notices", makeNotices, useNotices},

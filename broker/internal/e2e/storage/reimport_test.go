@@ -50,3 +50,14 @@ func useReceipts(d *archivedBroker) {
 	check.Contains(d.T, d.importRemovedRecord(), "removed here")
 	check.Contains(d.T, d.ShFails(`nexusd plugin config notes identity_file="$PWD/key.txt"`), "an earlier export needs")
 }
+
+func makeVaults(d *archivedBroker) {
+	d.Sh("mkdir vault-a vault-b && echo '[[Elsewhere]]' > vault-a/Home.md && echo pixels > vault-a/cat.png && " +
+		"echo far > vault-b/Elsewhere.md && nexusd recall import vault-a --into vaults/a && " +
+		"nexusd recall import vault-b --into vaults/b")
+}
+
+func useVaults(d *archivedBroker) {
+	d.checkCall("recall_maintain", `{"action":"lint","prefix":"recall/vaults"}`, "The link to Elsewhere is broken")
+	check.Contains(d.T, d.Sh("nexusd recall export vault-out --from vaults/a && cat vault-out/cat.png"), "pixels")
+}

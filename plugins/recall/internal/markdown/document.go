@@ -10,6 +10,7 @@ import (
 	"time"
 	"unicode"
 
+	"github.com/pelletier/go-toml/v2"
 	"go.yaml.in/yaml/v3"
 	utf "golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -39,14 +40,18 @@ func Unix(text string) string {
 	return lineEnds.Replace(text)
 }
 
-func isFence(line string) bool { return strings.TrimRight(line, " \t\n") == "---" }
+// isFence also takes the dots with which YAML, and so Pandoc, may end front matter.
+func isFence(line string) bool {
+	line = strings.TrimRight(line, " \t\n")
+	return line == "---" || line == "..."
+}
 
 // Split finds the front matter: a block between two lines of --- that starts with a key, or is empty.
 func Split(text string) Document {
 	blank := len(text) - len(strings.TrimLeftFunc(text, unicode.IsSpace))
 	firstLine := strings.LastIndexByte(text[:blank], '\n') + 1
 	header, rest, found := textutil.CutFrontMatter(text[firstLine:], isFence)
-	if !found || !isHeader(header) {
+	if !found || text[firstLine] != '-' || !isHeader(header) {
 		return Document{Rest: text}
 	}
 	return Document{text[:len(text)-len(rest)], rest}
@@ -108,7 +113,7 @@ func OneLine(text string, characters int) string {
 // Unclosed reports whether the text starts like front matter that never ends.
 func (d Document) Unclosed() bool {
 	first, rest, _ := strings.Cut(d.Body(), "\n")
-	return d.Block == "" && isFence(first) && keyLine.MatchString(rest) && !strings.Contains(rest, "\n---")
+	return d.Block == "" && strings.TrimSpace(first) == "---" && keyLine.MatchString(rest) && !strings.Contains(rest, "\n---")
 }
 
 // maxBlock bounds the work of the YAML parser.
@@ -126,7 +131,7 @@ type Fields map[string]string
 func (d Document) Fields() (Fields, error) {
 	fields := Fields{}
 	if d.Block == "" {
-		return fields, nil
+		return tomlFields(d.Rest), nil
 	}
 	if len(d.Block) > maxBlock {
 		return fields, fmt.Errorf("it is over %d KiB, and is not read", maxBlock>>10)
@@ -143,6 +148,23 @@ func (d Document) Fields() (Fields, error) {
 		}
 	}
 	return fields, errors.Join(problems...)
+}
+
+// tomlFields reads the front matter of Hugo and Zola. It stays part of the body, since edits write only YAML.
+func tomlFields(text string) Fields {
+	fields := Fields{}
+	header, _, found := textutil.CutFrontMatter(text, func(line string) bool { return strings.TrimSpace(line) == "+++" })
+	var values map[string]any
+	if !found || len(header) > maxBlock || toml.Unmarshal([]byte(header), &values) != nil {
+		return fields
+	}
+	for key, value := range values {
+		var node yaml.Node
+		if node.Encode(value) == nil {
+			fields[strings.ToLower(key)] = flatten(&node)
+		}
+	}
+	return fields
 }
 
 // List returns the items of a field that may be a list, or one text with commas.
@@ -259,7 +281,7 @@ func (d Document) With(key, value string) Document {
 			return Document{strings.Replace(d.Block, "\n"+entry, "\n"+line, 1), d.Rest}
 		}
 	}
-	end := strings.LastIndex(d.Block, "---")
+	end := strings.LastIndexByte(strings.TrimSuffix(d.Block, "\n"), '\n') + 1
 	return Document{d.Block[:end] + line + d.Block[end:], d.Rest}
 }
 
