@@ -72,7 +72,8 @@ type importing struct {
 	items []source.Item
 	// identity tells the source from others. That of a folder is its absolute path.
 	identity string
-	// into is the folder that the owner asked for. Without it, an export keeps its paths, and all else goes to fallback.
+	// into is the folder that the owner asked for. Without it, an export keeps its paths, and all else goes to
+	// fallback.
 	into, fallback string
 	// options are those of each batch.
 	options  Batch

@@ -115,7 +115,8 @@ func TestANoteShowsWhatLinksToIt(t *testing.T) {
 
 func TestAMoveRewritesLinksAndNoOtherByte(t *testing.T) {
 	t.Parallel()
-	const before = "---\nup: '[[Old]]'\n---\n[[Old]] ![[old#H|shown]] `[[Old]]`\n\n|[[Old\\|a]]|[x](Old.md#h \"T\")|\n" +
+	const before = "---\nup: '[[Old]]'\n---\n[[Old]] ![[old#H|shown]] " +
+		"`[[Old]]`\n\n|[[Old\\|a]]|[x](Old.md#h \"T\")|\n" +
 		"[y](<./Old.md>) [[Other]]\n\n[r]: Old.md\n"
 	const after = "---\nup: '[[Jo''s é]]'\n---\n[[Jo's é]] ![[Jo's é#H|shown]] `[[Old]]`\n\n" +
 		"|[[Jo's é\\|a]]|[x](sub/Jo's%20é.md#h \"T\")|\n[y](<sub/Jo's%20é.md>) [[Other]]\n\n[r]: sub/Jo's%20é.md\n"

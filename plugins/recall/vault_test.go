@@ -35,7 +35,8 @@ func noise(size int) string {
 // sampleVault has what an import keeps.
 func sampleVault() map[string]string {
 	return map[string]string{
-		"Home.md":            "\ufeff## Start\r\n![[cat 1.PNG|200]] [[Café]] ![plan](files/plan.pdf) [[Board.canvas]]\r\n",
+		"Home.md": "\ufeff## Start\r\n![[cat 1.PNG|200]] [[Café]] ![plan](files/plan.pdf) " +
+			"[[Board.canvas]]\r\n",
 		"notes/Café.md":      "![](../files/cat%201.PNG)",
 		"notes/Empty.md":     "",
 		"Board.canvas":       `{"nodes":[{"type":"file","file":"Home.md"}]}`,

@@ -73,7 +73,8 @@ func TestInABrowserAVaultComesInAndGoesOut(t *testing.T) {
 	kept := map[string]string{
 		"Garden.md": gardenNote, "files/beds.png": picture(),
 		"files/catalogue.pdf": strings.Repeat("\x00\xff", 2<<20), // more than one piece
-		"Plants/Tomatoes.md":  "# Tomatoes\n\n" + strings.Repeat("They like sun.\n\n", 30) + "## When to sow\n\nIn March.",
+		"Plants/Tomatoes.md": "# Tomatoes\n\n" + strings.Repeat("They like sun.\n\n",
+			30) + "## When to sow\n\nIn March.",
 	}
 	for _, files := range []map[string]string{kept, {".obsidian/app.json": "{}", "Scan.md": "caf\xe9"}} {
 		for name, content := range files {

@@ -113,7 +113,8 @@ func OneLine(text string, characters int) string {
 // Unclosed reports whether the text starts like front matter that never ends.
 func (d Document) Unclosed() bool {
 	first, rest, _ := strings.Cut(d.Body(), "\n")
-	return d.Block == "" && strings.TrimSpace(first) == "---" && keyLine.MatchString(rest) && !strings.Contains(rest, "\n---")
+	return d.Block == "" && strings.TrimSpace(first) == "---" && keyLine.MatchString(rest) &&
+		!strings.Contains(rest, "\n---")
 }
 
 // maxBlock bounds the work of the YAML parser.
@@ -153,7 +154,9 @@ func (d Document) Fields() (Fields, error) {
 // tomlFields reads the front matter of Hugo and Zola. It stays part of the body, since edits write only YAML.
 func tomlFields(text string) Fields {
 	fields := Fields{}
-	header, _, found := textutil.CutFrontMatter(text, func(line string) bool { return strings.TrimSpace(line) == "+++" })
+	header, _, found := textutil.CutFrontMatter(text, func(line string) bool {
+		return strings.TrimSpace(line) == "+++"
+	})
 	var values map[string]any
 	if !found || len(header) > maxBlock || toml.Unmarshal([]byte(header), &values) != nil {
 		return fields

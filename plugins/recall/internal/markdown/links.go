@@ -5,6 +5,8 @@ import (
 	"iter"
 	"regexp"
 	"strings"
+	"unicode"
+	"unicode/utf8"
 
 	utf "golang.org/x/text/encoding/unicode"
 )
@@ -23,7 +25,7 @@ var (
 	link = regexp.MustCompile(`\[\[([^\s\[\]|#^\\][^\[\]|#^\\]*)[^\[\]]*\]\]\(?|` +
 		`\]\( *(<[^<>]*>|(?:[^\s()]|\([^\s()]*\))+)|^ {0,3}\[[^^\]][^\]]*\]: *(<[^<>]*>|\S+)`)
 	// A tag has more than digits, and may be nested, as #home/garden is.
-	tag      = regexp.MustCompile(`(?:^|\s)#([\pN_/-]*[\pL\p{So}][\pL\pM\pN\p{So}_/-]*)`)
+	tag      = regexp.MustCompile(`^[\pN_/-]*[\pL\p{So}][\pL\pM\pN\p{So}_/-]*`)
 	listItem = regexp.MustCompile(`^\s*(?:[-*+]|\d+[.)])\s`)
 	hidden   = regexp.MustCompile("\\\\[\\[`]|```.+?```|``.+?``|`[^`]+`|<!--.*?-->")
 )
@@ -119,11 +121,16 @@ func (d Document) Tags() (tags []string) {
 		if !strings.Contains(l.text, "#") {
 			continue
 		}
-		for _, match := range tag.FindAllStringSubmatch(l.visible(), -1) {
-			if !seen[match[1]] {
-				seen[match[1]] = true
-				tags = append(tags, match[1])
+		afterSpace, first := true, true
+		for part := range strings.SplitSeq(l.visible(), "#") {
+			if !first && afterSpace {
+				if name := tag.FindString(part); name != "" && !seen[name] {
+					seen[name] = true
+					tags = append(tags, name)
+				}
 			}
+			last, _ := utf8.DecodeLastRuneInString(part)
+			afterSpace, first = unicode.IsSpace(last) || first && part == "", false
 		}
 	}
 	return tags

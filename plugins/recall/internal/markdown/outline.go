@@ -130,7 +130,8 @@ func TopHeading(text string) (top Heading) {
 
 var (
 	linkLabel = regexp.MustCompile(`!?\[\[(?:[^\[\]|]*\|)?([^\[\]]+)\]\]|!?\[([^\[\]]*)\]\([^()]*\)|%%.*?%%`)
-	markedUp  = regexp.MustCompile("`([^`]+)`|" + `\B\*{1,3}([^*\s](?:[^*]*[^*\s])?)\*{1,3}\B|==([^=\s][^=]*)==|\\([[:punct:]])`)
+	markedUp  = regexp.MustCompile("`([^`]+)`|" +
+		`\B\*{1,3}([^*\s](?:[^*]*[^*\s])?)\*{1,3}\B|==([^=\s][^=]*)==|\\([[:punct:]])`)
 )
 
 // Plain is the heading's words, without the marks of links, code and emphasis.
