@@ -131,11 +131,11 @@ func TestLongWorkIsCountedOnceAndStaysReachable(t *testing.T) {
 		b.Manage(http.MethodPost, "/v1/approvals/"+waiting.ID+"/allow", nil, nil)
 	}
 	check.Contains(t, limited.Call("fleet_result", `{"handle":"`+handle+`"}`).Text(t), "one")
-	check.Contains(t, limited.PostMCP(testbed.RPC("2", "tasks/result", `{"taskId":"`+task+`"}`), session...).Body, "two")
+	ofTask := `{"taskId":"` + task + `"}`
+	check.Contains(t, limited.PostMCP(testbed.RPC("2", "tasks/result", ofTask), session...).Body, "two")
 	expectUsed(b, "a restart", 2)
 	editToken(b, "limited", `"rates":["1/d"]`)
-	check.Contains(t, limited.PostMCP(testbed.RPC("3", "tasks/get", `{"taskId":"`+task+`"}`), session...).Body,
-		"completed")
+	check.Contains(t, limited.PostMCP(testbed.RPC("3", "tasks/get", ofTask), session...).Body, "completed")
 }
 
 func TestTheAnswerToAQuestionIsFreeOnce(t *testing.T) {

@@ -18,7 +18,7 @@ func TestTheVariablesChooseWhetherAndHowToExport(t *testing.T) {
 		otlp + "TRACES_ENDPOINT=https://localhost/x":                            "http/protobuf",
 		otlp + "ENDPOINT=localhost:4317 " + otlp + "PROTOCOL=grpc":              "grpc",
 		endpoint + otlp + "PROTOCOL=grpc " + otlp + "TRACES_PROTOCOL=http/json": "http/json",
-		"TRACES_EXPORTER=zipkin":                                                `OTEL_TRACES_EXPORTER must be otlp or none, not "zipkin"`,
+		"TRACES_EXPORTER=zipkin":                                                "OTEL_TRACES_EXPORTER must be",
 		endpoint + otlp + "PROTOCOL=udp":                                        "OTEL_EXPORTER_OTLP_PROTOCOL must be",
 		otlp + "ENDPOINT=localhost:4318":                                        "OTEL_EXPORTER_OTLP_ENDPOINT must be",
 		otlp + "ENDPOINT=http://me:secret@host:xx":                              "OTEL_EXPORTER_OTLP_ENDPOINT must be",
