@@ -205,6 +205,18 @@ func (s *Settings[T]) WarnWith(warn func(ctx context.Context, current, next T) (
 	})
 }
 
+// TestWith adds "Test the connection" to the console's form for the settings. test gets them as they are typed, saved
+// or not, and returns a sentence about what worked, or else an error.
+func (s *Settings[T]) TestWith(test func(ctx context.Context, typed T) (string, error)) {
+	AddMethod(s.plugin, protocol.SettingsTestMethod, func(ctx context.Context, raw json.RawMessage) (string, error) {
+		typed, err := s.decode(raw)
+		if err != nil {
+			return "", err
+		}
+		return test(ctx, typed)
+	})
+}
+
 // AddSettings gives the plugin settings. T is a struct, described as a tool's input is. A field tagged secret:"true",
 // and any setting that holds one, can be written but is never shown.
 func AddSettings[T any](p *Plugin, defaults T) *Settings[T] {

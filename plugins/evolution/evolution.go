@@ -71,6 +71,7 @@ func New() *sdk.Plugin {
 	settings := sdk.AddSettings(p, stage3.Defaults)
 	settings.Apply = job.Configure
 	settings.WarnWith(stage3.WarnAboutKey)
+	settings.TestWith(stage3.TestTyped)
 	addRoutes(p, job)
 	addCommands(p, job)
 	addPages(p, job)

@@ -176,19 +176,11 @@ func (s stage3Pages) show(w http.ResponseWriter, r *http.Request, problem error)
 }
 
 func (s stage3Pages) submit(w http.ResponseWriter, r *http.Request) error {
-	switch r.PostFormValue("do") {
-	case "run":
-		if err := s.job.Start(r.Context()); err != nil {
-			return err
-		}
-		return page.Done(w, stage3Page, "The run has begun. It goes on if you leave this page.")
-	case "test":
-		tested, err := s.job.Test(r.Context(), struct{}{})
-		if err != nil || !tested.OK {
-			return cmp.Or(err, sdk.Errorf(sdk.Unavailable, "The test failed. %s", tested.Message))
-		}
-		return page.Done(w, stage3Page,
-			fmt.Sprintf("%s The model %s answered in %d ms.", tested.Message, tested.Model, tested.LatencyMS))
+	if r.PostFormValue("do") != "run" {
+		return sdk.Invalidf("The form is damaged. Load the page again.")
 	}
-	return sdk.Invalidf("The form is damaged. Load the page again.")
+	if err := s.job.Start(r.Context()); err != nil {
+		return err
+	}
+	return page.Done(w, stage3Page, "The run has begun. It goes on if you leave this page.")
 }

@@ -73,9 +73,11 @@ func TestStage3IsTestedAndRunInThePage(t *testing.T) {
 	c.endpoint(func(w http.ResponseWriter, _ *http.Request) {
 		http.Error(w, `{"error": {"message": "<b>Bad the-key"}}`, http.StatusUnauthorized)
 	})
-	contains(t, c.Visit(stage3Page, "do", "test").Body, "The test failed", "&lt;b&gt;Bad [REDACTED]")
+	_, err := c.TestSettings("evolution", nil)
+	contains(t, sdk.Message(err), "The test failed", "<b>Bad [REDACTED]")
 	c.model(`{"candidates": []}`)
-	contains(t, c.Visit(stage3Page, "do", "test").Notice, "The endpoint works")
+	report, err := c.TestSettings("evolution", map[string]any{"model": "typed"})
+	contains(t, fmt.Sprint(report, err), "The endpoint works. The model typed answered")
 
 	c.fakeAgentDock("a", 1, "Fact.")
 	held, release := context.WithCancel(t.Context())

@@ -52,6 +52,9 @@ func printOverview(t *sdk.Terminal, overview Overview) {
 				s.Refused, s.Source, strings.Join(s.RefusedIDs, ", ")))
 		}
 	}
+	if overview.Note != "" {
+		notes = append(notes, overview.Note)
+	}
 	t.Table(rows)
 	for _, note := range notes {
 		t.Printf("\n%s\n", sdk.OneLine(note))
@@ -79,7 +82,7 @@ type rebuildArgs struct {
 
 func (s *service) rebuildCommand(ctx context.Context, in rebuildArgs) (Overview, error) {
 	overview, err := s.engine.Load().rebuildForOwner(ctx, vectors.RebuildRequest{Source: in.Source, Prefix: in.Prefix})
-	if err != nil || in.NoWait {
+	if err != nil || in.NoWait || overview.Note != "" {
 		return overview, err
 	}
 	if in.Source != "" {

@@ -46,6 +46,8 @@ type Overview struct {
 	// Endpoint is the URL that is called, unless the plugin is off.
 	Endpoint string         `json:"endpoint,omitempty"`
 	Sources  []SourceStatus `json:"sources"`
+	// Note is set if a rebuild found nothing to rebuild.
+	Note string `json:"note,omitempty"`
 }
 
 // SourceStatus is the state of one.
@@ -100,17 +102,51 @@ func (e *engine) test(ctx context.Context, _ struct{}) (TestResult, error) {
 	return result, nil
 }
 
+// testTyped is test for the settings in the console's form, which need not be saved.
+func (s *service) testTyped(ctx context.Context, typed settings) (string, error) {
+	e := s.engine.Load()
+	if typed != e.settings || e.disabled != "" { // else a success also ends an outage
+		typed.Enabled = true
+		var err error
+		if e, err = newEngine(typed); err != nil {
+			return "", err
+		}
+		if e.disabled != "" {
+			return "", sdk.Invalidf("Enter an endpoint and a model to test.")
+		}
+		defer e.client.Close()
+	}
+	tested, err := e.test(ctx, struct{}{})
+	if err != nil || !tested.OK {
+		return "", cmp.Or(err, sdk.Errorf(sdk.Unavailable, "The test failed. %s", tested.Message))
+	}
+	return fmt.Sprintf("%s The model %s gave %d dimensions in %d ms.",
+		tested.Message, tested.Model, tested.Dimension, tested.LatencyMS), nil
+}
+
 func (e *engine) rebuildForOwner(ctx context.Context, request vectors.RebuildRequest) (Overview, error) {
 	names := sources
 	if request.Source != "" {
 		names = []string{request.Source}
 	}
+	matched := false
 	for _, source := range names {
+		// Before the request, which deletes what it matches.
+		matched = matched || e.builders[source] != nil && e.builders[source].MayHave(request.Prefix)
 		if err := e.requestRebuild(ctx, vectors.RebuildRequest{Source: source, Prefix: request.Prefix}); err != nil {
 			return Overview{}, err
 		}
 	}
-	return e.overviewOf(ctx, names), nil
+	overview := e.overviewOf(ctx, names)
+	switch {
+	case matched:
+	case request.Prefix == "":
+		overview.Note = "There is nothing to rebuild, since nothing has been embedded."
+	default:
+		overview.Note = fmt.Sprintf("There is nothing to rebuild, since no embedded path or ID starts with %q.",
+			request.Prefix)
+	}
+	return overview, nil
 }
 
 const (
@@ -152,20 +188,15 @@ func rebuildOf(r *http.Request) vectors.RebuildRequest {
 }
 
 func (s *service) submit(w http.ResponseWriter, r *http.Request) error {
-	e := s.engine.Load()
-	switch r.PostFormValue("do") {
-	case "rebuild":
-		if _, err := e.rebuildForOwner(r.Context(), rebuildOf(r)); err != nil {
-			return err
-		}
-		return page.Done(w, pagePath, "The rebuild has begun. It goes on if you leave this page.")
-	case "test":
-		tested, err := e.test(r.Context(), struct{}{})
-		if err != nil || !tested.OK {
-			return cmp.Or(err, sdk.Errorf(sdk.Unavailable, "The test failed. %s", tested.Message))
-		}
-		return page.Done(w, pagePath, fmt.Sprintf("%s The model %s gave %d dimensions in %d ms.",
-			tested.Message, tested.Model, tested.Dimension, tested.LatencyMS))
+	if r.PostFormValue("do") != "rebuild" {
+		return sdk.Invalidf("The form is damaged. Load the page again.")
 	}
-	return sdk.Invalidf("The form is damaged. Load the page again.")
+	overview, err := s.engine.Load().rebuildForOwner(r.Context(), rebuildOf(r))
+	if err != nil {
+		return err
+	}
+	if overview.Note != "" {
+		return page.At("prefix", sdk.Invalidf("%s", overview.Note))
+	}
+	return page.Done(w, pagePath, "The rebuild has begun. It goes on if you leave this page.")
 }

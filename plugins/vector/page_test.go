@@ -6,6 +6,10 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/sdktest"
+	"github.com/nexusd/nexusd/sdk/vectors"
 )
 
 const embeddingsPage = "/vector/embeddings"
@@ -36,10 +40,16 @@ func TestThePageFollowsABuildAndStartsARebuild(t *testing.T) {
 	refused := w.host.Visit(embeddingsPage, "do", "rebuild", "source", "recall", "prefix", long)
 	equal(t, "a refusal keeps "+refused.Body, fmt.Sprint(refused.Status, strings.Contains(refused.Body, long)),
 		"400 true")
+	for _, filter := range [][2]string{{"recall", "notes/"}, {"", "typo"}, {"workflow", "note/"}, {"workflow", ""}} {
+		shown := w.host.Visit(embeddingsPage, "do", "rebuild", "source", filter[0], "prefix", filter[1])
+		equal(t, fmt.Sprint(filter, shown.Body),
+			fmt.Sprint(shown.Notice, shown.Status, strings.Contains(shown.Body, "nothing to rebuild")), "400 true")
+	}
+	audited := len(w.host.Audited())
 	equal(t, "the notice",
 		w.host.Visit(embeddingsPage, "do", "rebuild", "source", "recall", "prefix", "note/2").Notice != "", true)
 	w.awaitReady()
-	equal(t, "embedded again, and audited", fmt.Sprint(w.server.takeTexts(), w.host.Audited()),
+	equal(t, "embedded again, and audited", fmt.Sprint(w.server.takeTexts(), w.host.Audited()[audited:]),
 		"[word2] [vector.rebuild recall]")
 
 	w.configure(values{"enabled": false})
@@ -53,12 +63,40 @@ func TestThePageTestsTheEndpointAndTellsOfFailures(t *testing.T) {
 	w.server.setFault(failing(http.StatusBadRequest, "", mentioning("poison")))
 	w.turnOn(nil)
 	w.awaitPage("refused parts of 1 text", "&lt;b&gt;bad", "Held up")
-	notice := w.host.Visit(embeddingsPage, "do", "test").Notice
-	equal(t, notice, strings.Contains(notice, "first gave 256 dimensions"), true)
+	report, err := w.host.TestSettings(vectors.Plugin, nil)
+	w.must(err)
+	sdktest.Contains(t, report, "first gave 256 dimensions")
 
 	w.server.setFault(failing(http.StatusUnauthorized, "", always))
-	shown := w.host.Visit(embeddingsPage, "do", "test").Body
-	equal(t, shown, strings.Contains(shown, "The test failed. The endpoint answered with HTTP 401") &&
-		!strings.Contains(shown, apiKey), true)
+	_, err = w.host.TestSettings(vectors.Plugin, nil)
+	sdktest.Contains(t, sdk.Message(err), "The test failed. The endpoint answered with HTTP 401")
+	sdktest.Lacks(t, sdk.Message(err), apiKey)
 	w.awaitPage("Unavailable")
+}
+
+func TestTypedSettingsAreTriedAndNotKept(t *testing.T) {
+	w := newFixture(t)
+	_, err := w.host.TestSettings(vectors.Plugin, values{"model": "typed"})
+	sdktest.Contains(t, sdk.Message(err), "Enter an endpoint and a model")
+	_, err = w.host.TestSettings(vectors.Plugin, values{"endpoint": "ftp://a", "model": "typed"})
+	sdktest.Contains(t, sdk.Message(err), "http or https")
+
+	w.recall.write(notes(2)...)
+	w.turnOn(nil)
+	w.awaitReady()
+	w.server.takeTexts()
+	other := newServer(t)
+	other.setDimension(8)
+	report, err := w.host.TestSettings(vectors.Plugin,
+		values{"endpoint": other.url, "model": "typed", "enabled": false})
+	w.must(err)
+	sdktest.Contains(t, report, "typed gave 8 dimensions")
+	other.setFault(failing(http.StatusNotFound, "", always))
+	_, err = w.host.TestSettings(vectors.Plugin, values{"endpoint": other.url})
+	sdktest.Contains(t, sdk.Message(err), "HTTP 404")
+
+	status := w.status()
+	equal(t, "what is in use", fmt.Sprint(status.State, status.Model, status.Dimension, w.server.takeTexts()),
+		"readyfirst256 []")
+	equal(t, "what the typed endpoint got", len(other.takeTexts()), 0)
 }

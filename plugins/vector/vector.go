@@ -27,6 +27,8 @@ const (
 	maxNameOrPrefix   = 512
 	maxKey            = 64 << 10
 
+	// maxQuery is about 300 tokens of English or 400 of Chinese, which suits models that take 512.
+	maxQuery    = 1200
 	defaultHits = 10
 	maxHits     = 1000
 	// How long a source gets to confirm that nothing has changed, before it counts as building.
@@ -55,6 +57,7 @@ func New() *sdk.Plugin {
 	configured := sdk.AddSettings(p, defaults)
 	configured.Apply = s.configure
 	configured.WarnWith(warnAboutKey)
+	configured.TestWith(s.testTyped)
 	sdk.AddMethod(p, vectors.SearchMethod, current(s, (*engine).search))
 	sdk.AddMethod(p, vectors.StatusMethod, current(s, (*engine).status))
 	sdk.AddMethod(p, vectors.RebuildMethod, current(s, (*engine).rebuild))
@@ -221,7 +224,7 @@ func (e *engine) search(ctx context.Context, query vectors.Query) (vectors.Answe
 	query.Limit = min(cmp.Or(query.Limit, defaultHits), maxHits)
 	builder := e.builders[query.Source]
 	progress := builder.Check(ctx) // the source is asked while the endpoint is
-	if text := section.Head(strings.TrimSpace(query.Text), section.MaxBody); text != "" && !builder.Index.Empty() {
+	if text := section.Head(strings.TrimSpace(query.Text), maxQuery); text != "" && !builder.Index.Empty() {
 		vector, err := e.client.Query(ctx, text)
 		if err != nil {
 			answer.Status = unavailable(progress(0).Status, err)

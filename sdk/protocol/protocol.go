@@ -35,6 +35,9 @@ const (
 	// SettingsWarningMethod is the method that a plugin may offer the host. It takes the settings as
 	// Configure would, and answers with a string: what they would delete or give away, or "".
 	SettingsWarningMethod = "nexus-settings-warning"
+	// SettingsTestMethod is another such method. It tries settings without applying them, and answers with a sentence
+	// about what worked, or fails.
+	SettingsTestMethod = "nexus-settings-test"
 	// CallTool is the method of a GuardedCall that calls a tool.
 	CallTool = "tools/call"
 	// Both ends are on one machine, so a fixed window is enough, and avoids gRPC's pings to estimate bandwidth.

@@ -292,12 +292,9 @@ func (h *Host) SharedContext(caller Caller, plugin string) (json.RawMessage, err
 // the owner then sees, in which a secret shows only whether it is set.
 func (h *Host) Configure(plugin string, changes map[string]any) (map[string]json.RawMessage, error) {
 	p := h.mustFind(plugin)
-	encoded := map[string]json.RawMessage{}
-	for name, value := range changes {
-		var err error
-		if encoded[name], err = json.Marshal(value); err != nil {
-			return nil, err
-		}
+	encoded, err := encodeEach(changes)
+	if err != nil {
+		return nil, err
 	}
 	apply := func(all []byte) error { return p.Configure(h.t.Context(), all) }
 	if err := p.state.Configure(p.Declaration, encoded, apply, p.state.KV.Update); err != nil {
@@ -309,6 +306,30 @@ func (h *Host) Configure(plugin string, changes map[string]any) (map[string]json
 		shown[name], _ = json.Marshal(set) // a bool always encodes
 	}
 	return shown, err
+}
+
+// TestSettings does what "Test the connection" does in the settings' form, with these changes typed but not saved.
+func (h *Host) TestSettings(plugin string, changes map[string]any) (report string, err error) {
+	p := h.mustFind(plugin)
+	encoded, err := encodeEach(changes)
+	if err != nil {
+		return "", err
+	}
+	err = p.state.Configure(p.Declaration, encoded, func(all []byte) error {
+		answer, err := p.Invoke(h.t.Context(), p.state.Self, protocol.SettingsTestMethod, all)
+		return cmp.Or(err, json.Unmarshal(answer, &report))
+	}, func(func(hostcore.Tx) error) error { return nil })
+	return report, err
+}
+
+func encodeEach(values map[string]any) (encoded map[string]json.RawMessage, err error) {
+	encoded = map[string]json.RawMessage{}
+	for name, value := range values {
+		if encoded[name], err = json.Marshal(value); err != nil {
+			return nil, err
+		}
+	}
+	return encoded, nil
 }
 
 // Audited returns what plugins have audited, each as "PLUGIN.ACTION SUBJECT".

@@ -113,6 +113,9 @@ type Query struct {
 type Hit struct {
 	ID     string  `json:"id"`
 	Cosine float64 `json:"cosine"`
+	// Closeness is 0 for an item that is no nearer than the source's average one, and at most 1. Unlike Cosine, it
+	// means about the same for every model.
+	Closeness float64 `json:"closeness"`
 	// Offset is the byte at which the section starts, in the Text that had this Sequence.
 	Offset   int    `json:"offset"`
 	Sequence uint64 `json:"sequence"`

@@ -46,6 +46,7 @@ func TestVectorsServeRecallAndWorkflowAndNeverPrivateNotes(t *testing.T) {
 	check.Contains(t, d.Call("recall_maintain", `{"action":"embedding_status"}`).Text(t), `"reachable":true`,
 		`"model":"tiny"`)
 	check.Contains(t, d.Sh("nexusd vector rebuild"), "2 of 2", "1 of 1")
+	check.Contains(t, d.Sh("nexusd vector rebuild --prefix recal/"), `nothing to rebuild`, `"recal/"`)
 	check.Contains(t, d.Call("workflow_template_manage", `{"action":"match","goal":"automobile"}`).Text(t),
 		`"id":"wash"`, "vector:")
 	check.Lacks(t, embeddings.Texts.String(), "hush", "user-confirmed")

@@ -3,12 +3,14 @@ package bundled
 import (
 	"net/http"
 	"regexp"
+	"strings"
 	"testing"
 
 	"filippo.io/age"
 
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
@@ -62,6 +64,30 @@ func TestAStoredAPIKeyGoesToNoOtherServerUnasked(t *testing.T) {
 		d.Sh(config + " endpoint=http://127.0.0.1:2 api_key=second && " + config +
 			" endpoint=http://127.0.0.1:3 --unset api_key")
 	}
+}
+
+func TestTheSettingsFormTestsWhatIsTypedAndSavesNothing(t *testing.T) {
+	t.Parallel()
+	d := testbed.NewDaemon(t)
+	saved, typed := mock.NewEmbeddings(t), mock.NewEmbeddings(t)
+	d.Sh("nexusd plugin config vector api_key=stored-key endpoint=" + saved.URL)
+	web := d.SignInOwner()
+	for _, page := range []string{"/vector/embeddings", "/console/plugins/vector"} {
+		test := func(more ...string) testbed.Response {
+			return web.Submit(page,
+				append(more, "do", "nexus-settings-test", "field.endpoint", typed.URL, "field.model", "tiny")...)
+		}
+		before := typed.Texts.String()
+		test().Contains(t, http.StatusBadRequest, "The stored API key")
+		check.Equal(t, "what the other server got", typed.Texts.String(), before)
+		test("field.api_key", "typed-key").Contains(t, http.StatusOK, "tiny gave 3 dimensions", "not saved yet")
+	}
+	check.Equal(t, "what the saved server got", saved.Texts.String(), "")
+	check.Lacks(t, d.Sh("nexusd plugin config vector --json"), "tiny")
+	check.Eventually(t, "the audit record", func() bool {
+		return strings.Contains(d.Sh("nexusd audit --action plugin.test"), "vector api_key,endpoint,model")
+	})
+	check.Lacks(t, d.Sh("nexusd audit --json")+d.Process.Output.String(), "typed-key", "stored-key")
 }
 
 func TestTheKeyOfAnExportIsNotDeletedUnasked(t *testing.T) {

@@ -113,11 +113,11 @@ func keepAPrivateNote(tab browser.Tab) {
 
 func setUpEmbeddings(tab browser.Tab) {
 	model := mock.NewEmbeddings(tab.T)
-	tab.Fill(`[name="field.endpoint"]`, model.URL, `[name="field.model"]`, "tiny")
+	tab.Fill(`[name="field.endpoint"]`, model.URL, `[name="field.model"]`, "tiny", `[name="field.api_key"]`, "typed")
+	tab.Click("Test the connection")
+	tab.Await("tiny gave 3 dimensions", "not saved yet")
 	tab.Press("Save settings")
-	tab.Await("1 of 1 embedded")
-	tab.Press("Test the connection")
-	tab.Await("tiny gave 3 dimensions")
+	tab.Await("1 of 1 embedded", "Remove the stored API key")
 	model.Down.Store(true)
 	tab.Confirm("Rebuild", "Delete these vectors")
 	tab.Shows("With an embedding model", "0 of 1 embedded", "HTTP 503")

@@ -219,6 +219,22 @@ func (s *Session) ChangeSettings(ctx context.Context, plugin string, changes map
 	return s.parts.Plugins.Configure(ctx, s.actor, plugin, changes)
 }
 
+// TestsSettings reports whether a plugin can try settings before they are saved.
+func (s *Session) TestsSettings(plugin string) bool { return s.parts.Plugins.TestsSettings(plugin) }
+
+// TestSettings has a plugin try what ChangeSettings would save. It stops at the same warning, since a test too could
+// give a stored key away.
+func (s *Session) TestSettings(
+	ctx context.Context, plugin string, changes map[string]mcp.Raw, confirmed bool,
+) (report string, err error) {
+	if !confirmed {
+		if err := s.parts.Plugins.CheckSettings(ctx, plugin, changes); err != nil {
+			return "", err
+		}
+	}
+	return s.parts.Plugins.TestSettings(ctx, s.actor, plugin, changes)
+}
+
 // Permissions lists those that plugins offer to a protocol.Token or a protocol.Node.
 func (s *Session) Permissions(holder string) []pluginhost.Permission {
 	return s.parts.Plugins.Permissions(holder)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"maps"
 	"os"
 	"slices"
@@ -175,7 +176,7 @@ func (h *Host) Settings(name string) (hostcore.Settings, error) {
 // Configure changes settings. A running plugin applies or refuses them first; one
 // that is not running gets them at its next start.
 func (h *Host) Configure(ctx context.Context, by *authn.Principal, name string, changes map[string]mcp.Raw) error {
-	entry := by.AuditRecord("plugin.config", name+" "+strings.Join(slices.Sorted(maps.Keys(changes)), ","))
+	entry := by.AuditRecord("plugin.config", settingsSubject(name, changes))
 	save := func(change func(hostcore.Tx) error) error {
 		return h.opts.Audit.Commit(entry, storageOf(h.opts.Store, name).within(change))
 	}
@@ -211,9 +212,55 @@ func (h *Host) CheckSettings(ctx context.Context, name string, changes map[strin
 			return nil
 		}
 		warn := func(settings []byte) error { return p.settingsWarning(ctx, settings) }
-		saveNothing := func(func(hostcore.Tx) error) error { return nil }
 		return p.state.Configure(v.Declaration, changes, warn, saveNothing)
 	})
+}
+
+func saveNothing(func(hostcore.Tx) error) error { return nil }
+
+// TestsSettings reports whether TestSettings is of use.
+func (h *Host) TestsSettings(name string) bool {
+	p, err := h.find(name)
+	return err == nil && slices.Contains(p.version.Load().GetMethods(), protocol.SettingsTestMethod)
+}
+
+// TestSettings has a plugin try its settings with these changes, which are not kept, and returns its report. It takes
+// as long as the plugin does, so it holds up no other change.
+func (h *Host) TestSettings(
+	ctx context.Context, by *authn.Principal, name string, changes map[string]mcp.Raw,
+) (report string, err error) {
+	p, err := h.find(name)
+	if err != nil {
+		return "", err
+	}
+	process := p.running()
+	if process == nil {
+		return "", fault.New(fault.PluginUnavailable, "The plugin %s is not running, so it cannot test settings.", name)
+	}
+	err = p.state.Configure(p.version.Load().Declaration, changes, func(settings []byte) (err error) {
+		h.opts.Audit.AddManagement(by.AuditRecord("plugin.test", settingsSubject(name, changes)))
+		report, err = p.askAboutSettings(ctx, process, protocol.SettingsTestMethod, settings)
+		return err
+	}, saveNothing)
+	return report, err
+}
+
+func settingsSubject(name string, changes map[string]mcp.Raw) string {
+	return strings.TrimSpace(name + " " + strings.Join(slices.Sorted(maps.Keys(changes)), ","))
+}
+
+func (p *plugin) askAboutSettings(
+	ctx context.Context, process *process, method string, settings []byte,
+) (string, error) {
+	answer, err := process.instance.Invoke(ctx, p.state.Self, method, settings)
+	if err != nil {
+		return "", err
+	}
+	var sentence string
+	if json.Unmarshal(answer, &sentence) != nil {
+		return "", fault.New(fault.InvalidResult, "The plugin %s answered %s with no string.", p.name, method)
+	}
+	return fmt.Sprintf("%.1000s", sentence), nil
 }
 
 func (p *plugin) settingsWarning(ctx context.Context, settings []byte) error {
@@ -225,17 +272,9 @@ func (p *plugin) settingsWarning(ctx context.Context, settings []byte) error {
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, p.host.opts.Timeout, errSlowSettings)
 	defer cancel()
-	answer, err := process.instance.Invoke(ctx, p.state.Self, protocol.SettingsWarningMethod, settings)
-	if err != nil {
+	warning, err := p.askAboutSettings(ctx, process, protocol.SettingsWarningMethod, settings)
+	if err != nil || warning == "" {
 		return err
 	}
-	var warning string
-	if json.Unmarshal(answer, &warning) != nil {
-		return fault.New(fault.InvalidResult,
-			"The plugin %s answered %s with no string.", p.name, protocol.SettingsWarningMethod)
-	}
-	if warning == "" {
-		return nil
-	}
-	return fault.New(fault.ConfirmationRequired, "%.1000s", warning)
+	return fault.New(fault.ConfirmationRequired, "%s", warning)
 }

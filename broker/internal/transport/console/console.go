@@ -137,6 +137,7 @@ func (c *Console) Register(mux *web.Mux) {
 	page(pluginsPath, showPlugins, nil)
 	page(pluginsPath+"/{plugin}", showPlugin, actions{
 		"restart": controlPlugin, "enable": controlPlugin, "disable": controlPlugin, "remove": removePlugin,
+		testAction:     func(r *request) error { return r.testSettings(r.PathValue("plugin")) },
 		settingsAction: func(r *request) error { return r.saveSettings(r.PathValue("plugin")) },
 	})
 }

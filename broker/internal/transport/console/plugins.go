@@ -62,6 +62,9 @@ func removePlugin(r *request) error {
 // settingsAction is the "do" of a plugin's settings, which on the plugin's own page is kept from it.
 const settingsAction = "nexus-settings"
 
+// testAction is the "do" that tries those settings, and saves nothing.
+const testAction = "nexus-settings-test"
+
 var acronyms = strings.NewReplacer(" api ", " API ", " url ", " URL ", " id ", " ID ")
 
 // storedFields has a plugin's settings as they are, but for secrets.
@@ -83,6 +86,7 @@ type settingsForm struct {
 	Fields []field
 	// Confirmation is the value of the box that overrides the plugin's warning, if there is one.
 	Confirmation string
+	Testable     bool
 }
 
 // settingsForm keeps what a refused form had. It is nil for a plugin without settings.
@@ -97,7 +101,7 @@ func (r *request) settingsForm(plugin string) (*settingsForm, error) {
 			fields[i].Was = r.Was(f.Input(), f.Value)
 		}
 	}
-	form := &settingsForm{Fields: fields}
+	form := &settingsForm{Fields: fields, Testable: r.admin.TestsSettings(plugin)}
 	if fault.Is(r.problem, fault.ConfirmationRequired) {
 		form.Confirmation = r.digestOf(fields)
 	}
@@ -115,19 +119,19 @@ func (r *request) digestOf(fields []field) string {
 	return fmt.Sprintf("%.8x", digest.Sum(nil))
 }
 
-// saveSettings sends only what was edited, so that the rest keeps following its default. An emptied field is reset.
-func (r *request) saveSettings(plugin string) error {
-	fields, err := r.storedFields(plugin)
+// editedSettings has only what was edited, so that the rest keeps following its default. An emptied field is reset.
+func (r *request) editedSettings(plugin string) (changes map[string]mcp.Raw, fields []field, err error) {
+	fields, err = r.storedFields(plugin)
 	if err != nil {
-		return err
+		return nil, nil, err
 	}
-	changes := map[string]mcp.Raw{}
+	changes = map[string]mcp.Raw{}
 	for _, f := range fields {
 		value, err := f.read(r.PostForm)
 		edited := f.typed(r.PostForm) != r.Was(f.Input(), f.Value) || r.Checked("forget", f.Name)
 		switch {
 		case err != nil:
-			return err
+			return nil, nil, err
 		case !edited || !r.PostForm.Has(f.Input()):
 		case value == nil:
 			changes[f.Name] = mcp.Raw("null")
@@ -135,14 +139,33 @@ func (r *request) saveSettings(plugin string) error {
 			changes[f.Name] = value
 		}
 	}
-	if len(changes) == 0 {
-		return r.reload(nil, "Nothing was different.")
+	err = r.admit(&changes)
+	return changes, fields, err
+}
+
+func (r *request) confirms(fields []field) bool { return r.Checked("confirmed", r.digestOf(fields)) }
+
+func (r *request) saveSettings(plugin string) error {
+	changes, fields, err := r.editedSettings(plugin)
+	if err != nil || len(changes) == 0 {
+		return r.reload(err, "Nothing was different.")
 	}
-	if err := r.admit(&changes); err != nil {
-		return err
-	}
-	err = r.admin.ChangeSettings(r.Context(), plugin, changes, r.Checked("confirmed", r.digestOf(fields)))
+	err = r.admin.ChangeSettings(r.Context(), plugin, changes, r.confirms(fields))
 	return r.reload(atSetting(err, fields), "The settings are saved, and in effect.")
+}
+
+// testSettings answers with a page of its own, from which the script takes the result. The form stays as it is, with
+// any secret that was typed.
+func (r *request) testSettings(plugin string) error {
+	changes, fields, err := r.editedSettings(plugin)
+	var report string
+	if err == nil {
+		report, err = r.admin.TestSettings(r.Context(), plugin, changes, r.confirms(fields))
+	}
+	if err == nil && len(changes) > 0 {
+		report += " These settings are not saved yet."
+	}
+	return r.withProblem(err).showAs(http.StatusOK, "tested.html", report)
 }
 
 const (
@@ -154,6 +177,9 @@ const (
 // ServePluginPage shows a plugin's answer in the console's frame.
 func (c *Console) ServePluginPage(w http.ResponseWriter, httpRequest *http.Request, page pluginhost.Page) {
 	c.handle(signedIn(func(r *request) error {
+		if r.PostFormValue("do") == testAction {
+			return r.testSettings(page.Plugin)
+		}
 		if r.PostFormValue("do") != settingsAction {
 			return showPluginPage(r, page)
 		}

@@ -173,9 +173,25 @@ type TestResult struct {
 
 // Test asks as a run does, with none of the fleet's data.
 func (j *Job) Test(ctx context.Context, _ struct{}) (TestResult, error) {
-	s := *j.settings.Load()
+	return j.settings.Load().test(ctx), nil
+}
+
+// TestTyped is Test for settings that need not be saved.
+func TestTyped(ctx context.Context, typed Settings) (string, error) {
+	s, err := typed.resolved()
+	if err != nil {
+		return "", err
+	}
+	tested := s.test(ctx)
+	if !tested.OK {
+		return "", sdk.Errorf(sdk.Unavailable, "The test failed. %s", tested.Message)
+	}
+	return fmt.Sprintf("%s The model %s answered in %d ms.", tested.Message, tested.Model, tested.LatencyMS), nil
+}
+
+func (s Settings) test(ctx context.Context) TestResult {
 	if !s.configured() {
-		return TestResult{Message: sdk.Message(errNotConfigured)}, nil
+		return TestResult{Message: sdk.Message(errNotConfigured)}
 	}
 	started := time.Now()
 	_, err := s.ask(ctx, `Answer with the JSON object {"candidates": []}.`, "This is a connection test.")
@@ -183,7 +199,7 @@ func (j *Job) Test(ctx context.Context, _ struct{}) (TestResult, error) {
 	if err != nil {
 		tested.Message = sdk.Message(err)
 	}
-	return tested, nil
+	return tested
 }
 
 const (

@@ -40,6 +40,8 @@ type Builder struct {
 	wake   wakeup.Signal
 	// keepingOld is set while storage holds the vectors of other settings.
 	keepingOld atomic.Bool
+	// indexed is set while Index has all that is stored.
+	indexed atomic.Bool
 
 	// The rest belongs to Run.
 	store         store
@@ -105,9 +107,11 @@ func (b *Builder) step(ctx context.Context) (idle bool, err error) {
 func (b *Builder) refresh(ctx context.Context) error {
 	if !b.store.loaded {
 		b.queue = nil
+		b.indexed.Store(false)
 		if err := b.load(ctx); err != nil {
 			return err
 		}
+		b.indexed.Store(true)
 		b.total = len(b.store.records) // until the source says
 	}
 	if b.client.Outdates(b.store.generation.Dimension) {
@@ -175,6 +179,9 @@ func (b *Builder) commitFinished(ctx context.Context) error {
 	b.queue = slices.Delete(b.queue, 0, count)
 	return nil
 }
+
+// MayHave is false if it is certain that no embedded item's ID starts with prefix.
+func (b *Builder) MayHave(prefix string) bool { return !b.indexed.Load() || b.Index.Has(prefix) }
 
 // RequestRebuild puts on record, as ctx's caller, that the items under prefix are
 // to be embedded again. Whichever process runs next finds it there.

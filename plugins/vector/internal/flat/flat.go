@@ -118,6 +118,13 @@ func (x *Index) Empty() bool {
 	return len(x.items) == 0
 }
 
+// Has reports whether the ID of any item starts with prefix.
+func (x *Index) Has(prefix string) bool {
+	x.mu.RLock()
+	defer x.mu.RUnlock()
+	return slices.ContainsFunc(x.items, func(item Item) bool { return strings.HasPrefix(item.ID, prefix) })
+}
+
 // Nearest returns the best items for a vector of length one, within the query's
 // prefixes and its limit. One of another dimension matches nothing.
 func (x *Index) Nearest(vector []float32, query vectors.Query) []vectors.Hit {
@@ -131,16 +138,51 @@ func (x *Index) Nearest(vector []float32, query vectors.Query) []vectors.Hit {
 	for row := range cosines { // rounding could take one just past 1
 		cosines[row] = max(-1, min(gonum.Implementation{}.Sdot(x.dimension, vector, 1, x.at(Row(row)), 1), 1))
 	}
+	var all spread // of the whole source, since a narrow folder may hold nothing unrelated
 	for _, item := range x.items {
-		if !strings.HasPrefix(item.ID, query.Prefix) ||
-			query.ExcludePrefix != "" && strings.HasPrefix(item.ID, query.ExcludePrefix) {
+		hit, found := item.nearest(cosines)
+		if !found {
 			continue
 		}
-		if hit, found := item.nearest(cosines); found {
+		all.add(hit.Cosine)
+		if strings.HasPrefix(item.ID, query.Prefix) &&
+			(query.ExcludePrefix == "" || !strings.HasPrefix(item.ID, query.ExcludePrefix)) {
 			hits = keepBest(hits, hit, query.Limit)
 		}
 	}
+	for i := range hits {
+		hits[i].Closeness = all.closeness(hits[i].Cosine)
+	}
 	return hits
+}
+
+// highBaseline is about the highest cosine that models give to unrelated texts which they can read.
+const highBaseline = 0.8
+
+// spread sums up the cosines of the items.
+type spread struct {
+	count        int
+	sum, nearest float64
+}
+
+func (s *spread) add(cosine float64) {
+	if s.count == 0 || cosine > s.nearest {
+		s.nearest = cosine
+	}
+	s.count++
+	s.sum += cosine
+}
+
+// closeness is how much of the way from the average item to the query a cosine has come. Unrelated texts have a cosine
+// of 0.05 with one model and 0.77 with another, so the cosine alone says little. A z-score would do the same, but it
+// also magnifies noise when nothing is near.
+func (s *spread) closeness(cosine float64) float64 {
+	baseline := highBaseline
+	if s.count > 1 {
+		baseline = (s.sum - s.nearest) / float64(s.count-1)
+	}
+	// To a model that cannot read them, all texts look alike. Their small differences must stay small.
+	return max(0, cosine-baseline) / (1 - min(baseline, highBaseline))
 }
 
 func (item Item) nearest(cosines []float32) (hit vectors.Hit, found bool) {

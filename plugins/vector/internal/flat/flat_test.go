@@ -10,6 +10,8 @@ import (
 	"strings"
 	"testing"
 
+	"gonum.org/v1/gonum/floats"
+
 	"github.com/nexusd/nexusd/sdk/vectors"
 )
 
@@ -23,6 +25,7 @@ func exactVector(random *rand.Rand) []float32 {
 }
 
 func naive(items map[string]Item, rows map[Row][]float32, vector []float32, query vectors.Query) (hits []vectors.Hit) {
+	var cosines []float64
 	for id, item := range items {
 		best := vectors.Hit{ID: id, Cosine: math.Inf(-1), Sequence: item.Sequence}
 		for _, section := range item.Sections {
@@ -34,10 +37,20 @@ func naive(items map[string]Item, rows map[Row][]float32, vector []float32, quer
 				best.Cosine, best.Offset = sum, section.Offset
 			}
 		}
+		if len(item.Sections) > 0 {
+			cosines = append(cosines, best.Cosine)
+		}
 		if len(item.Sections) > 0 && strings.HasPrefix(id, query.Prefix) &&
 			!strings.HasPrefix(id, query.ExcludePrefix) {
 			hits = append(hits, best)
 		}
+	}
+	baseline := 0.8
+	if slices.Sort(cosines); len(cosines) > 1 {
+		baseline = floats.Sum(cosines[:len(cosines)-1]) / float64(len(cosines)-1)
+	}
+	for i := range hits {
+		hits[i].Closeness = max(0, hits[i].Cosine-baseline) / (1 - min(baseline, 0.8))
 	}
 	slices.SortFunc(hits, func(a, b vectors.Hit) int {
 		return cmp.Or(cmp.Compare(b.Cosine, a.Cosine), cmp.Compare(a.ID, b.ID))
@@ -81,6 +94,30 @@ func TestNearestEqualsANaiveScan(t *testing.T) {
 	}
 	if hits := index.Nearest([]float32{1}, vectors.Query{Limit: 10}); len(hits) > 0 {
 		t.Fatalf("another dimension matches %v", hits)
+	}
+}
+
+func TestClosenessDoesNotDependOnAModelsRange(t *testing.T) {
+	for name, c := range map[string]struct {
+		cosines []float64
+		want    float64
+	}{
+		"a model that puts unrelated texts at 0":    {[]float64{0.5, 0.1, -0.1}, 0.5},
+		"a model that puts unrelated texts at 0.75": {[]float64{0.875, 0.74, 0.76}, 0.5},
+		"a model that cannot read the texts":        {[]float64{0.99, 0.98, 0.98}, 0.05},
+		"texts that are all the same":               {[]float64{1, 1, 1}, 0},
+		"one text, which may be unrelated":          {[]float64{0.78}, 0},
+		"one text, which is near for any model":     {[]float64{0.9}, 0.5},
+	} {
+		var index Index
+		for i, cosine := range c.cosines {
+			row := index.AddVector([]float32{float32(cosine), float32(math.Sqrt(1 - cosine*cosine))})
+			index.Put(Item{ID: fmt.Sprint(i), Sections: []Section{{Row: row}}})
+		}
+		got := index.Nearest([]float32{1, 0}, vectors.Query{Prefix: "0", Limit: 1})[0].Closeness
+		if !(math.Abs(got-c.want) < 1e-5) {
+			t.Errorf("%s: got %v, want %v", name, got, c.want)
+		}
 	}
 }
 

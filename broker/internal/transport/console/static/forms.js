@@ -77,11 +77,40 @@ async function submitIfSignedIn(form, button) {
   resubmit(form, button, target);
 }
 
+/**
+ * Tries what a form holds, and shows the result under its buttons until the form is edited.
+ * @param {HTMLFormElement} form
+ * @param {HTMLElement} button
+ */
+async function test(form, button) {
+  if (button.classList.contains("working")) return;
+  const body = new URLSearchParams([...new FormData(form, button)].map(([name, value]) => [name, String(value)]));
+  const result = Object.assign(document.createElement("p"), { id: "tested", className: "problem", role: "status" });
+  result.dataset.stays = "";
+  form.querySelector("#tested")?.remove();
+  button.classList.add("working");
+  try {
+    const { page, signedOut } = await load(location.href, { method: "POST", body });
+    const report = page.getElementById("tested")?.textContent;
+    if (report) result.className = "notice";
+    result.textContent = signedOut ? "You are signed out. Sign in in another tab, and then try again here." : (report ?? problemOf(page));
+  } catch {
+    result.textContent = "The broker does not answer. Try again shortly.";
+  }
+  button.classList.remove("working");
+  form.append(result);
+  result.scrollIntoView({ block: "nearest" });
+  void nextEvent(form, "input").then(() => result.remove());
+}
+
 document.addEventListener("submit", (event) => {
   const form = /** @type {HTMLFormElement} */ (event.target);
   const button = event.submitter;
   const sentAt = sent.get(form);
-  if (sentAt && !confirmed) {
+  if (button?.dataset.test !== undefined) {
+    event.preventDefault();
+    void test(form, button);
+  } else if (sentAt && !confirmed) {
     // It asks, and does not refuse, since a page is not told when its loading is stopped.
     event.preventDefault();
     if (button && Date.now() - sentAt > doubleClick * 1000) void confirmSubmit(form, button, "This form is sent, and has no answer yet. Send it again?");
@@ -128,7 +157,7 @@ document.addEventListener("keydown", (event) => {
   }
   // Enter would press the first button, which the user has not chosen.
   if (target instanceof HTMLInputElement && event.key === "Enter" && target.form?.matches("[method=post i]")) {
-    const buttons = all(target.form, "button:not([type=button]), [type=submit]");
+    const buttons = all(target.form, "button:not([type=button], [data-test]), [type=submit]");
     if (buttons.length < 2 || event.isComposing || target.matches("[type=submit], [type=file]")) return;
     event.preventDefault();
     toast(`Enter does nothing here. Choose ${buttons.map((button) => button.textContent?.trim()).join(" or ")}.`);
