@@ -32,7 +32,7 @@ var pageFiles embed.FS
 
 var templates = page.Parse(pageFiles, "pages/*.html", template.FuncMap{
 	"open": pageOf, "base": path.Base, "breadcrumbs": breadcrumbs, "badgeClass": badgeClass, "actionLabel": actionLabel,
-	"words": strings.NewReplacer("_", " ").Replace, "share": share, "isRetired": catalog.IsRetired,
+	"words": strings.NewReplacer("_", " ").Replace, "isRetired": catalog.IsRetired,
 	"file": fileOf, "isImage": isImage, "isDocument": library.IsDocument, "language": languageLabel,
 })
 

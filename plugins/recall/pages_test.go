@@ -302,16 +302,16 @@ func TestSearchHighlightsAndExplainsItsHits(t *testing.T) {
 		"<strong><mark>Cars</mark>", "&lt;b&gt;<mark>Washing</mark>&lt;/b&gt; a <mark>car</mark>",
 		"<mark>pg_restore</mark>", "<mark>反向代理</mark>")
 	answer <- vectors.Answer{Status: vectors.Status{State: vectors.NotConfigured}}
-	contains(t, m.visit(vectorPage+"?q=car"), "Embeddings are off", "No embeddings", "<strong>0.0164</strong>")
+	contains(t, m.visit(vectorPage+"?q=car"), "Embeddings are off", "No embeddings", "<strong>1.8</strong>")
 
 	answer <- vectors.Answer{Status: vectors.Status{State: vectors.Ready, Model: "tiny", Items: 2, Total: 2},
 		Hits: []vectors.Hit{
-			{ID: "recall/house.md", Cosine: 0.9, Offset: strings.Index(house, "## Garage"), Sequence: 1},
-			{ID: "recall/cars.md", Cosine: 0.5, Sequence: 2},
+			{ID: "recall/house.md", Cosine: 0.9, Closeness: 0.4, Offset: strings.Index(house, "## Garage"), Sequence: 1},
+			{ID: "recall/cars.md", Cosine: 0.5, Closeness: 0.35, Sequence: 2},
 		}}
 	hits := strings.Split(m.visit(vectorPage+"?q=car"), "<article")
 	contains(t, hits[0], "2 of 2 documents embedded with tiny")
-	contains(t, hits[1], "recall/cars.md", "<strong>0.0325</strong>", "adds 0.0164", "adds 0.0161", "Similarity 0.500",
+	contains(t, hits[1], "recall/cars.md", "<strong>2.8</strong>", "adds 1.8", "adds 1.0", "Similarity 0.500",
 		"Has car (file name, title, body, as a phrase)")
 	contains(t, hits[2], "Not among the best by its words", "Similarity 0.900",
 		"<strong>Garage</strong> · Oil the automobile.")

@@ -75,13 +75,11 @@ type searchView struct {
 	Guesses map[string][]string
 	Note    string
 	Vectors vectors.Status
-	// FusionOffset is for the page's explanation of a score.
-	FusionOffset int
 }
 
 // searchFor runs the request's query as recall_search would.
 func (r *recall) searchFor(req *http.Request) (searchView, error) {
-	view := searchView{FusionOffset: fusionOffset, searchInput: searchInput{
+	view := searchView{searchInput: searchInput{
 		Query: req.FormValue("q"), Kind: req.FormValue("kind"), Prefix: req.FormValue("path"),
 		MaxResults: number(req, "most"),
 	}}

@@ -5,7 +5,6 @@ import (
 	"context"
 	"math"
 	"net/url"
-	"slices"
 	"strings"
 	"sync"
 
@@ -23,17 +22,20 @@ const (
 	maxResults     = 200
 	// retiredFactor scales the score of a retired entry, so that it ranks only if it matches far better.
 	retiredFactor = 0.25
-	// fusionOffset is the usual constant of reciprocal rank fusion.
-	fusionOffset   = 60
-	maxVectorOnly  = 10
-	minCosineRatio = 0.8
+)
+
+// The modes of a search.
+const (
+	hybrid   = "hybrid"
+	lexical  = "lexical"
+	byVector = "vector"
 )
 
 var searchTool = sdk.Tool{
 	Name: "recall_search", ReadOnly: true, Local: true, Lenient: true,
 	Description: "Search Recall, the memory that all machines and sessions share, by keywords or a question. " +
 		"Its notes never override the user.",
-	Choices: map[string][]string{"kind": {"all", "markdown", "card"}},
+	Choices: map[string][]string{"kind": {"all", "markdown", "card"}, "mode": {hybrid, lexical, byVector}},
 }
 
 type searchInput struct {
@@ -41,6 +43,7 @@ type searchInput struct {
 	Kind       string `json:"kind,omitempty"`
 	Prefix     string `json:"prefix,omitempty" jsonschema:"a folder"`
 	MaxResults int    `json:"max_results,omitempty"`
+	Mode       string `json:"mode,omitempty"`
 }
 
 type searchOutput struct {
@@ -48,7 +51,7 @@ type searchOutput struct {
 	Kind    string `json:"recall_kind"`
 	Count   int    `json:"count"`
 	Results []hit  `json:"results"`
-	// Mode is lexical or hybrid.
+	// Mode is the one that was asked for, or lexical if there were no vectors.
 	Mode         string              `json:"search_mode"`
 	VectorStatus vectors.State       `json:"vector_status"`
 	Note         string              `json:"note,omitempty"`
@@ -104,12 +107,13 @@ func (r *recall) searchWithin(ctx context.Context, in searchInput, within scope)
 		return searchOutput{}, sdk.Invalidf("The query has no word to search for.")
 	}
 	count := limit(in.MaxResults, defaultResults, maxResults)
-	depth := max(2*count, 20)
+	depth := max(2*count, fusionDepth)
 
 	var near vectors.Answer
 	var group sync.WaitGroup
-	query := vectors.Query{
-		Text: in.Query, Prefix: pathPrefix(within.folder), ExcludePrefix: pathPrefix(within.except), Limit: depth,
+	query := vectors.Query{Prefix: pathPrefix(within.folder), ExcludePrefix: pathPrefix(within.except), Limit: depth}
+	if in.Mode != lexical { // without a text, the answer has only the status
+		query.Text = in.Query
 	}
 	group.Go(func() { near = r.vectors.Search(ctx, query) })
 	found, err := r.catalog.Search(ctx, in.Query, depth, within.factor)
@@ -119,75 +123,32 @@ func (r *recall) searchWithin(ctx context.Context, in searchInput, within scope)
 	}
 
 	out := searchOutput{
-		Query: in.Query, Kind: cmp.Or(in.Kind, "all"), Mode: "lexical", VectorStatus: near.State,
+		Query: in.Query, Kind: cmp.Or(in.Kind, "all"), VectorStatus: near.State,
 		Guesses: found.Guesses, origin: originOf(ctx), matcher: found.Matcher, vectors: near.Status,
 	}
-	switch {
-	case near.State == vectors.Unavailable:
-		out.Note = "These results are lexical only, since vector search is unavailable. " + near.Reason
-	case near.State == vectors.Building && len(near.Hits) == 0:
-		out.Note = "These results are lexical only, since no vectors are ready yet. " + near.Reason
-	case near.State == vectors.Building || near.State == vectors.Ready:
-		out.Mode = "hybrid"
+	out.Mode, out.Note = modeFor(in.Mode, near)
+	ranking := r.nearest(near.Hits, within)
+	if out.Mode != byVector {
+		ranking = fuse(found, ranking)
 	}
-	out.Results, err = describeHits(ctx, r.fuse(found, near.Hits, within, count), found.Matcher, in.Query)
+	out.Results, err = describeHits(ctx, currentFirst(ranking[:min(len(ranking), count)]), found.Matcher, in.Query)
 	out.Count = len(out.Results)
 	return out, err
 }
 
-// ranked is a document with its rank in each ranking, from 1, or zero if it is absent.
-type ranked struct {
-	*catalog.Entry
-	WordRank, VectorRank int
-	Score                float64
-	// Section is the heading over the part that is nearest in meaning, and SectionStart that part's first words.
-	Section, SectionStart string
-	near                  vectors.Hit
-}
-
-// share is what a rank in one ranking adds to the score.
-func share(rank int) float64 { return 1 / float64(fusionOffset+rank) }
-
-// fuse takes the best of both rankings, and puts those that are no longer current last.
-func (r *recall) fuse(found catalog.Found, near []vectors.Hit, within scope, count int) []*ranked {
-	var all []*ranked
-	byPath := map[string]*ranked{}
-	add := func(entry *catalog.Entry, rank int) *ranked {
-		if byPath[entry.Path] == nil {
-			byPath[entry.Path] = &ranked{Entry: entry}
-			all = append(all, byPath[entry.Path])
-		}
-		byPath[entry.Path].Score += share(rank)
-		return byPath[entry.Path]
+// modeFor returns the mode that a search can have, and says why if that is less than its caller may expect.
+func modeFor(wanted string, near vectors.Answer) (mode, note string) {
+	switch {
+	case wanted == lexical, near.State == vectors.NotConfigured && wanted != byVector:
+		return lexical, ""
+	case near.State == vectors.Building && len(near.Hits) == 0:
+		return lexical, "These results are lexical only, since no vectors are ready yet. " + near.Reason
+	case near.State != vectors.Building && near.State != vectors.Ready:
+		return lexical, "These results are lexical only, since vector search is unavailable. " + near.Reason
+	case wanted == byVector:
+		return byVector, ""
 	}
-	for i, hit := range found.Hits {
-		add(hit.Value, i+1).WordRank = i + 1
-	}
-	var nearest []*ranked
-	for _, hit := range near {
-		entry := r.catalog.Lookup(hit.ID)
-		if entry == nil || entry.Deleted() || hit.Cosine <= 0 || !within.has(hit.ID) {
-			continue
-		}
-		// Something is always nearest, so a document that shares no word must be nearly as near as the best.
-		if byPath[hit.ID] != nil || len(nearest) == 0 ||
-			len(nearest) < maxVectorOnly && hit.Cosine >= minCosineRatio*nearest[0].near.Cosine {
-			nearest = append(nearest, &ranked{Entry: entry, near: hit})
-		}
-	}
-	for i, item := range currentFirst(nearest) {
-		fused := add(item.Entry, i+1)
-		fused.VectorRank, fused.near = i+1, item.near
-	}
-	slices.SortStableFunc(all, func(a, b *ranked) int { return cmp.Compare(b.Score, a.Score) })
-	return currentFirst(all[:min(len(all), count)])
-}
-
-func currentFirst(all []*ranked) []*ranked {
-	slices.SortStableFunc(all, func(a, b *ranked) int {
-		return cmp.Compare(statusFactor(b.Entry), statusFactor(a.Entry))
-	})
-	return all
+	return hybrid, ""
 }
 
 // hit is one result of a search.

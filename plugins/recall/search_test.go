@@ -1,15 +1,12 @@
 package recall
 
 import (
-	"context"
 	"encoding/json"
 	"fmt"
 	"strings"
 	"testing"
 
-	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/sdktest"
-	"github.com/nexusd/nexusd/sdk/vectors"
 )
 
 func TestSearch(t *testing.T) {
@@ -86,31 +83,6 @@ func TestKindsAndStanding(t *testing.T) {
 	equal(t, "a folder", len(search(args{"prefix": "recall/managed/", "kind": nil})), 1)
 	m.write("patch", "recall/b.md", "old", "deploy", "new", "ship")
 	equal(t, "at once after a write", m.found("ship")+"/"+fmt.Sprint(len(search(args{}))), "b/2")
-}
-
-func TestSearchFusesBothRankings(t *testing.T) {
-	standIn := sdk.New(vectors.Plugin)
-	answer := make(chan vectors.Answer, 1)
-	sdk.AddMethod(standIn, vectors.SearchMethod, func(context.Context, vectors.Query) (vectors.Answer, error) {
-		return <-answer, nil
-	})
-	m := newMemory(t, standIn)
-	m.put("recall/a.md", "car car", "recall/b.md", "a car, among other things", "recall/c.md", "automobile",
-		"recall/gone.md", "x")
-	m.write("delete", "recall/gone.md")
-
-	answer <- vectors.Answer{Status: vectors.Status{State: vectors.Ready}, Hits: []vectors.Hit{
-		{ID: "recall/gone.md", Cosine: 1}, {ID: "recall/b.md", Cosine: 0.9},
-		{ID: "recall/c.md", Cosine: 0.8, Offset: 1 << 20, Sequence: 3},
-	}}
-	out := m.call("recall_search", args{"query": "car"})
-	equal(t, "fused", fmt.Sprint(out.text("search_mode"), out.each("results", "path"),
-		out.each("results", "vector_rank")), "hybrid[recall/b.md recall/a.md recall/c.md] [1 <nil> 2]")
-
-	answer <- vectors.Answer{Status: vectors.Status{State: vectors.Unavailable, Reason: "It is down."}}
-	out = m.call("recall_search", args{"query": "car"})
-	equal(t, "lexical", out.text("search_mode")+out.text("count"), "lexical2")
-	contains(t, out.text("note"), "lexical only", "It is down.")
 }
 
 func TestTheContextIndex(t *testing.T) {

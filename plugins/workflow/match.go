@@ -10,6 +10,7 @@ import (
 
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/textutil"
+	"github.com/nexusd/nexusd/sdk/vectors"
 )
 
 const (
@@ -28,8 +29,10 @@ const (
 	typePoints    = 60
 	hintPoints    = 5
 
-	// relatedCosine is the least that shows by itself that a goal is about a template.
-	relatedCosine = 0.75
+	// A goal is seldom as close as relatedCloseness to a template that it is not about. That earns considerFrom
+	// points, and less earns its share of them, down to minCloseness.
+	relatedCloseness = 0.3
+	minCloseness     = 0.15
 )
 
 type candidate struct {
@@ -107,7 +110,7 @@ func (r *registry) match(ctx context.Context, goal, taskType, device string) (*m
 func rank(families []*cachedFamily, q matchQuery, near neighbours) []candidate {
 	all := []candidate{}
 	for _, f := range families {
-		if c := f.matcher.score(q, near.cosine(f)); c.Score > 0 {
+		if c := f.matcher.score(q, near.hit(f)); c.Score > 0 {
 			c.ID, c.Version, c.Title = f.Active.ID, f.Active.Version, f.Active.Title
 			all = append(all, c)
 		}
@@ -132,11 +135,6 @@ func recommend(best candidate) (recommended, reason string) {
 	return considerTemplate, fmt.Sprintf(
 		"%s matches, but little in the goal itself points to it. Get it and check before you use it.", best.ID)
 }
-
-var cosineBands = []struct {
-	from   float64
-	points int
-}{{0.85, 50}, {relatedCosine, 35}, {0.65, 25}, {0.55, 15}}
 
 // matchQuery is what a caller wants matched, prepared for comparing.
 type matchQuery struct {
@@ -186,8 +184,8 @@ func newMatcher(rules matchRules) matcher {
 	return m
 }
 
-// score rates a template for a query. cosine is zero if there is no vector.
-func (m matcher) score(q matchQuery, cosine float64) (c candidate) {
+// score rates a template for a query. near is zero if there is no vector.
+func (m matcher) score(q matchQuery, near vectors.Hit) (c candidate) {
 	hint := ""
 	for _, k := range m.keywords {
 		inHints := q.hints[0].count(k.words)+q.hints[1].count(k.words) > 0
@@ -201,12 +199,9 @@ func (m matcher) score(q matchQuery, cosine float64) (c candidate) {
 	if m.taskType != "" && m.taskType == q.taskType {
 		c.add(typePoints, "type", m.rules.Type)
 	}
-	for _, band := range cosineBands {
-		if cosine >= band.from {
-			c.add(band.points, "vector", fmt.Sprintf("%.2f", cosine))
-			c.related = c.related || cosine >= relatedCosine
-			break
-		}
+	if near.Closeness >= minCloseness {
+		c.add(int(considerFrom*min(near.Closeness/relatedCloseness, 1)), "vector", fmt.Sprintf("%.2f", near.Cosine))
+		c.related = c.related || near.Closeness >= relatedCloseness
 	}
 	if at := slices.Index(m.devices, q.device); at >= 0 {
 		c.add(hintPoints, "device", m.rules.Devices[at])

@@ -33,7 +33,7 @@ func TestKeywordsMatchWholeWords(t *testing.T) {
 		{"日志", "清理旧日志文件", true}, {"日志", "今日同志", false}, {"docker", "重启docker容器", true}, {"写脚本", "写个脚本", true},
 		{"ｎｇｉｎｘ", "NGINX", true}, {"café", "cafe\u0301", true}, {"backup", "\ufeffbackup\r\n", true}, {"Ⱥ", "ⱥ", true},
 	} {
-		v := newMatcher(matchRules{Keywords: []string{c.keyword}}).score(newMatchQuery(c.goal, "", ""), 0)
+		v := newMatcher(matchRules{Keywords: []string{c.keyword}}).score(newMatchQuery(c.goal, "", ""), vectors.Hit{})
 		if (v.Score > 0) != c.want {
 			t.Errorf("%q in %q: score %d", c.keyword, c.goal, v.Score)
 		}
@@ -42,8 +42,8 @@ func TestKeywordsMatchWholeWords(t *testing.T) {
 
 func TestOneWordIsOneHit(t *testing.T) {
 	m := newMatcher(matchRules{Keywords: []string{"log", "logs", "logging"}})
-	equal(t, m.score(newMatchQuery("show the logs", "", ""), 0).Score, keywordPoints)
-	equal(t, m.score(newMatchQuery("logging: log to logs", "", ""), 0).Score, 3*keywordPoints)
+	equal(t, m.score(newMatchQuery("show the logs", "", ""), vectors.Hit{}).Score, keywordPoints)
+	equal(t, m.score(newMatchQuery("logging: log to logs", "", ""), vectors.Hit{}).Score, 3*keywordPoints)
 }
 
 func TestRecommendationsHoldForAnyTemplate(t *testing.T) {
@@ -66,7 +66,7 @@ func TestRecommendationsHoldForAnyTemplate(t *testing.T) {
 		device := pick(vocabulary, 1)[0]
 		rules := matchRules{Keywords: keywords, Type: taskType, Devices: []string{device}}
 		known := &cachedFamily{family: family{Sequence: 1, Active: &summary{ID: "t"}}, matcher: newMatcher(rules)}
-		near := neighbours{"t": {Sequence: 1, Cosine: random.Float64() * relatedCosine}}
+		near := neighbours{"t": {Sequence: 1, Cosine: 0.9, Closeness: random.Float64() * relatedCloseness}}
 		recommended := func(words []string, taskType, device string) string {
 			goal := strings.Join(pick(words, len(words)), pick([]string{" ", ", ", "\r\n"}, 1)[0])
 			recommended, _ := recommend(rank([]*cachedFamily{known}, newMatchQuery(goal, taskType, device), near)[0])
@@ -152,8 +152,9 @@ func TestVectorsAddToTheScore(t *testing.T) {
 	f := newFixture(t, fakeVectorPlugin(vectors.Answer{
 		Status: vectors.Status{State: vectors.Ready, Model: "m", Dimension: 3, Items: 2},
 		Hits: []vectors.Hit{
-			{ID: "near", Cosine: 0.9, Sequence: 1}, {ID: "far", Cosine: 0.7, Sequence: 2},
-			{ID: "unknown", Cosine: 1, Sequence: 9},
+			{ID: "near", Cosine: 0.9, Closeness: 0.5, Sequence: 1},
+			{ID: "far", Cosine: 0.84, Closeness: 0.2, Sequence: 2},
+			{ID: "unknown", Cosine: 1, Closeness: 1, Sequence: 9},
 		},
 	}, nil, nil))
 	f.do(publishArgs("near", "1", args{"match": args{"type": "a"}}))
@@ -167,6 +168,14 @@ func TestVectorsAddToTheScore(t *testing.T) {
 
 	f.do(publishArgs("near", "2", args{"match": args{"type": "a"}}))
 	equal(t, f.do(matchArgs("something", "a", "")).Candidates[0].Reason, "type:a")
+}
+
+func TestClosenessEarnsThePointsAndNotTheCosine(t *testing.T) {
+	for closeness, want := range map[float64]int{0: 0, 0.14: 0, 0.15: 30, 0.25: 50, 0.3: 60, 1: 60} {
+		for _, cosine := range []float64{0.3, 0.9} {
+			equal(t, matcher{}.score(matchQuery{}, vectors.Hit{Cosine: cosine, Closeness: closeness}).Score, want)
+		}
+	}
 }
 
 func TestVectorStatesHaveNexusDocksNames(t *testing.T) {

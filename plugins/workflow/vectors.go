@@ -69,12 +69,12 @@ func (r *registry) nearest(ctx context.Context, goal string) (neighbours, vector
 	return near, answer.Status
 }
 
-// cosine ignores the vector of a version that has since been replaced.
-func (n neighbours) cosine(f *cachedFamily) float64 {
+// hit ignores the vector of a version that has since been replaced.
+func (n neighbours) hit(f *cachedFamily) vectors.Hit {
 	if hit := n[f.Active.ID]; hit.Sequence == f.Sequence {
-		return hit.Cosine
+		return hit
 	}
-	return 0
+	return vectors.Hit{}
 }
 
 // vectorStatus does not wait for a vector plugin that is frozen.

@@ -1,222 +1,157 @@
-// Rank measures Recall's ranking through a real broker's /mcp. Run it through
-// scripts/rank, which puts nexusd next to it.
+// Rank measures Recall's ranking and Workflow's matching through a real broker's /mcp. Run it through
+// scripts/rank, which puts nexusd and the model server next to it.
 package main
 
 import (
-	"bytes"
+	"bufio"
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
+	"flag"
 	"fmt"
-	"maps"
-	"math"
-	"os"
-	"os/exec"
 	"path/filepath"
-	"slices"
-	"strconv"
+	"regexp"
 	"strings"
 
-	"github.com/nexusd/nexusd/internal/mcp"
-	"github.com/nexusd/nexusd/scripts/internal/client"
 	"github.com/nexusd/nexusd/scripts/internal/script"
 )
 
 func main() { script.Main("rank", nil, run) }
 
-func run(ctx context.Context, dirs []string) error {
-	if len(dirs) == 0 || strings.HasPrefix(dirs[0], "-") {
-		return errors.New("usage: scripts/rank DIR...\nEach DIR is a collection (corpus.jsonl, queries.jsonl and " +
-			"qrels.tsv), or holds some")
+type options struct {
+	endpoint, model, reranker   string
+	queryPrefix, documentPrefix string
+	tuning                      *regexp.Regexp
+	minGain                     float64
+}
+
+func parseFlags(args []string) (o options, dirs []string, err error) {
+	flags := flag.NewFlagSet("scripts/rank [FLAGS] DIR...", flag.ExitOnError)
+	flags.StringVar(&o.model, "model", "",
+		"the embedding model, as Hugging Face names it; without one, only words count")
+	flags.StringVar(&o.reranker, "reranker", "", "the reranking model, likewise")
+	flags.StringVar(&o.endpoint, "endpoint", "", "a server that has the models, in place of the script's own")
+	flags.StringVar(&o.queryPrefix, "query-prefix", "", "the setting query_prefix")
+	flags.StringVar(&o.documentPrefix, "document-prefix", "", "the setting document_prefix")
+	flags.Float64Var(&o.minGain, "min-gain", -1, "fail if the models gain less than this over words alone")
+	flags.Func("tuning",
+		"a regular expression for the IDs of the queries that were tuned on, to report the others apart",
+		func(pattern string) (err error) {
+			o.tuning, err = regexp.Compile(pattern)
+			return err
+		})
+	if err := flags.Parse(args); err != nil || flags.NArg() == 0 {
+		return o, nil, cmp.Or(err, errors.New("usage: scripts/rank [FLAGS] DIR...\nEach DIR is a collection "+
+			"(corpus.jsonl, queries.jsonl and qrels.tsv), or holds some. --help lists the flags"))
 	}
-	for _, dir := range dirs {
+	for _, dir := range flags.Args() {
 		corpora, _ := filepath.Glob(filepath.Join(dir, "*", "corpus.jsonl")) // none, if the name is no pattern
 		if len(corpora) == 0 {
-			corpora = []string{filepath.Join(dir, "corpus.jsonl")}
+			dirs = append(dirs, dir)
 		}
 		for _, corpus := range corpora {
-			if err := measure(ctx, filepath.Dir(corpus)); err != nil {
-				return err
-			}
+			dirs = append(dirs, filepath.Dir(corpus))
+		}
+	}
+	return o, dirs, nil
+}
+
+func run(ctx context.Context, args []string) error {
+	o, dirs, err := parseFlags(args)
+	if err != nil {
+		return err
+	}
+	if o.endpoint == "" && o.model+o.reranker != "" {
+		output, stop, err := start(ctx, "models")
+		if err != nil {
+			return err
+		}
+		defer stop()
+		line, err := bufio.NewReader(output).ReadString('\n')
+		if err != nil {
+			return fmt.Errorf("the model server did not start: %w", err)
+		}
+		o.endpoint = strings.TrimSpace(line)
+	}
+	for _, dir := range dirs {
+		if err := measure(ctx, dir, o); err != nil {
+			return err
 		}
 	}
 	return nil
 }
 
-// broker is what "nexusd demo --json" prints.
-type broker struct {
-	URL     string `json:"mcp_url"`
-	Token   string `json:"token"`
-	DataDir string `json:"data_dir"`
-}
-
-func nexusd(ctx context.Context, args ...string) *exec.Cmd {
-	cmd := exec.CommandContext(ctx, script.Path("nexusd"), args...)
-	cmd.Stderr = os.Stderr
-	cmd.Cancel = func() error { return cmd.Process.Signal(os.Interrupt) }
-	return cmd
-}
-
-func measure(ctx context.Context, dir string) error {
+func measure(ctx context.Context, dir string, o options) error {
 	c, err := readCollection(dir)
 	if err != nil {
 		return err
 	}
-	ctx, stop := context.WithCancel(ctx)
-	defer stop()
-	demo := nexusd(ctx, "demo", "--json", "--listen", "127.0.0.1:0")
-	output, err := demo.StdoutPipe()
-	if err == nil {
-		err = demo.Start()
-	}
+	b, stop, err := startBroker(ctx)
 	if err != nil {
 		return err
 	}
-	defer demo.Wait()
 	defer stop()
-	var b broker
-	if err := json.NewDecoder(output).Decode(&b); err != nil {
-		return fmt.Errorf("the broker did not start: %w", err)
+	measure := measureRecall
+	if c.isTemplates() {
+		measure = measureWorkflow
 	}
-	ids, err := b.load(ctx, c.documents)
-	if err != nil {
-		return err
-	}
-	api := client.New(client.Options{Endpoint: strings.TrimSuffix(b.URL, "/mcp"), MCPToken: b.Token})
-	var ndcg, recall float64
-	for _, query := range c.queries {
-		ranking, err := search(ctx, api, query.Text, ids)
-		if err != nil {
-			return fmt.Errorf("query %s: %w", query.ID, err)
-		}
-		n, r := score(ranking, c.grades[query.ID])
-		ndcg += n
-		recall += r
-	}
-	count := float64(len(c.queries))
-	fmt.Printf("%s: nDCG@%d %.4f, recall@%d %.4f (%d documents, %d queries)\n", filepath.Base(dir), depth, ndcg/count,
-		depth, recall/count, len(c.documents), len(c.queries))
-	return nil
-}
-
-// load imports the documents, and returns their ids by file name.
-// The names hold no word, so that they cannot help the search.
-func (b broker) load(ctx context.Context, documents []record) (map[string]string, error) {
-	dir := filepath.Join(filepath.Dir(b.DataDir), "corpus")
-	ids := map[string]string{}
-	if err := os.Mkdir(dir, 0o700); err != nil {
-		return nil, err
-	}
-	for i, document := range documents {
-		name := fmt.Sprintf("9%09d.md", i)
-		text := document.Text + "\n"
-		ids[name] = document.ID
-		if document.Title != "" {
-			text = "# " + document.Title + "\n\n" + text
-		}
-		if err := os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600); err != nil {
-			return nil, err
-		}
-	}
-	printed, err := nexusd(ctx, "recall", "import", dir, "--data-dir", b.DataDir).Output()
-	if err == nil && !bytes.Contains(printed, []byte(" 0 left out")) {
-		fmt.Fprintf(os.Stderr, "%s", printed)
-	}
-	return ids, err
-}
-
-func search(ctx context.Context, api *client.Client, text string, ids map[string]string) (ranking []string, err error) {
-	arguments := mcp.Encode(map[string]any{"query": text, "max_results": depth})
-	result := api.Call(ctx, "recall_search", string(arguments))
-	var found struct{ Results []struct{ Path string } }
-	if err := cmp.Or(result.Err(), json.Unmarshal(result.Structured, &found)); err != nil {
-		return nil, fmt.Errorf("the search failed: %w", err)
-	}
-	for _, hit := range found.Results {
-		ranking = append(ranking, ids[filepath.Base(hit.Path)])
-	}
-	return ranking, nil
-}
-
-const depth = 10
-
-// record is a line of corpus.jsonl or queries.jsonl. BEIR's files say _id.
-type record struct {
-	ID          string `json:"id"`
-	OtherID     string `json:"_id"`
-	Title, Text string
-}
-
-type collection struct {
-	documents, queries []record
-	// grades is by query, and then by document.
-	grades map[string]map[string]float64
-}
-
-// eachLine skips blank lines, and names the line of an error.
-func eachLine(path string, read func(number int, line string) error) error {
-	data, err := os.ReadFile(path)
-	for i, line := range strings.Split(strings.TrimPrefix(string(data), "\ufeff"), "\n") {
-		line = strings.TrimSpace(line)
-		if line != "" {
-			if err := read(i+1, line); err != nil {
-				return fmt.Errorf("%s, line %d: %w", path, i+1, err)
-			}
-		}
+	gain, err := measure(ctx, b, c, o)
+	if err == nil && gain < o.minGain {
+		err = fmt.Errorf("%s: the gain over words alone is %.4f, which is less than %v", c.name, gain, o.minGain)
 	}
 	return err
 }
 
-func readRecords(path string, into *[]record) error {
-	return eachLine(path, func(_ int, line string) error {
-		var r record
-		err := json.Unmarshal([]byte(line), &r)
-		r.ID = cmp.Or(r.ID, r.OtherID)
-		*into = append(*into, r)
-		return err
-	})
+// way is a way to search. Its settings are added to those of the ways before it.
+type way struct {
+	name, mode string
+	settings   []string
 }
 
-func readCollection(dir string) (c collection, err error) {
-	c.grades = map[string]map[string]float64{}
-	err = cmp.Or(readRecords(filepath.Join(dir, "corpus.jsonl"), &c.documents),
-		readRecords(filepath.Join(dir, "queries.jsonl"), &c.queries),
-		eachLine(filepath.Join(dir, "qrels.tsv"), func(number int, line string) error {
-			fields := strings.Split(line, "\t")
-			grade, err := strconv.ParseFloat(fields[len(fields)-1], 64)
-			switch {
-			case err != nil && number == 1: // the header
-			case err != nil || len(fields) != 3:
-				return errors.New("it is not a query, a document and a grade, parted by tabs")
-			case grade > 0 && c.grades[fields[0]] == nil:
-				c.grades[fields[0]] = map[string]float64{fields[1]: grade}
-			case grade > 0:
-				c.grades[fields[0]][fields[1]] = grade
-			}
-			return nil
-		}))
-	c.queries = slices.DeleteFunc(c.queries, func(q record) bool { return c.grades[q.ID] == nil })
-	if err == nil && len(c.queries) == 0 {
-		err = fmt.Errorf("%s has no query with a relevant document", dir)
-	}
-	return c, err
+func (o options) embeddingSettings() []string {
+	return []string{"endpoint=" + o.endpoint, "model=" + o.model, "timeout_seconds=300",
+		"query_prefix=" + o.queryPrefix, "document_prefix=" + o.documentPrefix}
 }
 
-// score returns nDCG and recall of one ranking, at the depth.
-func score(ranking []string, grades map[string]float64) (ndcg, recall float64) {
-	ideal := slices.Sorted(maps.Values(grades))
-	slices.Reverse(ideal)
-	var gain, best, found float64
-	for rank := range depth {
-		discount := math.Log2(float64(rank + 2))
-		if rank < len(ranking) && grades[ranking[rank]] > 0 {
-			gain += grades[ranking[rank]] / discount
-			found++
-		}
-		if rank < len(ideal) {
-			best += ideal[rank] / discount
+func (o options) ways() []way {
+	ways := []way{{"lexical", "lexical", nil}}
+	if o.model != "" {
+		ways = append(ways, way{"vector", "vector", o.embeddingSettings()}, way{"hybrid", "hybrid", nil})
+	}
+	if o.reranker != "" {
+		ways = append(ways,
+			way{"reranked", "hybrid", []string{"rerank_endpoint=" + o.endpoint, "rerank_model=" + o.reranker}})
+	}
+	return ways
+}
+
+// part is some of the queries, by position.
+type part struct {
+	name    string
+	queries []int
+}
+
+func (o options) parts(queries []record) []part {
+	var all, tuning, heldOut []int
+	for i, query := range queries {
+		all = append(all, i)
+		if o.tuning != nil && o.tuning.MatchString(query.ID) {
+			tuning = append(tuning, i)
+		} else {
+			heldOut = append(heldOut, i)
 		}
 	}
-	return gain / best, found / float64(len(grades))
+	if tuning == nil || heldOut == nil {
+		return []part{{"", all}}
+	}
+	return []part{{"all       ", all}, {"tuning    ", tuning}, {"held out  ", heldOut}}
+}
+
+func (p part) of(results []result) (chosen []result) {
+	for _, i := range p.queries {
+		if i < len(results) {
+			chosen = append(chosen, results[i])
+		}
+	}
+	return chosen
 }

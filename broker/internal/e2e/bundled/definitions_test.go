@@ -28,6 +28,9 @@ const (
 // addedTools came after the first release.
 var addedTools = []string{"file_find"}
 
+// addedArguments did too, by tool. None is required.
+var addedArguments = map[string]string{"recall_search": "mode"}
+
 // serverTools has the tool names of the official servers.
 var serverTools = map[string]string{
 	"filesystem": "create_directory directory_tree edit_file get_file_info list_allowed_directories list_directory " +
@@ -139,7 +142,9 @@ func TestDefinitionsKeepTheirContracts(t *testing.T) {
 	startSharingNode(t, d, "laptop")
 	definitions := d.ToolDefinitions()
 	for name, released := range contracts() {
-		check.Equal(t, name, must.Decode[contract](string(definitions[name])).meaning(), released.meaning())
+		current := must.Decode[contract](string(definitions[name]))
+		delete(current.InputSchema.Properties, addedArguments[name])
+		check.Equal(t, name, current.meaning(), released.meaning())
 	}
 
 	// A call that guessed these wrongly would lose an argument unnoticed, or be refused.

@@ -266,6 +266,8 @@ type Found struct {
 	Hits    []index.Hit[*Entry]
 	Matcher *index.Matcher
 	Guesses map[string][]string
+	// RareWord is the weight of a word that only one document has. It grows with the library, and so do the scores.
+	RareWord float64
 }
 
 // HasWords reports whether text has anything to search for.
@@ -295,7 +297,7 @@ func (c *Catalog) Search(ctx context.Context, text string, limit int, factor fun
 	c.mu.RLock()
 	defer c.mu.RUnlock()
 	query := c.index.Parse(text)
-	return Found{c.index.Search(query, limit, factor), query.Matcher(), query.Guesses}, nil
+	return Found{c.index.Search(query, limit, factor), query.Matcher(), query.Guesses, c.index.Rarity(1)}, nil
 }
 
 // Lookup returns a document's entry as of the last Follow, or nil.

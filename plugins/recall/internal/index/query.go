@@ -78,6 +78,11 @@ func tokensOf(text string) (tokens []queryToken) {
 	return tokens
 }
 
+// Rarity is the weight of a word that so many documents have.
+func (ix *Index[T]) Rarity(documents float64) float64 {
+	return math.Log(1 + (float64(ix.texts)-documents+0.5)/(documents+0.5))
+}
+
 // Parse prepares a query.
 func (ix *Index[T]) Parse(text string) *Query {
 	tokens := tokensOf(text)
@@ -91,7 +96,7 @@ func (ix *Index[T]) Parse(text string) *Query {
 		frequency := float64(ix.frequency(c.term))
 		seen[stem] = frequency > 0
 		if seen[stem] {
-			c.weight *= math.Log(1 + (float64(ix.texts)-frequency+0.5)/(frequency+0.5))
+			c.weight *= ix.Rarity(frequency)
 			q.clauses = append(q.clauses, c)
 		}
 		return seen[stem]

@@ -12,9 +12,8 @@ import (
 )
 
 const (
-	// MaxBody is about 300 tokens of English or 400 of Chinese, so that a section
-	// and its context suit models that take 512.
-	MaxBody = 1200
+	// MaxBody is about a paragraph. One vector blurs what is longer: see docs/internals/ranking.md.
+	MaxBody = 500
 	// minBody keeps a list of bare headings from costing a vector each.
 	minBody = 128
 	// maxLabel bounds a title or a heading that serves as context.
@@ -45,7 +44,9 @@ func Split(title, markdown string) (sections []Section) {
 				sections = append(sections, Section{at, body, context})
 			}
 			at += len(body)
-			context = strings.TrimSpace(title + "\n" + c.heading)
+			if c.heading != title {
+				context = strings.TrimSpace(title + "\n" + c.heading)
+			}
 		}
 	}
 	if len(sections) == 0 && title != "" {

@@ -49,14 +49,14 @@ func TestSectionsCoverTheTextAndOutlastAnAppend(t *testing.T) {
 }
 
 func TestWhereSectionsBegin(t *testing.T) {
-	prose := strings.Repeat("Some prose. ", 20) + "\n"
+	prose := strings.Repeat("Some prose. ", 12) + "\n"
 	for name, want := range map[string][]string{
 		"at headings":           {prose, "# One\n" + prose + "\n", "Two\n---\n" + prose},
 		"not within code":       {prose + "```sh\n# a comment\n```\n" + prose},
 		"not after a bare one":  {"# One\n## Two\n" + prose},
-		"after a paragraph":     {strings.Repeat(prose, 3) + "\n", strings.Repeat(prose, 3)},
-		"after a Chinese stop":  {strings.Repeat("每天夜里，备份数据库。", 36), strings.Repeat("每天夜里，备份数据库。", 4)},
-		"between Chinese signs": {"x" + strings.Repeat("汉", 399), "汉汉"},
+		"after a paragraph":     {strings.Repeat(prose, 2) + "\n", strings.Repeat(prose, 2)},
+		"after a Chinese stop":  {strings.Repeat("每天夜里，备份数据库。", 15), strings.Repeat("每天夜里，备份数据库。", 4)},
+		"between Chinese signs": {"x" + strings.Repeat("汉", 166), "汉汉"},
 	} {
 		var got []string
 		for _, s := range Split("", strings.Join(want, "")) {
@@ -72,6 +72,9 @@ func TestContext(t *testing.T) {
 	got := Split("Title", "# Backups\n"+strings.Repeat("word ", 300))
 	if got[0].Context != "Title" || got[1].Context != "Title\nBackups" {
 		t.Errorf("got %+v", got)
+	}
+	if got := Split("Title", "# Title\n"+strings.Repeat("word ", 300)); got[1].Context != "Title" {
+		t.Errorf("a heading that is the title: got %+v", got)
 	}
 	if got := Split("Title", " \n"); len(got) != 1 || got[0].Input() != "Title" {
 		t.Errorf("a title alone: got %+v", got)
