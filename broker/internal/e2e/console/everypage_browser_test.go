@@ -121,6 +121,17 @@ func TestInABrowserARefusalStandsBesideItsFieldAndNothingTypedIsLost(t *testing.
 	tab.AwaitValue(`document.querySelector("[name=description]").value`, "For travel")
 	tab.AwaitValue(asksBeforeLeaving, true)
 
+	d.Sh("echo value | nexusd vault set TAKEN")
+	tab.Open(d.URL + "/live/vault")
+	tab.Fill("[name=name]", "TAKEN", "[name=value]", "planted-value")
+	tab.Click("Store the key")
+	tab.Shows("has a key named")
+	tab.AwaitValue(beside, []string{"name", "TAKEN", "refusal"})
+	tab.AwaitValue(`[document.querySelector("[name=value]").value, sessionStorage.length]`, []any{"planted-value", 0})
+	tab.Set("[name=name]", "FREE")
+	tab.Press("Store the key")
+	tab.Await("FREE is stored")
+
 	// This plugin's page neither names the field nor renders its text again.
 	tab.Open(d.URL + "/notify")
 	tab.Fill("[name=name]", "phone", "[name=url]", "ftp://127.0.0.1/topic")

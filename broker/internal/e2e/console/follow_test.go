@@ -38,3 +38,9 @@ func TestAFormsAnswerIsNeverLoadedAgain(t *testing.T) {
 	made := b.SignInOwner().Submit("/console/access/token", "do", "create", "name", "mine", "reach", "all").Body
 	check.Contains(t, made, "nxm_", `<main id="main" class="narrow">`)
 }
+
+func TestAPluginsBareErrorComesWithItsFormsPage(t *testing.T) {
+	t.Parallel()
+	web := testbed.NewDaemon(t).SignInOwner()
+	web.Submit("/live/vault", "do", "unknown").Contains(t, http.StatusBadRequest, "The form is damaged", "Add a key")
+}

@@ -108,6 +108,27 @@ func signOut(r *request) error {
 
 func showAccount(r *request) error { return r.show("account.html", r.admin.Owner()) }
 
+// browserOf shortens a User-Agent to such as "Firefox on Linux", if it knows both. A browser also names those that it
+// descends from, so the order counts.
+func browserOf(userAgent string) string {
+	first := func(marksAndNames ...string) string {
+		for i := 0; i < len(marksAndNames); i += 2 {
+			if strings.Contains(userAgent, marksAndNames[i]) {
+				return marksAndNames[i+1]
+			}
+		}
+		return ""
+	}
+	browser := first("Edg", "Edge", "OPR/", "Opera", "Firefox/", "Firefox", "FxiOS/", "Firefox", "Chrome/", "Chrome",
+		"CriOS/", "Chrome", "Safari/", "Safari")
+	system := first("Android", "Android", "iPhone", "iPhone", "iPad", "iPad", "CrOS", "ChromeOS", "Windows", "Windows",
+		"Macintosh", "macOS", "Linux", "Linux")
+	if browser == "" || system == "" {
+		return userAgent
+	}
+	return browser + " on " + system
+}
+
 func changePassword(r *request) error {
 	password, err := r.newPassword()
 	if err == nil {

@@ -25,6 +25,10 @@ func showActivity(r *request) error {
 		Who: param("who"), Node: param("node"), Tool: param("tool"), Action: param("action"), Outcome: param("outcome"),
 		Limit: recordsPerPage,
 	}
+	filtered := q != audit.Query{Limit: recordsPerPage}
+	if q.Action == "" { // or the pages that follow a node would fill this one
+		q.SkipReadsOf = r.SignIn.ID
+	}
 	log, err := r.admin.BrowseAudit(r.Query("from"), q)
 	if err != nil {
 		return err
@@ -32,7 +36,7 @@ func showActivity(r *request) error {
 	jobs := r.admin.Jobs(false)
 	shown := min(len(jobs), jobsShown)
 	return r.show("activity.html", map[string]any{
-		"Approvals": r.admin.Approvals(), "Log": log, "Filtered": q != audit.Query{Limit: recordsPerPage},
+		"Approvals": r.admin.Approvals(), "Log": log, "Filtered": filtered,
 		"Jobs": jobs[:shown], "OlderJobs": len(jobs) - shown, "Allowances": r.admin.Allowances(),
 		"Rows":   r.activityRows(log.Records),
 		"Newest": page.Link(activityPath, filter...),

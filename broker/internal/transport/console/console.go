@@ -164,6 +164,8 @@ const (
 	formTimeout      = time.Minute
 	// fragmentHeader marks the script's requests, of whose pages it shows only a fragment.
 	fragmentHeader = "X-Console-Part"
+	// leaving is its value if the script then goes to the page that a form leads to.
+	leaving = "leaving"
 )
 
 // request is one request for a page.
@@ -323,7 +325,7 @@ func (r *request) finish(err error, to, notice string) error {
 	if err != nil {
 		return err
 	}
-	if !r.isFragment() {
+	if !r.isFragment() || r.Header.Get(fragmentHeader) == leaving {
 		r.console.notices.Add(r.SignIn.ID, notice)
 	}
 	return r.redirect(to)

@@ -35,7 +35,11 @@ func (r *request) nodeUnchanged(node fleet.Info) bool {
 	if found, err := r.admin.FindNode(node.ID); err == nil {
 		changes = found.Changes.Load()
 	}
-	return r.unchanged(node.Record, node.Online, changes, time.Now().Truncate(nodeRefresh))
+	period := time.Now().Truncate(nodeRefresh)
+	if r.URL.Path == filesPath && r.Query("q") != "" { // a search may read a whole disk
+		period = time.Time{}
+	}
+	return r.unchanged(node.Record, node.Online, changes, period)
 }
 
 func (r *request) pluginUnchanged(plugin string) bool {

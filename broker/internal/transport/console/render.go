@@ -42,7 +42,7 @@ var templates = sync.OnceValue(func() map[string]*template.Template {
 	shared := template.Must(template.New("frame.html").Funcs(page.Funcs()).Funcs(template.FuncMap{
 		"shortestPassword": func() int { return owner.MinPassword },
 		"legible":          approval.Legible, "join": strings.Join, "milliseconds": milliseconds,
-		"segment": url.PathEscape, "static": staticURL, "clip": catalog.Clip,
+		"segment": url.PathEscape, "static": staticURL, "clip": catalog.Clip, "browserOf": browserOf,
 	}).ParseFS(files, "pages/parts/*.html"))
 	pages := map[string]*template.Template{}
 	names, _ := fs.Glob(files, "pages/*.html") // the pattern is sound

@@ -86,3 +86,15 @@ func TestTemplatesUseOnlyNamesThatExist(t *testing.T) {
 		}
 	}
 }
+
+func TestABrowserIsNamedByItsMostSpecificMark(t *testing.T) {
+	for userAgent, want := range map[string]string{
+		"Mozilla/5.0 (Linux; Android 14) Chrome/130.0 Mobile Safari/537.36":  "Chrome on Android",
+		"Mozilla/5.0 (Windows NT 10.0) Chrome/130.0 Safari/537.36 Edg/130.0": "Edge on Windows",
+		"curl/8.5.0": "curl/8.5.0",
+	} {
+		if got := browserOf(userAgent); got != want {
+			t.Errorf("%s: got %s", userAgent, got)
+		}
+	}
+}

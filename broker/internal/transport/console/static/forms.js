@@ -4,6 +4,7 @@ import { isChanged, targetOf } from "./identity.js";
 import { guardInPlace, submitInPlace } from "./outbox.js";
 import { all, byId, showProblem, dialog, edited, hasUnsaved, load, nextEvent, problemOf, sent, toast } from "./page.js";
 import { noteSubmission } from "./refusal.js";
+import { holdsSecret, submitWithSecret } from "./secrets.js";
 
 /** Seconds within which a form's second press counts as a double click. */
 const doubleClick = 1.5;
@@ -43,12 +44,12 @@ function resubmit(form, button, target) {
 const typedFields = "textarea, input:not([type=hidden], [type=checkbox], [type=radio], [type=file], [type=password])";
 
 /**
- * Tracks unsaved input: any text that a form posts, and with data-guard also its choices and passwords.
+ * Tracks unsaved input: any text that a form posts, and with data-guard also its choices.
  * @param {HTMLFormElement} form
  */
 function guard(form) {
   if (form.dataset.into !== undefined) return guardInPlace(form);
-  const unsaved = "guard" in form.dataset || "refused" in form.dataset || all(form, typedFields).some(isChanged);
+  const unsaved = "guard" in form.dataset || "refused" in form.dataset || holdsSecret(form) || all(form, typedFields).some(isChanged);
   if (unsaved) edited.add(form);
   else edited.delete(form);
 }
@@ -123,6 +124,9 @@ document.addEventListener("submit", (event) => {
   } else if (edited.has(form)) {
     event.preventDefault();
     void submitIfSignedIn(form, button);
+  } else if (form.matches("[method=post i]") && holdsSecret(form)) {
+    event.preventDefault();
+    void submitWithSecret(form, button);
   } else if (form.matches("[method=post i]")) {
     noteSubmission(form, button);
     if (hasUnsaved()) return; // the browser asks first, and may stay

@@ -76,6 +76,7 @@ function giveBack(form, submission, problem) {
     for (const { field, text } of texts) field.value = field.value ? `${text}\n\n${field.value}` : text;
   };
   if (texts.some(({ field }) => field.value) || (queues.get(form)?.length ?? 0) > 1) {
+    row.className = "bad";
     return list(form, submission, `Not sent. ${problem}`, { Edit: restore, Discard: () => {} });
   }
   row.remove();

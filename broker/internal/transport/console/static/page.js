@@ -39,17 +39,17 @@ export const sent = new Map();
 
 /**
  * @param {string} url
- * @param {RequestInit} request
+ * @param {RequestInit & {headers?: Record<string, string>}} request
  * @param {string} version Of the page that is shown. If it is still the newest, status is 204 and page is empty.
- * @returns {Promise<{ok: boolean, status: number, redirected: boolean, page: Document, signedOut: boolean}>}
+ * @returns {Promise<{ok: boolean, status: number, redirected: boolean, url: string, page: Document, signedOut: boolean}>}
  */
 export async function load(url, request, version = "") {
-  const response = await fetch(url, { ...request, headers: { "X-Console-Part": "1", "X-Console-Version": version } });
+  const response = await fetch(url, { ...request, headers: { "X-Console-Part": "1", "X-Console-Version": version, ...request.headers } });
   const { ok, status, redirected } = response;
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   if (status !== 204 && !page.getElementById("confirm")) throw new Error("something other than the console answered");
   showLocalTimes(page);
-  return { ok, status, redirected, page, signedOut: new URL(response.url).pathname === "/console/sign-in" };
+  return { ok, status, redirected, url: response.url, page, signedOut: new URL(response.url).pathname === "/console/sign-in" };
 }
 
 /**

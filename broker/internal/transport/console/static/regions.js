@@ -102,7 +102,7 @@ async function follow(region) {
     slowRequests += slow;
     // A region that loads this same page updates all of it.
     const covered = region === main && main.querySelector("[data-live]:not([data-from], [data-lazy])");
-    const worked = !region.isConnected || covered || (await refresh(region));
+    const worked = !region.isConnected || region.dataset.live === undefined || covered || (await refresh(region));
     slowRequests -= slow;
     if (!worked) await sleep(retryDelay);
   }
