@@ -112,9 +112,9 @@ func (d *Declaration) checkSetting(name string, raw json.RawMessage) error {
 	if err == nil {
 		return nil
 	}
-	switch clause := schemacheck.Explain("it", properties[name], value); {
+	switch clause := schemacheck.Explain(name, properties[name], value); {
 	case clause != "" && !d.secrets[name]:
-		return fault.New(fault.InvalidArgument, "The value does not fit the setting %s: %s.", name, clause)
+		return fault.New(fault.InvalidArgument, "Nothing was changed: %s.", clause)
 	case d.secrets[name]: // the validator's message quotes the value
 		return fault.New(fault.InvalidArgument, "The value does not fit the setting %s.", name)
 	}

@@ -108,7 +108,8 @@ func TestContractTools(t *testing.T) {
 	onBothHosts(t, func(t *testing.T, c contract) {
 		c.gives(c.call("alpha_sum", `{"a":9007199254740993,"b":2}`), `{"total":9007199254740995,"notes":null}`)
 		for arguments, cause := range map[string]string{
-			`{}`: `"a"`, `{"a":"1"}`: "integer", `{"a":1.5}`: "integer", `{"a":1,"c":2}`: `"c"`, `{"a":1e30}`: "int64",
+			`{}`: "a is required", `{"a":"1"}`: "a must be a whole number", `{"a":1.5}`: "a must be a whole number",
+			`{"a":1,"c":2}`: "c is not a known name", `{"a":1e30}`: "int64",
 		} {
 			check.Contains(t, c.call("alpha_sum", arguments), "INVALID_ARGUMENT: ", cause)
 		}
@@ -243,7 +244,7 @@ func TestContractSettings(t *testing.T) {
 		c.gives(c.do("settings"), "{red map[b:2] s3cret}")
 		c.gives(c.ConfigureAlpha(`{"colour":"brown","key":"other"}`), "BAD_COLOUR: Not brown.")
 		check.Contains(t, c.ConfigureAlpha(`{"color":"red"}`), "INVALID_ARGUMENT", "It has: colour, key, limits")
-		check.Contains(t, c.ConfigureAlpha(`{"colour":7}`), "INVALID_ARGUMENT", "string")
+		check.Contains(t, c.ConfigureAlpha(`{"colour":7}`), "INVALID_ARGUMENT", "colour must be text")
 		check.Lacks(t, c.ConfigureAlpha(`{"key":["s3cret"]}`), "s3cret", "colour")
 		c.gives(c.ConfigureAlpha(`{"colour":null}`), `{"colour":"blue","key":true,"limits":{"b":2}}`)
 		check.Equal(t, "upgrade", c.TryInstall(fixture.Options{Name: "alpha", Version: "2"}), "")
