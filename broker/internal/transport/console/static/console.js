@@ -43,6 +43,8 @@ if (byId("entrance")) {
 }
 
 showLocalTimes(document);
+// On a phone, tabs scroll sideways.
+for (const tab of all(document, ".tabs [aria-current]")) tab.parentElement?.scrollTo({ left: tab.offsetLeft - innerWidth / 3 });
 showRefusal();
 for (const timer of all(document, "[data-countdown]")) void countDown(timer);
 followRegions();
