@@ -256,8 +256,6 @@ func (c *command) serve(ctx context.Context, t *Terminal, start *pb.CommandStart
 		return Errorf(NotFound, "The group %s has no commands.", start.GetCommand())
 	case start.GetComplete() == "":
 		return c.run(ctx, t, start.GetArgumentsJson())
-	case c.complete[start.GetComplete()] == nil:
-		return nil
 	}
 	words, err := c.complete[start.GetComplete()](ctx)
 	t.Println(strings.Join(slices.DeleteFunc(words, func(w string) bool { return strings.Contains(w, "\n") }), "\n"))

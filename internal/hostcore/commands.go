@@ -216,10 +216,16 @@ func parseAs(kind, text string) (any, error) {
 
 // Command returns the command that start asks for.
 func (d *Declaration) Command(start *pb.CommandStart) (*pb.Command, error) {
+	completes := func(p *pb.Parameter) bool { return p.GetCompletes() && p.GetName() == start.GetComplete() }
 	for _, c := range d.GetCommands() {
-		if c.GetName() == start.GetCommand() && !IsGroup(d.GetCommands(), c.GetName()) {
-			return c, nil
+		if c.GetName() != start.GetCommand() || IsGroup(d.GetCommands(), c.GetName()) {
+			continue
 		}
+		// A plugin that knows nothing of completion would run the command.
+		if start.GetComplete() != "" && !slices.ContainsFunc(slices.Concat(c.GetArguments(), c.GetFlags()), completes) {
+			return nil, fault.New(fault.NotFound, "The command does not complete %.64q.", start.GetComplete())
+		}
+		return c, nil
 	}
 	return nil, fault.New(fault.NotFound, "The plugin %s has no command %.100q.", d.GetName(), start.GetCommand())
 }

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"math"
 	"strings"
 	"time"
@@ -33,8 +34,10 @@ type Host interface {
 	ClearProgress()
 }
 
-// Commands returns a plugin's top-level commands.
-func Commands(host Host, plugin string, declared []*pb.Command) ([]*cobra.Command, error) {
+// Commands returns a plugin's top-level commands. Where the plugin completes nothing, they use the program's sources.
+func Commands(
+	host Host, plugin string, declared []*pb.Command, sources map[string]cliutil.Names,
+) ([]*cobra.Command, error) {
 	if err := hostcore.CheckCommands(declared); err != nil {
 		return nil, err
 	}
@@ -45,7 +48,7 @@ func Commands(host Host, plugin string, declared []*pb.Command) ([]*cobra.Comman
 		cmd := cliutil.Group(word, d.GetSummary())
 		cmd.Long, cmd.Example, cmd.Aliases = d.GetDescription(), d.GetExample(), d.GetAliases()
 		if !hostcore.IsGroup(declared, d.GetName()) {
-			(&command{Command: d, host: host, plugin: plugin}).setUp(cmd)
+			(&command{Command: d, host: host, plugin: plugin}).setUp(cmd, sources)
 		}
 		byName[d.GetName()] = cmd
 		if group == "" {
@@ -65,8 +68,9 @@ type command struct {
 	values []*value // the arguments, and then the flags
 }
 
-func (c *command) setUp(cmd *cobra.Command) {
+func (c *command) setUp(cmd *cobra.Command, shared map[string]cliutil.Names) {
 	sources := map[string]cliutil.Names{}
+	maps.Copy(sources, shared)
 	var minArgs, maxArgs int
 	for _, p := range c.GetArguments() {
 		c.values = append(c.values, newValue(p))
@@ -90,14 +94,6 @@ func (c *command) setUp(cmd *cobra.Command) {
 	}
 	cmd.RunE = c.run
 	cliutil.Complete(cmd, sources)
-	// Other arguments are left to the program's own completions, such as that of NODE.
-	own := cmd.ValidArgsFunction
-	cmd.ValidArgsFunction = nil
-	for _, p := range c.GetArguments() {
-		if sources[p.GetPlaceholder()] != nil {
-			cmd.ValidArgsFunction = own
-		}
-	}
 }
 
 func usageOf(argument *pb.Parameter) string {

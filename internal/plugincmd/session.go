@@ -44,7 +44,7 @@ func (s *session) close() {
 }
 
 // take is the session's hostcore.Terminal.
-func (s *session) take(_ context.Context, output *pb.CommandOutput) (*pb.LocalReply, error) {
+func (s *session) take(ctx context.Context, output *pb.CommandOutput) (*pb.LocalReply, error) {
 	switch output := output.GetOutput().(type) {
 	case *pb.CommandOutput_Stdout:
 		s.host.ClearProgress()
@@ -61,7 +61,7 @@ func (s *session) take(_ context.Context, output *pb.CommandOutput) (*pb.LocalRe
 			s.host.ShowProgress(label(p.Message), int64(p.Progress), int64(p.Total))
 		}
 	case *pb.CommandOutput_Request:
-		reply, err := s.serve(output.Request)
+		reply, err := s.serve(ctx, output.Request)
 		if err != nil {
 			return failure(err), nil
 		}
@@ -76,7 +76,7 @@ func (s *session) take(_ context.Context, output *pb.CommandOutput) (*pb.LocalRe
 
 func label(text string) string { return fmt.Sprintf("%.80s", termtext.OneLine(text)) }
 
-func (s *session) serve(request *pb.LocalRequest) (*pb.LocalReply, error) {
+func (s *session) serve(ctx context.Context, request *pb.LocalRequest) (*pb.LocalReply, error) {
 	switch {
 	case request.GetKind() == pb.LocalRequest_KIND_READ_SECRET:
 		s.host.ClearProgress()
@@ -86,9 +86,26 @@ func (s *session) serve(request *pb.LocalRequest) (*pb.LocalReply, error) {
 		}
 		return &pb.LocalReply{Data: []byte(secret)}, err
 	case request.GetKind() == pb.LocalRequest_KIND_READ && request.GetPath() == "":
-		return readPart(s.cmd.InOrStdin())
+		return readInput(ctx, s.cmd.InOrStdin())
 	}
 	return s.paths.serve(request)
+}
+
+// readInput gives up when ctx ends. Nothing can interrupt the read itself, but the program is then about to exit.
+func readInput(ctx context.Context, stdin io.Reader) (*pb.LocalReply, error) {
+	var reply *pb.LocalReply
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		reply, err = readPart(stdin)
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return reply, err
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
 }
 
 func failure(err error) *pb.LocalReply {

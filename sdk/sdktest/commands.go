@@ -30,7 +30,8 @@ func (h *Host) RunContext(ctx context.Context, stdin io.Reader, args ...string) 
 	root := &cobra.Command{Use: "nexusd"}
 	cliutil.AddJSONFlag(root)
 	for _, p := range h.all() {
-		commands, _ := plugincmd.Commands(commandHost{h}, p.GetName(), p.GetCommands()) // Install has checked them
+		// Install has checked them.
+		commands, _ := plugincmd.Commands(commandHost{h}, p.GetName(), p.GetCommands(), nil)
 		root.AddCommand(commands...)
 	}
 	var stdout, stderr strings.Builder

@@ -60,8 +60,9 @@ func Main(p Program) {
 		backupCommand(), restoreCommand(), archiveServiceCommand(),
 	)
 	root.AddCommand(p.Commands...)
-	p.addPluginCommands(root, os.Args[1:])
-	addCompletions(root)
+	sources := completionSources(root)
+	cliutil.Complete(root, sources)
+	p.addPluginCommands(root, os.Args[1:], sources)
 	cliutil.Main(root, "NEXUS_", dataDirFlag)
 }
 
@@ -124,7 +125,7 @@ func Names[T any](route api.Route[api.None, T], member string, args ...string) f
 	}
 }
 
-func addCompletions(root *cobra.Command) {
+func completionSources(root *cobra.Command) map[string]cliutil.Names {
 	nodes := Names(api.ListNodes, "nodes")
 	tokens := Names(api.ListTokens, "tokens")
 	tools := Names(api.ListCatalog, "tools")
@@ -146,7 +147,7 @@ func addCompletions(root *cobra.Command) {
 			return list(newContext(ctx, root, args))
 		}
 	}
-	cliutil.Complete(root, sources)
+	return sources
 }
 
 func grantIDs(c *Context) (ids []string) {

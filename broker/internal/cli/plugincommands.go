@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
+	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/internal/home"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/internal/plugincmd"
@@ -33,14 +34,14 @@ func ownCommandNames(root *cobra.Command) []string {
 
 // addPluginCommands adds those of the installed plugins, and then of the bundled ones that these leave room for.
 // It needs no running broker.
-func (p Program) addPluginCommands(root *cobra.Command, args []string) {
+func (p Program) addPluginCommands(root *cobra.Command, args []string, sources map[string]cliutil.Names) {
 	if cmd, _, err := root.Find(args); err == nil && cmd != root {
 		return // the broker's own commands need not wait for the plugins' manifests
 	}
 	taken := ownCommandNames(root)
 	host := &commandHost{root: root}
 	add := func(plugin string, declared []*pb.Command) {
-		commands, _ := plugincmd.Commands(host, plugin, declared) // the broker has refused what is wrong
+		commands, _ := plugincmd.Commands(host, plugin, declared, sources) // the broker has refused what is wrong
 		for _, cmd := range commands {
 			names := append([]string{cmd.Name()}, cmd.Aliases...)
 			if !slices.ContainsFunc(names, func(name string) bool { return slices.Contains(taken, name) }) {

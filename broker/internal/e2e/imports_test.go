@@ -34,6 +34,8 @@ func layerOf(path string) int {
 	return slices.IndexFunc(layers, func(layer string) bool { return within(path, "broker/internal/"+layer) })
 }
 
+var mayNamePlugins = []string{"broker/cmd/nexusd/main.go", "broker/cmd/nexusd/internal/nexusdock"}
+
 // forbids says which rule file would break by importing target, if any.
 func forbids(file, target string) string {
 	ours, isOurs := strings.CutPrefix(target, module)
@@ -55,8 +57,8 @@ func forbids(file, target string) string {
 		return "a plugin imports only sdk"
 	case isOurs && within(file, "agentlink") && !within(ours, "agentlink", "internal"):
 		return "agentlink knows neither the broker nor its plugins"
-	case isOurs && within(ours, "plugins") && !within(file, "plugins", "broker/cmd/nexusd"):
-		return "only the nexusd command names plugins"
+	case isOurs && within(ours, "plugins") && !within(file, "plugins") && !within(file, mayNamePlugins...):
+		return "only the list of bundled plugins and the import from NexusDock name plugins"
 	case within(target, "github.com/dgraph-io/badger") &&
 		!within(file, "broker/internal/platform/store/badger", "broker/internal/platform/store/storetest"):
 		return "only store/badger, and the tests' view into it, import badger"
@@ -82,6 +84,7 @@ func TestImportsRunOneWay(t *testing.T) {
 		"broker/internal/core/fleet/a.go":   "broker/internal/routing/call",
 		"broker/internal/platform/web/a.go": "internal/mcp",
 		"broker/internal/stray/a.go":        "internal/fault",
+		"broker/cmd/nexusd/commands.go":     "plugins/recall",
 		"broker/routes.go":                  "broker/internal/testbed",
 	} {
 		check.Equal(t, file+" may not import "+target, forbids(file, module+target) != "", true)
