@@ -154,7 +154,8 @@ func TestASecretComesOnlyFromStandardInput(t *testing.T) {
 		term.Printf("%s=%s %t", in.Name, value, errors.Is(err, sdk.ErrNoValue))
 		return nil
 	})
-	wantOutput(t, host.RunContext(t.Context(), strings.NewReader("v\n"), "do", "K"), sdktest.Output{Stdout: "K=v false"})
+	wantOutput(t, host.RunContext(t.Context(), strings.NewReader("v\n"), "do", "K"),
+		sdktest.Output{Stdout: "K=v false"})
 	wantOutput(t, host.Run("do", "K"), sdktest.Output{Stdout: "K= true"})
 	for _, got := range []sdktest.Output{host.Run("do", "K=hunter2"), host.Run("do", "K", "hunter2")} {
 		sdktest.Contains(t, got.Stderr, "never from the command line")

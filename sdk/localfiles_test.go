@@ -17,6 +17,7 @@ import (
 	"testing"
 	"testing/fstest"
 	"time"
+	"unicode/utf8"
 
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/sdktest"
@@ -151,7 +152,7 @@ func TestNoNameLeadsOutOfAFolderOrToAHiddenFile(t *testing.T) {
 	for name, content := range contentsOf(t, top) {
 		old, existed := before[name]
 		allowed := strings.HasPrefix(name, "in/") && !strings.Contains(name, "/.") &&
-			!strings.ContainsAny(name, "\x1b\\\xff")
+			!strings.ContainsAny(name, "\x1b\\") && utf8.ValidString(name)
 		if (!existed || old != content) && !allowed {
 			t.Errorf("%q was written", name)
 		}

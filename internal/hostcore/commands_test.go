@@ -54,7 +54,8 @@ func TestWrongCommandsAreRefused(t *testing.T) {
 		if err := json.Unmarshal([]byte("["+c[0]+"]"), &manifest.Commands); err != nil {
 			t.Fatal(err)
 		}
-		if _, err := Declare(manifest); (err == nil) != (c[1] == "") || err != nil && !strings.Contains(err.Error(), c[1]) {
+		_, err := Declare(manifest)
+		if (err == nil) != (c[1] == "") || err != nil && !strings.Contains(err.Error(), c[1]) {
 			t.Errorf("%s: got %v, want %q", c[0], err, c[1])
 		}
 	}
@@ -65,7 +66,8 @@ func TestAPluginDescribesOnlyItsOwnRoutes(t *testing.T) {
 		`{"paths":{"/v1/p/a":{"get":{}}}}`: true, `{"paths":{"/v1/tokens":{"get":{}}}}`: false, `{"paths":[]}`: false,
 	} {
 		routes := []*pb.Route{{Pattern: "GET /v1/p/a", Callers: []string{"owner"}}}
-		if _, err := Declare(&pb.Manifest{Name: "p", Routes: routes, OpenapiJson: []byte(description)}); (err == nil) != valid {
+		_, err := Declare(&pb.Manifest{Name: "p", Routes: routes, OpenapiJson: []byte(description)})
+		if (err == nil) != valid {
 			t.Errorf("%s: %v", description, err)
 		}
 	}

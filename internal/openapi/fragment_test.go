@@ -28,7 +28,8 @@ func TestPluginsWhoseTypesShareANameKeepTheirOwn(t *testing.T) {
 	}{
 		{document.Paths["/v1/a"], `schemas/OpenapiItem"`}, {document.Paths["/v1/a"], `"add"`},
 		{document.Paths["/v1/b"], `schemas/b.OpenapiItem"`}, {document.Paths["/v1/b"], `"b.add"`},
-		{document.Components.Schemas["OpenapiItem"], "Children"}, {document.Components.Schemas["b.OpenapiItem"], "Text"},
+		{document.Components.Schemas["OpenapiItem"], "Children"},
+		{document.Components.Schemas["b.OpenapiItem"], "Text"},
 	} {
 		if got := string(encode(c.described)); !strings.Contains(got, c.want) {
 			t.Errorf("%s lacks %s", got, c.want)

@@ -23,7 +23,7 @@ const entriesPerReply = 1000
 
 const (
 	errBadName    = refusal(`a name in a folder is relative, and has no part that is empty, "." or ".."`)
-	errUnsafeName = refusal("a plugin may write no name that starts with a dot, or has a backslash or control character")
+	errUnsafeName = refusal("a plugin may write no hidden name, and none with a backslash or control character")
 	errSpecial    = refusal("it is not a regular file")
 	errLink       = refusal("a plugin may not write through a link")
 )

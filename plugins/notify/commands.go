@@ -77,7 +77,7 @@ func (s *service) addCommand(ctx context.Context, t *sdk.Terminal, in addArgs) (
 			}
 		}
 	}
-	added, err := s.add(ctx, NewReceiver{Name: in.Name, Webhook: in.Webhook, Ntfy: in.Ntfy, Events: in.Events})
+	added, err := s.add(ctx, NewReceiver(in))
 	if err != nil {
 		return err
 	}

@@ -37,7 +37,7 @@ func eachString(visit func(file, text string), dirs ...string) {
 }
 
 // TestImportsRunOneWay keeps the plugins' packages out of the command line. This keeps out their names and routes,
-// by which a command could do without the package. Help may still give a permission, such as recall.read, as an example.
+// by which a command could do without the package. Help may still use a permission as an example.
 func TestTheCommandLineNamesNoPlugin(t *testing.T) {
 	var names []string
 	for _, entry := range must.Get(os.ReadDir(filepath.Join(testbed.ModuleRoot(), "plugins"))) {

@@ -60,7 +60,7 @@ func (h *Host) addBundled(records map[string]record) error {
 		installed := displacedBy(b, records)
 		if installed != "" {
 			h.opts.Log.Warn().Str("plugin", b.Manifest.GetName()).Str("installed", installed).
-				Msg("a bundled plugin is left out, because an installed one has its name, a route, a tool or a command; " +
+				Msg("a bundled plugin is left out, because an installed one has its name, a route, tool or command; " +
 					`to get it, run "nexusd plugin remove --purge" on the installed one, and restart the broker`)
 		}
 		return installed != ""
