@@ -20,9 +20,9 @@ import (
 	"github.com/nexusd/nexusd/sdk/sdktest"
 )
 
-func (m memory) do(ctx context.Context, method, path string, body, answer any) error {
+func (m memory) do(ctx context.Context, path string, body, answer any) error {
 	encoded, _ := json.Marshal(body)
-	request, _ := http.NewRequestWithContext(ctx, method, m.URL+path, bytes.NewReader(encoded))
+	request, _ := http.NewRequestWithContext(ctx, http.MethodPost, m.URL+path, bytes.NewReader(encoded))
 	request.Header.Set("Authorization", "Bearer "+sdktest.OwnerToken)
 	response, err := http.DefaultClient.Do(request)
 	if err != nil {
@@ -159,7 +159,7 @@ func TestAPurgeErasesHistoryAndKeepsTheLatest(t *testing.T) {
 		"recall/b.md", "two")
 	m.write("delete", "recall/a/gone.md")
 	var purged Purged
-	equal(t, "purge", m.do(t.Context(), http.MethodPost, PurgePath, PurgeRequest{"recall/a"}, &purged), nil)
+	equal(t, "purge", m.do(t.Context(), PurgePath, PurgeRequest{"recall/a"}, &purged), nil)
 	equal(t, "erased", purged.Revisions, 3)
 	m.refused("recall_read", args{"path": "recall/a/kept.md", "revision": 1}, sdk.NotFound)
 	m.refused("recall_read", args{"path": "recall/a/gone.md", "revision": 1}, sdk.NotFound)
@@ -182,5 +182,5 @@ func (m memory) exported() map[string]string {
 
 func (m memory) purge(path string) {
 	m.t.Helper()
-	equal(m.t, "purge", m.do(m.t.Context(), http.MethodPost, PurgePath, PurgeRequest{path}, &Purged{}), nil)
+	equal(m.t, "purge", m.do(m.t.Context(), PurgePath, PurgeRequest{path}, &Purged{}), nil)
 }

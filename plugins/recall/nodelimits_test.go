@@ -21,7 +21,7 @@ func TestANodeThatReadsMuchLeavesAnothersEditProtected(t *testing.T) {
 	for i := range documents {
 		batch.add(File{Path: fmt.Sprintf("recall/%d.md", i), Content: []byte("x")})
 	}
-	equal(t, "import", m.do(t.Context(), http.MethodPost, ImportPath, batch, &ImportAnswer{}), nil)
+	equal(t, "import", m.do(t.Context(), ImportPath, batch, &ImportAnswer{}), nil)
 	m.put(path, "one")
 	for _, file := range batch.Files {
 		request, _ := http.NewRequestWithContext(t.Context(), http.MethodHead, m.URL+"/v1/recall/"+file.Path, nil)

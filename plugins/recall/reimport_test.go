@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
-	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -63,7 +62,7 @@ func TestImportingAgainKeepsWhatWasEditedMovedOrDeleted(t *testing.T) {
 	m.write("restore", "recall/docs/restored.md", "revision", 1)
 	m.write("delete", "recall/docs/deleted.md")
 	m.write("delete", "recall/docs/purged.md")
-	equal(t, "purge", m.do(t.Context(), http.MethodPost, PurgePath, PurgeRequest{"recall/docs/purged.md"}, &Purged{}),
+	equal(t, "purge", m.do(t.Context(), PurgePath, PurgeRequest{"recall/docs/purged.md"}, &Purged{}),
 		nil)
 	m.Visit(below("move", "recall/docs/moved.md"), "folder", "recall/docs", "name", "there.md")
 	for _, name := range []string{"both.md", "saved.md", "restored.md"} {
@@ -239,7 +238,7 @@ func TestAnImportWithoutSourcesUpdatesADocumentThatHasNoReceipt(t *testing.T) {
 	m := newMemory(t)
 	for _, text := range []string{"one", "two"} {
 		batch := Batch{Files: []File{{Path: "recall/docs/a.md", Content: []byte(text)}}}
-		equal(t, "import", m.do(t.Context(), http.MethodPost, ImportPath, batch, &ImportAnswer{}), nil)
+		equal(t, "import", m.do(t.Context(), ImportPath, batch, &ImportAnswer{}), nil)
 		m.holds("a.md", text)
 		m.forgetReceipts("a.md")
 	}
