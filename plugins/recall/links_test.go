@@ -246,13 +246,28 @@ func TestMovingOntoADeletedNameAndBack(t *testing.T) {
 		"recall/from.md", "[[draft]]")
 	m.write("delete", "recall/old.md")
 	contains(t, m.move("recall/draft.md", "recall/old"), "final")
-	contains(t, m.visit(below("history", "recall/old.md")), "earlier history", "had this name before")
-	contains(t, m.visit(below("history", "recall/old.md", "revision", 1)), "obsolete")
+	equal(t, "its own history", m.actions("recall/old.md"), "[move replace replace]")
+	contains(t, m.visit(below("history", "recall/old.md", "revision", 1)), "sketch")
+	contains(t, m.visit(below("edit", "recall/old.md"), "seen", 2, "text", "late"), "409")
+	contains(t, m.visit(below("deleted", "")), "Undelete recall/old (deleted).md")
+	m.write("undelete", "recall/old (deleted).md")
+	equal(t, "the deleted one's", m.actions("recall/old (deleted).md"), "[undelete delete replace]")
+
 	contains(t, m.move("recall/old.md", "recall/draft"), "final")
 	contains(t, m.raw("recall/from.md"), "[[draft]]")
-	equal(t, "restored at", m.write("restore", "recall/draft.md", "revision", 1).text("path"), "recall/draft.md")
-	equal(t, "the deleted one", m.write("restore", "recall/old.md", "revision", 1).text("path"), "recall/old.md")
-	equal(t, "both", m.found("sketch")+" "+m.found("obsolete"), "draft old")
+	equal(t, "history", m.actions("recall/draft.md"), "[move move replace replace]")
+	for _, path := range []string{"recall/draft.md", "recall/old.md"} {
+		equal(t, "restored at", m.write("restore", path, "revision", 1).text("path"), "recall/draft.md")
+	}
+	m.write("restore", "recall/old (deleted).md", "revision", 1)
+	equal(t, "both", m.found("sketch")+", "+m.found("obsolete"), "draft, old (deleted)")
+
+	m.write("delete", "recall/draft.md")
+	m.put("recall/new.md", "young")
+	m.move("recall/new.md", "recall/draft")
+	contains(t, m.visit(below("history", "recall/draft.md")), "The text is the same", "Revision 1<")
+	m.purge("recall")
+	equal(t, "after a purge", m.found("young")+fmt.Sprint(m.actions("recall/draft.md")), "draft[move]")
 }
 
 func TestAnEditFollowsItsDocumentsMove(t *testing.T) {

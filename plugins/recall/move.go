@@ -3,6 +3,8 @@ package recall
 import (
 	"bytes"
 	"context"
+	"fmt"
+	"path"
 	"slices"
 	"strings"
 
@@ -38,6 +40,9 @@ func (r *recall) move(ctx context.Context, from, to string) (relinked int, err e
 	}
 	plan := links.Relinking(moves, append(staying, arriving...))
 	err = library.ChangeVaults(ctx, func(vaults []string) []string { return append(vaults, arriving...) })
+	if err == nil {
+		err = r.writer.SetAside(ctx, displaced(links.Files(), moves))
+	}
 	if err != nil {
 		return 0, err
 	}
@@ -70,20 +75,43 @@ func planMoves(files []*catalog.Entry, from, to string) (moves map[string]string
 		return nil, sdk.Invalidf("A folder cannot move into itself.")
 	}
 	moves = map[string]string{}
-	for _, path := range catalog.Paths(catalog.Below(files, from), false) {
-		next, err := library.FilePath(to + strings.TrimPrefix(path, from))
+	for _, file := range catalog.Paths(catalog.Below(files, from), false) {
+		next, err := library.FilePath(to + strings.TrimPrefix(file, from))
 		if err != nil {
 			return nil, err
 		}
 		if len(catalog.Paths(catalog.Below(files, next), false)) > 0 {
 			return nil, library.ExistsError(next, "Choose another name.")
 		}
-		moves[path] = next
+		moves[file] = next
 	}
 	if len(moves) == 0 {
 		return nil, errNothingAt(from)
 	}
 	return moves, nil
+}
+
+// displaced finds another name for each deleted file whose path a move takes, and returns the old by the new.
+func displaced(files []*catalog.Entry, moves map[string]string) map[string]string {
+	taken, aside := map[string]bool{}, map[string]string{}
+	for _, to := range moves {
+		taken[to] = true
+	}
+	for to := range taken {
+		if e := catalog.At(files, to); e == nil || !e.Undeletable() {
+			continue
+		}
+		stem := strings.TrimSuffix(to, path.Ext(to))
+		name := stem + " (deleted)" + path.Ext(to)
+		for number := 2; taken[name] || catalog.At(files, name) != nil; number++ {
+			name = fmt.Sprintf("%s (deleted %d)%s", stem, number, path.Ext(to))
+		}
+		if _, err := library.FilePath(name); err != nil { // too long
+			name = path.Join(path.Dir(to), uniqueName()+path.Ext(to))
+		}
+		aside[name] = to
+	}
+	return aside
 }
 
 // relink rewrites links. One that it does not get to still leads to its file, by the old path.

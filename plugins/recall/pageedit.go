@@ -183,24 +183,20 @@ func (e *editor) followMove(ctx context.Context) error {
 	if err != nil || d.Number == e.Seen {
 		return err
 	}
-	now, err := d.Successor(ctx, e.Seen)
-	if err != nil || now.Path == e.Path && now.MovedFrom == "" {
-		return err
-	}
-	e.Path = now.Path
 	seen, err := d.At(ctx, e.Seen)
-	if sdk.Code(err) == sdk.NotFound { // purged
+	if sdk.Code(err) == sdk.NotFound || err == nil && seen.Path != e.Path { // purged, or another has moved here
 		e.Seen = 0
 		return nil
 	}
-	there, errThere := now.At(ctx, e.Seen)
-	switch {
-	case now.Exists() && now.Text() == seen.Text():
-		e.Seen = now.Number
-	case errThere != nil || there.Path != seen.Path: // the number means another revision there
-		e.Seen = 0
+	now, errNow := d.Successor(ctx, e.Seen)
+	if err := cmp.Or(err, errNow); err != nil || now.Path == e.Path {
+		return err
 	}
-	return err
+	e.Path = now.Path
+	if now.Exists() && now.Text() == seen.Text() {
+		e.Seen = now.Number
+	}
+	return nil
 }
 
 // save takes text as the whole document, since the editor shows the front matter too.

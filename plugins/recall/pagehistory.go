@@ -53,13 +53,20 @@ func (r *recall) showHistory(w http.ResponseWriter, req *http.Request, problem e
 	if view.Now, err = latest.Successor(ctx, view.Chosen.Number); err != nil {
 		return err
 	}
-	// The list shows the page that has the chosen revision.
-	first := view.Chosen.Number + (latest.Number-view.Chosen.Number)%revisionsPerPage
-	if view.Revisions, view.Older, err = latest.History(ctx, first, revisionsPerPage); err != nil {
+	// The list shows the page that has the chosen revision. A move may have skipped numbers, so they are counted.
+	all, _, err := latest.History(ctx, latest.Number, latest.Number-view.Chosen.Number+revisionsPerPage+1)
+	if err != nil {
 		return err
 	}
-	if first < latest.Number {
-		view.Newer = first + 1
+	at := max(slices.IndexFunc(all, func(r library.Revision) bool { return r.Number == view.Chosen.Number }), 0)
+	start := at - at%revisionsPerPage
+	end := min(start+revisionsPerPage, len(all))
+	view.Revisions = all[start:end]
+	if start > 0 {
+		view.Newer = all[start-1].Number
+	}
+	if end < len(all) {
+		view.Older = all[end].Number
 	}
 	switch {
 	case view.View == "text":
@@ -68,7 +75,7 @@ func (r *recall) showHistory(w http.ResponseWriter, req *http.Request, problem e
 		view.Difference = compare(textOf(view.Now), view.Chosen.Text())
 	default:
 		view.View = ""
-		before, err := latest.At(ctx, view.Chosen.Number-1)
+		before, err := latest.At(ctx, cmp.Or(view.Chosen.Continues, view.Chosen.Number-1))
 		if sdk.Code(err) == sdk.NotFound { // it is the first, or the one before was purged
 			before, err = library.Document{}, nil
 		}

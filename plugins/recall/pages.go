@@ -180,14 +180,15 @@ func (r *recall) showPath(w http.ResponseWriter, req *http.Request) error {
 	if err != nil {
 		return err
 	}
-	view.Latest = d
+	view.Latest, view.Now = d, d.MovedTo
 	switch {
 	case d.Number == 0 || d.Purged:
 		return templates.ShowProblem(w, "document.html", view,
 			sdk.Errorf(sdk.NotFound, "There is no document %s.", d.Path))
 	case d.MovedTo != "":
-		d, err = d.Successor(ctx, d.Number)
-		view.Now = d.Path
+		if d, err = d.Successor(ctx, d.Number); d.Path != target {
+			view.Now = d.Path
+		}
 	case d.Exists():
 		view.Shown = &rendered{Title: path.Base(target), Status: "active"}
 		if library.IsDocument(target) {

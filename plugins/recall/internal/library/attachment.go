@@ -7,7 +7,6 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"io"
-	"slices"
 	"strconv"
 	"strings"
 	"unicode/utf8"
@@ -119,16 +118,11 @@ func EraseBlobs(ctx context.Context, attachments []string) error {
 		if err != nil {
 			return err
 		}
-		used[Blob(d.File).digest()] = true
-		file := slices.Clone(d.File)
-		for entry, err := range before(ctx, d.Path, d.Number) {
-			var e earlier
-			middle, err := decode(entry, err, &e)
+		for r, err := range d.stored(ctx) {
 			if err != nil {
 				return err
 			}
-			file = slices.Replace(file, e.Prefix, len(file)-e.Suffix, middle...)
-			used[Blob(file).digest()] = true
+			used[Blob(r.File).digest()] = true
 		}
 	}
 	var ops []sdk.Op

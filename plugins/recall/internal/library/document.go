@@ -44,8 +44,8 @@ type Revision struct {
 	// A move is a deletion that has MovedTo, and a revision at that path that has MovedFrom.
 	MovedTo   string `json:"moved_to,omitempty"`
 	MovedFrom string `json:"moved_from,omitempty"`
-	// Continues says that the revisions before this one are those under MovedFrom.
-	Continues bool `json:"continues,omitempty"`
+	// Continues, if set, is the revision under MovedFrom that came before this one.
+	Continues int `json:"continues,omitempty"`
 }
 
 // ImportAction is the Action of a revision that came from a file.
@@ -210,28 +210,74 @@ func before(ctx context.Context, path string, number int) iter.Seq2[sdk.Entry, e
 	return sdk.Scan(ctx, sdk.Range{Prefix: revisionsOf(path), After: revisionKey(path, number), Reverse: true})
 }
 
+// stored yields the revisions under the document's own path, the newest first. Each File is valid until the next.
+func (d Document) stored(ctx context.Context) iter.Seq2[Document, error] {
+	return func(yield func(Document, error) bool) {
+		if d.Number == 0 || d.Purged || !yield(d, nil) {
+			return
+		}
+		file, newer := slices.Clone(d.File), d.Revision
+		for entry, err := range before(ctx, d.Path, d.Number) {
+			var e earlier
+			middle, err := decode(entry, err, &e)
+			if err != nil {
+				yield(d, err)
+				return
+			}
+			if e.Number != newer.Number-1 && newer.Continues == 0 { // the rest was purged
+				return
+			}
+			file, newer = slices.Replace(file, e.Prefix, len(file)-e.Suffix, middle...), e.Revision
+			if !yield(Document{Path: d.Path, Revision: e.Revision, Modified: e.Time, File: file}, nil) {
+				return
+			}
+		}
+	}
+}
+
+// lineage is stored, but follows the document back through its moves. The numbers fall all the way.
+func (d Document) lineage(ctx context.Context) iter.Seq2[Document, error] {
+	return func(yield func(Document, error) bool) {
+		for holder, last := d, d.Number; ; {
+			var arrival Revision
+			for r, err := range holder.stored(ctx) {
+				if err == nil && r.Number > last {
+					continue
+				}
+				if !yield(r, err) || err != nil {
+					return
+				}
+				if arrival = r.Revision; arrival.Continues > 0 {
+					break
+				}
+			}
+			if last = arrival.Continues; last == 0 {
+				return
+			}
+			var err error
+			if holder, err = Get(ctx, arrival.MovedFrom); err != nil {
+				yield(d, err)
+				return
+			}
+		}
+	}
+}
+
 // History returns up to limit revisions from one number down, and the number of the next, or zero.
 func (d Document) History(ctx context.Context, from, limit int) (revisions []Revision, next int, err error) {
 	if d.Number == 0 || d.Purged {
 		return nil, 0, d.Missing()
 	}
 	revisions = []Revision{}
-	if from >= d.Number {
-		revisions = append(revisions, d.Revision)
-	}
-	for entry, err := range before(ctx, d.Path, min(from, d.Number-1)+1) {
-		var e earlier
-		if _, err := decode(entry, err, &e); err != nil || len(revisions) == limit {
-			return revisions, e.Number, err
+	for r, err := range d.lineage(ctx) {
+		if err != nil || len(revisions) == limit {
+			return revisions, r.Number, err
 		}
-		revisions = append(revisions, e.Revision)
+		if r.Number <= from {
+			revisions = append(revisions, r.Revision)
+		}
 	}
-	source, last, err := d.source(ctx)
-	if err != nil || last == 0 {
-		return revisions, 0, err
-	}
-	older, next, err := source.History(ctx, min(from, last), limit-len(revisions))
-	return append(revisions, older...), next, err
+	return revisions, 0, nil
 }
 
 // At returns the document as one revision left it, under the path that it then had.
@@ -239,33 +285,12 @@ func (d Document) At(ctx context.Context, number int) (Document, error) {
 	if d.Number == 0 || d.Purged {
 		return d, d.Missing()
 	}
-	if number == d.Number {
-		return d, nil
-	}
-	if 0 < number && number < d.Number {
-		file := slices.Clone(d.File)
-		next := d.Number
-		for entry, err := range before(ctx, d.Path, d.Number) {
-			var e earlier
-			middle, err := decode(entry, err, &e)
-			if err != nil {
-				return d, err
-			}
-			next--
-			if e.Number != next { // the rest was purged
-				break
-			}
-			file = slices.Replace(file, e.Prefix, len(file)-e.Suffix, middle...)
-			if e.Number == number {
-				return Document{Path: d.Path, Revision: e.Revision, Modified: e.Time, File: file}, nil
-			}
+	for r, err := range d.lineage(ctx) {
+		if err != nil || r.Number == number {
+			return r, err
 		}
-		source, last, err := d.source(ctx)
-		if err != nil {
-			return d, err
-		}
-		if number <= last {
-			return source.At(ctx, number)
+		if r.Number < number || number < 1 {
+			break
 		}
 	}
 	return d, sdk.Errorf(sdk.NotFound,

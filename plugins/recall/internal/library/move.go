@@ -10,7 +10,7 @@ import (
 )
 
 // Move deletes each document and writes it under the path that next has for it, both or neither. Its earlier
-// revisions stay where they were; a path that never had a document continues their numbers. All the paths must differ.
+// revisions stay where they were, and the new one continues them. All the paths must differ.
 // It returns how many have moved.
 func (w *Writer) Move(ctx context.Context, next map[string]string) (moved int, err error) {
 	var paths []string
@@ -27,17 +27,31 @@ func (w *Writer) Move(ctx context.Context, next map[string]string) (moved int, e
 		if current.Exists() {
 			return nil, ExistsError(current.Path, "Choose another name.")
 		}
-		arriving := &Draft{Action: "move", File: leaving.File, Modified: leaving.Modified, movedFrom: leaving.Path}
-		if current.Number == 0 {
-			arriving.number = leaving.Number + 1
-		}
-		return arriving, nil
+		return &Draft{
+			Action: "move", File: leaving.File, Modified: leaving.Modified, movedFrom: leaving.Path,
+			continues: leaving.Number,
+		}, nil
 	}, func(d Document, _ bool) {
 		if d.Exists() {
 			moved++
 		}
 	})
 	return moved, err
+}
+
+// SetAside copies deleted documents, whose names are about to be taken, so that they can
+// still be undeleted. from has the path of each by that of its copy.
+func (w *Writer) SetAside(ctx context.Context, from map[string]string) error {
+	return w.EditAll(ctx, slices.Sorted(maps.Keys(from)), func(current Document) (*Draft, error) {
+		d, err := Get(ctx, from[current.Path])
+		if err != nil || !d.Deleted || d.Purged || current.Exists() {
+			return nil, err
+		}
+		return &Draft{
+			Action: d.Action, File: d.File, Modified: d.Modified, Deletion: d.Deletion, movedFrom: d.Path,
+			continues: d.Number - 1,
+		}, nil
+	}, func(Document, bool) {})
 }
 
 // find returns the first wanted revision under the document's own path, from one number up.
@@ -52,22 +66,19 @@ func (d Document) find(ctx context.Context, from int, wanted func(Revision) bool
 	return d.Revision, wanted(d.Revision), nil
 }
 
-// source returns the document whose history this one continues, and the last revision there, or else zero.
-func (d Document) source(ctx context.Context) (source Document, last int, err error) {
-	first, _, err := d.find(ctx, 1, func(Revision) bool { return true })
-	if err != nil || !first.Continues {
-		return source, 0, err
-	}
-	source, err = Get(ctx, first.MovedFrom)
-	if err != nil || source.Purged {
-		return source, 0, err
-	}
-	return source, first.Number - 1, nil
-}
-
 // Successor follows the document of one revision through its later moves, and returns it as it is now. That need not
 // be what has its old path now.
 func (d Document) Successor(ctx context.Context, number int) (Document, error) {
+	for r, err := range d.stored(ctx) {
+		if err != nil {
+			return d, err
+		}
+		if r.Number <= number || r.Continues > 0 { // an earlier one was under another path, and arrived with this
+			number = max(number, r.Number)
+			break
+		}
+	}
+	start := d
 	// A clock that was set back could lead round in a circle.
 	const maxMoves = 1000
 	for range maxMoves {
@@ -77,8 +88,11 @@ func (d Document) Successor(ctx context.Context, number int) (Document, error) {
 			deleted = r.Deleted
 			return r.MovedTo != "" || replaced
 		})
-		if err != nil || !found || left.MovedTo == "" {
+		if err != nil || !found {
 			return d, err
+		}
+		if left.MovedTo == "" { // it was deleted, and another has its path
+			return start, nil
 		}
 		next, err := Get(ctx, left.MovedTo)
 		if err != nil {

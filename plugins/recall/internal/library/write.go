@@ -39,8 +39,8 @@ type Draft struct {
 
 	purge              bool
 	movedTo, movedFrom string
-	// number, if set, is that of a path's first revision, which continues the history under movedFrom.
-	number int
+	// continues is the revision under movedFrom that came before. The new one's number is above it.
+	continues int
 }
 
 // Check refuses a file that may not be stored.
@@ -196,12 +196,12 @@ func (b *batch) add(author sdk.Caller, old Document, draft *Draft) Document {
 		Purged: draft.purge, File: draft.File,
 	}
 	deleted := !draft.Deletion.IsZero()
-	if deleted && !next.Purged {
+	if deleted && !next.Purged && draft.movedFrom == "" {
 		next.File, next.Modified = old.File, old.Modified
 	}
 	next.Revision = Revision{
-		cmp.Or(draft.number, old.Number+1), draft.Action, author.Name, author.ID, now, len(next.File), deleted,
-		draft.movedTo, draft.movedFrom, draft.number > 0,
+		max(old.Number, draft.continues) + 1, draft.Action, author.Name, author.ID, now, len(next.File), deleted,
+		draft.movedTo, draft.movedFrom, draft.continues,
 	}
 	if !IsDocument(next.Path) {
 		next.Size = Blob(next.File).Size()
@@ -252,12 +252,15 @@ func (w *Writer) Purge(ctx context.Context, d Document) (revisions int, err erro
 // purgeBelow erases the revisions below a number, and that one too if it is a deletion and the latest.
 func (w *Writer) purgeBelow(ctx context.Context, d Document, number int) (revisions int, err error) {
 	// The oldest go first, so that what an interruption leaves can still be read.
-	source, last, err := d.source(ctx)
-	if err == nil && last > 0 {
-		revisions, err = w.purgeBelow(ctx, source, last+1)
-	}
-	if err != nil {
-		return 0, err
+	for r, err := range d.stored(ctx) {
+		if err == nil && r.Continues > 0 && r.Number <= number {
+			var erased int
+			erased, err = w.purgeSource(ctx, r.Revision)
+			revisions += erased
+		}
+		if err != nil {
+			return 0, err
+		}
 	}
 	// An earlier revision that marks a move still has the text.
 	end := revisionKey(d.Path, min(number+1, d.Number))
@@ -285,6 +288,15 @@ func (w *Writer) purgeBelow(ctx context.Context, d Document, number int) (revisi
 		return &Draft{Action: "purge", Deletion: d.Deletion, purge: true}, nil
 	})
 	return revisions + 1, err
+}
+
+// purgeSource erases what a document had under its old path, up to the revision with which it left.
+func (w *Writer) purgeSource(ctx context.Context, arrival Revision) (revisions int, err error) {
+	source, err := Get(ctx, arrival.MovedFrom)
+	if err != nil {
+		return 0, err
+	}
+	return w.purgeBelow(ctx, source, arrival.Continues+1)
 }
 
 // applyAll takes as many batches as the operations need.
