@@ -56,12 +56,20 @@ func tracedCall(tool, arguments, traceparent, tracestate string) string {
 		tool, arguments, traceparent, tracestate))
 }
 
+const metaPage = "ui://meta/page"
+
 // addMetaServer starts the node "n" with a server of the official SDK. Its tool "meta" answers with the request's
-// _meta, and "refuse" with a JSON-RPC error that quotes its arguments.
+// _meta, as does that tool's page, and "refuse" with a JSON-RPC error that quotes its arguments.
 func addMetaServer(b *testbed.Broker) {
 	server := sdk.NewServer(&sdk.Implementation{Name: "meta", Version: "1"}, nil)
 	schema := json.RawMessage(`{"type":"object"}`)
-	server.AddTool(&sdk.Tool{Name: "meta", InputSchema: schema},
+	server.AddResource(&sdk.Resource{Name: "page", URI: metaPage, MIMEType: "text/html;profile=mcp-app"},
+		func(_ context.Context, r *sdk.ReadResourceRequest) (*sdk.ReadResourceResult, error) {
+			page := &sdk.ResourceContents{URI: metaPage, Text: must.Encode(r.Params.Meta)}
+			return &sdk.ReadResourceResult{Contents: []*sdk.ResourceContents{page}}, nil
+		})
+	app := sdk.Meta{"ui": map[string]string{"resourceUri": metaPage}}
+	server.AddTool(&sdk.Tool{Name: "meta", InputSchema: schema, Meta: app},
 		func(_ context.Context, r *sdk.CallToolRequest) (*sdk.CallToolResult, error) {
 			return mock.TextResult(strings.ReplaceAll(must.Encode(r.Params.Meta), `"`, "")), nil
 		})
@@ -111,6 +119,15 @@ func TestACallIsOneTraceFromTheClientToTheServer(t *testing.T) {
 	own := regexp.MustCompile(`00-\w{32}-\w{16}-01`).FindString(b.Call("meta", "{}").Text(t))
 	check.Eventually(t, "a trace that the broker began", func() bool { return len(collector.Trace(own)) == 3 })
 	check.Equal(t, "spans of a call that was not sampled", len(collector.Trace(unsampled)), 0)
+}
+
+func TestTheReadingOfAnAppsPageIsTraced(t *testing.T) {
+	t.Parallel()
+	b, collector := newTracedBroker(t)
+	addMetaServer(b)
+	parent := newTraceparent()
+	answer := b.PostMCP(testbed.RPC("1", "resources/read", `{"uri":"`+metaPage+`"}`), "traceparent", parent).Body
+	check.Contains(t, answer, collector.Await(parent, "resources/read(link(server))").Find("link").Traceparent())
 }
 
 func TestWithoutTracesTheClientsContextPassesAsItIs(t *testing.T) {

@@ -73,7 +73,7 @@ func (p *Pipeline) readApp(c *state, server toolset.Endpoint, uri string) (mcp.O
 	defer release()
 	silent := p.Jobs.New(c.caller, job.Client{})
 	read := &state{Request: Request{Job: silent, Memory: c.Memory}, ctx: ctx, caller: c.caller, node: c.node}
-	read.row = silent.First()
+	read.row, read.span = silent.First(), c.span
 	params := mcp.Object{{Name: "uri", Value: mcp.Quote(uri)}}
 	result, err := p.callNode(read, wire.Call{Server: server.Server, Method: c.Method, Extra: params.JSON()})
 	c.record.ResultBytes += read.record.ResultBytes
