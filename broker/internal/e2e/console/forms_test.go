@@ -26,6 +26,7 @@ func TestEachRefusalIsASentenceThatNamesItsField(t *testing.T) {
 		password + "wrong" + long:                     "password: The current password is wrong",
 		password + "x new_password=a repeated=b":      "repeated: The two new passwords differ.",
 		token + "name=taken reach=all":                "name: ",
+		token + "name=new reach=all rates=fast":       "rates: ",
 		token + "name=new reach=some":                 "reach: Tick at least one",
 		token + "name=new reach=some more_nodes=gone": "reach: No node",
 		"/evolution/stage3" + settings +

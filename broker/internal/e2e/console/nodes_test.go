@@ -193,3 +193,10 @@ func TestAnAgentDockGetsItsServerBackIfItRefusesTheEdit(t *testing.T) {
 	ad.answers.Store("POST /mcp add s", `{"server":{"name":"s"}}`)
 	check.Equal(t, "an edit that it takes", edit(), nil)
 }
+
+func TestActivityNamesAnAgentWithoutItsKeysID(t *testing.T) {
+	t.Parallel()
+	d := testbed.NewDaemon(t)
+	d.InviteAgent("create ada")
+	check.Contains(t, d.SignInOwner().Get("/console/activity?action=live.credential.issue").Body, "<small>ada</small>")
+}

@@ -84,12 +84,17 @@ var (
 	credentialID = regexp.MustCompile(`\b(for|of) ((?:token|grant|signin|node)_[0-9a-f]{16})\b`)
 	// bareID is one that no page lists, or that follows its own name.
 	bareID = regexp.MustCompile(`\(?\b(?:token|grant|signin|call|job)_[0-9a-f]{16}\b\)?`)
+	// pluginCredential is the id of a credential that a plugin has issued, after its holder's name.
+	pluginCredential = regexp.MustCompile(` [\w-]+_[a-z2-7]{16}$`)
 	digest = regexp.MustCompile(`\b([0-9a-f]{12})[0-9a-f]{52}\b`)
 )
 
 func legibleSubject(record audit.Record, names map[string]string) string {
 	if record.Action == "tool.accept" { // its subject is the change's id
 		return ""
+	}
+	if strings.Contains(record.Action, ".credential.") {
+		return pluginCredential.ReplaceAllString(record.Subject, "")
 	}
 	subject := credentialID.ReplaceAllStringFunc(record.Subject, func(found string) string {
 		_, id, _ := strings.Cut(found, " ")

@@ -93,7 +93,8 @@ func (f scopeForm) spec() (authz.ScopeSpec, error) {
 }
 
 func atScopeField(err error) error {
-	return atNamed(err, "no node", "reach", "pattern", "tools", "permission", "permission", "name", "name")
+	return atNamed(err,
+		"no node", "reach", "pattern", "tools", "permission", "permission", " rate", "rates", "name", "name")
 }
 
 func (f scopeForm) expires() time.Time {
