@@ -54,6 +54,7 @@ func (b *Broker) Run(ctx context.Context) error {
 	draining, drained := context.WithCancel(context.Background())
 	var streams sync.WaitGroup
 	streams.Go(func() { b.mcpServer.EndStreams(draining) })
+	streams.Go(func() { b.plugins.AwaitRequests(b.config.Timing.Drain) })
 	listeners.drain(b.config.Timing.Drain)
 	drained()
 	streams.Wait()

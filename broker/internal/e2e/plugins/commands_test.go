@@ -99,7 +99,7 @@ func TestAClashOfCommandsRefusesTheInstall(t *testing.T) {
 
 func TestACommandThatIsCutShortLeavesNoFile(t *testing.T) {
 	t.Parallel()
-	d := testbed.NewDaemon(t)
+	d := testbed.NewDaemon(t, "NEXUS_DRAIN_TIMEOUT=100ms")
 	d.Sh(installWithCommand(d.Machine, "alpha", "hi"))
 	start := func() (*testbed.Process, *os.File) {
 		stdin, typing, err := os.Pipe()
@@ -122,6 +122,17 @@ func TestACommandThatIsCutShortLeavesNoFile(t *testing.T) {
 	must.Do(typing.Close())
 	saving.Output.Await(t, "nexusd: ")
 	d.Sh("test ! -e out")
+}
+
+func TestAStoppingBrokerLetsACommandEnd(t *testing.T) {
+	t.Parallel()
+	d := testbed.NewDaemon(t)
+	d.Sh("nexusd agent create bot && nexusd chat send bot Hello")
+	following := d.Start("nexusd chat read bot --follow")
+	following.Output.Await(t, "Hello")
+	check.Equal(t, "the broker's exit status", d.Process.Stop(syscall.SIGTERM), 0)
+	check.Equal(t, "the command's", following.ExitStatus(), 1)
+	check.Contains(t, following.Output.String(), "run the command again")
 }
 
 func TestACommandRunsOverHTTPSButNotFromAPage(t *testing.T) {

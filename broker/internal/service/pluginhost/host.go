@@ -180,6 +180,18 @@ func (h *Host) Start() {
 // a moment more, so that a long-poll does not use up a stopping broker's drain time.
 func (h *Host) EndLongRequests() { h.endLongRequests() }
 
+// AwaitRequests waits that moment out, or for timeout if that is less. An HTTP server's own drain
+// does not wait for commands, whose connections are WebSockets.
+func (h *Host) AwaitRequests(timeout time.Duration) {
+	ctx, cancel := context.WithTimeout(h.ctx, min(timeout, requestTimeout))
+	defer cancel()
+	for _, p := range h.sorted() {
+		if process := p.running(); process != nil {
+			process.awaitIdle(ctx, requestWork)
+		}
+	}
+}
+
 // Close stops every plugin, and waits for its process.
 func (h *Host) Close() {
 	h.stop()
