@@ -42,8 +42,8 @@ func TestEverythingWorksAfterARestoreOfARunningBrokersBackup(t *testing.T) {
 		"[b] -rw-------")
 	check.Equal(t, "its start", strings.HasPrefix(d.Sh("head -n2 out/b"), "age-encryption.org/v1\n-> scrypt "), true)
 	for _, name := range namesIn(d.DataDir) { // anything new must join the backup's folders, or this list
-		check.Equal(t, name+" is backed up, or need not be",
-			slices.Contains(strings.Fields("db sealing.key tls acme plugins  backups cache run lock"), name), true)
+		known := strings.Fields("db sealing.key tls acme plugins  backups cache run lock commands.json")
+		check.Equal(t, name+" is backed up, or need not be", slices.Contains(known, name), true)
 	}
 
 	// What happens after the backup is lost, but a client that has gone on refreshing keeps its grant.
