@@ -23,15 +23,15 @@ const (
 // ranked is a document with its rank in each ranking, from 1, or zero if it is absent.
 type ranked struct {
 	*catalog.Entry
-	WordRank, VectorRank    int
-	WordScore, MeaningScore float64
+	WordRank, VectorRank                 int
+	WordScore, MeaningScore, RerankScore float64
 	// Section is the heading over the part that is nearest in meaning, and SectionStart that part's first words.
 	Section, SectionStart string
 	near                  vectors.Hit
 }
 
 // Score orders the results.
-func (r *ranked) Score() float64 { return r.WordScore + r.MeaningScore }
+func (r *ranked) Score() float64 { return r.WordScore + r.MeaningScore + r.RerankScore }
 
 // nearest ranks the vector plugin's hits, without those that have gone since.
 func (r *recall) nearest(hits []vectors.Hit, within scope) (nearest []*ranked) {
@@ -70,8 +70,20 @@ func fuse(byWords catalog.Found, nearest []*ranked) (all []*ranked) {
 			all = append(all, item)
 		}
 	}
-	slices.SortStableFunc(all, func(a, b *ranked) int { return cmp.Compare(b.Score(), a.Score()) })
+	sortByScore(all)
 	return all
+}
+
+func sortByScore(all []*ranked) {
+	slices.SortStableFunc(all, func(a, b *ranked) int { return cmp.Compare(b.Score(), a.Score()) })
+}
+
+func pathsOf(ranking []*ranked) []string {
+	paths := make([]string, len(ranking))
+	for i, item := range ranking {
+		paths[i] = item.Path
+	}
+	return paths
 }
 
 func currentFirst(all []*ranked) []*ranked {

@@ -19,6 +19,8 @@ import (
 type standIn struct {
 	*sdk.Plugin
 	answer atomic.Pointer[vectors.Answer]
+	// asked has the last passages to be reranked. The reranker likes "best", and is down for "fail".
+	asked atomic.Pointer[[]string]
 }
 
 func newStandIn() *standIn {
@@ -29,6 +31,17 @@ func newStandIn() *standIn {
 			answer.Hits = nil
 		}
 		return answer, nil
+	})
+	sdk.AddMethod(s.Plugin, vectors.RerankMethod, func(_ context.Context, p vectors.Passages) (vectors.Rating, error) {
+		s.asked.Store(&p.Texts)
+		if strings.Contains(p.Query, "fail") {
+			return vectors.Rating{Reason: "Because."}, nil
+		}
+		var rating vectors.Rating
+		for _, text := range p.Texts {
+			rating.Scores = append(rating.Scores, float64(10*strings.Count(text, "best")-11))
+		}
+		return rating, nil
 	})
 	return s
 }
@@ -76,7 +89,8 @@ func TestAModeChoosesOneRankingAndANoteExplainsAFallback(t *testing.T) {
 
 	for _, state := range []vectors.State{vectors.NotConfigured, vectors.Building, vectors.Unavailable} {
 		vector.answer.Store(&vectors.Answer{Status: vectors.Status{State: state, Reason: "Because."}})
-		equal(t, "hybrid when "+string(state), search("hybrid"), fmt.Sprint("lexical[a]", state != vectors.NotConfigured))
+		equal(t, "hybrid when "+string(state), search("hybrid"),
+			fmt.Sprint("lexical[a]", state != vectors.NotConfigured))
 		equal(t, "lexical when "+string(state), search("lexical"), "lexical[a]false")
 		equal(t, "vector when "+string(state), search("vector"), "lexical[a]true")
 	}

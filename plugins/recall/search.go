@@ -131,6 +131,11 @@ func (r *recall) searchWithin(ctx context.Context, in searchInput, within scope)
 	if out.Mode != byVector {
 		ranking = fuse(found, ranking)
 	}
+	if out.Mode == hybrid && near.Reranks {
+		if out.Note, err = r.rerank(ctx, ranking, found.Matcher, in.Query); err != nil {
+			return out, err
+		}
+	}
 	out.Results, err = describeHits(ctx, currentFirst(ranking[:min(len(ranking), count)]), found.Matcher, in.Query)
 	out.Count = len(out.Results)
 	return out, err
@@ -171,12 +176,8 @@ type hit struct {
 }
 
 func describeHits(ctx context.Context, ranking []*ranked, matcher *index.Matcher, query string) ([]hit, error) {
-	paths := make([]string, len(ranking))
-	for i, item := range ranking {
-		paths[i] = item.Path
-	}
 	hits := make([]hit, 0, len(ranking))
-	for d, err := range library.GetMany(ctx, paths) {
+	for d, err := range library.GetMany(ctx, pathsOf(ranking)) {
 		if err != nil {
 			return nil, err
 		}

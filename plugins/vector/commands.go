@@ -52,6 +52,11 @@ func printOverview(t *sdk.Terminal, overview Overview) {
 				s.Refused, s.Source, strings.Join(s.RefusedIDs, ", ")))
 		}
 	}
+	if r := overview.Reranker; r != nil && r.Outage != "" {
+		notes = append(notes, "Searches are not reranked for now. "+r.Outage)
+	} else if r != nil {
+		notes = append(notes, "Recall's searches are reranked by "+cmp.Or(r.Model, r.Endpoint)+".")
+	}
 	if overview.Note != "" {
 		notes = append(notes, overview.Note)
 	}
@@ -82,13 +87,16 @@ type rebuildArgs struct {
 
 func (s *service) rebuildCommand(ctx context.Context, in rebuildArgs) (Overview, error) {
 	overview, err := s.engine.Load().rebuildForOwner(ctx, vectors.RebuildRequest{Source: in.Source, Prefix: in.Prefix})
-	if err != nil || in.NoWait || overview.Note != "" {
+	if err != nil || in.NoWait {
 		return overview, err
 	}
+	names := sources
 	if in.Source != "" {
-		return s.awaitReady(ctx, []string{in.Source})
+		names = []string{in.Source}
 	}
-	return s.awaitReady(ctx, sources)
+	finished, err := s.awaitReady(ctx, names)
+	finished.Note = overview.Note
+	return finished, err
 }
 
 // awaitReady returns when these sources are ready.

@@ -46,11 +46,21 @@ type Overview struct {
 	// Endpoint is the URL that is called, unless the plugin is off.
 	Endpoint string         `json:"endpoint,omitempty"`
 	Sources  []SourceStatus `json:"sources"`
+	// Reranker is absent unless a reranking endpoint is in use.
+	Reranker *RerankerStatus `json:"reranker,omitempty"`
 	// Note is set if a rebuild found nothing to rebuild.
 	Note string `json:"note,omitempty"`
 }
 
-// SourceStatus is the state of one.
+// RerankerStatus is the state of the reranking endpoint.
+type RerankerStatus struct {
+	Endpoint string `json:"endpoint"`
+	Model    string `json:"model"`
+	// Outage says why searches are not reranked for now.
+	Outage string `json:"outage,omitempty"`
+}
+
+// SourceStatus is the state of one source.
 type SourceStatus struct {
 	Source string `json:"source"`
 	build.Progress
@@ -72,6 +82,12 @@ func (e *engine) overview(ctx context.Context, _ struct{}) (Overview, error) {
 func (e *engine) overviewOf(ctx context.Context, names []string) (overview Overview) {
 	if e.disabled == "" {
 		overview.Endpoint = e.client.URL
+	}
+	if e.reranker != nil {
+		overview.Reranker = &RerankerStatus{Endpoint: e.reranker.URL, Model: e.reranker.Model}
+		if err := e.reranker.Outage(); err != nil {
+			overview.Reranker.Outage = sdk.Message(err)
+		}
 	}
 	overview.Sources = make([]SourceStatus, len(names))
 	var asking sync.WaitGroup
@@ -99,7 +115,25 @@ func (e *engine) test(ctx context.Context, _ struct{}) (TestResult, error) {
 		result.Message = "The endpoint works, but this call took longer than a search waits. " +
 			"If the model was only loading, the next will not."
 	}
+	if result.OK && e.reranker != nil {
+		e.testReranker(ctx, &result)
+	}
 	return result, nil
+}
+
+func (e *engine) testReranker(ctx context.Context, result *TestResult) {
+	started := time.Now()
+	err := e.reranker.Probe(ctx)
+	latency := time.Since(started)
+	switch {
+	case err != nil:
+		result.OK, result.Message = false, "Embeddings work, but reranking does not. "+sdk.Message(err)
+	case latency > vectors.QueryTimeout:
+		result.Message += fmt.Sprintf(" Reranking took %d ms, which is longer than a search waits.",
+			latency.Milliseconds())
+	default:
+		result.Message += fmt.Sprintf(" Reranking works too, and took %d ms.", latency.Milliseconds())
+	}
 }
 
 // testTyped is test for the settings in the console's form, which need not be saved.
@@ -114,7 +148,7 @@ func (s *service) testTyped(ctx context.Context, typed settings) (string, error)
 		if e.disabled != "" {
 			return "", sdk.Invalidf("Enter an endpoint and a model to test.")
 		}
-		defer e.client.Close()
+		defer e.close()
 	}
 	tested, err := e.test(ctx, struct{}{})
 	if err != nil || !tested.OK {
@@ -140,11 +174,11 @@ func (e *engine) rebuildForOwner(ctx context.Context, request vectors.RebuildReq
 	overview := e.overviewOf(ctx, names)
 	switch {
 	case matched:
-	case request.Prefix == "":
-		overview.Note = "There is nothing to rebuild, since nothing has been embedded."
-	default:
+	case request.Prefix != "":
 		overview.Note = fmt.Sprintf("There is nothing to rebuild, since no embedded path or ID starts with %q.",
 			request.Prefix)
+	case !slices.ContainsFunc(overview.Sources, func(s SourceStatus) bool { return s.Total > 0 }):
+		overview.Note = "There is nothing to rebuild, since nothing has been embedded."
 	}
 	return overview, nil
 }

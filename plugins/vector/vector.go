@@ -59,6 +59,7 @@ func New() *sdk.Plugin {
 	configured.WarnWith(warnAboutKey)
 	configured.TestWith(s.testTyped)
 	sdk.AddMethod(p, vectors.SearchMethod, current(s, (*engine).search))
+	sdk.AddMethod(p, vectors.RerankMethod, current(s, (*engine).rerank))
 	sdk.AddMethod(p, vectors.StatusMethod, current(s, (*engine).status))
 	sdk.AddMethod(p, vectors.RebuildMethod, current(s, (*engine).rebuild))
 	addRoutes(p, s)
@@ -109,6 +110,9 @@ type settings struct {
 	BatchSize      int    `json:"batch_size" jsonschema:"The most texts in one call, from 1 to 128."`
 	QueryPrefix    string `json:"query_prefix" jsonschema:"Put before each search, if the model's documentation asks for one. Spaces count."`
 	DocumentPrefix string `json:"document_prefix" jsonschema:"Put before each stored text, if the model's documentation asks for one. Spaces count."`
+	RerankEndpoint string `json:"rerank_endpoint" jsonschema:"Optional: the URL of a /rerank API, whose model reorders Recall's best results."`
+	RerankModel    string `json:"rerank_model" jsonschema:"The reranking model, such as bge-reranker-v2-m3."`
+	RerankAPIKey   string `json:"rerank_api_key" secret:"true" jsonschema:"Sent to the reranking endpoint as a bearer token."`
 }
 
 var defaults = settings{Enabled: true, TimeoutSeconds: 30, BatchSize: 32}
@@ -138,10 +142,33 @@ func (s settings) config() (config endpoint.Config, err error) {
 	return config, nil
 }
 
+// rerankConfig is config for the reranking endpoint.
+func (s settings) rerankConfig() (config endpoint.Config, err error) {
+	config = endpoint.Config{
+		Model: strings.TrimSpace(s.RerankModel), Key: strings.TrimSpace(s.RerankAPIKey),
+		Timeout: time.Duration(s.TimeoutSeconds) * time.Second,
+	}
+	switch {
+	case len(config.Model) > maxNameOrPrefix:
+		return config, sdk.Invalidf("rerank_model may have %d bytes.", maxNameOrPrefix)
+	case len(config.Key) > maxKey || strings.ContainsFunc(config.Key, unicode.IsControl):
+		return config, sdk.Invalidf("rerank_api_key must be one line of at most %d KiB.", maxKey>>10)
+	}
+	if address := strings.TrimSpace(s.RerankEndpoint); address != "" {
+		if config.URL, err = endpoint.ResolveReranker(address); err != nil {
+			return config, sdk.Invalidf("rerank_endpoint is wrong: %v.", err)
+		}
+	}
+	return config, nil
+}
+
 func warnAboutKey(_ context.Context, current, next settings) (string, error) {
 	_, err := next.config()
+	_, rerankErr := next.rerankConfig()
 	was := sdk.Endpoint{URL: current.Endpoint, Key: current.APIKey}
-	return was.KeyWarning(sdk.Endpoint{URL: next.Endpoint, Key: next.APIKey}), err
+	rerankWas := sdk.Endpoint{URL: current.RerankEndpoint, Key: current.RerankAPIKey}
+	return strings.TrimSpace(was.KeyWarning(sdk.Endpoint{URL: next.Endpoint, Key: next.APIKey}) + " " +
+		rerankWas.KeyWarning(sdk.Endpoint{URL: next.RerankEndpoint, Key: next.RerankAPIKey})), cmp.Or(err, rerankErr)
 }
 
 // engine is the plugin under one set of settings. New settings get a new engine,
@@ -152,11 +179,14 @@ type engine struct {
 	disabled string
 	client   *endpoint.Client
 	builders map[string]*build.Builder
+	// reranker is nil unless it is set up as well.
+	reranker *endpoint.Reranker
 }
 
 func newEngine(s settings) (*engine, error) {
 	config, err := s.config()
-	if err != nil {
+	rerankConfig, rerankErr := s.rerankConfig()
+	if err := cmp.Or(err, rerankErr); err != nil {
 		return nil, err
 	}
 	e := &engine{settings: s, builders: map[string]*build.Builder{}}
@@ -170,6 +200,9 @@ func newEngine(s settings) (*engine, error) {
 		e.disabled = fmt.Sprintf("Embeddings are turned off."+advice, "enabled=true")
 	default:
 		e.client = endpoint.New(config)
+		if rerankConfig.URL != "" {
+			e.reranker = endpoint.NewReranker(rerankConfig)
+		}
 		for _, source := range sources {
 			e.builders[source] = build.New(source, e.client, s.BatchSize)
 		}
@@ -185,13 +218,23 @@ func (e *engine) start(ctx context.Context) (stop func()) {
 	ctx, cancel := context.WithCancel(ctx)
 	var workers sync.WaitGroup
 	workers.Go(func() { e.client.Watch(ctx) })
+	if e.reranker != nil {
+		workers.Go(func() { e.reranker.Watch(ctx) })
+	}
 	for _, builder := range e.builders {
 		workers.Go(func() { builder.Run(ctx) })
 	}
 	return func() {
 		cancel()
 		workers.Wait()
-		e.client.Close()
+		e.close()
+	}
+}
+
+func (e *engine) close() {
+	e.client.Close()
+	if e.reranker != nil {
+		e.reranker.Close()
 	}
 }
 
@@ -214,7 +257,7 @@ func (e *engine) progress(ctx context.Context, source string) build.Progress {
 }
 
 func (e *engine) search(ctx context.Context, query vectors.Query) (vectors.Answer, error) {
-	answer := vectors.Answer{Status: e.disabledStatus(), Hits: []vectors.Hit{}}
+	answer := vectors.Answer{Status: e.disabledStatus(), Hits: []vectors.Hit{}, Reranks: e.reranker != nil}
 	if err := checkSource(query.Source); err != nil || e.disabled != "" {
 		return answer, err
 	}
@@ -234,6 +277,22 @@ func (e *engine) search(ctx context.Context, query vectors.Query) (vectors.Answe
 	}
 	answer.Status = progress(searchTimeout).Status
 	return answer, nil
+}
+
+func (e *engine) rerank(ctx context.Context, passages vectors.Passages) (vectors.Rating, error) {
+	if len(passages.Texts) < 1 || len(passages.Texts) > vectors.MaxPassages {
+		return vectors.Rating{}, sdk.Invalidf("From 1 to %d texts can be reranked.", vectors.MaxPassages)
+	}
+	if e.reranker == nil {
+		return vectors.Rating{Reason: "No reranking endpoint is set."}, nil
+	}
+	// A reranker reads the query with each text, so a long one would cost many times over.
+	scores, err := e.reranker.Scores(ctx, section.Head(strings.TrimSpace(passages.Query), section.MaxBody),
+		passages.Texts)
+	if err != nil {
+		return vectors.Rating{Reason: sdk.Message(err)}, nil
+	}
+	return vectors.Rating{Scores: scores}, nil
 }
 
 func unavailable(status vectors.Status, cause error) vectors.Status {

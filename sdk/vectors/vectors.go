@@ -17,6 +17,7 @@ const Plugin = "vector"
 const (
 	ChangesMethod = "changes" // of a source
 	SearchMethod  = "search"
+	RerankMethod  = "rerank"
 	StatusMethod  = "status"
 	RebuildMethod = "rebuild"
 )
@@ -119,6 +120,8 @@ type Hit struct {
 	// Offset is the byte at which the section starts, in the Text that had this Sequence.
 	Offset   int    `json:"offset"`
 	Sequence uint64 `json:"sequence"`
+	// Length is the distance to the next section, or zero for the last one.
+	Length int `json:"length,omitempty"`
 }
 
 // Answer is the output of SearchMethod. A state other than Ready is no error.
@@ -126,10 +129,28 @@ type Answer struct {
 	Status
 	// Hits are the nearest first.
 	Hits []Hit `json:"hits"`
+	// Reranks is set if there is a reranking model, so that RerankMethod is of use.
+	Reranks bool `json:"reranks,omitempty"`
+}
+
+// MaxPassages is the most texts that RerankMethod takes.
+const MaxPassages = 40
+
+// Passages is the input of RerankMethod.
+type Passages struct {
+	Query string   `json:"query"`
+	Texts []string `json:"texts"`
+}
+
+// Rating is the output of RerankMethod. A model that is slow or down is no error.
+type Rating struct {
+	// Scores has the log-odds that each text answers the query. Without them, Reason says why.
+	Scores []float64 `json:"scores,omitempty"`
+	Reason string    `json:"reason,omitempty"`
 }
 
 const (
-	// QueryTimeout is how long the vector plugin waits for a query's embedding.
+	// QueryTimeout is how long the vector plugin waits for a query's embedding, or for a Rating.
 	QueryTimeout = 1500 * time.Millisecond
 	// A vector plugin that is frozen or restarting delays one search in each pause, and by searchTimeout.
 	searchTimeout = QueryTimeout + 500*time.Millisecond
@@ -150,8 +171,24 @@ var errSilent = sdk.Errorf(sdk.Unavailable, "The vector plugin does not answer."
 
 // Search never fails: without hits, the answer's Status says why.
 func (c *Client) Search(ctx context.Context, query Query) (answer Answer) {
+	query.Source = c.Source
+	if err := c.invokeInTime(ctx, SearchMethod, query, &answer); err != nil {
+		return Answer{Status: unavailable(sdk.Message(err))}
+	}
+	return answer
+}
+
+// Rerank never fails either.
+func (c *Client) Rerank(ctx context.Context, passages Passages) (rating Rating) {
+	if err := c.invokeInTime(ctx, RerankMethod, passages, &rating); err != nil {
+		return Rating{Reason: sdk.Message(err)}
+	}
+	return rating
+}
+
+func (c *Client) invokeInTime(ctx context.Context, method string, input, output any) error {
 	if until := c.pausedUntil.Load(); until != nil && time.Now().Before(*until) {
-		return Answer{Status: unavailable(sdk.Message(errSilent))}
+		return errSilent
 	}
 	// A timer, not a deadline: gRPC would pass that on, and the host could end the call first.
 	ctx, cancel := context.WithCancelCause(ctx)
@@ -161,11 +198,7 @@ func (c *Client) Search(ctx context.Context, query Query) (answer Answer) {
 		cancel(errSilent)
 	})
 	defer timer.Stop()
-	query.Source = c.Source
-	if err := sdk.Invoke(ctx, Plugin, SearchMethod, query, &answer); err != nil {
-		return Answer{Status: unavailable(sdk.Message(err))}
-	}
-	return answer
+	return sdk.Invoke(ctx, Plugin, method, input, output)
 }
 
 // Status never fails either.

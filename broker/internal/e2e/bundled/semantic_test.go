@@ -2,6 +2,9 @@ package bundled
 
 import (
 	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
 	"strings"
 	"syscall"
 	"testing"
@@ -16,6 +19,36 @@ type searchAnswer struct {
 	Mode    string `json:"search_mode"`
 	Note    string
 	Results []struct{ Path, Snippet string }
+}
+
+func checkReranking(t *testing.T, d *testbed.Daemon, search func(string) searchAnswer) {
+	var received check.Transcript
+	reranker := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		var results []string
+		for i, text := range must.Decode[struct{ Documents []string }](string(must.Get(io.ReadAll(r.Body)))).Documents {
+			fmt.Fprintln(&received, text)
+			results = append(results,
+				fmt.Sprintf(`{"index":%d,"relevance_score":%d}`, i, 10*strings.Count(text, "kitten")-5))
+		}
+		fmt.Fprintf(w, `{"results":[%s]}`, strings.Join(results, ","))
+	}))
+	defer reranker.Close()
+	const query = "feed or oil the vehicle"
+	first := func(path, note string) {
+		check.Eventually(t, path+" first", func() bool {
+			found := search(query)
+			return found.Mode == "hybrid" && found.Results[0].Path == path && strings.Contains(found.Note, note)
+		})
+	}
+	first("recall/house.md", "")
+	d.Sh("nexusd plugin config vector rerank_api_key=stored rerank_endpoint=" + reranker.URL)
+	first("recall/pets.md", "")
+	check.Lacks(t, received.String(), "hush", "user-confirmed")
+	check.Contains(t, d.Sh("nexusd vector test"), "Reranking")
+	check.Contains(t, d.ShFails("nexusd plugin config vector rerank_endpoint=http://127.0.0.1:1"), "The stored API key")
+	reranker.Close()
+	first("recall/house.md", "not reranked")
+	check.Contains(t, d.Sh("nexusd vector status"), "not reranked for now")
 }
 
 func TestVectorsServeRecallAndWorkflowAndNeverPrivateNotes(t *testing.T) {
@@ -56,6 +89,7 @@ func TestVectorsServeRecallAndWorkflowAndNeverPrivateNotes(t *testing.T) {
 		check.Equal(t, when, fmt.Sprint(found.Mode, len(found.Results), strings.Contains(found.Note, "lexical only")),
 			"lexical1 true")
 	}
+	checkReranking(t, d, search)
 	embeddings.Down.Store(true)
 	lexicalOnly("with the endpoint down")
 	embeddings.Down.Store(false)

@@ -136,7 +136,7 @@ const (
 	Suspect
 )
 
-// Failure is a call that gave no vectors. Endpoints echo keys and texts, so its message quotes nothing from the reply.
+// Failure is a call that gave no result. Endpoints echo keys and texts, so its message quotes nothing from the reply.
 type Failure struct {
 	Kind       Kind
 	message    string
@@ -174,7 +174,11 @@ func connectionFailure(err error) *Failure {
 // tooLong is how llama.cpp and Ollama word a 500 that is the text's fault.
 var tooLong = regexp.MustCompile(`(?i)too (large|long)|context (length|size)`)
 
-func statusFailure(response *http.Response, explanation []byte) *Failure {
+func unusable(cause error) *Failure {
+	return failure(Suspect, "The endpoint's reply cannot be used: %v.", cause)
+}
+
+func statusFailure(response *http.Response, explanation []byte, api api) *Failure {
 	kind, advice := Down, "Its own log may say why."
 	switch status := response.StatusCode; {
 	case status == http.StatusBadRequest, status == http.StatusRequestEntityTooLarge,
@@ -187,13 +191,13 @@ func statusFailure(response *http.Response, explanation []byte) *Failure {
 	case status == http.StatusTooManyRequests:
 		kind, advice = RateLimited, "Its rate limit or quota is used up."
 	case status == http.StatusUnauthorized, status == http.StatusForbidden:
-		advice = "Check api_key."
+		advice = "Check " + api.prefix + "api_key."
 	case status == http.StatusNotFound, status == http.StatusMethodNotAllowed:
 		advice = "Check the endpoint's path and the model's name."
 	case status == http.StatusNotImplemented:
-		advice = "Check that the server and the model offer embeddings."
+		advice = "Check that the server and the model offer " + api.offers + "."
 	case status/100 == 3:
-		advice = "Redirects are not followed; set endpoint to the final URL."
+		advice = "Redirects are not followed; set " + api.prefix + "endpoint to the final URL."
 	}
 	f := failure(kind, "The endpoint answered with HTTP %d. %s", response.StatusCode, advice)
 	f.retryAfter = retryAfter(response.Header.Get("Retry-After"), time.Now())

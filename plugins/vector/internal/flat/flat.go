@@ -186,9 +186,12 @@ func (s *spread) closeness(cosine float64) float64 {
 }
 
 func (item Item) nearest(cosines []float32) (hit vectors.Hit, found bool) {
-	for _, section := range item.Sections {
+	for i, section := range item.Sections {
 		if cosine := float64(cosines[section.Row]); !found || cosine > hit.Cosine {
 			hit = vectors.Hit{ID: item.ID, Cosine: cosine, Offset: section.Offset, Sequence: item.Sequence}
+			if i+1 < len(item.Sections) {
+				hit.Length = item.Sections[i+1].Offset - section.Offset
+			}
 			found = true
 		}
 	}

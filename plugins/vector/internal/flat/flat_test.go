@@ -28,13 +28,14 @@ func naive(items map[string]Item, rows map[Row][]float32, vector []float32, quer
 	var cosines []float64
 	for id, item := range items {
 		best := vectors.Hit{ID: id, Cosine: math.Inf(-1), Sequence: item.Sequence}
-		for _, section := range item.Sections {
+		for n, section := range item.Sections {
 			sum := 0.0
 			for i := range vector {
 				sum += float64(vector[i] * rows[section.Row][i])
 			}
 			if sum > best.Cosine {
 				best.Cosine, best.Offset = sum, section.Offset
+				best.Length = min(len(item.Sections)-1-n, 1) // the offsets count up
 			}
 		}
 		if len(item.Sections) > 0 {
