@@ -3,6 +3,7 @@ package console
 import (
 	"errors"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/nexusd/nexusd/internal/fault"
@@ -24,9 +25,9 @@ func aboutInput(err error) *fault.Error {
 // atNamed puts err beside the field of the first word that its message has. It takes words and fields in turn.
 func atNamed(err error, wordsAndFields ...string) error {
 	refusal := aboutInput(err)
-	for i := 0; refusal != nil && i < len(wordsAndFields); i += 2 {
-		if strings.Contains(strings.ToLower(refusal.Message), wordsAndFields[i]) {
-			return page.At(wordsAndFields[i+1], err)
+	for pair := range slices.Chunk(wordsAndFields, 2) {
+		if refusal != nil && strings.Contains(strings.ToLower(refusal.Message), pair[0]) {
+			return page.At(pair[1], err)
 		}
 	}
 	return err

@@ -35,7 +35,8 @@ const contentPolicy = "default-src 'none'; script-src 'nonce-%s'; connect-src 's
 
 // commandHint is an error's last sentence, if that names a command whose work a page does too.
 var commandHint = regexp.MustCompile(
-	`\. [^."]*"nexusd (?:node|tool|token|grant|approval|job|mcp list|plugin (?:list|enable)|admin sign-ins)[^"]*"[^."]*\.$`)
+	`\. [^."]*"nexusd (?:node|tool|token|grant|approval|job|mcp list|plugin (?:list|enable)|admin sign-ins)` +
+		`[^"]*"[^."]*\.$`)
 
 // templates has each page, by its file's name, with the frame and the parts that pages share.
 var templates = sync.OnceValue(func() map[string]*template.Template {
