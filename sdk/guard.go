@@ -47,7 +47,8 @@ type Call struct {
 	// Arguments are the JSON object that the tool would get, without the node_id that chose the node. For another method
 	// they are its params. They are empty for a stored result that is fetched later.
 	Arguments json.RawMessage
-	// Result is the MCP result, for After. If ProtocolError is set, it is the server's JSON-RPC error instead.
+	// Result is the MCP result, for After. If ProtocolError is set, the tool has failed without one, and this is its
+	// error: an object with a code and a message.
 	Result        json.RawMessage
 	ProtocolError bool
 }

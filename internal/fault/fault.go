@@ -28,6 +28,9 @@ const (
 	Unauthorized         = "UNAUTHORIZED"
 	Forbidden            = "FORBIDDEN"
 	NotApproved          = "NOT_APPROVED"
+	Refused              = "REFUSED"
+	ResultWithheld       = "RESULT_WITHHELD"
+	GuardUnavailable     = "GUARD_UNAVAILABLE"
 	NotFound             = "NOT_FOUND"
 	Conflict             = "CONFLICT"
 	Expired              = "EXPIRED"
@@ -85,6 +88,8 @@ var statuses = map[Code]int{
 	PairingCodeInvalid:   http.StatusUnauthorized,
 	Forbidden:            http.StatusForbidden,
 	NotApproved:          http.StatusForbidden,
+	Refused:              http.StatusForbidden,
+	ResultWithheld:       http.StatusForbidden,
 	NodeDisabled:         http.StatusForbidden,
 	NotFound:             http.StatusNotFound,
 	UnknownTool:          http.StatusNotFound,
@@ -104,6 +109,7 @@ var statuses = map[Code]int{
 	DuplicateIdentity:    http.StatusBadGateway,
 	VersionMismatch:      http.StatusBadGateway,
 	PluginUnavailable:    http.StatusServiceUnavailable,
+	GuardUnavailable:     http.StatusServiceUnavailable,
 	Cancelled:            http.StatusServiceUnavailable,
 	Unavailable:          http.StatusServiceUnavailable,
 	NodeOffline:          http.StatusServiceUnavailable,

@@ -2,6 +2,7 @@ package hostcore
 
 import (
 	"cmp"
+	"crypto/sha256"
 	"encoding/json"
 	"maps"
 	"net/url"
@@ -44,6 +45,18 @@ func (s *State) storedSettings() (storedSettings, error) {
 		return cmp.Or(err, json.Unmarshal(data, &stored))
 	})
 	return stored, err
+}
+
+// SettingsRevision is different after each change of the settings, and tells nothing of them.
+func (s *State) SettingsRevision() (revision [sha256.Size]byte) {
+	_ = s.KV.View(func(tx Tx) error { // after a failure, it differs from that of any stored settings
+		sealed, err := tx.Get(settingsKey)
+		if err == nil {
+			revision = sha256.Sum256(sealed)
+		}
+		return err
+	})
+	return revision
 }
 
 // Settings shows the settings of a plugin with this declaration.

@@ -1529,7 +1529,7 @@ type GuardedCall struct {
 	Destructive bool `protobuf:"varint,12,opt,name=destructive,proto3" json:"destructive,omitempty"`
 	// The object that the tool would get, or the params of another method. Empty for a stored result that is fetched.
 	ArgumentsJson []byte `protobuf:"bytes,13,opt,name=arguments_json,json=argumentsJson,proto3" json:"arguments_json,omitempty"`
-	// For AfterCall: the MCP result, or with protocol_error the server's JSON-RPC error.
+	// For AfterCall: the MCP result, or with protocol_error the tool's error, an object with a code and a message.
 	ResultJson    []byte `protobuf:"bytes,14,opt,name=result_json,json=resultJson,proto3" json:"result_json,omitempty"`
 	ProtocolError bool   `protobuf:"varint,15,opt,name=protocol_error,json=protocolError,proto3" json:"protocol_error,omitempty"`
 	unknownFields protoimpl.UnknownFields

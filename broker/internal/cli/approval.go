@@ -2,7 +2,6 @@ package cli
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"time"
 
@@ -14,11 +13,11 @@ import (
 )
 
 func approvalCommand() *cobra.Command {
-	return cliutil.Group("approval", "Allow or deny the destructive calls of credentials that need approval",
+	return cliutil.Group("approval", "Allow or deny the calls that need approval",
 		Command("list", "Show the calls to decide on, with their exact arguments", listApprovals, printApprovals),
-		decideCommand("allow ID...", "Let calls run or, if the client has left, the identical call once",
+		eachCommand("allow ID...", "Let calls run or, if the client has left, the identical call once",
 			api.AllowCall, printAllowed),
-		decideCommand("deny ID...", "Fail calls without running them", api.DenyCall,
+		eachCommand("deny ID...", "Fail calls without running them", api.DenyCall,
 			func(c *Context, call approval.Call) { c.Printf("Denied %s.\n", describeCall(call)) }),
 		Command("allow-tool ID", "Let a call run, and for an hour its credential's calls of that tool on that node",
 			Call(api.AllowTool), func(c *Context, a approval.Allowance) {
@@ -26,7 +25,7 @@ func approvalCommand() *cobra.Command {
 					describeAllowance(a), LocalTime(a.ExpiresAt), a.ID)
 			}),
 		Command("allowances", "Show what credentials may call without asking", listAllowances, printAllowances),
-		decideCommand("revoke ID...", "End allowances", api.RevokeAllowance, func(c *Context, a approval.Allowance) {
+		eachCommand("revoke ID...", "End allowances", api.RevokeAllowance, func(c *Context, a approval.Allowance) {
 			c.Printf("Ended the allowance of %s.\n", describeAllowance(a))
 		}))
 }
@@ -59,6 +58,9 @@ func printApprovals(c *Context, calls []approval.Call) {
 		}
 		c.Printf("%s  %s; %s in %v\n  %s\n", call.ID, describeCall(call), fate,
 			time.Until(call.ExpiresAt).Round(time.Second), approval.Legible(call.Arguments))
+		for _, demand := range call.Demands {
+			c.Printf("  held by %s\n", cliutil.OneLine(demand.Guard+": "+demand.Reason))
+		}
 		if call.Extra != nil {
 			c.Printf("  with %s\n", approval.Legible(call.Extra))
 		}
@@ -89,24 +91,5 @@ func printAllowances(c *Context, allowances []approval.Allowance) {
 			allows = "one identical call"
 		}
 		return []string{a.ID, a.Who, a.Tool, a.Node, a.Server, allows, Positive(a.Uses), LocalTime(a.ExpiresAt)}
-	})
-}
-
-// decideCommand calls a route for each id, and goes on after a failure.
-func decideCommand[T any](use, short string, route api.Route[api.None, T], text func(*Context, T)) *cobra.Command {
-	return Action(use, short, func(c *Context) (failures error) {
-		decided := []T{}
-		for _, id := range c.Args {
-			if answer, err := route.Call(c, c.Client, id); err != nil {
-				failures = errors.Join(failures, fmt.Errorf("%s: %w", id, err))
-			} else {
-				decided = append(decided, answer)
-			}
-		}
-		return errors.Join(failures, c.Print(decided, func() {
-			for _, answer := range decided {
-				text(c, answer)
-			}
-		}))
 	})
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/cli/scaffold"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/internal/hostcore"
@@ -57,6 +58,7 @@ func Main(p Program) {
 		pairCommand(), nodeCommand(), taskCommand(), skillCommand(), mcpCommand(), toolCommand(), callCommand(),
 		copyCommand(),
 		pluginCommand(), adminCommand(), tokenCommand(), grantCommand(), approvalCommand(), jobCommand(),
+		guardCommand(),
 		backupCommand(), restoreCommand(), archiveServiceCommand(),
 	)
 	root.AddCommand(p.Commands...)
@@ -131,7 +133,7 @@ func completionSources(root *cobra.Command) map[string]cliutil.Names {
 	tools := Names(api.ListCatalog, "tools")
 	all := Completions{
 		"NODE": nodes, "--node": nodes, "TOKEN": tokens, "--who": tokens, "TOOL": tools, "--tool": tools,
-		"PLUGIN": Names(api.ListPlugins, "plugins"), "GRANT": grantIDs,
+		"PLUGIN": Names(api.ListPlugins, "plugins"), "GRANT": grantIDs, "GUARD": Names(api.ListGuards, "guards"),
 		"CREDENTIAL":   func(c *Context) []string { return append(tokens(c), grantIDs(c)...) },
 		"--permission": permissionNames, "--without": permissionNames,
 		"SERVER": func(c *Context) []string { // its node is the first argument, if there is one
@@ -141,6 +143,7 @@ func completionSources(root *cobra.Command) map[string]cliutil.Names {
 	sources := map[string]cliutil.Names{
 		"--lang":      cliutil.OneOf(scaffold.Go, scaffold.Python),
 		"--log-level": cliutil.LogLevels, "--list": cliutil.OneOf(authz.FullList, authz.CompactList),
+		"--on-failure": cliutil.OneOf(pluginhost.RefuseOnFailure, pluginhost.AllowOnFailure),
 	}
 	for placeholder, list := range all {
 		sources[placeholder] = func(ctx context.Context, args []string) []string {

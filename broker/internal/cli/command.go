@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"math"
@@ -70,6 +71,25 @@ func Command[T any](use, short string, fetch Fetch[T], text func(*Context, T)) *
 // Call fetches from a route whose wildcards are the command's arguments.
 func Call[T any](route api.Route[api.None, T]) Fetch[T] {
 	return func(c *Context) (T, error) { return route.Call(c, c.Client, c.Args...) }
+}
+
+// eachCommand calls a route for each id, and goes on after a failure.
+func eachCommand[T any](use, short string, route api.Route[api.None, T], text func(*Context, T)) *cobra.Command {
+	return Action(use, short, func(c *Context) (failures error) {
+		decided := []T{}
+		for _, id := range c.Args {
+			if answer, err := route.Call(c, c.Client, id); err != nil {
+				failures = errors.Join(failures, fmt.Errorf("%s: %w", id, err))
+			} else {
+				decided = append(decided, answer)
+			}
+		}
+		return errors.Join(failures, c.Print(decided, func() {
+			for _, answer := range decided {
+				text(c, answer)
+			}
+		}))
+	})
 }
 
 // Print writes value as JSON if --json was given, and calls text otherwise.

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"errors"
 	"fmt"
 	"net/url"
 	"strconv"
@@ -20,7 +19,8 @@ func jobCommand() *cobra.Command {
 		return list.Jobs, err
 	}, printJobs)
 	list.Flags().BoolVar(&all, "all", false, "also show ended ones whose results are stored")
-	return cliutil.Group("job", "See and cancel long work", list, Action("cancel HANDLE...", "Cancel jobs", cancelJobs))
+	return cliutil.Group("job", "See and cancel long work", list,
+		eachCommand("cancel HANDLE...", "Cancel jobs", api.CancelJob, printCancelled))
 }
 
 func printJobs(c *Context, jobs []admin.Job) {
@@ -34,18 +34,6 @@ func printJobs(c *Context, jobs []admin.Job) {
 	})
 }
 
-func cancelJobs(c *Context) (failures error) {
-	cancelled := []admin.Job{}
-	for _, handle := range c.Args {
-		if j, err := api.CancelJob.Call(c, c.Client, handle); err != nil {
-			failures = errors.Join(failures, fmt.Errorf("%s: %w", handle, err))
-		} else {
-			cancelled = append(cancelled, j)
-		}
-	}
-	return errors.Join(failures, c.Print(cancelled, func() {
-		for _, j := range cancelled {
-			c.Println(cliutil.OneLine(fmt.Sprintf("Cancelled %s, the call of %s by %q.", j.Handle, j.Tool, j.Who)))
-		}
-	}))
+func printCancelled(c *Context, j admin.Job) {
+	c.Println(cliutil.OneLine(fmt.Sprintf("Cancelled %s, the call of %s by %q.", j.Handle, j.Tool, j.Who)))
 }

@@ -41,6 +41,11 @@ const (
 	Running = "running"
 	// Received is a request to a plugin's route, which is recorded before the plugin gets it.
 	Received = "received"
+
+	// A guard has changed a call or its result, has asked the owner, or has failed where the owner lets calls go on.
+	Changed          = "changed"
+	ApprovalRequired = "approval_required"
+	Skipped          = "skipped"
 )
 
 // Record is one entry of the log.
@@ -72,7 +77,7 @@ type ToolKey struct {
 
 // Failed reports whether the outcome is a failure.
 func (r *Record) Failed() bool {
-	return r.Outcome != OK && r.Outcome != InputRequired && r.Outcome != Running && r.Outcome != Received
+	return !slices.Contains([]string{OK, InputRequired, Running, Received, Changed, ApprovalRequired}, r.Outcome)
 }
 
 // Ended is when the outcome was known. The log is in that order, give or take a second.

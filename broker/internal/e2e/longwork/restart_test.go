@@ -46,12 +46,17 @@ func TestARecordedCallOutlivesRestartsAndRunsOnce(t *testing.T) {
 }
 
 // loseCall starts a handle whose call its link swallows, and restarts the broker. The link returns at relay.Cut.
-func loseCall(t *testing.T, w work) (_ *testbed.Broker, _ *testbed.Relay, handle string) {
+func loseCall(
+	t *testing.T, w work, arguments string, prepare ...func(*testbed.Broker),
+) (_ *testbed.Broker, _ *testbed.Relay, handle string) {
 	b := testbed.NewBroker(t, recordSoon, func(c *broker.Config) { c.Timing.Silence = time.Hour })
 	relay := b.NewRelay()
 	b.Pair("n", relay.URL).Connect(w.config())
+	for _, do := range prepare {
+		do(b)
+	}
 	relay.Freeze()
-	handle = startHandle(b.Client)
+	handle = handleIn(t, b.Call("fleet_call", `{"tool":"wait","arguments":`+arguments+`,"wait_seconds":0}`).Text(t))
 	check.Eventually(t, "the call to be sent", func() bool {
 		return strings.Contains(b.Get("/v1/audit?tool=wait", "Authorization", "Bearer "+testbed.APIToken).Body,
 			"running")
@@ -64,7 +69,7 @@ func loseCall(t *testing.T, w work) (_ *testbed.Broker, _ *testbed.Relay, handle
 func TestACallThatNeverArrivedIsSentByTheNextProcess(t *testing.T) {
 	t.Parallel()
 	w := newWork()
-	b, relay, handle := loseCall(t, w)
+	b, relay, handle := loseCall(t, w, `{"mark":1}`)
 	relay.Cut()
 	check.Receive(t, w.Started)
 	w.Release()
@@ -76,7 +81,7 @@ func TestACallThatNeverArrivedIsNotSentToAToolThatIsHiddenNow(t *testing.T) {
 	t.Parallel()
 	w := newWork()
 	w.Release()
-	b, relay, handle := loseCall(t, w)
+	b, relay, handle := loseCall(t, w, `{"mark":1}`)
 	b.Manage(http.MethodPatch, "/v1/tools/wait", map[string]bool{"hidden": true}, nil)
 	relay.Cut()
 	check.Contains(t, fetch(b.Client, handle, 60).Text(t), "UNKNOWN_TOOL")

@@ -50,6 +50,8 @@ type Call struct {
 	Extra     mcp.Raw   `json:"extra,omitempty"`
 	StartedAt time.Time `json:"started_at"`
 	ExpiresAt time.Time `json:"expires_at"`
+	// Demands are those of the guards that have asked for the owner's decision.
+	Demands []Demand `json:"demands,omitempty"`
 	// ClientLeft marks a request that nobody waits for. Allowing it runs nothing, and makes an Allowance.
 	ClientLeft bool `json:"client_left,omitempty"`
 
@@ -57,6 +59,12 @@ type Call struct {
 	Caller *authn.Principal `json:"-"`
 	// State is the sealed state of the question that the call answers, if it answers one.
 	State mcp.Raw `json:"-"`
+}
+
+// Demand is a guard's wish that the owner decide on a call.
+type Demand struct {
+	Guard  string `json:"guard"`
+	Reason string `json:"reason"`
 }
 
 func (c *Call) size() int64 { return int64(len(c.Arguments) + len(c.Extra) + len(c.State)) }

@@ -201,8 +201,7 @@ func (q *Queue) wait(ctx context.Context, r *request, waiter Waiter, progress *p
 			return <-r.verdict // the owner was just in time
 		}
 		return verdict{err: cmp.Or[error](err, fault.New(fault.NotApproved,
-			"This credential's calls need the owner's approval, which did not come within %v. The call did not run.",
-			limit))}
+			"This call needs the owner's approval, which did not come within %v. It did not run.", limit))}
 	}
 }
 

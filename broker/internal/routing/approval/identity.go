@@ -24,6 +24,8 @@ type digest = [sha256.Size]byte
 type target struct {
 	whoID, nodeID, server, tool string
 	runtime                     bool
+	// demands keeps an allowance from covering a call that a guard has held for another reason.
+	demands string
 }
 
 // identity is equal for identical calls.
@@ -35,7 +37,7 @@ type identity struct {
 
 // identify leaves _meta out of the identity and returns it, since clients put a new id or trace there in each attempt.
 func identify(c *Call) (id identity, meta mcp.Raw) {
-	id.target = target{c.WhoID, c.NodeID, c.Server, c.Tool, c.Runtime}
+	id.target = target{c.WhoID, c.NodeID, c.Server, c.Tool, c.Runtime, fmt.Sprintf("%q", c.Demands)}
 	id.arguments, id.state = digestOf(c.Arguments), digestOf(c.State)
 	params, err := mcp.ParseObject(c.Extra)
 	meta = params.Take("_meta")

@@ -9,12 +9,10 @@ import (
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-// approve holds a destructive call until the owner decides, if the caller's credential demands that.
+// approve holds a destructive call until the owner decides, if the caller's credential demands that. It holds any
+// call for which a guard does.
 func (p *Pipeline) approve(c *state) error {
-	if !c.caller.Scope().Approve {
-		return nil
-	}
-	shown, err := c.target.approval(c)
+	shown, err := c.toApprove()
 	if err != nil || shown == nil {
 		return err
 	}
@@ -45,6 +43,19 @@ func (p *Pipeline) approve(c *state) error {
 		return err
 	}
 	return c.recheck()
+}
+
+func (c *state) toApprove() (*approval.Call, error) {
+	switch {
+	case c.demands != nil:
+		subject, _ := c.subject()
+		shown := &approval.Call{Tool: cmp.Or(c.Method, subject.Tool), Arguments: c.args.JSON(), Demands: c.demands}
+		shown.Server = c.server()
+		return shown, nil
+	case c.caller.Scope().Approve:
+		return c.target.approval(c)
+	}
+	return nil, nil
 }
 
 func ended() context.Context {

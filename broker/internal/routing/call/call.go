@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -57,6 +58,7 @@ type Pipeline struct {
 
 	unchangedLinks unchangedLinks
 	builtins       map[string]Builtin
+	guards         atomic.Pointer[[]*Guard]
 	questions      openQuestions
 	dueAnswers     dueAnswers
 	started        time.Time

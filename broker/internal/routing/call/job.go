@@ -19,7 +19,7 @@ import (
 // built-in tool's are its job's rows.
 func (p *Pipeline) track(c *state) error {
 	if c.Method != "" || c.Runtime != nil || c.Endpoint.Path != "" || c.work == nil && c.Via != "" {
-		c.row.Authorized(job.Target{}, c.permit) // its stream can still be resumed
+		c.row.Authorized(job.Target{}, p.whileGuardsStay(c.permit)) // its stream can still be resumed
 		return nil
 	}
 	target := job.Target{NodeID: c.record.NodeID, Name: c.record.Node}
@@ -27,7 +27,7 @@ func (p *Pipeline) track(c *state) error {
 	switch t := c.target.(type) {
 	case Builtin:
 		if c.work == nil { // it may pass on any tool's results
-			c.permit, private = whileScopeStays(c.caller), true
+			c.permit, private = p.whileGuardsStay(whileScopeStays(c.caller)), true
 		}
 		if !c.Job.WantsTask() {
 			c.row.Authorized(target, c.permit)
@@ -38,15 +38,17 @@ func (p *Pipeline) track(c *state) error {
 		private = t.tool.Private
 	case *copyTarget:
 		target.Server, target.Tool = t.to.Tool.Server, t.to.Tool.Original
+		target.Source = &job.Target{NodeID: t.from.Node.ID, Server: t.from.Tool.Server, Tool: t.from.Tool.Original}
 	case nodeTarget:
 		if c.tool == nil {
+			c.reviewable = true // its row still has the target
 			return nil
 		}
 		target.Server, target.Tool = c.tool.Server, c.tool.Original
 		private = c.tools.IsPrivate(c.tool.Original) // an AgentDock has copies of central tools
 	}
 	c.row.Authorized(target, c.permit)
-	if c.work != nil {
+	if c.reviewable = target.Tool != ""; c.work != nil {
 		return nil
 	}
 	return c.Job.Begin(job.Call{
@@ -86,10 +88,7 @@ func (c *state) awaitSent() (_ mcp.Raw, done bool, _ error) {
 	if link.end(err); !fault.Is(err, wire.NeverArrived) {
 		return raw, true, err
 	}
-	c.work.Sent = nil
-	if err = c.row.Resend(); err == nil {
-		err = c.recheck()
-	}
+	err = c.row.Resend()
 	return nil, err != nil, err
 }
 
@@ -118,7 +117,14 @@ func (p *Pipeline) Run(ctx context.Context, w job.Work) {
 // Permit implements job.Runner. It finds the tool at each check, since a node may lack it for a while.
 func (p *Pipeline) Permit(w job.Work) func() bool {
 	caller, target, atServer := w.Caller, w.Target, w.Call.AtServer
+	allowsSource := permitAlways
+	if target.Source != nil {
+		allowsSource = p.Permit(job.Work{Caller: caller, Target: *target.Source})
+	}
 	return func() bool {
+		if !allowsSource() || target.Source != nil && caller.Scope().Excludes(toolset.CopyTool) {
+			return false
+		}
 		tools := p.Tools.For(caller)
 		if target.NodeID == "" {
 			tool := tools.PluginTool("", target.Tool)

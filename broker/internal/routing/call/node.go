@@ -138,7 +138,7 @@ func (p *Pipeline) callNode(c *state, first wire.Call) (mcp.Object, error) {
 		if requestState, err = p.openState(server, first, c.Questions.State); err != nil {
 			return nil, err
 		}
-		raw, err = c.send(first, requestState, c.Questions.Responses)
+		raw, err = p.send(c, &first, requestState, c.Questions.Responses)
 	}
 	for round := 1; err == nil; round++ {
 		c.record.ResultBytes += int64(len(raw))
@@ -167,13 +167,20 @@ func (p *Pipeline) callNode(c *state, first wire.Call) (mcp.Object, error) {
 			}
 			return nil, cmp.Or[error](context.Cause(c.ctx), errTooManyRounds)
 		}
-		raw, err = c.send(first, requestState, responses)
+		raw, err = p.send(c, &first, requestState, responses)
 	}
 	return nil, err
 }
 
 // send sends one round of a call. Its job knows of the round before the node does.
-func (c *state) send(round wire.Call, requestState, responses mcp.Raw) (mcp.Raw, error) {
+func (p *Pipeline) send(c *state, first *wire.Call, requestState, responses mcp.Raw) (mcp.Raw, error) {
+	if c.sent() != nil {
+		if err := p.guardResumed(c); err != nil {
+			return nil, err
+		}
+		first.Arguments = c.args.JSON()
+	}
+	round := *first
 	round.Extra = withInput(round.Extra, requestState, responses)
 	if _, keeps := c.node.Link.(fleet.Keeping); !keeps {
 		if err := c.row.Sending(nil); err != nil {

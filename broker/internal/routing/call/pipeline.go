@@ -33,8 +33,10 @@ var stages = []stage{
 	(*Pipeline).track,
 	(*Pipeline).reserve,
 	(*Pipeline).readArguments,
+	(*Pipeline).guard,
 	(*Pipeline).approve,
 	(*Pipeline).dispatch,
+	(*Pipeline).guardResult,
 	(*Pipeline).rewriteLinks,
 }
 
@@ -74,7 +76,20 @@ type state struct {
 	permit     Permit             // set by authorize
 	argsMemory memory.Reservation // set by reserve
 	answers    int                // set by limit: the rounds of questions that were answered free of charge
-	result     mcp.Object         // set by dispatch
+	// reviewable says that guards can be shown the result again if it is stored. It is set by track.
+	reviewable bool
+
+	// Set by guard.
+	argsChanged bool
+	demands     []approval.Demand
+
+	// dispatch sets one of these. failure is the tool's own error, which guardResult returns.
+	result  mcp.Object
+	failure error
+	// withheld is what the caller gets in place of an outcome that a guard has yet to check.
+	withheld error
+	// guardFailures is set for a stored result. It spares the job's other rows the wait for a guard that has failed.
+	guardFailures map[*Guard]error
 }
 
 // Call runs a request and returns its result. An *mcp.Error goes to the client as it is; for any other error,
@@ -195,6 +210,9 @@ func (p *Pipeline) dispatch(c *state) (err error) {
 		}
 	}
 	c.result, err = c.target.dispatch(p, c)
+	if err != nil && c.isToolsOwn(err) {
+		c.failure, err = err, nil
+	}
 	return err
 }
 
@@ -213,6 +231,12 @@ func (p *Pipeline) finish(c *state, err error) (mcp.Object, error) {
 	done, err := c.row.End(c.result, err, gone)
 	if !done { // it is audited where it ends
 		return nil, err
+	}
+	if c.withheld != nil {
+		err = c.withheld
+	}
+	if err != nil {
+		c.result = nil
 	}
 
 	c.record.Finish(err)

@@ -162,6 +162,10 @@ func (s *span) start(kind trace.SpanKind, name, subject string, opts ...trace.Sp
 
 func (s *span) startApproval() *span { return s.start(trace.SpanKindInternal, "approval", "") }
 
+func (s *span) startGuard(action, guard string) *span {
+	return s.start(trace.SpanKindClient, action, guard)
+}
+
 func (s *span) startPlugin() *span { return s.start(trace.SpanKindClient, "plugin", "") }
 
 // startLink starts the span of one round on a node.
@@ -235,7 +239,7 @@ func (c *state) passTrace(link *span, round *wire.Call) {
 	meta := params.Object("_meta")
 	meta.Set(tracecontext.ParentKey, mcp.Quote(passed.Parent))
 	// With approval it stays as the owner saw it: it is free text, which a repeated call or a header could change.
-	if !c.caller.Scope().Approve {
+	if !c.caller.Scope().Approve && c.demands == nil {
 		if meta.Take(tracecontext.StateKey); passed.State != "" {
 			meta.Set(tracecontext.StateKey, mcp.Quote(passed.State))
 		}

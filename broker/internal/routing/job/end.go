@@ -152,7 +152,7 @@ func (j *Job) end(rows []*Row, result mcp.Object, err error) {
 	outcome := rowState{Status: Failed}
 	var raw mcp.Raw
 	if refusal, refused := errors.AsType[*mcp.Error](err); refused {
-		raw, outcome.Refused, outcome.Error = refusal.JSON(), true, fault.New(fault.Failed, "%s", refusal.Error())
+		raw, outcome.Refused, outcome.Error = refusal.JSON(), true, describeRefusal(refusal, maxError)
 	} else if err != nil {
 		outcome.Error = fault.Public(t.ctx, err)
 	} else if raw = result.JSON(); !result.Flag("isError") {
@@ -188,16 +188,23 @@ func (j *Job) end(rows []*Row, result mcp.Object, err error) {
 	}
 }
 
+// errorLimit needs table.mu.
+func (j *Job) errorLimit() int {
+	if j.isFleet() && !j.Call.Single {
+		return maxFleetError
+	}
+	return maxError
+}
+
+func describeRefusal(refusal *mcp.Error, limit int) *fault.Error {
+	return fault.New(fault.Failed, "%s", catalog.Clip(refusal.Error(), limit))
+}
+
 // setOutcome needs table.mu.
 func (r *Row) setOutcome(outcome rowState, raw mcp.Raw) {
 	j := r.job
 	t := j.table
-	limit := maxError
-	if j.isFleet() && !j.Call.Single {
-		if limit = maxFleetError; outcome.Refused {
-			raw, outcome.Refused = nil, false
-		}
-	}
+	limit := j.errorLimit()
 	size := int64(len(raw))
 	if tooLarge := t.checkResult(j, size); tooLarge != nil {
 		raw, outcome = nil, rowState{Status: Failed, Error: tooLarge}

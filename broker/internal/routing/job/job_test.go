@@ -116,7 +116,11 @@ func (s *setup) keys() (count int) {
 	return count
 }
 
-func report(j *Job) string { return string(must.Get(j.Report(true, func(int64) error { return nil }))) }
+func (*setup) Reviewer(context.Context, *authn.Principal, Call) Review { return nil }
+
+func report(j *Job) string {
+	return string(must.Get(j.Report(context.Background(), true, func(int64) error { return nil })))
+}
 
 func TestAQuickCallNeverTouchesTheDisk(t *testing.T) {
 	s := newSetup(t)
@@ -344,7 +348,7 @@ func TestAResultLargerThanAStoredValueSurvivesARestart(t *testing.T) {
 	result := mcp.Object{{Name: "text", Value: mcp.Raw(`"` + strings.Repeat("abc", 2*partSize/3+1) + `"`)}}
 	_, _ = j.First().End(result, nil, false)
 	s.restart()
-	got := must.Get(s.Find(s.owner.ID, j.id).Outcome(func(int64) error { return nil }))
+	got := must.Get(s.Find(s.owner.ID, j.id).Outcome(t.Context(), func(int64) error { return nil }))
 	check.Equal(t, "the same result", bytes.Equal(got.Get("text"), result.Get("text")), true)
 }
 
@@ -414,7 +418,7 @@ func TestARowThatAReportShowsAsRunningOutlivesAStop(t *testing.T) {
 		call := Call{Tool: "t", Input: Input{Arguments: mcp.Raw("{}")}}
 		must.Do(j.FanOut(t.Context(), call, []*Row{NewRow(Target{}, nil)}, wait))
 		check.Equal(t, "stored before its rows begin", s.keys() > 0, wait == 0)
-		shown := must.Get(j.Report(false, func(int64) error { // the stop comes while the report waits for memory
+		shown := must.Get(j.Report(context.Background(), false, func(int64) error { // the stop comes while the report waits for memory
 			s.Drain()
 			close(stop)
 			j.Wait(t.Context(), nil)

@@ -43,6 +43,8 @@ type shownRow struct {
 
 	stored  location
 	refused bool
+	target  Target
+	guards  []string
 }
 
 // withheld reports whether the caller's scope has lost the call. It needs table.mu.
@@ -58,7 +60,7 @@ func (r *Row) show() shownRow {
 		shown.Status, shown.Error = Failed, errWithheld
 	default:
 		shown.Status, shown.Result, shown.Error = r.Status, r.result, r.Error
-		shown.stored, shown.refused = r.Result, r.Refused
+		shown.stored, shown.refused, shown.target, shown.guards = r.Result, r.Refused, r.Target, r.Guards
 	}
 	return shown
 }
@@ -66,8 +68,33 @@ func (r *Row) show() shownRow {
 // Reserve waits for the memory that a response of so many bytes needs.
 type Reserve func(size int64) error
 
-// showRows returns the rows with their results, once it has reserved the memory for so many copies of them.
-func (j *Job) showRows(reserve Reserve, copies int64) ([]shownRow, error) {
+// showRows returns the rows with their results, as the guards let the caller see them now.
+func (j *Job) showRows(ctx context.Context, reserve Reserve, copies int64) ([]shownRow, error) {
+	rows, err := j.loadRows(reserve, copies)
+	unlock := j.lock()
+	call, runner, limit := j.Call, j.table.runner, j.errorLimit()
+	unlock()
+	review := runner.Reviewer(ctx, j.caller, call)
+	if err != nil || review == nil {
+		return rows, err
+	}
+	for i := range rows {
+		r := &rows[i]
+		if r.Result == nil || r.target.Tool == "" {
+			continue
+		}
+		switch r.Result, err = review(Stored{r.target, r.Result, r.refused, r.guards}); {
+		case err != nil:
+			*r = shownRow{NodeID: r.NodeID, Name: r.Name, Status: Failed, Error: fault.Public(ctx, err)}
+		case r.refused:
+			r.Error = describeRefusal(mcp.ParseError(r.Result), limit)
+		}
+	}
+	return rows, nil
+}
+
+// loadRows returns the rows with their results, once it has reserved the memory for so many copies of them.
+func (j *Job) loadRows(reserve Reserve, copies int64) ([]shownRow, error) {
 	unlock := j.lock()
 	rows := make([]shownRow, len(j.allRows()))
 	var size int64
@@ -104,11 +131,11 @@ func (j *Job) showRows(reserve Reserve, copies int64) ([]shownRow, error) {
 
 // Report returns the result of fleet_call, or byHandle that of fleet_result. If calls still run, the first gives the
 // job its handle.
-func (j *Job) Report(byHandle bool, reserve Reserve) (mcp.Raw, error) {
+func (j *Job) Report(ctx context.Context, byHandle bool, reserve Reserve) (mcp.Raw, error) {
 	if !byHandle {
 		j.keepRunningRows() // the rows may take long to show, and those shown as running must go on
 	}
-	rows, err := j.showRows(reserve, 3) // each row is there twice, once escaped
+	rows, err := j.showRows(ctx, reserve, 3) // each row is there twice, once escaped
 	if err != nil {
 		return nil, err
 	}
@@ -121,7 +148,7 @@ func (j *Job) Report(byHandle bool, reserve Reserve) (mcp.Raw, error) {
 	counts := map[Status]int{Succeeded: 0, Failed: 0, Running: 0}
 	for i, row := range rows {
 		counts[row.Status]++
-		if row.refused {
+		if row.refused { // its error says as much
 			rows[i].Result = nil
 		}
 	}
@@ -165,15 +192,15 @@ func (j *Job) keepRunningRows() {
 
 // Outcome returns what the job's first response would have carried: the result of its call, or a fleet call's Report.
 // An error is an *mcp.Error, or one for fault.Public.
-func (j *Job) Outcome(reserve Reserve) (mcp.Object, error) {
+func (j *Job) Outcome(ctx context.Context, reserve Reserve) (mcp.Object, error) {
 	unlock := j.lock()
 	isFleet, id := j.isFleet(), j.id
 	unlock()
 	if isFleet {
-		report, err := j.Report(false, reserve)
+		report, err := j.Report(ctx, false, reserve)
 		return mcp.AsObject(report), err
 	}
-	rows, err := j.showRows(reserve, 1)
+	rows, err := j.showRows(ctx, reserve, 1)
 	switch {
 	case err != nil:
 		return nil, err

@@ -20,6 +20,8 @@ type Target struct {
 	// Level and Permissions are what a plugin was told of the caller.
 	Level       authz.Level `json:"level,omitempty"`
 	Permissions []string    `json:"permissions,omitempty"`
+	// Source is the other end of a copy.
+	Source *Target `json:"source,omitempty"`
 }
 
 // rowState is what is stored of a row.
@@ -35,6 +37,8 @@ type rowState struct {
 	// Refused says that the result is a JSON-RPC error.
 	Refused bool     `json:"refused,omitempty"`
 	Result  location `json:"result,omitzero"`
+	// Guards has the revisions of those that have passed the result.
+	Guards []string `json:"guards,omitempty"`
 }
 
 // Row is one call of a job.
@@ -91,6 +95,14 @@ func (r *Row) replaced() bool { return r == &r.job.first && r.job.isFleet() }
 func (r *Row) Authorized(target Target, permit func() bool) {
 	defer r.job.lock()()
 	r.Target, r.permit = target, permit
+}
+
+// Guarded notes the revisions of the guards that have passed the result which End is about to get.
+func (r *Row) Guarded(revisions []string) {
+	if revisions != nil {
+		defer r.job.lock()()
+		r.Guards = revisions
+	}
 }
 
 // Patient reports whether the row's caller has a handle or a task, and so need not wait on a connection. A

@@ -9,6 +9,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 const (
@@ -50,7 +51,21 @@ type Runner interface {
 	Run(context.Context, Work)
 	// Permit returns the check that Row.Authorized would have had before a restart.
 	Permit(Work) func() bool
+	// Reviewer returns the Review for one fetch of a job's results, or nil if they need none.
+	Reviewer(ctx context.Context, caller *authn.Principal, call Call) Review
 }
+
+// Stored is the result of a row.
+type Stored struct {
+	Target
+	// Result is a JSON-RPC error if Refused is set.
+	Result  mcp.Raw
+	Refused bool
+	Guards  []string
+}
+
+// Review shows a result to the guards that have not passed it, and returns what they make of it.
+type Review func(Stored) (mcp.Raw, error)
 
 // work needs table.mu.
 func (r *Row) work() Work {

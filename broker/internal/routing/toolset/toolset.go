@@ -172,7 +172,7 @@ func (s Set) waitsForOwner(tool *catalog.Tool) bool {
 
 // PluginTool is a central tool: one that a plugin serves for the whole fleet, and that takes no node_id.
 type PluginTool struct {
-	Name string
+	Plugin, Name string
 	// Endpoint is the path at which it is served, and empty for /mcp.
 	Endpoint   string
 	Definition mcp.Object

@@ -105,7 +105,7 @@ func (b builtins) report(
 	if j.Wait(limited, request.Progress()); ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
-	return j.Report(j != request.Job, func(size int64) error {
+	return j.Report(ctx, j != request.Job, func(size int64) error {
 		return b.pipeline.ReserveResult(ctx, tools.Caller, request.Memory, size)
 	})
 }

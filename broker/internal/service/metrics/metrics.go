@@ -129,6 +129,7 @@ var (
 		fault.NotApproved, fault.UnknownTool, fault.UnknownNode, fault.NodeOffline, fault.NodeBusy, fault.RateLimited,
 		fault.ServerUnavailable, fault.PluginUnavailable, fault.OutcomeUnknown, fault.ResultLost,
 		fault.RequestTooLarge, fault.ResultTooLarge, fault.Cancelled, fault.Unavailable, fault.Internal,
+		fault.Refused, fault.ResultWithheld, fault.GuardUnavailable,
 	}
 	downloadOutcomes = []fault.Code{
 		audit.OK, fault.Cancelled, fault.NodeOffline, fault.NodeBusy, fault.Expired, fault.FileCorrupt,

@@ -82,6 +82,8 @@ type Host struct {
 
 	plugins  atomic.Pointer[map[string]*plugin] // by name; replaced, never changed
 	byPrefix atomic.Pointer[map[string]*plugin] // by route prefix; likewise
+
+	guardPolicies atomic.Pointer[[]GuardPolicy]
 }
 
 // record is the durable part of an installed plugin.
@@ -122,7 +124,7 @@ func Open(opts Options) (*Host, error) {
 			records[name] = r
 		}
 	}
-	err = errors.Join(err, h.addBundled(records))
+	err = errors.Join(err, h.addBundled(records), h.loadGuardPolicies())
 	plugins := map[string]*plugin{}
 	for _, r := range records {
 		err = errors.Join(err, h.load(r, plugins))
@@ -264,7 +266,8 @@ type Info struct {
 	// Shadows is left out of a list of plugins.
 	Shadows []Shadow `json:"shadows,omitempty"`
 	// Commands are the words that it adds after "nexusd".
-	Commands []string `json:"commands"`
+	Commands []string    `json:"commands"`
+	Guards   []GuardInfo `json:"guards"`
 }
 
 // List describes the plugins, by name.
@@ -301,6 +304,7 @@ func (v *version) info() Info {
 		Routes: orEmpty(v.GetRoutes()), Endpoints: orEmpty(v.GetEndpoints()), Pages: orEmpty(v.GetPages()),
 		Permissions: v.allPermissions(), Events: orEmpty(v.PublishedTypes()),
 		Commands: orEmpty(hostcore.TopLevelNames(v.GetCommands())),
+		Guards:   v.guards(),
 	}
 	for _, tool := range v.GetTools() {
 		info.Tools = append(info.Tools, tool.GetName())
@@ -311,6 +315,7 @@ func (v *version) info() Info {
 func (p *plugin) info() Info {
 	v := p.version.Load()
 	info := v.info()
+	info.Guards = p.guards()
 	info.StoredBytes, _ = p.state.Used() // a list must not fail for one plugin
 
 	p.mu.Lock()

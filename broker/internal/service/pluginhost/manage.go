@@ -123,9 +123,12 @@ func (h *Host) Remove(ctx context.Context, by *authn.Principal, name string, pur
 				return store.SetJSON(tx, keyPrefix+name, record{Purging: true})
 			}
 		}
-		if err := h.opts.Audit.Commit(by.AuditRecord(action, name), change); err != nil {
+		policies, dropPolicies := h.withoutGuardsOf(name)
+		both := func(tx store.Tx) error { return errors.Join(change(tx), dropPolicies(tx)) }
+		if err := h.opts.Audit.Commit(by.AuditRecord(action, name), both); err != nil {
 			return err
 		}
+		h.guardPolicies.Store(&policies)
 		if p != nil {
 			v := p.version.Load()
 			p.activate(&version{v.Declaration, v.program, false})
@@ -195,6 +198,7 @@ func (h *Host) Configure(ctx context.Context, by *authn.Principal, name string, 
 			applied = err == nil || errors.Is(err, errSlowSettings)
 			return err
 		}, save)
+		h.publishGuards()          // their revisions have changed
 		if err != nil && applied { // it may hold settings that were not stored
 			process.end(errors.New("it was restarted to return to the stored settings"))
 		}

@@ -49,6 +49,8 @@ type plugin struct {
 	accepting sync.Mutex
 	// calls and requests are open at the plugin; outbound are its own calls, by the caller that they are for.
 	calls, requests, outbound openRequests
+	// guardFailures has the latest *GuardFailure of each guard, by its name.
+	guardFailures sync.Map
 
 	// Guarded by Host.managing.
 	endSupervisor func() // nil while there is none

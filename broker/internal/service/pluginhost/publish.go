@@ -23,7 +23,7 @@ import (
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
-// publish makes plugins the installed ones, and hands their tools and routes to
+// publish makes plugins the installed ones, and hands their tools, routes and guards to
 // the broker. A disabled plugin keeps its names, but offers nothing.
 func (h *Host) publish(plugins map[string]*plugin) {
 	h.plugins.Store(&plugins)
@@ -46,6 +46,7 @@ func (h *Host) publish(plugins map[string]*plugin) {
 	h.byPrefix.Store(&byPrefix)
 	h.saveCommands()
 	h.opts.Calls.Tools.SetPlugins(all, sources)
+	h.publishGuards()
 }
 
 func definitionOf(tool *pb.Tool) (mcp.Object, error) {
@@ -60,7 +61,7 @@ func (p *plugin) pluginTool(v *version, declared *pb.Tool) *toolset.PluginTool {
 	}
 	return &toolset.PluginTool{
 		Name: declared.GetName(), Endpoint: declared.GetEndpoint(), Definition: definition, Lenient: schema,
-		Private: declared.GetPermission() != "",
+		Plugin: p.name, Private: declared.GetPermission() != "",
 		Access: func(caller *authn.Principal) authz.Level {
 			if !v.enabled || malformed != nil {
 				return authz.NoAccess

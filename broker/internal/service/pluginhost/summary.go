@@ -65,6 +65,9 @@ func (info Info) Summary() (facts []Fact) {
 		}
 		add("Shadows", shadow.Tool+" of "+nodes+", which /mcp then no longer reaches")
 	}
+	for _, guard := range info.Guards {
+		add("Guard", described(fmt.Sprintf("%s, %s %s", guard.Name, guard.Hooks(), guard.Watches()), guard.Description))
+	}
 	for _, command := range info.Commands {
 		add("Command", "nexusd "+command)
 	}

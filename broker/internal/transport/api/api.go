@@ -62,6 +62,7 @@ var ownRoutes = Routes{
 	},
 	"broker": {ListAudit, RunDoctor, GetOpenAPI},
 	"link":   {PairNode, GetLinkStatus, LinkAgentlink, LinkAgentDock, ProbeLink},
+	"guards": {ListGuards, OrderGuards, EditGuard},
 }
 
 // Describe returns the OpenAPI description of the broker's own routes and those of plugins.

@@ -134,7 +134,7 @@ func (c *Console) Register(mux *web.Mux) {
 		actions{"save": saveNode, "enable": switchNode, "disable": switchNode, "remove": removeNode})
 	page(pairPath, showPairing, actions{"create": createPairing})
 	page(pairPath+"/arrivals", showNewNodes, nil)
-	page(pluginsPath, showPlugins, nil)
+	page(pluginsPath, showPlugins, actions{"edit-guard": editGuard, "move-guard": moveGuardUp})
 	page(pluginsPath+"/{plugin}", showPlugin, actions{
 		"restart": controlPlugin, "enable": controlPlugin, "disable": controlPlugin, "remove": removePlugin,
 		testAction:     func(r *request) error { return r.testSettings(r.PathValue("plugin")) },

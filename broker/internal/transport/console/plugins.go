@@ -24,7 +24,9 @@ import (
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
-func showPlugins(r *request) error { return r.show("plugins.html", r.admin.Plugins()) }
+func showPlugins(r *request) error {
+	return r.show("plugins.html", map[string]any{"Plugins": r.admin.Plugins(), "Guards": r.admin.Guards()})
+}
 
 const shownLogLines = 100
 

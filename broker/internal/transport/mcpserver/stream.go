@@ -205,7 +205,7 @@ func (s *Server) follow(
 	if state.Tool == "" { // the job of a prompt or a resource, whose failures are JSON-RPC errors
 		method = mcp.GetPrompt
 	}
-	result, err := j.Outcome(s.reserver(ctx, x))
+	result, err := j.Outcome(ctx, s.reserver(ctx, x))
 	result, refusal := x.answerOf(ctx, method, result, err)
 	if at.OfTask && refusal == nil {
 		relateToTask(&result, at.Job)

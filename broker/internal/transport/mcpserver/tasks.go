@@ -225,7 +225,7 @@ func (s *Server) getTask(ctx context.Context, x *exchange, j *job.Job) (mcp.Obje
 	if status != mcp.TaskFailed && (status != mcp.TaskCompleted || !x.modern()) {
 		return task, nil
 	}
-	outcome, err := j.Outcome(s.reserver(ctx, x))
+	outcome, err := j.Outcome(ctx, s.reserver(ctx, x))
 	if ctx.Err() != nil {
 		return nil, internalError(ctx, context.Cause(ctx))
 	}
