@@ -32,6 +32,7 @@ var routeRules = map[string][]string{
 		"GET /v1/approvals", "POST /v1/approvals/{call}/allow", "POST /v1/approvals/{call}/deny", "GET /v1/owner",
 		"POST /v1/approvals/{call}/allow-tool", "GET /v1/allowances", "DELETE /v1/allowances/{id}",
 		"DELETE /v1/owner/sign-ins/{id}", "GET /v1/jobs", "POST /v1/jobs/{job}/cancel",
+		"GET /v1/guards", "PATCH /v1/guards", "PATCH /v1/guards/{guard}",
 		"GET /v1/tools", "POST /v1/tools/{tool}/call", "GET /v1/audit", "GET /v1/plugins", "GET /v1/plugins/{plugin}",
 		"DELETE /v1/plugins/{plugin}", "GET /v1/tools/catalog", "PATCH /v1/tools/{tool}", "GET /v1/tools/changes",
 		"POST /v1/tools/{tool}/accept", "GET /v1/tools/preview/{credential}",

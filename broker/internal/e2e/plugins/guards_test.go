@@ -96,7 +96,7 @@ func TestAGuardSeesResourcesAndTheErrorsOfTools(t *testing.T) {
 	check.Contains(t, request("resources/read", `{"uri":"page://secret"}`), "text of page://blue secret")
 	check.Contains(t, request("resources/read", `{"uri":"page://describe"}`), "|resources/read|||n[]|app||true|")
 	check.Contains(t, request("prompts/get", `{"name":"secret"}`), `"error":`, "blue secret")
-	b.Call("alpha_do", `{"do":"call","args":["secret"]}`).Fails(t, "FORBIDDEN", "blue secret")
+	b.CallAlpha("call", "secret", "{}").Fails(t, "FORBIDDEN", "blue secret")
 }
 
 func TestAGuardSeesOnlyWhatItWatchesAndTheCallerMayUse(t *testing.T) {

@@ -139,10 +139,10 @@ func (p *Pipeline) guardBefore(c *state, g *Guard, call *pb.GuardedCall) error {
 		}
 		return err
 	})
-	switch {
-	case err != nil:
+	if err != nil || verdict == nil {
 		return err
-	case verdict.GetDecision() == pb.Verdict_DECISION_ASK_OWNER:
+	}
+	if verdict.GetDecision() == pb.Verdict_DECISION_ASK_OWNER {
 		c.demands = append(c.demands, approval.Demand{Guard: g.Name, Reason: verdict.GetReason()})
 	}
 	if changed != nil {
