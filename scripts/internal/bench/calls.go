@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"os"
 	"time"
@@ -88,7 +89,36 @@ func pluginCall(ctx context.Context, t *trial, broker *stack.Nexusd) error {
 	t.record("ping p50, µs", ping)
 	t.record("plugin call p50, µs", hello)
 	t.record(pluginAdds, hello-ping)
-	return err
+	if err != nil {
+		return err
+	}
+	return guardedCalls(ctx, t, broker, callers, hello-ping)
+}
+
+func hookRatio(guard string) string { return "a guard's hook " + guard + " a call, in plugin calls" }
+
+// guardedCalls compares a node's tool with and without each hook. roundTrip is what a plugin's tool adds.
+func guardedCalls(ctx context.Context, t *trial, broker *stack.Nexusd, plain load.Callers, roundTrip float64) error {
+	if err := broker.InstallGuards(ctx); err != nil {
+		return err
+	}
+	for _, guard := range []string{stack.GuardBefore, stack.GuardAfter} {
+		target, err := broker.GuardedTarget(ctx, guard)
+		if err != nil {
+			return err
+		}
+		watched, err := target.Connect(ctx, 1)
+		if err != nil {
+			return err
+		}
+		without, with, err := t.interleave(side{plain, (*load.Caller).Echo}, side{watched, (*load.Caller).Echo})
+		if err := cmp.Or(err, broker.CheckGuardRan(ctx, guard)); err != nil {
+			return err
+		}
+		t.record("a guard's hook "+guard+" a call adds, p50, µs", with-without)
+		t.record(hookRatio(guard), (with-without)/roundTrip)
+	}
+	return nil
 }
 
 const (

@@ -100,8 +100,11 @@ func measures() []measure {
 		run:   onNexusd(agentDockDownload),
 		goals: map[string]goal{overChunks: atLeast(3, 0), busyOverChunks: atLeast(3, 0)},
 	}, {
-		name: "plugin", title: "A plugin's tool, against a ping that the broker answers itself",
-		run: onNexusd(pluginCall), goals: map[string]goal{pluginAdds: atMost(300, 0)},
+		name: "plugin", title: "A plugin's tool, against a ping that the broker answers itself, and a guard's hooks",
+		run: onNexusd(pluginCall), goals: map[string]goal{
+			pluginAdds: atMost(300, 0), hookRatio(stack.GuardBefore): atMost(1.2, 0),
+			hookRatio(stack.GuardAfter): atMost(1.2, 0),
+		},
 	}, {
 		name: "recall", title: "Recall with 10,000 notes of 2 KB", noTransport: true,
 		run:   onNexusd(recallSearch(10_000)),

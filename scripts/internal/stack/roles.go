@@ -47,6 +47,7 @@ func Roles() script.Roles {
 		},
 		nodeGroupRole: func(args []string) error { return RunNodeGroup(args[0], tools) },
 		agentDockRole: runAgentDock,
+		guardRole:     serveGuards,
 	}
 }
 

@@ -17,6 +17,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
@@ -27,7 +28,7 @@ import (
 // firstFormat has the first format of each entry of recordKinds that format 1 lacks.
 var firstFormat = map[string]int{
 	"receipts of imports": 2, "deleted sessions": 2, "curated tools": 2, "jobs": 2,
-	"charts": 2, "notices": 2, "vaults": 2,
+	"charts": 2, "notices": 2, "vaults": 2, "guards": 2,
 }
 
 // recordKinds has every kind of record: how a broker is made to store it, and how a later one proves that it still
@@ -115,6 +116,7 @@ var recordKinds = []struct {
 	{"live agents", makeLive, useLive},
 	{"jobs", makeJobs, useJobs},
 	{"notices", makeNotices, useNotices},
+	{"guards", makeGuards, useGuards},
 	{"an installed plugin", makePlugin, usePlugin}, // last, since it leaves the broker in a migration
 }
 
@@ -294,6 +296,18 @@ func useLive(d *archivedBroker) {
 	check.Contains(d.T, ada.Get("/api/agents/vault/pull/KEY").Body, "planted-value")
 	check.Contains(d.T, d.sendAsAgent(), `"duplicate":true`)
 	check.Contains(d.T, d.Sh("nexusd chat read ada"), "Already given.", "It is done.")
+}
+
+// makeGuards disables the plugin, whose declaration is free to change.
+func makeGuards(d *archivedBroker) {
+	d.WriteFile("gate", "#!/bin/sh\nexec fixture-plugin '"+`{"Name":"gate","Guards":[{"Name":"a"},{"Name":"b"}]}'`)
+	d.Sh("nexusd plugin install gate && nexusd guard order gate.b && " +
+		"nexusd guard edit gate.b --timeout 7s --on-failure allow && nexusd plugin disable gate")
+}
+
+func useGuards(d *archivedBroker) {
+	guards := must.Decode[[]pluginhost.GuardPolicy](d.Sh("nexusd guard list --json"))
+	check.Equal(d.T, "their order and policies", fmt.Sprint(guards), "[{gate.b allow 7000} {gate.a refuse 5000}]")
 }
 
 func makePlugin(d *archivedBroker) {

@@ -199,7 +199,7 @@ func (r *killRun) count(c *longCall, delivered bool) {
 
 // settle waits for the jobs that no client has heard of, since they might yet run twice, and then reads the journal.
 func (r *killRun) settle(ctx context.Context) error {
-	err := r.Env.Await(ctx, "the last jobs to end", patience, func() error {
+	err := r.Env.Await(ctx, "the last jobs to end", pollTimeout, func() error {
 		var running []struct{ Handle, Node string }
 		if err := r.Manage(ctx, &running, "job", "list"); err != nil || len(running) == 0 {
 			return err

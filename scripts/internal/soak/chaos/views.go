@@ -25,8 +25,8 @@ const (
 	// largePadding makes a result travel in pieces.
 	largePadding = 300 << 10
 	retryEvery   = 300 * time.Millisecond
-	// patience is how long a client keeps asking for a recorded call's outcome.
-	patience = 90 * time.Second
+	// pollTimeout is how long a client keeps asking for a recorded call's outcome.
+	pollTimeout = 90 * time.Second
 )
 
 type object = map[string]any
@@ -190,7 +190,7 @@ var stillRuns = client.Result{Code: fault.Unavailable, Text: "the call still run
 
 // insist repeats a request while the broker is away or stopping.
 func (c *caller) insist(ctx context.Context, request func() client.Result) client.Result {
-	for deadline := time.Now().Add(patience); ; {
+	for deadline := time.Now().Add(pollTimeout); ; {
 		result := request()
 		if result.Code != client.NoAnswer && result.Code != fault.Unavailable {
 			return result
