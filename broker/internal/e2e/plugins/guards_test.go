@@ -180,13 +180,17 @@ func TestAGuardCanDemandApprovalThatNoOtherAllowanceCovers(t *testing.T) {
 
 func TestAGuardThatFailsRefusesUnlessTheOwnerHasChosenOtherwise(t *testing.T) {
 	b := guarded(t, fixture.Guard{Name: "g", Only: "before"})
-	failures := []string{"move", "garble", "forget", "exit", "fail"}
+	failures := []string{"move", "garble", "forget", "fail"}
 	for _, failure := range failures {
 		refused := b.Call("echo", `{"g":"`+failure+`"}`)
 		refused.Fails(t, "GUARD_UNAVAILABLE", "alpha.g", "did not run")
 		check.Lacks(t, refused.Body, "choked")
 	}
 	check.Contains(t, b.Plugin("alpha").Guards[0].LastFailure.Cause, "choked")
+
+	pid := b.Plugin("alpha").PID
+	b.Call("echo", `{"g":"exit"}`).Fails(t, "GUARD_UNAVAILABLE")
+	check.Eventually(t, "a new process", func() bool { return !slices.Contains([]int{0, pid}, b.Plugin("alpha").PID) })
 
 	check.Contains(t, fmt.Sprint(editGuard(b, "alpha.g", `{"timeout_ms":0}`)), "between")
 	check.Contains(t, fmt.Sprint(editGuard(b, "alpha.g", `{"on_failure":"open"}`)), `"refuse" or "allow"`)
