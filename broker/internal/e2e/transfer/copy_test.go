@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -262,6 +263,25 @@ func TestALongCopyOutlastsAKilledNodeAndBroker(t *testing.T) {
 	check.Equal(t, "it never began again", dock.lowest.Load() >= 1<<20, true)
 	in.holds(t, "f", random(largeSize))
 	check.Equal(t, "the share", in.names(), "f")
+}
+
+func TestAStoredCopyIsWithheldOnceItsSourceIsOutOfScope(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t)
+	_, from := newSource(b, b.URL)
+	must.Do(os.WriteFile(from.path("f"), []byte("text"), 0o600))
+	b.NewNode("n", agentlink.Config{WriteShares: []string{t.TempDir()}})
+	copier := b.NamedToken("copier")
+	session := copier.Initialize("{}")
+	task := copier.PostMCP(testbed.RPC("1", "tools/call",
+		`{"name":"fleet_copy","task":{},"arguments":`+copying("source:f", "n:f")+"}"), session[:2]...).Body
+	handle := fmt.Sprintf(`{"handle":%q}`, regexp.MustCompile(`job_[0-9a-f]+`).FindString(task))
+	check.Contains(t, copier.Call("fleet_result", handle).Text(t), `"status":"ok"`)
+
+	b.Restart()
+	check.Contains(t, copier.Call("fleet_result", handle).Text(t), `"status":"ok"`)
+	b.Manage(http.MethodPatch, "/v1/tokens/copier", map[string]any{"nodes": []string{"n"}}, nil)
+	check.Contains(t, copier.Call("fleet_result", handle).Text(t), "withheld")
 }
 
 func TestACopyContinuesOverACutLinkButNotAfterACancel(t *testing.T) {

@@ -168,8 +168,10 @@ func (p *plugin) judge(
 ) func(context.Context, *authn.Principal, *pb.GuardedCall) (*pb.Verdict, error) {
 	late := fault.New(fault.PluginUnavailable, "It did not answer within %v.", timeout)
 	return func(ctx context.Context, caller *authn.Principal, call *pb.GuardedCall) (verdict *pb.Verdict, err error) {
-		limited, cancel := context.WithTimeoutCause(ctx, timeout, late)
-		defer cancel()
+		// Not a deadline, which gRPC would pass on, and the plugin might then report in other words.
+		limited, cancel := context.WithCancelCause(ctx)
+		defer cancel(nil)
+		defer time.AfterFunc(timeout, func() { cancel(late) }).Stop()
 		_, err = p.call(limited, caller.ID, func(in *hostcore.Instance) (_ []byte, err error) {
 			verdict, err = in.Judge(limited, callerOf(caller), call)
 			return nil, err
