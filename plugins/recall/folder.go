@@ -251,9 +251,9 @@ const obsidianSettings = ".obsidian"
 func whyNot(name string, isFolder bool) string {
 	switch {
 	case name == obsidianSettings:
-		return "It is hidden, and holds Obsidian's settings and plugins, which can have keys in them."
+		return "It is hidden. It holds Obsidian's settings and plugins, which can have keys in them."
 	case name == ".trash":
-		return "It is hidden, and holds the notes that were deleted in Obsidian."
+		return "It is hidden. It holds the notes that were deleted in Obsidian."
 	case source.IsClutter(name):
 		return "It is macOS's or Windows' own record of a folder."
 	case strings.HasPrefix(name, "."):

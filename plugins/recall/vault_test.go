@@ -83,8 +83,8 @@ func TestAVaultComesInAndGoesOutWhole(t *testing.T) {
 	m := newMemory(t)
 	report := m.command("import", dir, "--into", "v")
 	equal(t, "counts", fmt.Sprint(report.Created, len(report.LeftOut)), "8 6")
-	contains(t, fmt.Sprint(report.LeftOut), "{.obsidian/ It is hidden, and holds Obsidian's settings",
-		"{.trash/ It is hidden, and holds the notes that were deleted", "{files/Thumbs.db It is macOS's or Windows'",
+	contains(t, fmt.Sprint(report.LeftOut), "{.obsidian/ It is hidden. It holds Obsidian's settings",
+		"{.trash/ It is hidden. It holds the notes that were deleted", "{files/Thumbs.db It is macOS's or Windows'",
 		"{key.json It holds what looks like a key", "{film.mp4 It has 33554433 bytes", "{later/ It is an empty folder")
 	sameFiles(t, m.exportOf("v"), sampleVault())
 	equal(t, "again", m.command("import", dir, "--into", "v").Unchanged, 8)
