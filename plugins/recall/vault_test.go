@@ -13,6 +13,8 @@ import (
 	"io"
 	"maps"
 	"math/rand/v2"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -336,4 +338,21 @@ func TestTheConsoleImportsAndExportsAsTheCommandsDo(t *testing.T) {
 	contains(t, m.visit(download), "404", "no longer kept")
 	contains(t, m.upload(chosen), "1 in conflict")
 	contains(t, m.upload(chosen, "overwrite", "on"), "1 updated")
+}
+
+func TestTheConsoleShowsATransfersProgressAndWhyItStopped(t *testing.T) {
+	t.Parallel()
+	r := &recall{}
+	shown := func() string {
+		w := httptest.NewRecorder()
+		equal(t, "page", r.showTransfer(w, httptest.NewRequest(http.MethodGet, transferPage, nil), nil), nil)
+		return w.Body.String()
+	}
+	equal(t, "run", r.transfers.run(transfer{Name: "vault"}, func(_ *transfer, progress func(done, total int)) error {
+		progress(480, 2000)
+		contains(t, shown(), "Importing vault", `value="480" max="2000"`, "480 of 2,000 files")
+		equal(t, "a second one", r.transfers.run(transfer{}, nil), errBusy)
+		return sdk.Errorf(sdk.QuotaExceeded, "The storage is full.")
+	}), nil)
+	contains(t, shown(), "The import of vault stopped", "The storage is full. What was imported stays.")
 }

@@ -199,10 +199,11 @@ func TestRecallImportsAndExportsAFolder(t *testing.T) {
 	d.Sh(`mkdir -p vault/.obsidian 'vault/My Notes' && printf '\357\273\277---\r\ntags:\r\n  ` +
 		`- zoo\r\n---\r\n# Okapi\r\n' > 'vault/My Notes/Ökapi.MD' && touch vault/a.png`)
 	check.Contains(t, d.Sh("nexusd recall import vault --into recall/vault"),
-		"Left out .obsidian/: It is hidden.", "Left out a.png", "1 new, 0 updated, 0 unchanged, 2 left out")
+		"Left out .obsidian/: It is hidden.", "2 new, 0 updated, 0 unchanged, 1 left out")
 	check.Contains(t, d.RecallSearch("zoo"), `"title":"Okapi"`)
 	d.Sh(`nexusd recall export out && cmp 'vault/My Notes/Ökapi.MD' 'out/recall/vault/My Notes/Ökapi.MD'`)
-	check.Contains(t, d.Sh("nexusd recall import out --json"), `"unchanged": 1`)
+	d.Sh("cmp vault/a.png out/recall/vault/a.png")
+	check.Contains(t, d.Sh("nexusd recall import out --json"), `"unchanged": 2`)
 	check.Contains(t, d.ShFails("nexusd recall import absent"), "no such file")
 	check.Contains(t, d.ShFails("nexusd recall purge recall/vault"), "--yes")
 	check.Equal(t, "an MCP token on the owner's route", d.Do("POST", "/v1/recall/export", "{}").Status, 401)
