@@ -14,6 +14,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/fixture"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
@@ -95,6 +96,16 @@ func TestEachPieceOfWorkCountsOnce(t *testing.T) {
 	counts("a copy", 1, limited.Call("fleet_copy", must.Encode(map[string]string{
 		"from_node": "a", "from_path": filepath.Join(from, "f"), "to_node": "b", "to_path": filepath.Join(to, "f"),
 	})).Text(t), "sha256")
+}
+
+func TestARateLimitComesBeforeGuardsAndSparesTheirOwnCalls(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t)
+	b.NewNode("n", testbed.WithTools(mock.Echo))
+	b.Install(fixture.Options{Name: "alpha", Guards: []fixture.Guard{{Name: "g", Tools: []string{"echo"}}}})
+	limited := limitedToken(b, "1/h")
+	limited.Call("echo", `{"g":"call"}`).Fails(t, "It heard")
+	limited.Call("echo", `{"g":"refuse"}`).Fails(t, "RATE_LIMITED")
 }
 
 func TestAFleetCallFitsItsRateLimitWholeOrNotAtAll(t *testing.T) {

@@ -26,6 +26,7 @@ import (
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/fixture"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
@@ -201,6 +202,33 @@ func TestTheCallsOfPluginsFleetCallsAndCopiesStayInTheTrace(t *testing.T) {
 		"from_node": "a", "from_path": filepath.Join(from, "f"), "to_node": "b", "to_path": filepath.Join(to, "f"),
 	}), "tools/call fleet_copy(tools/call fleet_copy("+
 		"tools/call file_publish(link(server)), tools/call file_upload(link(server))))")
+}
+
+func TestEachHookOfAGuardIsASpanOfTheTrace(t *testing.T) {
+	t.Parallel()
+	b, collector := newTracedBroker(t)
+	b.NewNode("n", testbed.WithTools(mock.Echo))
+	handle := regexp.MustCompile(`job_[0-9a-f]+`)
+	var stored string
+	check.Eventually(t, "a handle", func() bool {
+		stored = handle.FindString(b.Call("fleet_call", `{"tool":"echo","wait_seconds":0}`).Body)
+		return stored != ""
+	})
+	fetch := `{"handle":"` + stored + `"}`
+	b.Call("fleet_result", fetch).Text(t)
+	b.Install(fixture.Options{Name: "alpha", Guards: []fixture.Guard{{Name: "g", Tools: []string{"echo"}}}})
+	traced := func(tool, arguments, shape string) mock.Trace {
+		t.Helper()
+		parent := newTraceparent()
+		b.PostMCP(tracedCall(tool, arguments, parent, ""))
+		return collector.Await(parent, shape)
+	}
+	traced("echo", "{}", "tools/call echo(guard.after alpha.g, guard.before alpha.g, link(server))")
+	traced("fleet_result", fetch, "tools/call fleet_result(guard.after alpha.g)")
+	refused := traced("echo", `{"g":"call","a":"hunter2"}`,
+		"tools/call echo(guard.before alpha.g(tools/call echo(link(server))))")
+	check.Contains(t, refused.Find("guard.before alpha.g").Describe(), "error.type=REFUSED")
+	check.Lacks(t, collector.Received.String(), "hunter2") // the guard's reason quotes it
 }
 
 func TestARepeatedCallInAnotherTraceUsesItsApproval(t *testing.T) {

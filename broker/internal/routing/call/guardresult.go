@@ -120,7 +120,7 @@ func (p *Pipeline) Reviewer(ctx context.Context, caller *authn.Principal, call j
 	return func(stored job.Stored) (mcp.Raw, error) {
 		c := &state{
 			Request: Request{Tool: call.Tool, Via: call.Via}, ctx: ctx, caller: caller, guardFailures: failures,
-			work:   &job.Work{Target: stored.Target},
+			work: &job.Work{Target: stored.Target}, span: p.enclosingSpan(ctx),
 			record: audit.Record{Tool: call.Tool, Node: stored.Name, NodeID: stored.NodeID},
 		}
 		if stored.NodeID == "" {

@@ -85,6 +85,18 @@ func (c *state) traceParent() (trace.SpanContext, []trace.Link) {
 	return inMeta, nil
 }
 
+// enclosingSpan stands for the span that ctx is within, for work without that call's state. It only starts parts.
+func (p *Pipeline) enclosingSpan(ctx context.Context) *span {
+	if p.Tracer == nil {
+		return nil
+	}
+	parent := extract(propagation.MapCarrier(tracecontext.From(ctx).Map()))
+	if !parent.IsValid() {
+		return nil
+	}
+	return &span{Span: trace.SpanFromContext(trace.ContextWithSpanContext(ctx, parent)), tracer: p.Tracer}
+}
+
 func extract(carrier propagation.TextMapCarrier) trace.SpanContext {
 	return trace.SpanContextFromContext(propagation.TraceContext{}.Extract(context.Background(), carrier))
 }
