@@ -12,6 +12,7 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker/internal/cli/scaffold"
+	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
@@ -38,12 +39,14 @@ func TestPythonPluginsOnTheBroker(t *testing.T) {
 
 	d.WriteFile("folder/plugin.py", "import absent_library")
 	check.Contains(t, d.ShFails("nexusd plugin install folder"), "No module named 'absent_library'")
-	d.Sh(`cp "$ROOT/sdk/python/tests/fixture.py" folder/plugin.py && nexusd plugin install folder`)
+	d.Sh(`cp "$ROOT/sdk/python/tests/fixture.py" folder/plugin.py`)
+	check.Contains(t, d.Sh("nexusd plugin install folder"), "snake.careful", "echo* on tag:prod", "snake.r*")
 	logs := d.Start("nexusd plugin logs snake").Output
 
 	checkPythonServices(t, d)
 	checkPythonSettings(t, d)
 	checkPythonFleet(t, d)
+	checkPythonGuard(t, d)
 	checkPythonConcurrency(t, d, logs)
 	checkPythonFailures(t, d, logs)
 
@@ -85,7 +88,7 @@ func checkPythonSettings(t *testing.T, d *testbed.Daemon) {
 	shown := d.Sh("nexusd plugin config snake keep=2 key=12345")
 	check.Contains(t, shown, "(secret, set)", "how many to keep")
 	check.Lacks(t, shown+d.SignInOwner().Get("/console/plugins/snake").Body, `"12345"`)
-	check.Contains(t, d.ShFails("nexusd plugin config snake keep=0"), "does not fit the setting keep")
+	check.Contains(t, d.ShFails("nexusd plugin config snake keep=0"), "INVALID_ARGUMENT", "keep")
 	check.Equal(t, "the settings", d.Sh("nexusd call show_settings"), "2 12345\n")
 	d.Sh("nexusd plugin restart snake")
 	check.Equal(t, "those of the next process", d.Sh("nexusd call show_settings"), "2 12345\n")
@@ -119,7 +122,7 @@ func checkPythonConcurrency(t *testing.T, d *testbed.Daemon, logs *check.Transcr
 	cancel()
 	logs.Await(t, "warn  cancelled")
 	d.Sh("nexusd plugin restart snake") // which cancels the background work
-	check.Lacks(t, d.Sh("nexusd plugin logs snake --follow=false"), "raised")
+	check.Lacks(t, d.Sh("nexusd plugin logs snake --follow=false"), "CancelledError")
 }
 
 func checkPythonFailures(t *testing.T, d *testbed.Daemon, logs *check.Transcript) {
@@ -146,4 +149,25 @@ func checkPythonFleet(t *testing.T, d *testbed.Daemon) {
 	d.AwaitOnline()
 	check.Equal(t, "a call to a node", d.Call("relay", `{"node":"pi"}`).Text(t), `{"nodes":["pi"]}`)
 	check.Contains(t, d.Sh("nexusd audit --action snake"), "snake.relayed")
+}
+
+func checkPythonGuard(t *testing.T, d *testbed.Daemon) {
+	say := func(word string) string { return `{"node_id":"pi","say":"` + word + `"}` }
+	check.Equal(t, "on a node that it does not watch", d.Call("echo", say("rm")).Text(t), `{"say":"rm"}`)
+	d.Sh("nexusd node tag pi prod")
+	for word, want := range map[string]string{"ls": `{"say":"ls"}`, "hi": `{"say":"hello"}`, "hunter2": "masked"} {
+		check.Equal(t, word, d.Call("echo", say(word)).Text(t), want)
+	}
+	d.Call("echo", say("rm")).Fails(t, "everything may not remove on pi.")
+	d.Call("echo", say("bug")).Fails(t, "snake.careful")
+
+	held := d.CallAsync("echo", say("reboot"))
+	var waiting []approval.Call
+	check.Eventually(t, "the call to wait for the owner", func() bool {
+		waiting = must.Decode[[]approval.Call](d.Sh("nexusd approval list --json"))
+		return len(waiting) == 1
+	})
+	check.Contains(t, d.Sh("nexusd approval list"), "It would reboot.", "reboot gently")
+	d.Sh("nexusd approval allow " + waiting[0].ID)
+	check.Equal(t, "the approved call", check.Receive(t, held).Text(t), `{"say":"reboot gently"}`)
 }
