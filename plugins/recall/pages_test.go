@@ -306,7 +306,8 @@ func TestSearchHighlightsAndExplainsItsHits(t *testing.T) {
 
 	answer <- vectors.Answer{Status: vectors.Status{State: vectors.Ready, Model: "tiny", Items: 2, Total: 2},
 		Hits: []vectors.Hit{
-			{ID: "recall/house.md", Cosine: 0.9, Closeness: 0.4, Offset: strings.Index(house, "## Garage"), Sequence: 1},
+			{ID: "recall/house.md", Cosine: 0.9, Closeness: 0.4, Offset: strings.Index(house, "## Garage"),
+				Sequence: 1},
 			{ID: "recall/cars.md", Cosine: 0.5, Closeness: 0.35, Sequence: 2},
 		}}
 	hits := strings.Split(m.visit(vectorPage+"?q=car"), "<article")

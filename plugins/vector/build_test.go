@@ -26,7 +26,8 @@ func TestBatchesSpanItemsAndPagesAndHonourIndex(t *testing.T) {
 	}
 	equal(t, "batches", fmt.Sprint(sizes), "[10 10 5]")
 	for i, note := range notes(25) {
-		equal(t, "the nearest", w.best(note.Text), vectors.Hit{ID: note.ID, Cosine: 1, Closeness: 1, Sequence: uint64(i + 1)})
+		equal(t, "the nearest", w.best(note.Text),
+			vectors.Hit{ID: note.ID, Cosine: 1, Closeness: 1, Sequence: uint64(i + 1)})
 	}
 }
 

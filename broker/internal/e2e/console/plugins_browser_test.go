@@ -116,6 +116,7 @@ func setUpEmbeddings(tab browser.Tab) {
 	tab.Fill(`[name="field.endpoint"]`, model.URL, `[name="field.model"]`, "tiny", `[name="field.api_key"]`, "typed")
 	tab.Click("Test the connection")
 	tab.Await("tiny gave 3 dimensions", "not saved yet")
+	tab.Shows("Test the connection", "Save settings")
 	tab.Press("Save settings")
 	tab.Await("1 of 1 embedded", "Remove the stored API key")
 	model.Down.Store(true)
