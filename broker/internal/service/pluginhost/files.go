@@ -194,15 +194,17 @@ const (
 	// A socket's path has about 100 bytes, of which go-plugin's folder and file take 38.
 	maxSocketDir   = 60
 	fallbackPrefix = "/tmp/nexusd-plugins-"
+	// gRPC reads a socket's path as a URL, and the handshake line is split at each |.
+	notInAddress = "%#?|"
 )
 
 func (h *Host) defaultSocketDir() string { return filepath.Join(h.opts.DataDir, "run", "plugins") }
 
 // socketDir returns the directory for the private folders of plugin processes. It is in the data directory. If that
-// path is too long it is in /tmp, and a link at its default path remembers it for the start after a crash.
+// path cannot be an address it is in /tmp, and a link at its default path remembers it for the start after a crash.
 func (h *Host) socketDir() (string, error) {
 	defaultPath := h.defaultSocketDir()
-	if len(defaultPath) <= maxSocketDir {
+	if len(defaultPath) <= maxSocketDir && !strings.ContainsAny(defaultPath, notInAddress) {
 		return defaultPath, os.MkdirAll(defaultPath, 0o700)
 	}
 	h.socketsMu.Lock()
