@@ -1,6 +1,7 @@
 package console
 
 import (
+	"fmt"
 	"html"
 	"net/http"
 	"regexp"
@@ -181,7 +182,8 @@ func TestOnlyWhatTheNodeAllowsIsEdited(t *testing.T) {
 func TestAnAgentDockGetsItsServerBackIfItRefusesTheEdit(t *testing.T) {
 	t.Parallel()
 	b, _, ad := setUpAgentDock(t)
-	ad.answers.Store("GET /mcp/s", `{"config":{"name":"s","description":"Old","url":"http://127.0.0.1:1/mcp"}}`)
+	ad.answers.Store("GET /mcp/s", `{"config":{"name":"s","description":"Old","command":"serve"}}`)
+	ad.answers.Store("POST /mcp env_list s", `{"items":[]}`)
 	ad.answers.Store("POST /mcp remove s", `{"removed":true}`)
 	edit := func() error {
 		return b.TryManage(http.MethodPatch, "/v1/nodes/studio/mcp/s", map[string]string{"description": "New"}, nil)
@@ -192,6 +194,42 @@ func TestAnAgentDockGetsItsServerBackIfItRefusesTheEdit(t *testing.T) {
 		`"remove" "New" "Old"`)
 	ad.answers.Store("POST /mcp add s", `{"server":{"name":"s"}}`)
 	check.Equal(t, "an edit that it takes", edit(), nil)
+}
+
+func TestAnEditThatCouldLoseSomethingOnAnAgentDockIsRefused(t *testing.T) {
+	t.Parallel()
+	b, web, ad := setUpAgentDock(t)
+	ad.answers.Store("POST /mcp remove s", `{"removed":true}`)
+	ad.answers.Store("POST /mcp add s", `{"server":{"name":"s"}}`)
+	const command, byURL = `"command":"serve"`, `"url":"http://127.0.0.1:1/mcp"`
+	const unset, set = `{"items":[{"key":"KEY","configured":false}]}`, `{"items":[{"key":"KEY","configured":true}]}`
+	for _, c := range []struct {
+		config, status  string
+		variables       any
+		change, refusal string
+	}{
+		{command, "ready", set, "description", "the value of KEY"},
+		{byURL, "error", set, "url", "the value of KEY"},
+		{command, "ready", testbed.AgentDockError{Code: "BUSY", Message: "no list"}, "description", "no list"},
+		{command + `,"newer":1`, "ready", unset, "description", "only on its node"},
+		{byURL, "ready", unset, "description", "its sign-in"},
+		{byURL, "auth_required", unset, "description", ""},
+		{byURL, "ready", unset, "url", ""},
+		{command, "ready", unset, "description", ""},
+	} {
+		ad.answers.Store("GET /mcp/s", `{"server":{"status":"`+c.status+`"},"config":{"name":"s",`+c.config+`}}`)
+		ad.answers.Store("POST /mcp env_list s", c.variables)
+		before := ad.asked.String()
+		err := b.TryManage(http.MethodPatch, "/v1/nodes/studio/mcp/s",
+			map[string]string{c.change: "http://127.0.0.1:2/mcp"}, nil)
+		removed := strings.Contains(strings.TrimPrefix(ad.asked.String(), before), "remove")
+		if allowed := c.refusal == ""; removed != allowed || (err == nil) != allowed ||
+			!strings.Contains(fmt.Sprint(err), c.refusal) {
+			t.Errorf("%+v: got %v, and removed is %v", c, err, removed)
+		}
+		offered := strings.Contains(getRegion(web, "/console/mcp/server?name=s&node="+ad.ID).Body, ">Edit</a>")
+		check.Equal(t, "the page offers to edit", offered, c.variables != set)
+	}
 }
 
 func TestActivityNamesAnAgentWithoutItsKeysID(t *testing.T) {

@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -16,6 +17,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -211,16 +213,21 @@ func (r Runtime) EditServer(ctx context.Context, name string, change mcpconfig.C
 // one back.
 func (r Runtime) replaceServer(ctx context.Context, described mcp.Object, change mcpconfig.Change) (mcp.Raw, error) {
 	var old mcpconfig.Dynamic
-	if json.Unmarshal(described.Get("config"), &old) != nil || old.Name == "" || old.URL+old.Command == "" ||
+	config := json.NewDecoder(bytes.NewReader(described.Get("config")))
+	config.DisallowUnknownFields() // the new server would lack them
+	if config.Decode(&old) != nil || old.Name == "" || old.URL+old.Command == "" ||
 		described.Object("server").Text("plugin_name") != "" {
 		return nil, fault.New(fault.Conflict, "This server can be edited only on its node.")
 	}
-	if _, err := r.ControlServer(ctx, old.Name, "remove"); err != nil {
+	if err := r.checkNothingIsLost(ctx, described.Object("server"), old, change.Apply(old)); err != nil {
 		return nil, err
 	}
 	// A client that leaves now must not leave the server removed.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
 	defer cancel()
+	if _, err := r.ControlServer(ctx, old.Name, "remove"); err != nil {
+		return nil, err
+	}
 	answer, err := r.AddServer(ctx, change.Apply(old))
 	if err == nil {
 		return answer, nil
@@ -231,6 +238,29 @@ func (r Runtime) replaceServer(ctx context.Context, described mcp.Object, change
 			"%s The server could not be put back as it was, so check whether the node still has it.", refusal.Message)
 	}
 	return nil, err
+}
+
+// checkNothingIsLost refuses to replace a server that may hold a variable's value or a sign-in. An AgentDock gives
+// neither back, and does not promise to keep them when the server is removed.
+func (r Runtime) checkNothingIsLost(ctx context.Context, server mcp.Object, old, next mcpconfig.Dynamic) error {
+	refuse := func(loss string) error {
+		return fault.New(fault.Conflict, "Nothing was changed: an AgentDock edits a server only by removing it, "+
+			"which could lose %s. Edit it on the node, or remove it and add it again.", loss)
+	}
+	listed, err := r.Variables(ctx, old.Name)
+	if err != nil {
+		return err
+	}
+	for _, item := range mcp.AsObject(listed).Array("items") {
+		if variable := mcp.AsObject(item); string(variable.Get("configured")) != "false" {
+			return refuse("the value of " + catalog.Clip(variable.Text("key"), maxSegment))
+		}
+	}
+	// An AgentDock says only when a sign-in is missing. One for another URL would be of no use.
+	if old.URL != "" && next.URL == old.URL && server.Text("status") != "auth_required" {
+		return refuse("its sign-in")
+	}
+	return nil
 }
 
 // ServerLog returns the end of a server's stderr, which only agentlink keeps.

@@ -162,9 +162,8 @@ func loadServer(ctx context.Context, n nodeRequest) (map[string]any, error) {
 	server := got.Object("server")
 	content := map[string]any{
 		"Server": server, "Config": got.Object("config"), "Locked": got.locked(), "Starting": starting(server),
-		"Tools": n.toolsOf(n.Query("name")),
-		"Editable": n.Node.CallsBack() && server.Text("plugin_name") == "" ||
-			got.Text("can_edit") == "true" && !got.locked() && server.Text("source_type") != "local",
+		"Tools":    n.toolsOf(n.Query("name")),
+		"Editable": got.Text("can_edit") == "true" && !got.locked() && server.Text("source_type") != "local",
 	}
 	// Only an agentlink that keeps its servers' stderr counts their restarts.
 	if server.Text("restarts") != "" && got.Object("config").Text("command") != "" {
@@ -178,6 +177,11 @@ func loadServer(ctx context.Context, n nodeRequest) (map[string]any, error) {
 		content["NoVariables"] = fault.Public(ctx, err)
 	}
 	content["Variables"] = environment.List("items")
+	if n.Node.CallsBack() && server.Text("plugin_name") == "" {
+		hasValues := slices.ContainsFunc(environment.List("items"),
+			func(variable object) bool { return variable.Text("configured") != "false" })
+		content["Editable"], content["WouldLoseValues"] = !hasValues, hasValues
+	}
 	content["Key"] = suggestedKey(n.Query("key"), environment.List("items"))
 	return content, nil
 }
