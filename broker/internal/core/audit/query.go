@@ -12,16 +12,11 @@ import (
 // Failed selects every outcome that is a failure.
 const Failed = "failed"
 
-// NodeRequest is the action of a request to a node's runtime that names no change.
-const NodeRequest = "node.request"
-
 // Query selects records. An empty field selects all.
 type Query struct {
 	Who, Node, Tool, Outcome string
 	// NodeID widens Node to the records that its node has under earlier names.
 	NodeID string
-	// SkipReadsOf leaves out the successful reads of nodes by the credential with this id.
-	SkipReadsOf string
 	// Action may also be the part before a dot, such as token.
 	Action string
 	Since  time.Time
@@ -32,9 +27,6 @@ func (q Query) matches(r Record) bool {
 	is := func(want string, either ...string) bool {
 		equalsWant := func(have string) bool { return strings.EqualFold(have, want) }
 		return want == "" || slices.ContainsFunc(either, equalsWant)
-	}
-	if q.SkipReadsOf != "" && r.WhoID == q.SkipReadsOf && r.Action == NodeRequest && !r.Failed() {
-		return false
 	}
 	family, _, _ := strings.Cut(r.Action, ".")
 	return is(q.Who, r.Who, r.WhoID) && (is(q.Node, r.Node, r.NodeID) || q.NodeID != "" && q.NodeID == r.NodeID) &&

@@ -139,3 +139,18 @@ func TestInABrowserARefusalStandsBesideItsFieldAndNothingTypedIsLost(t *testing.
 	tab.AwaitValue(`[document.querySelector("#add .problem") !== null, document.querySelector("[name=url]").value,
 		sessionStorage.length]`, []any{true, "ftp://127.0.0.1/topic", 0})
 }
+
+func TestInABrowserAPageTellsTheBrokerHowLongItHasBeenLeftAlone(t *testing.T) {
+	t.Parallel()
+	tab := browser.NewOwnersTab(testbed.NewDaemon(t))
+	evaluate(tab, `const [send, now] = [fetch, Date.now];
+		Date.now = () => now() + 7200e3;
+		window.fetch = (url, request) => {
+			window.idleHours = Math.floor(request.headers["X-Console-Idle"] / 3600);
+			return send(url, request);
+		};
+		return true`)
+	tab.AwaitValue(`window.idleHours ?? null`, 2)
+	tab.PressEnter()
+	tab.AwaitValue(`idleHours`, 0)
+}

@@ -3,6 +3,8 @@ package console
 import (
 	"net/http"
 	"regexp"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/nexusd/nexusd/agentlink"
@@ -10,12 +12,18 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 )
 
+var (
+	pageVersion = regexp.MustCompile(`<main [^>]*data-version="(\w+)"`)
+	// menuLink also finds a section's tabs.
+	menuLink = regexp.MustCompile(`(?:<li>|</a>|">)<a href="(/[\w/-]+)"`)
+)
+
 func TestAPageThatOthersFillIsMadeAgainOnlyAfterAChange(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
 	web := d.SignInOwner()
 	again := func(shown testbed.Response) testbed.Response {
-		version := regexp.MustCompile(`<main [^>]*data-version="(\w+)"`).FindStringSubmatch(shown.Body)[1]
+		version := pageVersion.FindStringSubmatch(shown.Body)[1]
 		return web.Do(http.MethodGet, "/live/vault", "", "X-Console-Part", "1", "X-Console-Version", version)
 	}
 	shown := web.Get("/live/vault")
@@ -43,4 +51,37 @@ func TestAPluginsBareErrorComesWithItsFormsPage(t *testing.T) {
 	t.Parallel()
 	web := testbed.NewDaemon(t).SignInOwner()
 	web.Submit("/live/vault", "do", "unknown").Contains(t, http.StatusBadRequest, "The form is damaged", "Add a key")
+}
+
+func TestAnOpenPageAddsNothingToTheAuditLog(t *testing.T) {
+	t.Parallel()
+	d := testbed.NewDaemon(t)
+	d.AgentSender(d.InviteAgent("create ada"))("ada", "Hello")
+	web := d.SignInOwner()
+	before := d.Sh("nexusd audit --who owner")
+	paths := []string{"/live/chat/ada", "/console/activity/waiting"}
+	for seen := 0; seen < len(paths); seen++ {
+		for _, link := range menuLink.FindAllStringSubmatch(web.Get(paths[seen]).Body, -1) {
+			if !slices.Contains(paths, link[1]) {
+				paths = append(paths, link[1])
+			}
+		}
+		check.Eventually(t, paths[seen]+" is quiet", func() bool {
+			version := pageVersion.FindStringSubmatch(getRegion(web, paths[seen]).Body)
+			return version == nil ||
+				web.Do(http.MethodGet, paths[seen], "", "X-Console-Version", version[1]).Status == http.StatusNoContent
+		})
+	}
+	check.Contains(t, strings.Join(paths, " "), "/live/vault", "/evolution/stage3")
+	check.Equal(t, "the log", d.Sh("nexusd audit --who owner"), before)
+}
+
+func TestAPageIsMadeAgainForANewSignIn(t *testing.T) {
+	t.Parallel()
+	d := testbed.NewDaemon(t)
+	web := d.SignInOwner()
+	version := pageVersion.FindStringSubmatch(web.Get("/live/vault").Body)[1]
+	web.Submit("/console/sign-out")
+	web.SignIn(testbed.OwnerPassword)
+	web.Do(http.MethodGet, "/live/vault", "", "X-Console-Version", version).Contains(t, http.StatusOK, "csrf_token")
 }

@@ -87,13 +87,12 @@ func TestActivityFollowsANodeThroughRenamesAndShowsNamesInOrder(t *testing.T) {
 	b.ChangeNode("old", fleet.Change{Name: new("new")})
 
 	getRegion(web, "/console/mcp?node="+n.NodeID)
-	check.Contains(t, web.Get("/console/activity?action=node.request").Body, "<small>GET</small>")
 	check.Equal(t, "the calls in the API", len(b.AuditRecords("node=new&action=call&outcome=ok")), 2)
 	check.Contains(t, web.Get("/console/activity?node=NEW").Body, "<strong>echo</strong>", "then <bdi>old</bdi>")
 	_, log, _ := strings.Cut(web.Get("/console/activity").Body, "<tbody>")
 	check.Contains(t, log, "for asker")
 	check.Equal(t, "an id", regexp.MustCompile(`[a-z]+_[0-9a-f]{16}`).FindString(log), "")
-	check.Lacks(t, log, "<small>GET</small>")
+	check.Contains(t, log, "node.request")
 	var order []string
 	for _, row := range strings.Split(log, "<tr>") {
 		if found := regexp.MustCompile(`(?s)"by"><bdi>(.*?)<.*(echo).*>ok<`).FindStringSubmatch(row); found != nil {

@@ -38,7 +38,7 @@ func (p *Pipeline) CallRuntime(ctx context.Context, caller *authn.Principal, req
 type runtimeTarget struct{ node *fleet.Node }
 
 func resolveRuntime(nodes *fleet.Fleet, c *state) (t runtimeTarget) {
-	c.record.Action = cmp.Or(c.Runtime.Change, audit.NodeRequest)
+	c.record.Action = cmp.Or(c.Runtime.Change, "node.request")
 	c.record.Subject = c.Runtime.Subject
 	if c.Runtime.Change == "" {
 		c.record.Subject = catalog.Clip(c.Runtime.Method, 16)

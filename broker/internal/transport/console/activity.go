@@ -26,9 +26,6 @@ func showActivity(r *request) error {
 		Limit: recordsPerPage,
 	}
 	filtered := q != audit.Query{Limit: recordsPerPage}
-	if q.Action == "" { // or the pages that follow a node would fill this one
-		q.SkipReadsOf = r.SignIn.ID
-	}
 	log, err := r.admin.BrowseAudit(r.Query("from"), q)
 	if err != nil {
 		return err
@@ -86,7 +83,7 @@ var (
 	bareID = regexp.MustCompile(`\(?\b(?:token|grant|signin|call|job)_[0-9a-f]{16}\b\)?`)
 	// pluginCredential is the id of a credential that a plugin has issued, after its holder's name.
 	pluginCredential = regexp.MustCompile(` [\w-]+_[a-z2-7]{16}$`)
-	digest = regexp.MustCompile(`\b([0-9a-f]{12})[0-9a-f]{52}\b`)
+	digest           = regexp.MustCompile(`\b([0-9a-f]{12})[0-9a-f]{52}\b`)
 )
 
 func legibleSubject(record audit.Record, names map[string]string) string {

@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"net/http"
+	"strconv"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
@@ -13,15 +14,35 @@ import (
 // The script loads every page again and again. That is cheap for a page that the broker makes from its memory. One
 // that a node or a plugin fills has a version, and is made again only when that has changed.
 
-// versionHeader has the version of the page that the script shows.
-const versionHeader = "X-Console-Version"
+const (
+	// versionHeader has the version of the page that the script shows.
+	versionHeader = "X-Console-Version"
+	// idleHeader has the seconds since the owner last touched that page.
+	idleHeader = "X-Console-Idle"
 
-// nodeRefresh is how often a page asks its node for the changes that a node does not announce. Each read is audited.
-const nodeRefresh = 30 * time.Second
+	minNodeRefresh = 30 * time.Second
+	maxNodeRefresh = time.Hour
+)
+
+// nodeRefresh is how often a page asks its node for the changes that a node does not announce. Each read is audited,
+// so a page that is left alone asks ever less often: it is never behind by more than a quarter of that time.
+func nodeRefresh(idle time.Duration) time.Duration {
+	interval := minNodeRefresh
+	for interval < maxNodeRefresh && 2*interval <= idle/4 {
+		interval *= 2
+	}
+	return min(interval, maxNodeRefresh)
+}
+
+func (r *request) idle() time.Duration {
+	seconds, _ := strconv.ParseUint(r.Header.Get(idleHeader), 10, 32) // a page that is being opened has none
+	return time.Duration(seconds) * time.Second
+}
 
 // unchanged gives the page the version that parts stand for. If the script has that one, it answers the request.
 func (r *request) unchanged(parts ...any) bool {
-	sum := sha256.Sum256(mcp.Encode(append(parts, r.console.Trend.Began))) // counters start anew with the broker
+	// Counters start anew with the broker, and a form's token with the sign-in.
+	sum := sha256.Sum256(mcp.Encode(append(parts, r.console.Trend.Began, r.SignIn.ID)))
 	r.version = fmt.Sprintf("%x", sum[:8])
 	if r.Method != http.MethodGet || r.Header.Get(versionHeader) != r.version {
 		return false
@@ -35,7 +56,7 @@ func (r *request) nodeUnchanged(node fleet.Info) bool {
 	if found, err := r.admin.FindNode(node.ID); err == nil {
 		changes = found.Changes.Load()
 	}
-	period := time.Now().Truncate(nodeRefresh)
+	period := time.Now().Truncate(nodeRefresh(r.idle()))
 	if r.URL.Path == filesPath && r.Query("q") != "" { // a search may read a whole disk
 		period = time.Time{}
 	}

@@ -168,7 +168,7 @@ func showNewNodes(r *request) error {
 
 const (
 	// Each read of a node is audited. So all pages share a summary for summaryTTL, and a page that stays open renews
-	// it only after summaryRefresh.
+	// it only after summaryRefresh, or later if it is left alone.
 	summaryTTL     = time.Minute
 	summaryRefresh = 5 * time.Minute
 
@@ -278,9 +278,9 @@ func (n nodeRequest) readSummary() *summary {
 	return result
 }
 
-func (c *Console) lastSummary(nodeID string) (last *summary, fresh bool) {
-	last, _ = c.summaries.Get(nodeID)
-	return last, last != nil && time.Since(last.At) < summaryTTL
+func (r *request) lastSummary(nodeID string) (last *summary, fresh bool) {
+	last, _ = r.console.summaries.Get(nodeID)
+	return last, last != nil && time.Since(last.At) < max(summaryTTL, nodeRefresh(r.idle()))
 }
 
 // summaryRegion shows the last summary, and loads itself From after Pause seconds.
@@ -295,7 +295,7 @@ func (r *request) SummaryOf(node fleet.Info) *summaryRegion {
 	if !node.CallsBack() || !node.Online {
 		return nil
 	}
-	last, fresh := r.console.lastSummary(node.ID)
+	last, fresh := r.lastSummary(node.ID)
 	region := &summaryRegion{NodeID: node.ID, From: nodesPath + "/" + node.ID + "/glance", Last: last}
 	switch {
 	case !fresh: // with no pause, the script counts it among the slow regions, of which it loads few at once
@@ -315,7 +315,7 @@ func showSummary(r *request) error {
 	}
 	if r.Query("wait") != "" && r.SummaryOf(node) != nil {
 		_, _, _ = r.console.summarizing.Do(node.ID, func() (any, error) { // a summary holds its own failure
-			if _, fresh := r.console.lastSummary(node.ID); !fresh {
+			if _, fresh := r.lastSummary(node.ID); !fresh {
 				r.console.summaries.Add(node.ID, nodeRequest{request: r, Node: node}.readSummary())
 			}
 			return nil, nil

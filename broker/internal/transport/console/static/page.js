@@ -37,6 +37,11 @@ export const hasUnsaved = () => [...edited].some((form) => form.isConnected);
 /** @type {Map<HTMLFormElement, number>} When each form that has no answer yet was sent. */
 export const sent = new Map();
 
+let lastUsed = Date.now();
+for (const type of ["pointermove", "pointerdown", "keydown", "wheel", "visibilitychange"]) {
+  document.addEventListener(type, () => (lastUsed = Date.now()), { capture: true, passive: true });
+}
+
 /**
  * @param {string} url
  * @param {RequestInit & {headers?: Record<string, string>}} request
@@ -44,7 +49,9 @@ export const sent = new Map();
  * @returns {Promise<{ok: boolean, status: number, redirected: boolean, url: string, page: Document, signedOut: boolean}>}
  */
 export async function load(url, request, version = "") {
-  const response = await fetch(url, { ...request, headers: { "X-Console-Part": "1", "X-Console-Version": version, ...request.headers } });
+  const idle = String(Math.max(Math.floor((Date.now() - lastUsed) / 1000), 0));
+  const headers = { "X-Console-Part": "1", "X-Console-Version": version, "X-Console-Idle": idle, ...request.headers };
+  const response = await fetch(url, { ...request, headers });
   const { ok, status, redirected } = response;
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   if (status !== 204 && !page.getElementById("confirm")) throw new Error("something other than the console answered");
