@@ -124,7 +124,7 @@ func (h handlers) groupView(r *http.Request) (any, error) {
 
 func (h handlers) makeGroup(w http.ResponseWriter, r *http.Request) error {
 	group, err := h.chat.CreateGroup(r.Context(), r.PostFormValue("name"), r.PostForm["agent"])
-	return done(w, threadPage(group.ID), "", atName("name", err))
+	return done(w, threadPage(group.ID), "", err)
 }
 
 // plainPreview is a preview without the commonest marks of Markdown.

@@ -81,14 +81,6 @@ func done(w http.ResponseWriter, to, notice string, err error) error {
 	return page.Done(w, to, notice)
 }
 
-// atName puts an error about a name beside its field.
-func atName(field string, err error) error {
-	if err != nil && strings.Contains(sdk.Message(err), "name") {
-		return page.At(field, err)
-	}
-	return err
-}
-
 // awaitChange holds a live region's request until something changes, and returns the next version to wait for.
 func (h handlers) awaitChange(r *http.Request) (version string, err error) {
 	return h.chat.AwaitChange(r.Context(), r.URL.Query().Get("version"), defaultWait)
@@ -121,12 +113,12 @@ func (h handlers) showAgents(w http.ResponseWriter, r *http.Request, problem err
 		view["Typed"] = r.PostFormValue("agent")
 		existing, err := h.chat.Agent(r.Context(), r.PostFormValue("agent"))
 		if err == nil && sdk.Code(problem) == sdk.Conflict { // the original message advises a shell command
-			problem = sdk.Errorf(sdk.Conflict,
+			problem = page.At("agent", sdk.Errorf(sdk.Conflict,
 				"There is an agent named %s already. Choose another name, or press its “New key” for a new prompt.",
-				existing.Name)
+				existing.Name))
 		}
 	}
-	return templates.ShowProblem(w, "agents.html", view, atName("agent", problem))
+	return templates.ShowProblem(w, "agents.html", view, problem)
 }
 
 // connectStatus is the live part of the connect panel.
@@ -210,7 +202,7 @@ func (h handlers) addKey(w http.ResponseWriter, r *http.Request) error {
 	change.Value = new(page.Secret(r, "value"))
 	change.OnlyNew = true
 	entry, err := h.chat.SetSecret(r.Context(), r.PostFormValue("name"), change)
-	return done(w, vaultPage, entry.Name+" is stored.", atName("name", err))
+	return done(w, vaultPage, entry.Name+" is stored.", err)
 }
 
 // checkSeen refuses a form whose field "seen" has another time than the key has now.

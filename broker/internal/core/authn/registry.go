@@ -320,8 +320,8 @@ func (r *Registry) Create(by *Principal, name string, scope authz.ScopeSpec, exp
 	r.changing.Lock()
 	defer r.changing.Unlock()
 	if r.findToken(name) != nil {
-		return Token{}, "", fault.New(fault.Conflict,
-			"A token is already named %q. Revoke it, or choose another name.", name)
+		return Token{}, "", fault.At("name", fault.New(fault.Conflict,
+			"A token is already named %q. Revoke it, or choose another name.", name))
 	}
 	secret, hash := NewSecret("nxm_")
 	next := record{Hash: hash}

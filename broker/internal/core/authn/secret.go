@@ -52,14 +52,14 @@ func CleanName(name, idPrefix string) (string, error) {
 	forbidden := func(r rune) bool { return !unicode.IsGraphic(r) || strings.ContainsRune("/,*", r) }
 	switch {
 	case name == "" || utf8.RuneCountInString(name) > MaxName:
-		return "", fault.New(fault.InvalidArgument, "A name must have 1 to %d characters.", MaxName)
+		return "", fault.At("name", fault.New(fault.InvalidArgument, "A name must have 1 to %d characters.", MaxName))
 	case strings.ContainsFunc(name, forbidden):
-		return "", fault.New(fault.InvalidArgument,
-			"The name %q has a control character, a slash, a comma or a star; choose another.", name)
+		return "", fault.At("name", fault.New(fault.InvalidArgument,
+			"The name %q has a control character, a slash, a comma or a star; choose another.", name))
 	case name == "." || name == ".." || strings.HasPrefix(lower, authz.TagPrefix) ||
 		hasPrefix && len(random) == len(NewID("")):
-		return "", fault.New(fault.InvalidArgument,
-			"The name %q looks like an id, a tag or a path; choose another.", name)
+		return "", fault.At("name", fault.New(fault.InvalidArgument,
+			"The name %q looks like an id, a tag or a path; choose another.", name))
 	}
 	return name, nil
 }

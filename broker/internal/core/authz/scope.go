@@ -67,12 +67,12 @@ func (s ScopeSpec) Check() error {
 	for _, text := range s.Tools {
 		pattern, _ := parsePattern(text)
 		if !wildcard.Valid(pattern) || pattern == "" || strings.ContainsAny(pattern, exclusionPrefix+" ") {
-			return fault.New(fault.InvalidArgument,
-				"%q is not a tool name, a pattern such as read_*, or an exclusion such as !wipe.", text)
+			return fault.At("tools", fault.New(fault.InvalidArgument,
+				"%q is not a tool name, a pattern such as read_*, or an exclusion such as !wipe.", text))
 		}
 	}
 	_, err := ParseRates(s.Rates)
-	return cmp.Or(err, CheckList(s.List))
+	return cmp.Or(fault.At("rates", err), CheckList(s.List))
 }
 
 // Scope returns what the spec allows.

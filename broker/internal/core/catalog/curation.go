@@ -61,7 +61,8 @@ func (e Edit) apply(curation *Curation) error {
 	curation.Featured = *cmp.Or(e.Featured, &curation.Featured)
 	text := *cmp.Or(e.Description, &curation.Description)
 	if len(text) > maxDescription || !utf8.ValidString(text) {
-		return fault.New(fault.InvalidArgument, "A description must be UTF-8 text of up to %d KiB.", maxDescription>>10)
+		return fault.At("description",
+			fault.New(fault.InvalidArgument, "A description must be UTF-8 text of up to %d KiB.", maxDescription>>10))
 	}
 	curation.Description = strings.TrimSpace(strings.ReplaceAll(text, "\r\n", "\n"))
 	return nil
@@ -78,8 +79,8 @@ func (c *Catalog) CentralCuration(name string) Curation {
 // CurateCentral changes a built-in tool or a plugin's.
 func (c *Catalog) CurateCentral(name string, edit Edit, update store.Updater) error {
 	if edit.Name != nil && *edit.Name != name {
-		return fault.New(fault.InvalidArgument,
-			"%s belongs to the broker or a plugin, whose texts refer to it by name, so it cannot be renamed.", name)
+		return fault.At("name", fault.New(fault.InvalidArgument,
+			"%s belongs to the broker or a plugin, whose texts refer to it by name, so it cannot be renamed.", name))
 	}
 	_, unlock := c.lock()
 	defer unlock()
@@ -137,12 +138,13 @@ func (all *listings) rename(listing *Listing, name string) (changed []*Listing, 
 	holder := all.byName[name]
 	switch {
 	case name == "" || len(name) > maxListedName || invalidInName.MatchString(name):
-		return nil, fault.New(fault.InvalidArgument,
-			"The name %.100q must be 1 to %d letters, digits, '_' or '-', in ASCII.", name, maxListedName)
+		return nil, fault.At("name", fault.New(fault.InvalidArgument,
+			"The name %.100q must be 1 to %d letters, digits, '_' or '-', in ASCII.", name, maxListedName))
 	case all.reserved(name) || holder != nil && all.offered[holder.ID] > 0:
 		return nil, ErrNameTaken(name)
 	case len(listing.Former) >= maxRenames:
-		return nil, fault.New(fault.InvalidArgument, "A tool can be renamed %d times at most.", maxRenames)
+		return nil, fault.At("name",
+			fault.New(fault.InvalidArgument, "A tool can be renamed %d times at most.", maxRenames))
 	case holder != nil:
 		changed = append(changed, holder.renamed(all.prefixedName(holder.FirstServer, name)))
 	}
@@ -151,7 +153,7 @@ func (all *listings) rename(listing *Listing, name string) (changed []*Listing, 
 
 // ErrNameTaken refuses a rename.
 func ErrNameTaken(name string) error {
-	return fault.New(fault.Conflict, "Another tool is listed as %q. Choose another name.", name)
+	return fault.At("name", fault.New(fault.Conflict, "Another tool is listed as %q. Choose another name.", name))
 }
 
 // Refresh returns a Set that has the present listings, which is set itself if it does.

@@ -75,8 +75,8 @@ func (n *Node) Apply(by *authn.Principal, change Change) error {
 			}
 		}
 		if change.Description != nil {
-			if stored.Description, err = CleanDescription(*change.Description); err != nil {
-				return err
+			if stored.Description, err = cleanDescription(*change.Description); err != nil {
+				return fault.At("description", err)
 			}
 		}
 		if change.Enabled != nil {
@@ -156,13 +156,14 @@ func (n *Node) SetExpected(expected bool) error {
 func (n *Node) checkName(name string) (string, error) {
 	name, err := authn.CleanName(name, nodeIDPrefix)
 	if other, _ := n.fleet.Find(name); other != nil && other != n {
-		return "", fault.New(fault.Conflict, "The node %s is already named %q. Choose another name.", other.ID, name)
+		return "", fault.At("name",
+			fault.New(fault.Conflict, "The node %s is already named %q. Choose another name.", other.ID, name))
 	}
 	return name, err
 }
 
-// CleanDescription returns a description as it is stored.
-func CleanDescription(text string) (string, error) {
+// cleanDescription returns a description as it is stored.
+func cleanDescription(text string) (string, error) {
 	text = strings.TrimSpace(strings.ReplaceAll(text, "\r\n", "\n"))
 	if length := utf8.RuneCountInString(text); length > MaxDescription {
 		return "", fault.New(fault.InvalidArgument,
@@ -202,7 +203,7 @@ func applyTags(current []string, change Change) ([]string, error) {
 			tags = append(tags, tag)
 		}
 		if len(tags) > maxTags {
-			return nil, fault.New(fault.InvalidArgument, "A node can have %d tags at most.", maxTags)
+			return nil, fault.At("tags", fault.New(fault.InvalidArgument, "A node can have %d tags at most.", maxTags))
 		}
 	}
 	slices.Sort(tags)

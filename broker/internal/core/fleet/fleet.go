@@ -159,14 +159,14 @@ func (f *Fleet) Selectors(nodes []string) ([]string, error) {
 		if tag, isTag := strings.CutPrefix(strings.ToLower(text), authz.TagPrefix); isTag {
 			tag, err := CleanTag(tag)
 			if err != nil {
-				return nil, err
+				return nil, fault.At("nodes", err)
 			}
 			selectors[i] = authz.TagPrefix + tag
 			continue
 		}
 		node, err := f.Find(text)
 		if err != nil {
-			return nil, err
+			return nil, fault.At("nodes", err)
 		}
 		selectors[i] = node.ID
 	}

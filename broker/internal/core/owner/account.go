@@ -225,7 +225,7 @@ func (a *Account) replace(
 ) error {
 	user, err := authn.CleanName(user, signInIDPrefix)
 	if err != nil {
-		return err
+		return fault.At("user", err)
 	}
 	hash, err := a.hashPassword(ctx, password)
 	if err != nil {
@@ -259,7 +259,8 @@ func (a *Account) reauthorized(
 			Time: time.Now(), Who: s.Name, WhoID: s.ID, Action: action, Outcome: string(fault.Unauthorized),
 		})
 		return cmp.Or[error](err,
-			fault.New(fault.InvalidArgument, "The current password is wrong, so nothing was changed."))
+			fault.At("password",
+				fault.New(fault.InvalidArgument, "The current password is wrong, so nothing was changed.")))
 	}
 	a.guesses.Reset(s.ID)
 	return a.change(new(s.AuditRecord(action, "")), func(r *record) error {

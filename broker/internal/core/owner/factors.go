@@ -67,8 +67,8 @@ func (a *Account) passwordSum(ctx context.Context, password string, params passw
 
 func (a *Account) hashPassword(ctx context.Context, password string) (hash passwordHash, err error) {
 	if length := utf8.RuneCountInString(password); length < MinPassword || length > maxPassword {
-		return hash, fault.New(fault.InvalidArgument,
-			"A password must have %d to %d characters.", MinPassword, maxPassword)
+		return hash, fault.At("new_password", fault.New(fault.InvalidArgument,
+			"A password must have %d to %d characters.", MinPassword, maxPassword))
 	}
 	hash = passwordHash{Salt: []byte(rand.Text()), Time: 3, KiB: 64 << 10, Threads: 2}
 	hash.Sum, err = a.passwordSum(ctx, password, hash, true)
@@ -137,8 +137,8 @@ func (a *Account) EnableSecondFactor(ctx context.Context, s *SignIn, password, s
 		const minSecret = 32
 		r.LastStep = 0
 		if len(secret) < minSecret || !r.consumeCode(secret, code) {
-			return fault.New(fault.InvalidArgument,
-				"That is not the app's present code, so nothing was changed. Check the clock of both machines.")
+			return fault.At("code", fault.New(fault.InvalidArgument,
+				"That is not the app's present code, so nothing was changed. Check the clock of both machines."))
 		}
 		r.SecondFactor = a.sealer.Seal([]byte(secret), recordKey)
 		s.offeredKey.Store(nil)

@@ -15,7 +15,7 @@ func TestEachRefusalIsASentenceThatNamesItsField(t *testing.T) {
 	d := testbed.NewDaemon(t)
 	d.Pair("n")
 	d.Pair("other")
-	d.Sh("nexusd token create taken; nexusd agent create ada; echo value | nexusd vault set KEY")
+	d.Sh("nexusd token create pattern; nexusd agent create ada; echo value | nexusd vault set KEY")
 	web := d.SignInOwner()
 	node := web.Get("/console/nodes/n").Header.Get("Location")
 	const password, long = "/console/account do=password password=", " new_password=0123456789 repeated=0123456789"
@@ -25,7 +25,7 @@ func TestEachRefusalIsASentenceThatNamesItsField(t *testing.T) {
 		node + " do=save name=a/b":                    "name: The name",
 		password + "wrong" + long:                     "password: The current password is wrong",
 		password + "x new_password=a repeated=b":      "repeated: The two new passwords differ.",
-		token + "name=taken reach=all":                "name: ",
+		token + "name=pattern reach=all":              "name: ",
 		token + "name=new reach=all rates=fast":       "rates: ",
 		token + "name=new reach=some":                 "reach: Tick at least one",
 		token + "name=new reach=some more_nodes=gone": "reach: No node",
@@ -33,12 +33,17 @@ func TestEachRefusalIsASentenceThatNamesItsField(t *testing.T) {
 			"timeout_seconds=1.5": "field.timeout_seconds: Timeout seconds must be a whole number.",
 		"/evolution/stage3" + settings +
 			"interval_minutes=1": "field.interval_minutes: Interval minutes must be from",
-		"/evolution/stage3" + settings + "endpoint=ftp://x":      "field.endpoint: Endpoint must be an http",
-		"/console/tools/recall_read do=call":                     "field.path: path is required.",
-		"/console/tools/recall_read do=call field.path=a more=[": "more: The further arguments",
-		"/console/tools/fleet_tools do=call field.offset=0.5":    "field.offset: offset must be a whole number.",
-		"/live/agents do=create agent=ada":                       "agent: There is an agent named ada",
-		"/live/vault do=add name=KEY value=another":              "name: The vault has a key named",
+		"/evolution/stage3" + settings + "endpoint=ftp://x":             "field.endpoint: Endpoint must be an http",
+		"/console/tools/recall_read do=call":                            "field.path: path is required.",
+		"/console/tools/recall_read do=call field.path=a more=[":        "more: The further arguments",
+		"/console/tools/fleet_tools do=call field.offset=0.5":           "field.offset: offset must be a whole number.",
+		token + "name=new reach=some more_nodes=tag:$":                  "reach: The tag",
+		token + "name=new reach=all tools=!":                            "tools: ",
+		token + "name=permission/s reach=all":                           "name: The name",
+		password + testbed.OwnerPassword + " new_password=a repeated=a": "new_password: A password must",
+		"/live/vault do=add name=NEW value=":                            "value: A vault value",
+		"/live/agents do=create agent=ada":                              "agent: There is an agent named ada",
+		"/live/vault do=add name=KEY value=another":                     "name: The vault has a key named",
 	} {
 		words := strings.Fields(form)
 		var fields []string

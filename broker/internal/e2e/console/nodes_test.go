@@ -156,6 +156,10 @@ func TestAnAddedServerIsEditedAndKeepsItsVariables(t *testing.T) {
 	check.Equal(t, "a bad folder", refusalIn(save("command", "x", "cwd", "here")),
 		`cwd: The MCP server "s" was not changed: its folder must be an absolute path.`)
 
+	d.Sh("nexusd mcp add n timeout --disabled -- wrong")
+	check.Contains(t, refusalIn(web.Submit(strings.Replace(page, "edit", "add", 1),
+		"do", "add", "name", "timeout", "command", "x")), "name: The node already has")
+
 	d.Sh("nexusd mcp edit n s --description 'From elsewhere'")
 	check.Contains(t, web.Follow(save("command", mock.ServerCommand())), "The server is saved")
 	check.Contains(t, d.Sh("nexusd mcp inspect n s"), "From elsewhere", "false", "9000")

@@ -320,7 +320,7 @@ func (r Runtime) UnsetVariable(ctx context.Context, server, key string) (mcp.Raw
 
 func (r Runtime) changeVariable(ctx context.Context, action, server, key string, fields mcp.Object) (mcp.Raw, error) {
 	if err := mcpconfig.CheckVariable(key); err != nil {
-		return nil, fault.New(fault.InvalidArgument, "Nothing was sent: %v.", err)
+		return nil, fault.At("key", fault.New(fault.InvalidArgument, "Nothing was sent: %v.", err))
 	}
 	fields.Set("key", mcp.Quote(key))
 	return r.manageServer(ctx, action, server, fields)

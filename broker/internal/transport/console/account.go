@@ -23,10 +23,6 @@ func (r *request) newPassword() (string, error) {
 	return "", page.At("repeated", fault.New(fault.InvalidArgument, "The two new passwords differ."))
 }
 
-func atAccountField(err error) error {
-	return atNamed(err, "current password", "password", "password must", "new_password", "code", "code", "name", "user")
-}
-
 func showSetUp(r *request) error {
 	user, err := r.console.Owner.LinkUser(r.FormValue("token"))
 	if err != nil {
@@ -45,7 +41,7 @@ func setUp(r *request) error {
 		err = r.console.Owner.SetUp(r.Context(), token, user, password)
 	}
 	if err != nil {
-		return r.withProblem(atAccountField(err)).show("setup.html", user)
+		return r.withProblem(err).show("setup.html", user)
 	}
 	if err := r.console.Owner.Begin(r.w, r.Request); err != nil {
 		return err
@@ -134,7 +130,7 @@ func changePassword(r *request) error {
 	if err == nil {
 		err = r.console.Owner.ChangePassword(r.w, r.Request, r.SignIn, r.PostFormValue("password"), password)
 	}
-	return r.reload(atAccountField(err), "Your password is changed, and every other browser is signed out.")
+	return r.reload(err, "Your password is changed, and every other browser is signed out.")
 }
 
 func endSignIn(r *request) error {
@@ -171,10 +167,10 @@ func enableSecondFactor(r *request) error {
 	}
 	err = r.console.Owner.EnableSecondFactor(r.Context(), r.SignIn, r.PostFormValue("password"), key.Secret(),
 		r.PostFormValue("code"))
-	return r.finish(atAccountField(err), accountPath, "The second factor is on.")
+	return r.finish(err, accountPath, "The second factor is on.")
 }
 
 func disableSecondFactor(r *request) error {
 	err := r.console.Owner.DisableSecondFactor(r.Context(), r.SignIn, r.PostFormValue("password"))
-	return r.reload(atAccountField(err), "The second factor is off.")
+	return r.reload(err, "The second factor is off.")
 }

@@ -47,8 +47,7 @@ func saveTool(r *request) error {
 		return err
 	}
 	saved, err := r.admin.EditTool(r.PathValue("tool"), edit)
-	return r.finish(atNamed(err, "description", "description", "name", "name"),
-		toolsPath+"/"+url.PathEscape(saved.Name), "The tool is saved, and clients have been told.")
+	return r.finish(err, toolsPath+"/"+url.PathEscape(saved.Name), "The tool is saved, and clients have been told.")
 }
 
 // toolWarnings is what the owner should know of the tools without asking.

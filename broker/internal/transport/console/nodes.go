@@ -115,16 +115,13 @@ func saveNode(r *request) error {
 	}
 	was := r.Was("description", record.Description)
 	if text := plainLines(r.Submitted("description", was)); text != was {
-		if _, err := fleet.CleanDescription(text); err != nil {
-			return page.At("description", err)
-		}
 		change.Description = &text
 	}
 	if err := r.admit(&change); err != nil {
 		return err
 	}
 	_, err = r.admin.ChangeNode(node.ID, change)
-	return r.finish(atNamed(err, "name", "name", "tags", "tags"), nodesPath+"/"+node.ID, "The node is saved.")
+	return r.finish(err, nodesPath+"/"+node.ID, "The node is saved.")
 }
 
 func switchNode(r *request) error {

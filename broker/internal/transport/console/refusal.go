@@ -10,13 +10,12 @@ import (
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
-// The layers below know nothing of forms, but their errors say what they are about.
+// The broker's own errors name their field with fault.At. Those of a node or a plugin have only their words.
 
 // aboutInput returns the error if changing a field could mend it.
 func aboutInput(err error) *fault.Error {
 	refusal, ok := errors.AsType[*fault.Error](err)
-	if !ok || page.FieldOf(err) != "" || refusal.Code != fault.InvalidArgument && refusal.Code != fault.Conflict &&
-		refusal.Code != fault.UnknownNode {
+	if !ok || page.FieldOf(err) != "" || refusal.Code != fault.InvalidArgument && refusal.Code != fault.Conflict {
 		return nil
 	}
 	return refusal
@@ -33,7 +32,8 @@ func atNamed(err error, wordsAndFields ...string) error {
 	return err
 }
 
-var identifier = regexp.MustCompile(`[\w-]+`)
+// identifier takes in the punctuation of a URL or a path, whose parts name no setting.
+var identifier = regexp.MustCompile(`[\w/-]+(?:[.:=?&][\w/-]+)*`)
 
 // atSetting puts err beside the first setting that it names. Where a name is no ordinary word, or starts the message,
 // it is replaced by the label that the form shows.

@@ -273,7 +273,7 @@ func setVariable(ctx context.Context, n nodeRequest) error {
 		return err
 	}
 	_, err := n.runtime().SetVariable(ctx, n.Query("name"), key, value)
-	return n.reload(atNamed(err, "name", "key", "value", "value"), "The variable is set.")
+	return n.reload(atNamed(err, "a value", "value"), "The variable is set.")
 }
 
 func unsetVariable(ctx context.Context, n nodeRequest) error {

@@ -92,9 +92,12 @@ func (f scopeForm) spec() (authz.ScopeSpec, error) {
 	return spec, nil
 }
 
+// atScopeField puts an error about the nodes under the whole choice of them.
 func atScopeField(err error) error {
-	return atNamed(err,
-		"no node", "reach", "pattern", "tools", "permission", "permission", " rate", "rates", "name", "name")
+	if page.FieldOf(err) == "nodes" {
+		return page.At("reach", err)
+	}
+	return err
 }
 
 func (f scopeForm) expires() time.Time {

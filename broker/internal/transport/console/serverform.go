@@ -118,13 +118,20 @@ func editServer(ctx context.Context, n nodeRequest) error {
 // serverTerms are the labels of what a node's errors call by their names in JSON.
 var serverTerms = strings.NewReplacer(`"cwd"`, "folder", `"url"`, "URL", `"command"`, "command")
 
+// namedServer is left out of the search for a field, since a server may be called "timeout".
+var namedServer = regexp.MustCompile(`(server|named) "[^"]*"`)
+
 func atServerField(err error) error {
-	at := page.FieldOf(atNamed(err, `"cwd"`, "cwd", "timeout", "timeout", "variable", "sources", `"url"`, "url",
+	refusal := aboutInput(err)
+	if refusal == nil {
+		return err
+	}
+	unnamed := fault.New(refusal.Code, "%s", namedServer.ReplaceAllString(refusal.Message, "$1"))
+	at := page.FieldOf(atNamed(unnamed, `"cwd"`, "cwd", "timeout", "timeout", "variable", "sources", `"url"`, "url",
 		`"command"`, "command", "description", "description", "name", "name"))
 	if at == "" {
 		return err
 	}
-	refusal := aboutInput(err)
 	return page.At(at, fault.New(refusal.Code, "%s", serverTerms.Replace(refusal.Message)))
 }
 

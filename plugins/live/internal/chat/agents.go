@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/page"
 )
 
 const maxAgents = 1000
@@ -122,8 +123,9 @@ func (s *Service) Agent(ctx context.Context, nameOrID string) (Agent, error) {
 func (s *Service) CreateAgent(ctx context.Context, name string) (Enrolment, error) {
 	name = strings.TrimSpace(name)
 	if !agentName.MatchString(name) || strings.EqualFold(name, owner) {
-		return Enrolment{}, sdk.Invalidf(`An agent's name has up to 64 letters, digits, '_', '.' and '-', ` +
-			`starts with a letter or digit, and is not "owner". Try one like claude-laptop.`)
+		return Enrolment{}, page.At("agent",
+			sdk.Invalidf(`An agent's name has up to 64 letters, digits, '_', '.' and '-', `+
+				`starts with a letter or digit, and is not "owner". Try one like claude-laptop.`))
 	}
 	return s.enrol(ctx, func(c *change) (agentRecord, error) {
 		record, version, errAgent := sdk.GetJSON[agentRecord](ctx, agentKey(name))
@@ -132,11 +134,12 @@ func (s *Service) CreateAgent(ctx context.Context, name string) (Enrolment, erro
 		case errAgent != nil || errGroup != nil:
 			return record, cmp.Or(errAgent, errGroup)
 		case group != 0:
-			return record, sdk.Errorf(sdk.Conflict, "A group has the name %q already. Choose another.", name)
+			return record, page.At("agent",
+				sdk.Errorf(sdk.Conflict, "A group has the name %q already. Choose another.", name))
 		case version != 0:
-			return record, sdk.Errorf(sdk.Conflict,
+			return record, page.At("agent", sdk.Errorf(sdk.Conflict,
 				`There is an agent named %s already. "nexusd agent rekey %[1]s" gives it a new key and prompt.`,
-				record.Name)
+				record.Name))
 		case c.Agents >= maxAgents:
 			return record, sdk.Errorf(sdk.QuotaExceeded,
 				"There are %d agents, which is the limit. Revoke one first.", maxAgents)

@@ -12,6 +12,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/page"
 )
 
 const (
@@ -165,7 +166,8 @@ func isLabel(text string) bool {
 }
 
 func errLabel(what string) error {
-	return sdk.Invalidf("The name of %s is one line of up to %d bytes, and more than dots and slashes.", what, maxLabel)
+	return page.At("name",
+		sdk.Invalidf("The name of %s is one line of up to %d bytes, and more than dots and slashes.", what, maxLabel))
 }
 
 // Threads lists those that reader is in, the latest activity first.
@@ -221,9 +223,9 @@ func (s *Service) CreateGroup(ctx context.Context, name string, agents []string)
 		_, err = anyThread(ctx, name)
 		switch {
 		case len(t.Members) < 2 || len(t.Members) > maxMembers:
-			return sdk.Invalidf("A group has 2 to %d agents.", maxMembers)
+			return page.At("agent", sdk.Invalidf("A group has 2 to %d agents.", maxMembers))
 		case err == nil:
-			return sdk.Errorf(sdk.Conflict, "A group or an agent has the name %q already.", name)
+			return page.At("name", sdk.Errorf(sdk.Conflict, "A group or an agent has the name %q already.", name))
 		case sdk.Code(err) != sdk.NotFound:
 			return err
 		case c.Groups >= maxGroups:

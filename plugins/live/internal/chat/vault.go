@@ -10,6 +10,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/page"
 )
 
 const (
@@ -77,9 +78,9 @@ func (v VaultChange) check(name string) error {
 		return sdk.Invalidf("A key is for all agents or for chosen ones. Say only one of the two.")
 	case v.Value == nil:
 	case len(*v.Value) > maxValue:
-		return sdk.Errorf(sdk.TooLarge, "A vault value may be %d KiB.", maxValue>>10)
+		return page.At("value", sdk.Errorf(sdk.TooLarge, "A vault value may be %d KiB.", maxValue>>10))
 	case strings.TrimSpace(*v.Value) == "" || !utf8.ValidString(*v.Value) || strings.ContainsRune(*v.Value, 0):
-		return sdk.Invalidf("A vault value is text that is not blank. Store binary data as Base64.")
+		return page.At("value", sdk.Invalidf("A vault value is text that is not blank. Store binary data as Base64."))
 	}
 	return nil
 }
@@ -97,8 +98,8 @@ func (s *Service) SetSecret(ctx context.Context, name string, v VaultChange) (Va
 		case err != nil:
 			return err
 		case found && v.OnlyNew:
-			return sdk.Errorf(sdk.Conflict,
-				"The vault has a key named %q already. Change that one, or choose another name.", record.Name)
+			return page.At("name", sdk.Errorf(sdk.Conflict,
+				"The vault has a key named %q already. Change that one, or choose another name.", record.Name))
 		case found:
 		case v.Value == nil:
 			return errNoSecret(name)
