@@ -213,3 +213,34 @@ func TestInABrowserEachEnterSendsOneMessageWhateverBecomesOfTheAnswer(t *testing
 	o.Click("Edit")
 	o.hasDraft("It is planted-value\n\nhalf a")
 }
+
+func TestInABrowserAMessageThatCannotBeSentKeepsItsText(t *testing.T) {
+	t.Parallel()
+	d := testbed.NewDaemon(t)
+	d.InviteAgent("create ada")
+	o := pageOwner{browser.NewOwnersTab(d)}
+	o.Open(d.URL + "/live/chat/ada")
+	o.run(`const send = fetch;
+		window.fetch = (url, request) =>
+			window.cut && request.method === "POST" ? Promise.reject(new TypeError("cut")) : send(url, request);
+		window.cut = true`)
+	o.enter("Still there?")
+	o.Await("being tried again")
+	o.run(`document.querySelector(".outbox button").click(); cut = false`)
+	o.hasDraft("Still there?")
+	o.Await("may not have arrived")
+
+	// The owner signs out and in again in another tab.
+	o.run(`window.post = (path, fields) => fetch(path, {method: "POST", body: new URLSearchParams(fields)});
+		window.token = () => document.querySelector("#composer [name=csrf_token]").value;
+		window.first = token();
+		post("/console/sign-out", {csrf_token: first}).then(() => (window.out = true)); true`)
+	o.AwaitValue(`Boolean(window.out)`, true)
+	o.enter("")
+	o.Await("Sign in in another tab")
+	o.hasDraft("Still there?")
+	o.run(`post("/console/sign-in", {user: "admin", password: "` + testbed.OwnerPassword + `"}); true`)
+	o.AwaitValue(`token() !== first`, true)
+	o.say("ada", "")
+	o.awaitConversation("ada", []chatMessage{{"owner", "Still there?"}})
+}

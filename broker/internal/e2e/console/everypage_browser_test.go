@@ -140,6 +140,17 @@ func TestInABrowserARefusalStandsBesideItsFieldAndNothingTypedIsLost(t *testing.
 		sessionStorage.length]`, []any{true, "ftp://127.0.0.1/topic", 0})
 }
 
+func TestInABrowserEditingAServerChangesOnlyWhatWasEdited(t *testing.T) {
+	t.Parallel()
+	d := testbed.NewDaemon(t)
+	startLaptop(d)
+	d.Sh("nexusd mcp add laptop s --disabled --description 'One.\nTwo.' -- serve 'a \"b\"' '' 'c\nd'")
+	tab := browser.NewOwnersTab(d)
+	tab.Open(d.URL + "/console/mcp/edit?node=laptop&name=s")
+	tab.Press("Save")
+	tab.Await("Nothing was changed")
+}
+
 func TestInABrowserAPageTellsTheBrokerHowLongItHasBeenLeftAlone(t *testing.T) {
 	t.Parallel()
 	tab := browser.NewOwnersTab(testbed.NewDaemon(t))

@@ -58,7 +58,9 @@ func TestAnOpenPageAddsNothingToTheAuditLog(t *testing.T) {
 	d := testbed.NewDaemon(t)
 	d.AgentSender(d.InviteAgent("create ada"))("ada", "Hello")
 	web := d.SignInOwner()
-	before := d.Sh("nexusd audit --who owner")
+	const owners = "nexusd audit --who admin"
+	before := d.Sh(owners)
+	check.Contains(t, before, "owner.sign_in")
 	paths := []string{"/live/chat/ada", "/console/activity/waiting"}
 	for seen := 0; seen < len(paths); seen++ {
 		for _, link := range menuLink.FindAllStringSubmatch(web.Get(paths[seen]).Body, -1) {
@@ -73,7 +75,7 @@ func TestAnOpenPageAddsNothingToTheAuditLog(t *testing.T) {
 		})
 	}
 	check.Contains(t, strings.Join(paths, " "), "/live/vault", "/evolution/stage3")
-	check.Equal(t, "the log", d.Sh("nexusd audit --who owner"), before)
+	check.Equal(t, "the log", d.Sh(owners), before)
 }
 
 func TestAPageIsMadeAgainForANewSignIn(t *testing.T) {

@@ -54,6 +54,12 @@ func TestTheOwnersDescriptionOfANodeReachesModels(t *testing.T) {
 	d.Sh("nexusd node describe nas ' Holds the photos. '")
 	d.CrashAndRestart()
 	check.Contains(t, context(), `"name":"nas","description":"Holds the photos."`)
+	d.Pair("laptop")
+	stranger := d.WithToken(d.NewToken("stranger --node laptop"))
+	for _, query := range []string{"{}", `{"filter":"nas"}`} {
+		check.Lacks(t, stranger.Call("agentdock_context", query).Text(t), "photos")
+	}
+	check.Lacks(t, stranger.Get("/v1/nodes").Body+stranger.Get("/v1/nodes/nas").Body, "photos")
 	check.Contains(t, d.Sh("nexusd node list"), "nas: Holds the photos.")
 
 	web := d.SignInOwner()

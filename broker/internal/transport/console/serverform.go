@@ -28,7 +28,8 @@ func showServerForm(n nodeRequest) error {
 // serverFields is what the form shows of a server. Its URL is left out, since agentlink does not tell all of it.
 func serverFields(server mcpconfig.Dynamic) map[string]string {
 	fields := map[string]string{
-		"description": server.Description, "cwd": server.Cwd, "isolation": "", "timeout": "", "sources": "",
+		"description": strings.TrimSpace(plainLines(server.Description)),
+		"cwd":         server.Cwd, "isolation": "", "timeout": "", "sources": "",
 		"command": cmdline.Join(append([]string{server.Command}, server.Args...)),
 	}
 	if server.Isolation == "credential" {

@@ -2,7 +2,7 @@
 
 import { isChanged, targetOf } from "./identity.js";
 import { guardInPlace, submitInPlace } from "./outbox.js";
-import { all, byId, showProblem, dialog, edited, hasUnsaved, load, nextEvent, problemOf, sent, toast } from "./page.js";
+import { all, byId, showProblem, dialog, edited, hasUnsaved, load, nextEvent, problemOf, sent, signedOutProblem, toast } from "./page.js";
 import { noteSubmission } from "./refusal.js";
 import { holdsSecret, submitWithSecret } from "./secrets.js";
 
@@ -66,7 +66,7 @@ async function submitIfSignedIn(form, button) {
   sent.delete(form);
   const stopped = form.id !== "settings" && page?.getElementById("stopped"); // the broker itself takes settings
   if (!page || signedOut || stopped) {
-    let problem = signedOut ? "You are signed out. Sign in in another tab, and then try again here." : "The broker does not answer. Try again shortly.";
+    let problem = signedOut ? signedOutProblem : "The broker does not answer. Try again shortly.";
     if (page && stopped) problem = `${problemOf(page)} Try again here once it is.`;
     showProblem(form, problem);
     form.scrollIntoView();
@@ -94,7 +94,7 @@ async function test(form, button) {
     const { page, signedOut } = await load(location.href, { method: "POST", body });
     const report = page.getElementById("tested")?.textContent;
     if (report) result.className = "notice";
-    result.textContent = signedOut ? "You are signed out. Sign in in another tab, and then try again here." : (report ?? problemOf(page));
+    result.textContent = signedOut ? signedOutProblem : (report ?? problemOf(page));
   } catch {
     result.textContent = "The broker does not answer. Try again shortly.";
   }

@@ -1,7 +1,7 @@
 // Sends the forms with data-into without leaving the page, one submission after the other.
 
 import { transcript, update } from "./morph.js";
-import { all, byId, edited, load, problemOf, retryDelay, showProblem, sleep } from "./page.js";
+import { all, byId, edited, load, nextEvent, problemOf, retryDelay, showProblem, signedOutProblem, sleep } from "./page.js";
 import { followRegions } from "./regions.js";
 
 /** @typedef {{fields: URLSearchParams, texts: {field: HTMLTextAreaElement, text: string}[], row: HTMLElement}} Submission */
@@ -53,11 +53,12 @@ function list(form, { row, texts }, state, buttons = {}) {
 /**
  * @param {HTMLFormElement} form
  * @param {URLSearchParams} body
+ * @param {AbortSignal | null} signal
  */
-async function post(form, body) {
+async function post(form, body, signal = null) {
   try {
-    const { ok, status, page, signedOut } = await load(form.getAttribute("action") ?? location.href, { method: "POST", body });
-    if (signedOut) return { status, problem: "You are signed out. Load the page again." };
+    const { ok, status, page, signedOut } = await load(form.getAttribute("action") ?? location.href, { method: "POST", body, signal });
+    if (signedOut) return { status, problem: signedOutProblem };
     return ok ? { status, page } : { status, problem: problemOf(page) };
   } catch {
     return { status: 0, problem: "The broker did not answer, so this may not have arrived." };
@@ -69,15 +70,16 @@ async function post(form, body) {
  * @param {HTMLFormElement} form
  * @param {Submission} submission
  * @param {string} problem
+ * @param {boolean} mayHaveArrived
  */
-function giveBack(form, submission, problem) {
+function giveBack(form, submission, problem, mayHaveArrived) {
   const { row, texts } = submission;
   const restore = () => {
     for (const { field, text } of texts) field.value = field.value ? `${text}\n\n${field.value}` : text;
   };
   if (texts.some(({ field }) => field.value) || (queues.get(form)?.length ?? 0) > 1) {
     row.className = "bad";
-    return list(form, submission, `Not sent. ${problem}`, { Edit: restore, Discard: () => {} });
+    return list(form, submission, mayHaveArrived ? problem : `Not sent. ${problem}`, { Edit: restore, Discard: () => {} });
   }
   row.remove();
   restore();
@@ -92,13 +94,13 @@ function giveBack(form, submission, problem) {
 async function deliver(form, submission) {
   let answer = await post(form, submission.fields);
   // Only a key lets the receiver tell a repetition from a new submission.
-  while (form.querySelector("[data-once]") && uncertain.includes(answer.status)) {
-    list(form, submission, "This may not have arrived. It is being tried again, and will arrive only once.", { "Stop trying": () => {} });
-    await sleep(retryDelay);
-    if (!submission.row.isConnected) return;
-    answer = await post(form, submission.fields);
+  const stop = new AbortController();
+  while (form.querySelector("[data-once]") && uncertain.includes(answer.status) && !stop.signal.aborted) {
+    list(form, submission, "This may not have arrived. It is being tried again, and will arrive only once.", { "Stop trying": () => stop.abort() });
+    await Promise.race([sleep(retryDelay), nextEvent(stop.signal, "abort")]);
+    if (!stop.signal.aborted) answer = await post(form, submission.fields, stop.signal);
   }
-  if (!answer.page) return giveBack(form, submission, answer.problem ?? "");
+  if (!answer.page) return giveBack(form, submission, answer.problem ?? "", uncertain.includes(answer.status));
   submission.row.remove();
   if (queues.get(form)?.length === 1) form.ariaBusy = null; // or the update would keep the form
   for (const id of (form.dataset.into ?? "").split(" ")) {

@@ -3,6 +3,9 @@
 /** Seconds until a region that could not be loaded is tried again. */
 export const retryDelay = 3;
 
+/** It does not say to load the page again, which would lose what is typed. */
+export const signedOutProblem = "You are signed out. Sign in in another tab, and then try again here.";
+
 /** @param {string} id */
 export const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
 
