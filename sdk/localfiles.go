@@ -2,12 +2,9 @@ package sdk
 
 import (
 	"bufio"
-	"bytes"
 	"cmp"
 	"io"
 	"io/fs"
-	"path"
-	"time"
 
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
@@ -45,15 +42,21 @@ func (t *Terminal) ask(request *pb.LocalRequest) (*pb.LocalReply, error) {
 		return nil, err
 	}
 	input, err := t.stream.Recv()
-	reply := input.GetReply()
-	if err != nil || reply.GetError() == nil {
-		return reply, err
+	if err != nil {
+		return nil, err
 	}
-	err = localError{reply.GetError().GetCode(), reply.GetError().GetMessage()}
-	if reply.GetFailedCall() != "" {
-		err = &fs.PathError{Op: reply.GetFailedCall(), Path: cmp.Or(string(request.Name), request.Path), Err: err}
+	return input.GetReply(), errorOf(request, input.GetReply())
+}
+
+func errorOf(request *pb.LocalRequest, reply *pb.LocalReply) error {
+	if reply.GetError() == nil {
+		return nil
 	}
-	return reply, err
+	err := localError{reply.GetError().GetCode(), reply.GetError().GetMessage()}
+	if reply.GetFailedCall() == "" {
+		return err
+	}
+	return &fs.PathError{Op: reply.GetFailedCall(), Path: cmp.Or(string(request.Name), request.Path), Err: err}
 }
 
 func (t *Terminal) open(path string) (*pb.LocalReply, error) {
@@ -70,8 +73,9 @@ type localReader struct {
 	info       *pb.LocalFile
 }
 
-func (r *localReader) fetch() error {
-	reply, err := r.terminal.ask(&pb.LocalRequest{Path: r.path, Name: []byte(r.name), Offset: r.offset})
+// fetch gets the next part through ask.
+func (r *localReader) fetch(ask func(*pb.LocalRequest) (*pb.LocalReply, error)) error {
+	reply, err := ask(&pb.LocalRequest{Path: r.path, Name: []byte(r.name), Offset: r.offset})
 	if err != nil {
 		return err
 	}
@@ -88,7 +92,7 @@ func (r *localReader) Read(p []byte) (int, error) {
 		if !r.more {
 			return 0, io.EOF
 		}
-		if err := r.fetch(); err != nil {
+		if err := r.fetch(r.terminal.ask); err != nil {
 			return 0, err
 		}
 	}
@@ -121,130 +125,4 @@ func (t *Terminal) Create(file OutputFile, fill func(io.Writer) error) (size int
 	}
 	_, err = t.ask(&pb.LocalRequest{Kind: pb.LocalRequest_KIND_KEEP, Path: string(file)})
 	return size, err
-}
-
-// Dir is a folder on the user's machine, as an fs.FS. No name or link leads out of it.
-type Dir struct {
-	// Path is its absolute path there, without links.
-	Path string
-
-	terminal *Terminal
-	typed    string
-}
-
-// OpenDir returns a folder to read.
-func (t *Terminal) OpenDir(dir InputDir) (*Dir, error) { return t.openDir(string(dir)) }
-
-// CreateDir returns a folder to read and write. It creates the folder if need be.
-func (t *Terminal) CreateDir(dir OutputDir) (*Dir, error) { return t.openDir(string(dir)) }
-
-func (t *Terminal) openDir(typed string) (*Dir, error) {
-	reply, err := t.open(typed)
-	if err != nil {
-		return nil, err
-	}
-	return &Dir{Path: string(reply.GetData()), terminal: t, typed: typed}, nil
-}
-
-// Open implements fs.FS.
-func (d *Dir) Open(name string) (fs.File, error) {
-	file := &localFile{localReader: localReader{terminal: d.terminal, path: d.typed, name: name}, dir: d}
-	if err := file.fetch(); err != nil {
-		return nil, err
-	}
-	return file, nil
-}
-
-// ReadDir implements fs.ReadDirFS.
-func (d *Dir) ReadDir(name string) (entries []fs.DirEntry, err error) {
-	for {
-		reply, err := d.terminal.ask(&pb.LocalRequest{
-			Kind: pb.LocalRequest_KIND_LIST, Path: d.typed, Name: []byte(name), Offset: int64(len(entries)),
-		})
-		for _, file := range reply.GetFiles() {
-			entries = append(entries, fs.FileInfoToDirEntry(localInfo{file}))
-		}
-		if err != nil || !reply.GetMore() {
-			return entries, err
-		}
-	}
-}
-
-// MkdirAll makes a folder, and those above it. Its name is restricted as that of WriteFile is.
-func (d *Dir) MkdirAll(name string) error {
-	_, err := d.terminal.ask(&pb.LocalRequest{Kind: pb.LocalRequest_KIND_MAKE_DIR, Path: d.typed, Name: []byte(name)})
-	return err
-}
-
-// WriteFile creates or replaces a file, and the folders above it. modified may be zero. No part of the name
-// may start with a dot, or hold a backslash or a control character.
-func (d *Dir) WriteFile(name string, data []byte, modified time.Time) error {
-	var nanos int64
-	if !modified.IsZero() {
-		nanos = modified.UnixNano()
-	}
-	for offset := 0; ; offset += protocol.CommandPart {
-		end := min(offset+protocol.CommandPart, len(data))
-		_, err := d.terminal.ask(&pb.LocalRequest{
-			Kind: pb.LocalRequest_KIND_WRITE, Path: d.typed, Name: []byte(name), Offset: int64(offset),
-			Data: bytes.Clone(data[offset:end]), ModifiedUnixNanos: nanos,
-		})
-		if err != nil || end == len(data) {
-			return err
-		}
-	}
-}
-
-// localFile is an open file or folder of a Dir.
-type localFile struct {
-	localReader
-	dir     *Dir
-	listed  bool
-	entries []fs.DirEntry
-}
-
-func (f *localFile) Stat() (fs.FileInfo, error) { return localInfo{f.info}, nil }
-
-func (f *localFile) Close() error { return nil }
-
-func (f *localFile) Read(p []byte) (int, error) {
-	if f.info.GetKind() == pb.LocalFile_KIND_DIR {
-		return 0, &fs.PathError{Op: "read", Path: f.name, Err: localError{Failed, "is a directory"}}
-	}
-	return f.localReader.Read(p)
-}
-
-func (f *localFile) ReadDir(n int) (entries []fs.DirEntry, err error) {
-	if !f.listed {
-		f.listed = true
-		f.entries, err = f.dir.ReadDir(f.name)
-	}
-	if n <= 0 {
-		n = len(f.entries)
-	} else if len(f.entries) == 0 {
-		return nil, cmp.Or(err, io.EOF)
-	}
-	n = min(n, len(f.entries))
-	entries, f.entries = f.entries[:n], f.entries[n:]
-	return entries, err
-}
-
-type localInfo struct{ file *pb.LocalFile }
-
-func (i localInfo) Name() string       { return path.Base(string(i.file.GetName())) }
-func (i localInfo) Size() int64        { return i.file.GetSize() }
-func (i localInfo) ModTime() time.Time { return time.Unix(0, i.file.GetModifiedUnixNanos()) }
-func (i localInfo) IsDir() bool        { return i.Mode().IsDir() }
-func (i localInfo) Sys() any           { return nil }
-
-func (i localInfo) Mode() fs.FileMode {
-	switch i.file.GetKind() {
-	case pb.LocalFile_KIND_REGULAR:
-		return 0o600
-	case pb.LocalFile_KIND_DIR:
-		return fs.ModeDir | 0o700
-	case pb.LocalFile_KIND_LINK:
-		return fs.ModeSymlink
-	}
-	return fs.ModeIrregular
 }

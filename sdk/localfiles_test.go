@@ -219,3 +219,67 @@ func TestAnOutputFileIsWholeOrAbsent(t *testing.T) {
 		t.Errorf("got %v, %v", info, err)
 	}
 }
+
+func TestEachOfManyFilesGetsItsOwnContentOrError(t *testing.T) {
+	random := rand.New(rand.NewPCG(3, 4))
+	var files []sdk.DirFile
+	var names []string
+	for i := range 1200 {
+		size := random.IntN(100)
+		if random.IntN(40) == 0 {
+			size = []int{256<<10 - 1, 256 << 10, 256<<10 + 1, 600 << 10}[random.IntN(4)]
+		}
+		name := fmt.Sprint([]string{"", "a/", "a/b/", ".hidden", "file/"}[random.IntN(5)], i)
+		files = append(files, sdk.DirFile{Name: name, Data: []byte(strings.Repeat(name, size)[:size])})
+		names = append(names, name)
+	}
+	isBad := func(name string) bool { return name[0] == '.' || name[0] == 'f' }
+	host := withCommand(t, func(_ context.Context, term *sdk.Terminal, in copyArgs) error {
+		dir, err := term.CreateDir(in.To)
+		if err != nil {
+			return err
+		}
+		for i, err := range dir.WriteFiles(files) {
+			if failed, ok := errors.AsType[*fs.PathError](err); ok && failed.Path != names[i] ||
+				isBad(names[i]) != (err != nil) {
+				term.Println("writing", names[i], err)
+			}
+		}
+		dir.ReadAhead(names)
+		for i, file := range files {
+			if random.IntN(10) == 0 { // skip it, and read out of turn
+				file = files[random.IntN(i+1)]
+			}
+			content, err := fs.ReadFile(dir, file.Name)
+			if isBad(file.Name) != (err != nil) || err == nil && string(content) != string(file.Data) {
+				term.Println("reading", file.Name, len(content), err)
+			}
+		}
+		return nil
+	})
+	wantOutput(t, host.Run("do", "unused", treeOf(t, map[string]string{"file": ""})), sdktest.Output{})
+}
+
+func TestReadingAheadIsBoundedAndSeesTheCommandsWrites(t *testing.T) {
+	large := strings.Repeat("x", 256<<10-1)
+	top := treeOf(t, map[string]string{"a": "1", "b": "22", "c": large, "d": large, "e": large, "f": large, "g": "7"})
+	host := withCommand(t, func(_ context.Context, term *sdk.Terminal, in copyArgs) error {
+		dir, err := term.CreateDir(in.To)
+		if err != nil {
+			return err
+		}
+		read := func(name string) {
+			content, err := fs.ReadFile(dir, name)
+			term.Println(name, len(content), errors.Is(err, fs.ErrNotExist))
+		}
+		dir.ReadAhead(strings.Fields("a b c d e f g"))
+		read("a")
+		err = errors.Join(os.Remove(top+"/b"), os.Remove(top+"/f"))
+		read("b") // it came with a
+		read("f") // it did not fit
+		err = errors.Join(err, dir.WriteFile("g", []byte("new"), time.Time{}))
+		read("g")
+		return err
+	})
+	wantOutput(t, host.Run("do", "unused", top), sdktest.Output{Stdout: "a 1 false\nb 2 false\nf 0 true\ng 3 false\n"})
+}

@@ -2,6 +2,7 @@ package plugincmd
 
 import (
 	"cmp"
+	"errors"
 	"io"
 	"io/fs"
 	"os"
@@ -13,6 +14,8 @@ import (
 	"time"
 	"unicode"
 	"unicode/utf8"
+
+	"google.golang.org/protobuf/proto"
 
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
@@ -45,6 +48,21 @@ func (f *folder) close() {
 }
 
 func (f *folder) serve(request *pb.LocalRequest) (*pb.LocalReply, error) {
+	if request.GetKind() != pb.LocalRequest_KIND_BATCH {
+		return f.serveOne(request)
+	}
+	replies, size := &pb.LocalReply{}, 0
+	for _, request := range request.GetBatch() {
+		reply := replyOrFailure(f.serveOne(request))
+		replies.Batch = append(replies.Batch, reply)
+		if size += proto.Size(&pb.LocalReply{Batch: []*pb.LocalReply{reply}}); size >= protocol.CommandBatch {
+			break
+		}
+	}
+	return replies, nil
+}
+
+func (f *folder) serveOne(request *pb.LocalRequest) (*pb.LocalReply, error) {
 	name := string(request.GetName())
 	switch kind := request.GetKind(); {
 	case kind == pb.LocalRequest_KIND_OPEN:
@@ -183,10 +201,12 @@ func (f *folder) write(name string, request *pb.LocalRequest) error {
 	if err := f.checkWrite(name); err != nil {
 		return err
 	}
-	if err := f.root.MkdirAll(path.Dir(name), 0o700); err != nil {
-		return err
-	}
 	file, info, err := f.openFile(name, os.O_WRONLY|os.O_CREATE)
+	if errors.Is(err, fs.ErrNotExist) {
+		if err = f.root.MkdirAll(path.Dir(name), 0o700); err == nil {
+			file, info, err = f.openFile(name, os.O_WRONLY|os.O_CREATE)
+		}
+	}
 	if err != nil {
 		return err
 	}
@@ -194,7 +214,7 @@ func (f *folder) write(name string, request *pb.LocalRequest) error {
 		// What a plugin wrote must not be a program. Some file systems give every file one mode, and refuse this.
 		_ = file.Chmod(info.Mode().Perm() &^ 0o111)
 	}
-	if request.GetOffset() == 0 {
+	if request.GetOffset() == 0 && info.Size() > 0 {
 		err = file.Truncate(0)
 	}
 	if err == nil {

@@ -61,11 +61,7 @@ func (s *session) take(ctx context.Context, output *pb.CommandOutput) (*pb.Local
 			s.host.ShowProgress(label(p.Message), int64(p.Progress), int64(p.Total))
 		}
 	case *pb.CommandOutput_Request:
-		reply, err := s.serve(ctx, output.Request)
-		if err != nil {
-			return failure(err), nil
-		}
-		return reply, nil
+		return replyOrFailure(s.serve(ctx, output.Request)), nil
 	case *pb.CommandOutput_UntilInterrupted:
 		s.untilInterrupted = true
 	case *pb.CommandOutput_Exit:
@@ -108,8 +104,11 @@ func readInput(ctx context.Context, stdin io.Reader) (*pb.LocalReply, error) {
 	}
 }
 
-func failure(err error) *pb.LocalReply {
-	reply := &pb.LocalReply{}
+func replyOrFailure(reply *pb.LocalReply, err error) *pb.LocalReply {
+	if err == nil {
+		return reply
+	}
+	reply = &pb.LocalReply{}
 	if failed, ok := errors.AsType[*fs.PathError](err); ok {
 		reply.FailedCall, err = failed.Op, failed.Err
 	}

@@ -64,8 +64,8 @@ type exporting struct {
 	paths []string
 	// identity is as an import of the result would have it.
 	identity string
-	// write fails only if no further file can be written either.
-	write    func(name string, file File) (Imported, error)
+	// write has a result for each file. It fails only if no further file can be written either.
+	write    func(files []sdk.DirFile) ([]Imported, error)
 	progress func(done, total int)
 }
 
@@ -90,13 +90,18 @@ func (r *recall) exportAll(ctx context.Context, out exporting) (report Report, e
 		if page, rest, err = readBatch(ctx, rest); err != nil {
 			return report, err
 		}
-		written := Batch{Exported: true}
+		var files []sdk.DirFile
 		for _, file := range page.Files {
 			name := strings.TrimPrefix(file.Path, pathPrefix(out.from))
-			result, err := out.write(name, file)
-			if err != nil {
-				return report, err
-			}
+			files = append(files, sdk.DirFile{Name: name, Data: file.Content, Modified: file.Modified})
+		}
+		results, err := out.write(files)
+		if err != nil {
+			return report, err
+		}
+		written := Batch{Exported: true}
+		for i, result := range results {
+			name, file := files[i].Name, page.Files[i]
 			report.count(name, result)
 			if file.Source = path.Join(out.identity, name); result.Outcome != leftOut {
 				written.add(file)
@@ -116,55 +121,96 @@ func (r *recall) exportToFolder(ctx context.Context, out exporting, dir *sdk.Dir
 			return Report{}, err
 		}
 	}
-	// Where letter case makes no difference, two paths can be one file.
-	exported := map[string]bool{}
+	folder := &exportFolder{dir: dir, overwrite: overwrite, exported: map[string]bool{}}
 	out.identity = dir.Path
-	out.write = func(name string, file File) (Imported, error) {
-		folded := strings.ToLower(name)
-		result := writeFile(dir, name, file, overwrite && !exported[folded])
-		exported[folded] = true
-		return result, context.Cause(ctx)
-	}
+	out.write = func(files []sdk.DirFile) ([]Imported, error) { return folder.write(files), context.Cause(ctx) }
 	return r.exportAll(ctx, out)
 }
 
-func writeFile(dir *sdk.Dir, name string, file File, overwrite bool) Imported {
-	result := Imported{Outcome: created}
-	switch there, err := fs.ReadFile(dir, name); {
+type exportFolder struct {
+	dir       *sdk.Dir
+	overwrite bool
+	// exported has the names in small letters. Where letter case makes no difference, two paths can be one file.
+	exported map[string]bool
+}
+
+// write compares and writes the files together, but for those which an earlier one may have replaced.
+func (f *exportFolder) write(files []sdk.DirFile) []Imported {
+	var names []string
+	for _, file := range files {
+		names = append(names, file.Name)
+	}
+	f.dir.ReadAhead(names)
+	results := make([]Imported, len(files))
+	var changed []sdk.DirFile
+	var resultOf []*Imported
+	flush := func() {
+		for i, err := range f.dir.WriteFiles(changed) {
+			if err != nil {
+				*resultOf[i] = failed(err)
+			}
+		}
+		changed, resultOf = nil, nil
+	}
+	for i, file := range files {
+		folded := strings.ToLower(file.Name)
+		if f.exported[folded] {
+			flush()
+		}
+		results[i] = outcomeOfWriting(f.dir, file, f.overwrite && !f.exported[folded])
+		f.exported[folded] = true
+		if results[i].Outcome == created || results[i].Outcome == updated {
+			changed, resultOf = append(changed, file), append(resultOf, &results[i])
+		}
+	}
+	flush()
+	return results
+}
+
+// outcomeOfWriting compares a file with the one that is there.
+func outcomeOfWriting(dir fs.FS, file sdk.DirFile, overwrite bool) Imported {
+	var there []byte
+	opened, err := dir.Open(file.Name)
+	if err == nil {
+		defer opened.Close()
+		there, err = io.ReadAll(io.LimitReader(opened, int64(len(file.Data))+1)) // it may have any size
+	}
+	switch {
 	case errors.Is(err, fs.ErrNotExist):
+		return Imported{Outcome: created}
 	case err != nil:
 		return failed(err)
-	case bytes.Equal(there, file.Content):
+	case bytes.Equal(there, file.Data):
 		return Imported{Outcome: unchanged}
 	case !overwrite:
 		return Imported{leftOut, "A different file of that name is there. --overwrite replaces it."}
-	default:
-		result.Outcome = updated
 	}
-	if err := dir.WriteFile(name, file.Content, file.Modified); err != nil {
-		return failed(err)
-	}
-	return result
+	return Imported{Outcome: updated}
 }
 
 // exportToZip wraps a folder's files in a folder of its name, as a file manager does.
 func (r *recall) exportToZip(ctx context.Context, out exporting, name string, w io.Writer) (Report, error) {
 	archive := zip.NewWriter(w)
 	out.identity = zipIdentity(name)
-	out.write = func(name string, file File) (Imported, error) {
-		header := &zip.FileHeader{Name: name, Modified: file.Modified}
-		if out.from != "" {
-			header.Name = path.Base(out.from) + "/" + name
+	out.write = func(files []sdk.DirFile) ([]Imported, error) {
+		for _, file := range files {
+			header := &zip.FileHeader{Name: file.Name, Modified: file.Modified}
+			if out.from != "" {
+				header.Name = path.Base(out.from) + "/" + file.Name
+			}
+			if library.IsDocument(file.Name) { // most attachments are compressed already
+				header.Method = zip.Deflate
+			}
+			header.SetMode(0o600)
+			entry, err := archive.CreateHeader(header)
+			if err == nil {
+				_, err = entry.Write(file.Data)
+			}
+			if err != nil {
+				return nil, err
+			}
 		}
-		if library.IsDocument(name) { // most attachments are compressed already
-			header.Method = zip.Deflate
-		}
-		header.SetMode(0o600)
-		entry, err := archive.CreateHeader(header)
-		if err == nil {
-			_, err = entry.Write(file.Content)
-		}
-		return Imported{Outcome: created}, err
+		return slices.Repeat([]Imported{{Outcome: created}}, len(files)), nil
 	}
 	report, err := r.exportAll(ctx, out)
 	return report, cmp.Or(err, archive.Close())

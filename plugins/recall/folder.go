@@ -79,6 +79,8 @@ type importing struct {
 	options  Batch
 	send     func(context.Context, Batch) (ImportAnswer, error)
 	progress func(done, total int)
+	// readAhead, if set, is told which files will be opened.
+	readAhead func(names []string)
 }
 
 // importAll brings in a source's files. What was changed, moved or deleted here since is kept, unless the options
@@ -167,6 +169,13 @@ func (f Folder) Migrate(
 }
 
 func (in importing) sendAll(ctx context.Context, files []source.Item, report *Report) error {
+	if in.readAhead != nil {
+		var names []string
+		for _, item := range files {
+			names = append(names, item.Name)
+		}
+		in.readAhead(names)
+	}
 	batch := in.options
 	var sent []string
 	taken := map[string]string{}

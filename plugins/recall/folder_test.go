@@ -129,6 +129,32 @@ func TestFilesAsPeopleSaveThemReadLikeCleanOnesAndLeaveAsTheyCame(t *testing.T) 
 	equal(t, "unless asked", report.Updated, 1)
 }
 
+func TestAnExportNamesEachFileThatItCouldNotWrite(t *testing.T) {
+	files := map[string]string{}
+	for _, name := range strings.Fields("A a b blocked/c differs link/d same z") {
+		files["recall/"+name+".md"] = name
+	}
+	m := newMemory(t)
+	m.importFiles(files)
+	dir := folderOf(t, map[string]string{
+		"recall/A.md": "a", "recall/blocked": "a file", "recall/differs.md": "differs, and goes on",
+		"recall/same.md": "same", "real/other.md": "",
+	})
+	// Where letter case matters, a hard link makes two names one file.
+	if err := os.Link(dir+"/recall/A.md", dir+"/recall/a.md"); !errors.Is(err, fs.ErrExist) {
+		equal(t, "link", err, nil)
+	}
+	equal(t, "symlink", os.Symlink("../real", dir+"/recall/link"), nil)
+	out := m.Host.Run("recall", "export", dir, "--overwrite")
+	sdktest.Contains(t, out.Stdout, "recall/a.md: A different file", "recall/blocked/c.md: It failed to open",
+		"recall/link/d.md: It was refused", "2 new, 2 updated, 1 unchanged, 3 left out")
+	equal(t, "status", out.Status, 1)
+	for _, name := range []string{"recall/A.md", "recall/b.md", "recall/differs.md", "recall/z.md"} {
+		content, _ := os.ReadFile(filepath.Join(dir, name))
+		equal(t, name, string(content), files[name])
+	}
+}
+
 func TestWhatAnImportLeavesOutIsNamed(t *testing.T) {
 	dir := folderOf(t, map[string]string{
 		"profile.md": "someone's", ".obsidian/app.json": "{}", "photo.png": "x", "big.md": strings.Repeat("x", 1<<20+1),

@@ -201,6 +201,8 @@ const (
 	LocalRequest_KIND_MAKE_DIR LocalRequest_Kind = 5
 	// Keeps an output-file, which is otherwise removed when the command ends.
 	LocalRequest_KIND_KEEP LocalRequest_Kind = 6
+	// Serves the requests in batch, in order, until the reply is full. The plugin sends the others again.
+	LocalRequest_KIND_BATCH LocalRequest_Kind = 7
 )
 
 // Enum value maps for LocalRequest_Kind.
@@ -213,6 +215,7 @@ var (
 		4: "KIND_WRITE",
 		5: "KIND_MAKE_DIR",
 		6: "KIND_KEEP",
+		7: "KIND_BATCH",
 	}
 	LocalRequest_Kind_value = map[string]int32{
 		"KIND_READ":        0,
@@ -222,6 +225,7 @@ var (
 		"KIND_WRITE":       4,
 		"KIND_MAKE_DIR":    5,
 		"KIND_KEEP":        6,
+		"KIND_BATCH":       7,
 	}
 )
 
@@ -4114,8 +4118,10 @@ type LocalRequest struct {
 	Data   []byte `protobuf:"bytes,5,opt,name=data,proto3" json:"data,omitempty"`
 	// The time that a write gives a folder's file, unless it is zero.
 	ModifiedUnixNanos int64 `protobuf:"varint,6,opt,name=modified_unix_nanos,json=modifiedUnixNanos,proto3" json:"modified_unix_nanos,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// Requests for the folder at path, which need no path of their own. None is a batch.
+	Batch         []*LocalRequest `protobuf:"bytes,7,rep,name=batch,proto3" json:"batch,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *LocalRequest) Reset() {
@@ -4190,6 +4196,13 @@ func (x *LocalRequest) GetModifiedUnixNanos() int64 {
 	return 0
 }
 
+func (x *LocalRequest) GetBatch() []*LocalRequest {
+	if x != nil {
+		return x.Batch
+	}
+	return nil
+}
+
 type LocalReply struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// What was read. For KIND_OPEN of a folder, its absolute path without links.
@@ -4201,7 +4214,9 @@ type LocalReply struct {
 	// Its code is NOT_FOUND, CONFLICT (it exists), FORBIDDEN, INVALID_ARGUMENT (no secret was given) or FAILED.
 	Error *Error `protobuf:"bytes,4,opt,name=error,proto3" json:"error,omitempty"`
 	// The system call that failed, such as "open", or empty.
-	FailedCall    string `protobuf:"bytes,5,opt,name=failed_call,json=failedCall,proto3" json:"failed_call,omitempty"`
+	FailedCall string `protobuf:"bytes,5,opt,name=failed_call,json=failedCall,proto3" json:"failed_call,omitempty"`
+	// The replies to the first of a batch's requests, and to one at least. Each has its own error.
+	Batch         []*LocalReply `protobuf:"bytes,6,rep,name=batch,proto3" json:"batch,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -4269,6 +4284,13 @@ func (x *LocalReply) GetFailedCall() string {
 		return x.FailedCall
 	}
 	return ""
+}
+
+func (x *LocalReply) GetBatch() []*LocalReply {
+	if x != nil {
+		return x.Batch
+	}
+	return nil
 }
 
 type LocalFile struct {
@@ -4747,14 +4769,15 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x06output\"?\n" +
 	"\vCommandExit\x12\x16\n" +
 	"\x06status\x18\x01 \x01(\rR\x06status\x12\x18\n" +
-	"\amessage\x18\x02 \x01(\tR\amessage\"\xc8\x02\n" +
+	"\amessage\x18\x02 \x01(\tR\amessage\"\x8f\x03\n" +
 	"\fLocalRequest\x127\n" +
 	"\x04kind\x18\x01 \x01(\x0e2#.nexusd.plugin.v1.LocalRequest.KindR\x04kind\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\tR\x04path\x12\x12\n" +
 	"\x04name\x18\x03 \x01(\fR\x04name\x12\x16\n" +
 	"\x06offset\x18\x04 \x01(\x03R\x06offset\x12\x12\n" +
 	"\x04data\x18\x05 \x01(\fR\x04data\x12.\n" +
-	"\x13modified_unix_nanos\x18\x06 \x01(\x03R\x11modifiedUnixNanos\"{\n" +
+	"\x13modified_unix_nanos\x18\x06 \x01(\x03R\x11modifiedUnixNanos\x124\n" +
+	"\x05batch\x18\a \x03(\v2\x1e.nexusd.plugin.v1.LocalRequestR\x05batch\"\x8b\x01\n" +
 	"\x04Kind\x12\r\n" +
 	"\tKIND_READ\x10\x00\x12\x14\n" +
 	"\x10KIND_READ_SECRET\x10\x01\x12\r\n" +
@@ -4763,7 +4786,9 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\n" +
 	"KIND_WRITE\x10\x04\x12\x11\n" +
 	"\rKIND_MAKE_DIR\x10\x05\x12\r\n" +
-	"\tKIND_KEEP\x10\x06\"\xb7\x01\n" +
+	"\tKIND_KEEP\x10\x06\x12\x0e\n" +
+	"\n" +
+	"KIND_BATCH\x10\a\"\xeb\x01\n" +
 	"\n" +
 	"LocalReply\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\x121\n" +
@@ -4771,7 +4796,8 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x04more\x18\x03 \x01(\bR\x04more\x12-\n" +
 	"\x05error\x18\x04 \x01(\v2\x17.nexusd.plugin.v1.ErrorR\x05error\x12\x1f\n" +
 	"\vfailed_call\x18\x05 \x01(\tR\n" +
-	"failedCall\"\xe0\x01\n" +
+	"failedCall\x122\n" +
+	"\x05batch\x18\x06 \x03(\v2\x1c.nexusd.plugin.v1.LocalReplyR\x05batch\"\xe0\x01\n" +
 	"\tLocalFile\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\fR\x04name\x124\n" +
 	"\x04kind\x18\x02 \x01(\x0e2 .nexusd.plugin.v1.LocalFile.KindR\x04kind\x12\x12\n" +
@@ -4941,74 +4967,76 @@ var file_sdk_pluginv1_plugin_proto_depIdxs = []int32{
 	5,  // 36: nexusd.plugin.v1.CommandOutput.until_interrupted:type_name -> nexusd.plugin.v1.Empty
 	57, // 37: nexusd.plugin.v1.CommandOutput.exit:type_name -> nexusd.plugin.v1.CommandExit
 	3,  // 38: nexusd.plugin.v1.LocalRequest.kind:type_name -> nexusd.plugin.v1.LocalRequest.Kind
-	60, // 39: nexusd.plugin.v1.LocalReply.files:type_name -> nexusd.plugin.v1.LocalFile
-	7,  // 40: nexusd.plugin.v1.LocalReply.error:type_name -> nexusd.plugin.v1.Error
-	4,  // 41: nexusd.plugin.v1.LocalFile.kind:type_name -> nexusd.plugin.v1.LocalFile.Kind
-	15, // 42: nexusd.plugin.v1.HttpRequest.Head.caller:type_name -> nexusd.plugin.v1.Caller
-	24, // 43: nexusd.plugin.v1.HttpRequest.Head.headers:type_name -> nexusd.plugin.v1.Header
-	5,  // 44: nexusd.plugin.v1.Plugin.Describe:input_type -> nexusd.plugin.v1.Empty
-	16, // 45: nexusd.plugin.v1.Plugin.Start:input_type -> nexusd.plugin.v1.StartRequest
-	15, // 46: nexusd.plugin.v1.Plugin.Run:input_type -> nexusd.plugin.v1.Caller
-	6,  // 47: nexusd.plugin.v1.Plugin.Configure:input_type -> nexusd.plugin.v1.Json
-	17, // 48: nexusd.plugin.v1.Plugin.CallTool:input_type -> nexusd.plugin.v1.ToolCall
-	17, // 49: nexusd.plugin.v1.Plugin.Inspect:input_type -> nexusd.plugin.v1.ToolCall
-	15, // 50: nexusd.plugin.v1.Plugin.SharedContext:input_type -> nexusd.plugin.v1.Caller
-	23, // 51: nexusd.plugin.v1.Plugin.Invoke:input_type -> nexusd.plugin.v1.Invocation
-	25, // 52: nexusd.plugin.v1.Plugin.ServeHttp:input_type -> nexusd.plugin.v1.HttpRequest
-	53, // 53: nexusd.plugin.v1.Plugin.RunCommand:input_type -> nexusd.plugin.v1.CommandInput
-	48, // 54: nexusd.plugin.v1.Plugin.OnEvent:input_type -> nexusd.plugin.v1.EventDelivery
-	21, // 55: nexusd.plugin.v1.Plugin.BeforeCall:input_type -> nexusd.plugin.v1.GuardedCall
-	21, // 56: nexusd.plugin.v1.Plugin.AfterCall:input_type -> nexusd.plugin.v1.GuardedCall
-	28, // 57: nexusd.plugin.v1.Host.Get:input_type -> nexusd.plugin.v1.GetRequest
-	30, // 58: nexusd.plugin.v1.Host.GetMany:input_type -> nexusd.plugin.v1.GetManyRequest
-	31, // 59: nexusd.plugin.v1.Host.Scan:input_type -> nexusd.plugin.v1.ScanRequest
-	33, // 60: nexusd.plugin.v1.Host.Apply:input_type -> nexusd.plugin.v1.Batch
-	36, // 61: nexusd.plugin.v1.Host.Audit:input_type -> nexusd.plugin.v1.AuditRequest
-	27, // 62: nexusd.plugin.v1.Host.ListNodes:input_type -> nexusd.plugin.v1.Handle
-	39, // 63: nexusd.plugin.v1.Host.CallTool:input_type -> nexusd.plugin.v1.HostToolCall
-	40, // 64: nexusd.plugin.v1.Host.RequestNode:input_type -> nexusd.plugin.v1.NodeRequest
-	41, // 65: nexusd.plugin.v1.Host.Invoke:input_type -> nexusd.plugin.v1.HostInvocation
-	42, // 66: nexusd.plugin.v1.Host.IssueCredential:input_type -> nexusd.plugin.v1.CredentialRequest
-	42, // 67: nexusd.plugin.v1.Host.CheckCredential:input_type -> nexusd.plugin.v1.CredentialRequest
-	42, // 68: nexusd.plugin.v1.Host.RevokeCredential:input_type -> nexusd.plugin.v1.CredentialRequest
-	42, // 69: nexusd.plugin.v1.Host.ListCredentials:input_type -> nexusd.plugin.v1.CredentialRequest
-	49, // 70: nexusd.plugin.v1.Host.Publish:input_type -> nexusd.plugin.v1.Publication
-	50, // 71: nexusd.plugin.v1.Host.Subscribe:input_type -> nexusd.plugin.v1.Subscription
-	27, // 72: nexusd.plugin.v1.Host.ListEventTypes:input_type -> nexusd.plugin.v1.Handle
-	8,  // 73: nexusd.plugin.v1.Plugin.Describe:output_type -> nexusd.plugin.v1.Manifest
-	5,  // 74: nexusd.plugin.v1.Plugin.Start:output_type -> nexusd.plugin.v1.Empty
-	5,  // 75: nexusd.plugin.v1.Plugin.Run:output_type -> nexusd.plugin.v1.Empty
-	5,  // 76: nexusd.plugin.v1.Plugin.Configure:output_type -> nexusd.plugin.v1.Empty
-	18, // 77: nexusd.plugin.v1.Plugin.CallTool:output_type -> nexusd.plugin.v1.ToolEvent
-	19, // 78: nexusd.plugin.v1.Plugin.Inspect:output_type -> nexusd.plugin.v1.Inspection
-	6,  // 79: nexusd.plugin.v1.Plugin.SharedContext:output_type -> nexusd.plugin.v1.Json
-	6,  // 80: nexusd.plugin.v1.Plugin.Invoke:output_type -> nexusd.plugin.v1.Json
-	26, // 81: nexusd.plugin.v1.Plugin.ServeHttp:output_type -> nexusd.plugin.v1.HttpResponse
-	56, // 82: nexusd.plugin.v1.Plugin.RunCommand:output_type -> nexusd.plugin.v1.CommandOutput
-	5,  // 83: nexusd.plugin.v1.Plugin.OnEvent:output_type -> nexusd.plugin.v1.Empty
-	22, // 84: nexusd.plugin.v1.Plugin.BeforeCall:output_type -> nexusd.plugin.v1.Verdict
-	22, // 85: nexusd.plugin.v1.Plugin.AfterCall:output_type -> nexusd.plugin.v1.Verdict
-	29, // 86: nexusd.plugin.v1.Host.Get:output_type -> nexusd.plugin.v1.Entry
-	32, // 87: nexusd.plugin.v1.Host.GetMany:output_type -> nexusd.plugin.v1.ScanResponse
-	32, // 88: nexusd.plugin.v1.Host.Scan:output_type -> nexusd.plugin.v1.ScanResponse
-	35, // 89: nexusd.plugin.v1.Host.Apply:output_type -> nexusd.plugin.v1.Applied
-	5,  // 90: nexusd.plugin.v1.Host.Audit:output_type -> nexusd.plugin.v1.Empty
-	38, // 91: nexusd.plugin.v1.Host.ListNodes:output_type -> nexusd.plugin.v1.NodeList
-	6,  // 92: nexusd.plugin.v1.Host.CallTool:output_type -> nexusd.plugin.v1.Json
-	6,  // 93: nexusd.plugin.v1.Host.RequestNode:output_type -> nexusd.plugin.v1.Json
-	6,  // 94: nexusd.plugin.v1.Host.Invoke:output_type -> nexusd.plugin.v1.Json
-	43, // 95: nexusd.plugin.v1.Host.IssueCredential:output_type -> nexusd.plugin.v1.Credential
-	43, // 96: nexusd.plugin.v1.Host.CheckCredential:output_type -> nexusd.plugin.v1.Credential
-	43, // 97: nexusd.plugin.v1.Host.RevokeCredential:output_type -> nexusd.plugin.v1.Credential
-	44, // 98: nexusd.plugin.v1.Host.ListCredentials:output_type -> nexusd.plugin.v1.CredentialList
-	5,  // 99: nexusd.plugin.v1.Host.Publish:output_type -> nexusd.plugin.v1.Empty
-	5,  // 100: nexusd.plugin.v1.Host.Subscribe:output_type -> nexusd.plugin.v1.Empty
-	46, // 101: nexusd.plugin.v1.Host.ListEventTypes:output_type -> nexusd.plugin.v1.EventTypeList
-	73, // [73:102] is the sub-list for method output_type
-	44, // [44:73] is the sub-list for method input_type
-	44, // [44:44] is the sub-list for extension type_name
-	44, // [44:44] is the sub-list for extension extendee
-	0,  // [0:44] is the sub-list for field type_name
+	58, // 39: nexusd.plugin.v1.LocalRequest.batch:type_name -> nexusd.plugin.v1.LocalRequest
+	60, // 40: nexusd.plugin.v1.LocalReply.files:type_name -> nexusd.plugin.v1.LocalFile
+	7,  // 41: nexusd.plugin.v1.LocalReply.error:type_name -> nexusd.plugin.v1.Error
+	59, // 42: nexusd.plugin.v1.LocalReply.batch:type_name -> nexusd.plugin.v1.LocalReply
+	4,  // 43: nexusd.plugin.v1.LocalFile.kind:type_name -> nexusd.plugin.v1.LocalFile.Kind
+	15, // 44: nexusd.plugin.v1.HttpRequest.Head.caller:type_name -> nexusd.plugin.v1.Caller
+	24, // 45: nexusd.plugin.v1.HttpRequest.Head.headers:type_name -> nexusd.plugin.v1.Header
+	5,  // 46: nexusd.plugin.v1.Plugin.Describe:input_type -> nexusd.plugin.v1.Empty
+	16, // 47: nexusd.plugin.v1.Plugin.Start:input_type -> nexusd.plugin.v1.StartRequest
+	15, // 48: nexusd.plugin.v1.Plugin.Run:input_type -> nexusd.plugin.v1.Caller
+	6,  // 49: nexusd.plugin.v1.Plugin.Configure:input_type -> nexusd.plugin.v1.Json
+	17, // 50: nexusd.plugin.v1.Plugin.CallTool:input_type -> nexusd.plugin.v1.ToolCall
+	17, // 51: nexusd.plugin.v1.Plugin.Inspect:input_type -> nexusd.plugin.v1.ToolCall
+	15, // 52: nexusd.plugin.v1.Plugin.SharedContext:input_type -> nexusd.plugin.v1.Caller
+	23, // 53: nexusd.plugin.v1.Plugin.Invoke:input_type -> nexusd.plugin.v1.Invocation
+	25, // 54: nexusd.plugin.v1.Plugin.ServeHttp:input_type -> nexusd.plugin.v1.HttpRequest
+	53, // 55: nexusd.plugin.v1.Plugin.RunCommand:input_type -> nexusd.plugin.v1.CommandInput
+	48, // 56: nexusd.plugin.v1.Plugin.OnEvent:input_type -> nexusd.plugin.v1.EventDelivery
+	21, // 57: nexusd.plugin.v1.Plugin.BeforeCall:input_type -> nexusd.plugin.v1.GuardedCall
+	21, // 58: nexusd.plugin.v1.Plugin.AfterCall:input_type -> nexusd.plugin.v1.GuardedCall
+	28, // 59: nexusd.plugin.v1.Host.Get:input_type -> nexusd.plugin.v1.GetRequest
+	30, // 60: nexusd.plugin.v1.Host.GetMany:input_type -> nexusd.plugin.v1.GetManyRequest
+	31, // 61: nexusd.plugin.v1.Host.Scan:input_type -> nexusd.plugin.v1.ScanRequest
+	33, // 62: nexusd.plugin.v1.Host.Apply:input_type -> nexusd.plugin.v1.Batch
+	36, // 63: nexusd.plugin.v1.Host.Audit:input_type -> nexusd.plugin.v1.AuditRequest
+	27, // 64: nexusd.plugin.v1.Host.ListNodes:input_type -> nexusd.plugin.v1.Handle
+	39, // 65: nexusd.plugin.v1.Host.CallTool:input_type -> nexusd.plugin.v1.HostToolCall
+	40, // 66: nexusd.plugin.v1.Host.RequestNode:input_type -> nexusd.plugin.v1.NodeRequest
+	41, // 67: nexusd.plugin.v1.Host.Invoke:input_type -> nexusd.plugin.v1.HostInvocation
+	42, // 68: nexusd.plugin.v1.Host.IssueCredential:input_type -> nexusd.plugin.v1.CredentialRequest
+	42, // 69: nexusd.plugin.v1.Host.CheckCredential:input_type -> nexusd.plugin.v1.CredentialRequest
+	42, // 70: nexusd.plugin.v1.Host.RevokeCredential:input_type -> nexusd.plugin.v1.CredentialRequest
+	42, // 71: nexusd.plugin.v1.Host.ListCredentials:input_type -> nexusd.plugin.v1.CredentialRequest
+	49, // 72: nexusd.plugin.v1.Host.Publish:input_type -> nexusd.plugin.v1.Publication
+	50, // 73: nexusd.plugin.v1.Host.Subscribe:input_type -> nexusd.plugin.v1.Subscription
+	27, // 74: nexusd.plugin.v1.Host.ListEventTypes:input_type -> nexusd.plugin.v1.Handle
+	8,  // 75: nexusd.plugin.v1.Plugin.Describe:output_type -> nexusd.plugin.v1.Manifest
+	5,  // 76: nexusd.plugin.v1.Plugin.Start:output_type -> nexusd.plugin.v1.Empty
+	5,  // 77: nexusd.plugin.v1.Plugin.Run:output_type -> nexusd.plugin.v1.Empty
+	5,  // 78: nexusd.plugin.v1.Plugin.Configure:output_type -> nexusd.plugin.v1.Empty
+	18, // 79: nexusd.plugin.v1.Plugin.CallTool:output_type -> nexusd.plugin.v1.ToolEvent
+	19, // 80: nexusd.plugin.v1.Plugin.Inspect:output_type -> nexusd.plugin.v1.Inspection
+	6,  // 81: nexusd.plugin.v1.Plugin.SharedContext:output_type -> nexusd.plugin.v1.Json
+	6,  // 82: nexusd.plugin.v1.Plugin.Invoke:output_type -> nexusd.plugin.v1.Json
+	26, // 83: nexusd.plugin.v1.Plugin.ServeHttp:output_type -> nexusd.plugin.v1.HttpResponse
+	56, // 84: nexusd.plugin.v1.Plugin.RunCommand:output_type -> nexusd.plugin.v1.CommandOutput
+	5,  // 85: nexusd.plugin.v1.Plugin.OnEvent:output_type -> nexusd.plugin.v1.Empty
+	22, // 86: nexusd.plugin.v1.Plugin.BeforeCall:output_type -> nexusd.plugin.v1.Verdict
+	22, // 87: nexusd.plugin.v1.Plugin.AfterCall:output_type -> nexusd.plugin.v1.Verdict
+	29, // 88: nexusd.plugin.v1.Host.Get:output_type -> nexusd.plugin.v1.Entry
+	32, // 89: nexusd.plugin.v1.Host.GetMany:output_type -> nexusd.plugin.v1.ScanResponse
+	32, // 90: nexusd.plugin.v1.Host.Scan:output_type -> nexusd.plugin.v1.ScanResponse
+	35, // 91: nexusd.plugin.v1.Host.Apply:output_type -> nexusd.plugin.v1.Applied
+	5,  // 92: nexusd.plugin.v1.Host.Audit:output_type -> nexusd.plugin.v1.Empty
+	38, // 93: nexusd.plugin.v1.Host.ListNodes:output_type -> nexusd.plugin.v1.NodeList
+	6,  // 94: nexusd.plugin.v1.Host.CallTool:output_type -> nexusd.plugin.v1.Json
+	6,  // 95: nexusd.plugin.v1.Host.RequestNode:output_type -> nexusd.plugin.v1.Json
+	6,  // 96: nexusd.plugin.v1.Host.Invoke:output_type -> nexusd.plugin.v1.Json
+	43, // 97: nexusd.plugin.v1.Host.IssueCredential:output_type -> nexusd.plugin.v1.Credential
+	43, // 98: nexusd.plugin.v1.Host.CheckCredential:output_type -> nexusd.plugin.v1.Credential
+	43, // 99: nexusd.plugin.v1.Host.RevokeCredential:output_type -> nexusd.plugin.v1.Credential
+	44, // 100: nexusd.plugin.v1.Host.ListCredentials:output_type -> nexusd.plugin.v1.CredentialList
+	5,  // 101: nexusd.plugin.v1.Host.Publish:output_type -> nexusd.plugin.v1.Empty
+	5,  // 102: nexusd.plugin.v1.Host.Subscribe:output_type -> nexusd.plugin.v1.Empty
+	46, // 103: nexusd.plugin.v1.Host.ListEventTypes:output_type -> nexusd.plugin.v1.EventTypeList
+	75, // [75:104] is the sub-list for method output_type
+	46, // [46:75] is the sub-list for method input_type
+	46, // [46:46] is the sub-list for extension type_name
+	46, // [46:46] is the sub-list for extension extendee
+	0,  // [0:46] is the sub-list for field type_name
 }
 
 func init() { file_sdk_pluginv1_plugin_proto_init() }

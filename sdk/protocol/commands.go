@@ -23,6 +23,8 @@ const (
 	MaxCommandMessage = 1 << 20
 	// CommandPart is the most that one message carries of a file or of text.
 	CommandPart = 256 << 10
+	// CommandBatch is the size at which a batch takes no further request or reply. The last then fits a message.
+	CommandBatch = 2 * CommandPart
 	// MaxExitStatus is below the statuses that shells give a meaning.
 	MaxExitStatus = 125
 )
