@@ -12,7 +12,7 @@ import (
 )
 
 type settings struct {
-	Patterns  []string `json:"patterns" jsonschema:"further regular expressions; one with a group masks only that group"`
+	Patterns  []string `json:"patterns" jsonschema:"further regular expressions; one with a group masks only that"`
 	SkipRules []string `json:"skip_rules" jsonschema:"ids of rules to leave out, as the masks name them"`
 	SkipTools []string `json:"skip_tools" jsonschema:"tools that may take and return credentials"`
 }
@@ -32,14 +32,14 @@ func newPlugin() *sdk.Plugin {
 		return err
 	}
 	skips := func(call sdk.Call) bool {
-		return slices.Contains(config.Get().SkipTools, call.Tool) || slices.Contains(config.Get().SkipTools, call.ListedAs)
+		return slices.Contains(config.Get().SkipTools, call.Tool) ||
+			slices.Contains(config.Get().SkipTools, call.ListedAs)
 	}
 	sdk.AddGuard(p, sdk.Guard{
 		Name: "results", Description: "Masks credentials, and keeps the masks from being written back.",
 		// A model that edits a file which it has read would otherwise replace the credentials with their masks.
 		Before: func(_ context.Context, call sdk.Call) (sdk.Verdict, error) {
-			wouldWrite := !call.ReadOnly && call.Server+call.Plugin != "" // a built-in tool's own calls come later
-			if wouldWrite && !skips(call) && bytes.Contains(call.Arguments, []byte(maskPrefix)) {
+			if !call.ReadOnly && !skips(call) && bytes.Contains(call.Arguments, []byte(maskPrefix)) {
 				return sdk.Refuse("The arguments have a mask in place of a credential, which writing it would " +
 					"destroy. Change only the parts around it."), nil
 			}

@@ -2,8 +2,12 @@ package main
 
 import (
 	"encoding/json"
+	"errors"
+	"fmt"
 	"math/rand/v2"
 	"os"
+	"regexp/syntax"
+	"slices"
 	"strings"
 	"testing"
 
@@ -68,6 +72,98 @@ func TestCredentialsAreMaskedWhereverTheyStand(t *testing.T) {
 	}
 }
 
+func TestCredentialsAreMaskedInJSONThatStandsInAText(t *testing.T) {
+	host, r := sdktest.New(t, newPlugin()), random{rand.New(rand.NewPCG(7, 8))}
+	const file = "id\n%s\nAPI_KEY=\"%s\"\n<db>mysql://app:%s@db</db>\nC:\\temp\\é\n"
+	got := fmt.Sprintf(file, "AKIA"+r.text("ABCDEFGHIJKLMNOP", 16), r.text(alphanumeric, 32), r.text(alphanumeric, 8))
+	want := fmt.Sprintf(file, maskPrefix+"aws-access-token]", maskPrefix+"generic-api-key]", maskPrefix+"url-password]")
+	for depth := range 3 {
+		got, want = `{"content":`+quote(got)+`}`, `{"content":`+quote(want)+`}`
+		var masked, wanted struct{ Content string }
+		err := errors.Join(json.Unmarshal([]byte(after(t, host, "read", got)), &masked),
+			json.Unmarshal([]byte(want), &wanted))
+		if err != nil || masked != wanted {
+			t.Errorf("%d deep: got %q and %v, want %q", depth, masked, err, wanted)
+		}
+	}
+}
+
+func TestSearchingNearKeywordsFindsWhatSearchingEverywhereDoes(t *testing.T) {
+	r := random{rand.New(rand.NewPCG(9, 10))}
+	fast, err := newScanner(nil, nil)
+	defaults, rulesErr := gitleaks()
+	if err != nil || rulesErr != nil {
+		t.Fatal(err, rulesErr)
+	}
+	pick := func(choices ...string) string { return choices[r.IntN(len(choices))] }
+	total := 0
+	for _, original := range append(defaults.GetOrderedRules(), urlPassword) {
+		// That of Sourcegraph takes each git hash for a token, and is better for being tried only near the word.
+		if original.Regex == nil || len(original.Keywords) == 0 || original.RuleID == "sourcegraph-access-token" {
+			continue
+		}
+		var text string
+		for range 6 {
+			text += strings.Repeat(pick("x ", "é\n", "y"), r.IntN(150)) + pick(" ", "\n", " my_", " public_") +
+				r.matchOf(t, original.Regex.String()) + pick(" ", "\n") + pick("", original.Keywords[0]+" ")
+		}
+		text += original.Keywords[0]
+		want := fast.find(&rule{Rule: original}, text, span{0, len(text)})
+		var got []span
+		for near, parts := range fast.index.candidates(text) {
+			for i := 0; near.RuleID == original.RuleID && i < len(parts); i++ {
+				got = append(got, fast.find(near, text, parts[i])...)
+			}
+		}
+		if total += len(want); !slices.Equal(got, want) {
+			t.Errorf("%s: got %v, want %v in %q", original.RuleID, got, want, text)
+		}
+	}
+	if total < 500 {
+		t.Errorf("the texts have only %d credentials", total)
+	}
+}
+
+// matchOf makes up a text that is likely to match a pattern.
+func (r random) matchOf(t *testing.T, pattern string) string {
+	parsed, err := syntax.Parse(pattern, syntax.Perl)
+	if err != nil {
+		t.Fatal(err)
+	}
+	var out []rune
+	var write func(*syntax.Regexp)
+	write = func(re *syntax.Regexp) {
+		switch re.Op {
+		case syntax.OpLiteral:
+			out = append(out, re.Rune...)
+		case syntax.OpCharClass:
+			at := 2 * r.IntN(len(re.Rune)/2)
+			if re.Rune[at] > '~' {
+				at = 0
+			}
+			out = append(out, re.Rune[at]+r.Int32N(max(min(re.Rune[at+1], '~')-re.Rune[at], 0)+1))
+		case syntax.OpAnyChar, syntax.OpAnyCharNotNL:
+			out = append(out, '.')
+		case syntax.OpAlternate:
+			write(re.Sub[r.IntN(len(re.Sub))])
+		case syntax.OpStar, syntax.OpPlus, syntax.OpRepeat:
+			count := re.Min + 1 + r.IntN(400)
+			if re.Max > 0 {
+				count = re.Min + r.IntN(re.Max-re.Min+1)
+			}
+			for range count {
+				write(re.Sub[0])
+			}
+		default:
+			for _, sub := range re.Sub {
+				write(sub)
+			}
+		}
+	}
+	write(parsed)
+	return string(out)
+}
+
 func TestANameMarksItsValueAsACredential(t *testing.T) {
 	secret := random{rand.New(rand.NewPCG(3, 4))}.text(alphanumeric, 32)
 	got := after(t, sdktest.New(t, newPlugin()), "read", `{"api_key":"`+secret+`","id":"`+secret+`"}`)
@@ -96,7 +192,8 @@ func TestOrdinaryResultsAndImagesStayAsTheyAre(t *testing.T) {
 func TestSettingsAddPatternsAndSkipRulesAndTools(t *testing.T) {
 	host := sdktest.New(t, newPlugin())
 	for setting, wrong := range map[string]string{"patterns": "(", "skip_rules": "no-such-rule"} {
-		if _, err := host.Configure("mask", map[string]any{setting: []string{wrong}}); sdk.Code(err) != sdk.InvalidArgument {
+		_, err := host.Configure("mask", map[string]any{setting: []string{wrong}})
+		if sdk.Code(err) != sdk.InvalidArgument {
 			t.Errorf("%s: got %v", setting, err)
 		}
 	}
@@ -104,7 +201,8 @@ func TestSettingsAddPatternsAndSkipRulesAndTools(t *testing.T) {
 		"patterns": []string{`PIN (\d+)`}, "skip_rules": []string{"url-password"}, "skip_tools": []string{"vault"},
 	})
 	const result = `{"text":"PIN 1234 at a://b:c@d"}`
-	if got := after(t, host, "read", result); err != nil || got != `{"text":"PIN [nexusd-masked:custom] at a://b:c@d"}` {
+	const want = `{"text":"PIN [nexusd-masked:custom] at a://b:c@d"}`
+	if got := after(t, host, "read", result); err != nil || got != want {
 		t.Errorf("got %s, %v", got, err)
 	}
 	if got := after(t, host, "vault", result); got != result {
@@ -116,7 +214,8 @@ func TestAMaskIsNeverWrittenBack(t *testing.T) {
 	host := sdktest.New(t, newPlugin())
 	for readOnly, want := range map[bool]sdktest.Decision{false: sdktest.Refused, true: sdktest.Allowed} {
 		got, err := host.Judge("mask", "results", sdk.Call{
-			Tool: "file", Server: "files", ReadOnly: readOnly, Arguments: json.RawMessage(`{"a":"K=[nexusd-masked:jwt]"}`),
+			Tool: "file", Server: "files", ReadOnly: readOnly,
+			Arguments: json.RawMessage(`{"a":"K=[nexusd-masked:jwt]"}`),
 		})
 		if err != nil || got.Decision != want {
 			t.Errorf("read-only %t: got %+v, %v", readOnly, got, err)

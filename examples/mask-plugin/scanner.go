@@ -34,11 +34,12 @@ var gitleaks = sync.OnceValues(func() (config.Config, error) {
 
 // urlPassword is a common kind that gitleaks has no rule for.
 var urlPassword = config.Rule{
-	RuleID: "url-password", Keywords: []string{"@"}, Regex: regexp.MustCompile(`://[^\s:/@"'<>]*:([^\s/@"'<>]+)@`),
+	RuleID: "url-password", Keywords: []string{"://"}, Regex: regexp.MustCompile(`://[^\s:/@"'<>]*:([^\s/@"'<>]+)@`),
 }
 
 type scanner struct {
-	rules   []config.Rule
+	index   index
+	custom  []rule
 	allowed []*config.Allowlist
 }
 
@@ -47,23 +48,26 @@ func newScanner(patterns, skip []string) (*scanner, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &scanner{rules: append(defaults.GetOrderedRules(), urlPassword), allowed: defaults.Allowlists}
+	known := append(defaults.GetOrderedRules(), urlPassword)
 	for _, id := range skip {
-		if !slices.ContainsFunc(s.rules, func(r config.Rule) bool { return r.RuleID == id }) {
+		if !slices.ContainsFunc(known, func(r config.Rule) bool { return r.RuleID == id }) {
 			return nil, sdk.Invalidf("There is no rule %q.", id)
 		}
 	}
-	s.rules = slices.DeleteFunc(s.rules, func(r config.Rule) bool {
-		return r.Regex == nil || slices.Contains(skip, r.RuleID) // some only match the names of files
-	})
+	var rules, custom []rule
+	for _, r := range known {
+		if r.Regex != nil && !slices.Contains(skip, r.RuleID) { // some only match the names of files
+			rules = append(rules, newRule(r))
+		}
+	}
 	for _, pattern := range patterns {
 		compiled, err := regexp.Compile(pattern)
 		if err != nil {
 			return nil, sdk.Invalidf("The pattern %q is wrong: %v.", pattern, err)
 		}
-		s.rules = append(s.rules, config.Rule{RuleID: "custom", Regex: compiled})
+		custom = append(custom, rule{Rule: config.Rule{RuleID: "custom", Regex: compiled}})
 	}
-	return s, nil
+	return &scanner{newIndex(slices.Concat(rules, custom)), custom, defaults.Allowlists}, nil
 }
 
 // binary matches the places where MCP has base64, which a mask would corrupt.
@@ -71,7 +75,8 @@ var binary = regexp.MustCompile(`^/(content/\d+|contents/\d+|messages/\d+/conten
 
 // maskJSON returns value with the credentials in its strings masked, or nil if it has none.
 func (s *scanner) maskJSON(ctx context.Context, value []byte) (masked []byte, _ error) {
-	in := jsontext.NewDecoder(bytes.NewBuffer(value), jsontext.AllowDuplicateNames(true), jsontext.AllowInvalidUTF8(true))
+	in := jsontext.NewDecoder(bytes.NewBuffer(value), jsontext.AllowDuplicateNames(true),
+		jsontext.AllowInvalidUTF8(true))
 	var copied int64
 	for name := ""; ctx.Err() == nil; {
 		kind, length := in.StackIndex(in.StackDepth())
@@ -94,7 +99,8 @@ func (s *scanner) maskJSON(ctx context.Context, value []byte) (masked []byte, _ 
 		text, label := string(unquoted), name
 		if isName {
 			name, label = text[:min(len(text), 100)], ""
-		} else if (name == "data" || name == "blob") && in.StackDepth() <= 5 && binary.MatchString(string(in.StackPointer())) {
+		} else if (name == "data" || name == "blob") && in.StackDepth() <= 5 &&
+			binary.MatchString(string(in.StackPointer())) {
 			continue
 		}
 		if changed := s.mask(ctx, label, text); changed != text {
@@ -107,23 +113,42 @@ func (s *scanner) maskJSON(ctx context.Context, value []byte) (masked []byte, _ 
 }
 
 type finding struct {
-	start, end int
-	rule       string
+	span
+	rule string
+}
+
+// findAll returns the credentials in text, in order.
+func (s *scanner) findAll(ctx context.Context, text string) (found []finding) {
+	plain := unescape(text)
+	for r, parts := range s.index.candidates(plain.text) {
+		for _, part := range parts {
+			if ctx.Err() != nil {
+				return nil
+			}
+			for _, secret := range s.find(r, plain.text, part) {
+				found = append(found, finding{span{plain.original(secret.start), plain.original(secret.end)}, r.RuleID})
+			}
+		}
+	}
+	for i := 0; plain.shifts != nil && i < len(s.custom); i++ { // the owner's pattern may mean a backslash
+		for _, secret := range s.find(&s.custom[i], text, span{0, len(text)}) {
+			found = append(found, finding{secret, s.custom[i].RuleID})
+		}
+	}
+	isGeneric := func(f finding) int { return strings.Count(f.rule, "generic") } // the more telling name wins
+	slices.SortFunc(found, func(a, b finding) int {
+		return cmp.Or(a.start-b.start, isGeneric(a)-isGeneric(b), cmp.Compare(a.rule, b.rule))
+	})
+	return found
 }
 
 // mask replaces the credentials in text. Many rules know one only by the name in front of it.
 func (s *scanner) mask(ctx context.Context, name, text string) string {
 	whole := name + ": " + text
-	lower := strings.ToLower(whole)
-	var found []finding
-	for _, rule := range s.rules {
-		mentioned := func(keyword string) bool { return strings.Contains(lower, keyword) }
-		if (len(rule.Keywords) == 0 || slices.ContainsFunc(rule.Keywords, mentioned)) && ctx.Err() == nil {
-			found = append(found, s.find(rule, whole)...)
-		}
+	found := s.findAll(ctx, whole)
+	if found == nil {
+		return text
 	}
-	isGeneric := func(f finding) int { return strings.Count(f.rule, "generic") } // the more telling name wins
-	slices.SortFunc(found, func(a, b finding) int { return cmp.Or(a.start-b.start, isGeneric(a)-isGeneric(b)) })
 	var out strings.Builder
 	copied := len(whole) - len(text)
 	for _, f := range found {
@@ -135,10 +160,15 @@ func (s *scanner) mask(ctx context.Context, name, text string) string {
 	return out.String() + whole[copied:]
 }
 
-func (s *scanner) find(rule config.Rule, text string) (found []finding) {
+// find returns the secrets that one rule finds in a part of a text.
+func (s *scanner) find(rule *rule, whole string, part span) (found []span) {
+	text := whole[part.start:part.end]
 	for _, match := range rule.Regex.FindAllStringSubmatchIndex(text, -1) {
 		start, end := secretOf(rule, match)
 		secret := text[start:end]
+		if rule.hasName {
+			match[0] = nameBefore(text, match[0])
+		}
 		allows := func(list *config.Allowlist) bool {
 			target := secret
 			if list.RegexTarget == "match" {
@@ -153,14 +183,14 @@ func (s *scanner) find(rule config.Rule, text string) (found []finding) {
 		switch {
 		case secret == "", strings.Contains(secret, maskPrefix), rule.Entropy > 0 && entropy(secret) <= rule.Entropy:
 		case isOurs || !slices.ContainsFunc(rule.Allowlists, allows) && !slices.ContainsFunc(s.allowed, allows):
-			found = append(found, finding{start, end, rule.RuleID})
+			found = append(found, span{part.start + start, part.start + end})
 		}
 	}
 	return found
 }
 
 // secretOf picks the rule's group, or else the first that has matched, or else the whole match.
-func secretOf(rule config.Rule, match []int) (start, end int) {
+func secretOf(rule *rule, match []int) (start, end int) {
 	for group := max(rule.SecretGroup, 1); 2*group < len(match); group++ {
 		if match[2*group] < match[2*group+1] {
 			return match[2*group], match[2*group+1]

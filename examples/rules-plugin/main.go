@@ -17,7 +17,7 @@ import (
 
 type settings struct {
 	Refuse map[string]string `json:"refuse" jsonschema:"CEL expressions, by the reason that a refused caller reads"`
-	Ask    map[string]string `json:"ask" jsonschema:"CEL expressions, by the reason that you read when asked to approve"`
+	Ask    map[string]string `json:"ask" jsonschema:"CEL expressions, by the reason that you read before you approve"`
 }
 
 type rule struct {
@@ -45,7 +45,9 @@ func newPlugin() *sdk.Plugin {
 	}
 	sdk.AddGuard(p, sdk.Guard{
 		Name: "check", Description: "Applies the rules in the plugin's settings.",
-		Before: func(ctx context.Context, call sdk.Call) (sdk.Verdict, error) { return judge(ctx, *rules.Load(), call) },
+		Before: func(ctx context.Context, call sdk.Call) (sdk.Verdict, error) {
+			return judge(ctx, *rules.Load(), call)
+		},
 	})
 	return p
 }

@@ -14,6 +14,7 @@ func TestRulesRefuseAndAsk(t *testing.T) {
 	_, err := host.Configure("rules", map[string]any{
 		"refuse": map[string]string{
 			"No rm -rf on prod.": `"prod" in node.tags && text.matches("rm +-(rf|fr)")`,
+			"No force.":          `args.?force.orValue(false) != false`,
 			"Too many.":          `tool == "scale" && args.replicas > 10`,
 		},
 		"ask": map[string]string{"A change to prod.": `"prod" in node.tags && !read_only && caller.kind != "owner"`},
@@ -31,6 +32,8 @@ func TestRulesRefuseAndAsk(t *testing.T) {
 		{"exec", "dev", "ci", `{"command":"rm -rf /"}`, sdktest.Allowed, ""},
 		{"exec", "prod", "ci", `{"command":"ls"}`, sdktest.AsksOwner, "A change"},
 		{"exec", "prod", "", `{"command":"ls"}`, sdktest.Allowed, ""},
+		{"push", "dev", "ci", `{"force":"true"}`, sdktest.Refused, "No force"},
+		{"push", "dev", "ci", `{"force":false}`, sdktest.Allowed, ""},
 		{"scale", "dev", "ci", `{"replicas":10}`, sdktest.Allowed, ""},
 		{"scale", "dev", "ci", `{"replicas":11}`, sdktest.Refused, "Too many"},
 		{"scale", "dev", "ci", `{"replicas":"11"}`, sdktest.Refused, "cannot be decided"},
@@ -64,7 +67,8 @@ func TestAWrongRuleIsRefusedAndTheOldOnesStay(t *testing.T) {
 			t.Errorf("%s: got %v", expression, err)
 		}
 	}
-	if got, err := host.Judge("rules", "check", sdk.Call{Tool: "any"}); got.Decision != sdktest.Refused || got.Reason != "No." {
+	got, err := host.Judge("rules", "check", sdk.Call{Tool: "any"})
+	if got.Decision != sdktest.Refused || got.Reason != "No." {
 		t.Errorf("got %+v, %v", got, err)
 	}
 }
