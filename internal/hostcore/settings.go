@@ -13,6 +13,7 @@ import (
 	"github.com/google/jsonschema-go/jsonschema"
 
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/schemacheck"
 )
 
@@ -97,14 +98,13 @@ func (s *State) Configure(
 			stored.Secret[name] = d.secrets[name]
 		}
 	}
-	values, valuesErr := json.Marshal(stored.Values)
-	whole, err := json.Marshal(stored)
-	if len(values) > maxSettings {
-		err = fault.New(fault.RequestTooLarge, "A plugin's settings may be %d KiB in all.", maxSettings>>10)
-	}
-	if err := cmp.Or(valuesErr, err); err != nil {
+	values, err := json.Marshal(stored.Values)
+	if err != nil {
 		return err
+	} else if len(values) > maxSettings {
+		return fault.New(fault.RequestTooLarge, "A plugin's settings may be %d KiB in all.", maxSettings>>10)
 	}
+	whole := mcp.Encode(stored) // json.Marshal would show the owner \u0026 for each &
 	if err := apply(values); err != nil {
 		return err
 	}

@@ -2,14 +2,18 @@ package cli
 
 import (
 	"cmp"
+	"context"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/clock"
 )
 
 func approvalCommand() *cobra.Command {
@@ -33,6 +37,34 @@ func approvalCommand() *cobra.Command {
 func listApprovals(c *Context) ([]approval.Call, error) {
 	list, err := api.ListApprovals.Call(c, c.Client)
 	return list.Approvals, err
+}
+
+// announceHeldCalls tells the owner of the calls from the command line that a guard holds from now until stop. The
+// command would otherwise seem to hang.
+func announceHeldCalls(c *Context) (stop func()) {
+	ctx, cancel := context.WithCancel(c)
+	began, announced := time.Now().Truncate(time.Millisecond), map[string]bool{}
+	var polling sync.WaitGroup
+	polling.Go(func() {
+		for clock.Sleep(ctx, time.Second) {
+			list, _ := api.ListApprovals.Call(ctx, c.Client) // the command reports a broker that is away
+			for _, call := range list.Approvals {
+				if call.WhoID != authn.LocalID || call.StartedAt.Before(began) || announced[call.ID] {
+					continue
+				}
+				announced[call.ID] = true
+				for _, demand := range call.Demands {
+					fmt.Fprintln(c.Cmd.ErrOrStderr(), cliutil.OneLine(fmt.Sprintf(
+						`The guard %s holds %s: %s To let it run, use "nexusd approval allow %s" in another shell.`,
+						demand.Guard, call.Tool, demand.Reason, call.ID)))
+				}
+			}
+		}
+	})
+	return func() {
+		cancel()
+		polling.Wait()
+	}
 }
 
 func describeCall(call approval.Call) string {

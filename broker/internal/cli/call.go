@@ -22,7 +22,9 @@ func callCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		stop := announceHeldCalls(c)
 		raw, err := api.CallTool.Send(c, c.Client, arguments, c.Args[0])
+		stop()
 		if err != nil {
 			return err
 		}

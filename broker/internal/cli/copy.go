@@ -22,6 +22,7 @@ func copyCommand() *cobra.Command {
 			bar.Clear()
 			fmt.Fprintln(c.Cmd.ErrOrStderr(), cliutil.OneLine(text))
 		}
+		defer announceHeldCalls(c)()
 		return filecopy.Copy(c, opts, c.Args[0], c.Args[1])
 	}
 	cmd := Command("cp SOURCE TARGET", "Copy a file or folder to, from or between nodes", fetch, printCopy)

@@ -17,6 +17,9 @@ import (
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
+// LocalID is the id of the owner on the local socket.
+const LocalID = "local"
+
 // record is a token or a grant. The store has each kind with its own fields only.
 type record struct {
 	grantRecord
@@ -99,7 +102,7 @@ func Open(s store.Store, log *audit.Log, apiToken string) (*Registry, error) {
 	ctx := context.Background()
 	r := &Registry{
 		unaudited: store.Detached(s), audit: log, refreshKey: s.Keyring().Key("refresh tokens"),
-		local: NewPrincipal(ctx, Owner, "local", "owner (local)", authz.FullScope()),
+		local: NewPrincipal(ctx, Owner, LocalID, "owner (local)", authz.FullScope()),
 		byID:  map[string]*credential{}, byHash: map[Hash]*credential{},
 	}
 	r.Register(r.local)
