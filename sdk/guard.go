@@ -42,10 +42,12 @@ type Call struct {
 	// tools have none of them. The node's Tools are left out.
 	Node           Node
 	Server, Plugin string
-	// ReadOnly and Destructive are what the tool says of itself.
+	// ReadOnly and Destructive are what the tool says of itself. A built-in tool counts as read-only, since the calls
+	// that it makes are judged by themselves.
 	ReadOnly, Destructive bool
-	// Arguments are the JSON object that the tool would get, without the node_id that chose the node. For another method
-	// they are its params. They are empty for a stored result that is fetched later.
+	// Arguments are the JSON object that the tool would get, without the node_id that chose the node. For another
+	// method they are its params. They are empty for a stored result that is fetched later, and after a restart of the
+	// broker After may get them as they were before any guard's change.
 	Arguments json.RawMessage
 	// Result is the MCP result, for After. If ProtocolError is set, the tool has failed without one, and this is its
 	// error: an object with a code and a message.

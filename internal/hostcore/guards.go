@@ -83,7 +83,9 @@ func Watches(ctx context.Context, plugin string, g *pb.Guard, s *Subject) bool {
 		}
 		return selector == s.NodeID || strings.EqualFold(selector, s.NodeName)
 	}
-	isCaller := func(selector string) bool { return selector == s.CallerID || strings.EqualFold(selector, s.CallerName) }
+	isCaller := func(selector string) bool {
+		return selector == s.CallerID || strings.EqualFold(selector, s.CallerName)
+	}
 	return hasHook(g, s.IsAfter) && allOrAny(g.GetNodes(), isNode) && allOrAny(g.GetCredentials(), isCaller) &&
 		allOrAny(g.GetTools(), isTool) && !slices.Contains(chainOf(ctx).actors, plugin)
 }

@@ -54,7 +54,9 @@ func (h *Host) Judge(plugin, guard string, call sdk.Call) (Verdict, error) {
 		ListedAs: cmp.Or(call.ListedAs, call.Tool), Server: call.Server, Plugin: call.Plugin, ReadOnly: call.ReadOnly,
 		Destructive: call.Destructive, ArgumentsJson: call.Arguments, ResultJson: call.Result,
 		ProtocolError: call.ProtocolError,
-		Node:          &pb.Node{Id: node.ID, Name: node.Name, Online: node.Online, Os: node.OS, Arch: node.Arch, Tags: node.Tags},
+		Node: &pb.Node{
+			Id: node.ID, Name: node.Name, Online: node.Online, Os: node.OS, Arch: node.Arch, Tags: node.Tags,
+		},
 	}
 	if !isAfter && call.Arguments == nil {
 		request.ArgumentsJson = []byte("{}")
@@ -68,7 +70,8 @@ func (h *Host) Judge(plugin, guard string, call sdk.Call) (Verdict, error) {
 	}
 	verdict, err := p.Judge(h.t.Context(), caller, request)
 	decision := map[pb.Verdict_Decision]Decision{
-		pb.Verdict_DECISION_ALLOW: Allowed, pb.Verdict_DECISION_REFUSE: Refused, pb.Verdict_DECISION_ASK_OWNER: AsksOwner,
+		pb.Verdict_DECISION_ALLOW: Allowed, pb.Verdict_DECISION_REFUSE: Refused,
+		pb.Verdict_DECISION_ASK_OWNER: AsksOwner,
 	}[verdict.GetDecision()]
 	return Verdict{decision, verdict.GetReason(), verdict.GetReplacementJson()}, err
 }

@@ -1,12 +1,18 @@
 package longwork
 
 import (
+	"context"
+	"encoding/json"
+	"fmt"
 	"net/http"
 	"testing"
 
+	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/fixture"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/internal/mcp"
 )
 
 func installGuard(b *testbed.Broker) {
@@ -71,4 +77,37 @@ func TestACallThatIsSentAnewHasTheGuardsChanges(t *testing.T) {
 	check.Receive(t, w.Started)
 	check.Contains(t, fetch(b.Client, handle, 60).Text(t), `\"signed\":\"g\"`)
 	w.ranOnce(t)
+}
+
+func TestAResultThatAGuardFailsOnDoesNotDecideForTheOthers(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t, recordSoon)
+	for node, text := range map[string]string{"a": "poison", "b": "secret"} {
+		tool := mock.Echo
+		tool.Handler = func(context.Context, *agentlink.Call) (json.RawMessage, error) {
+			return mcp.TextResult(text), nil
+		}
+		b.NewNode(node, testbed.WithTools(tool))
+	}
+	s := newSession(b.Client)
+	id := s.startTask("fleet_call", `{"tool":"echo","nodes":"*"}`)
+	s.task("tasks/result", id)
+	installGuard(b)
+	check.Contains(t, s.task("tasks/result", id), "GUARD_UNAVAILABLE", "blue secret")
+	b.Manage(http.MethodPatch, "/v1/guards/alpha.g", map[string]string{"on_failure": "allow"}, nil)
+	check.Contains(t, s.task("tasks/result", id), "poison", "blue secret")
+}
+
+func TestAGuardThatRefusesAnAnswerSaysThatTheCallHasBegun(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t, recordSoon)
+	b.NewFullNode(mock.StdioServer("s", "full"))
+	s, e := newSession(b.Client), extension{b.Client}
+	id := s.startTask("ask", "{}")
+	awaitTask(t, e.task, id, "inputRequests")
+	b.Install(fixture.Options{Name: "alpha", Guards: []fixture.Guard{{Name: "refuse"}}})
+	b.Restart()
+	awaitTask(t, e.task, id, "inputRequests")
+	e.post("tasks/update", id, fmt.Sprintf(`"taskId":%q,"inputResponses":{"who":%s}`, id, accepted))
+	awaitTask(t, e.task, id, "refused the call, which may have run in part")
 }

@@ -4,16 +4,20 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 
+	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/fixture"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
@@ -74,12 +78,17 @@ func TestAGuardSeesACallOnEveryPath(t *testing.T) {
 	ada.Call("wipe", args).Fails(t, "token:ada||tools/call|wipe|wipe|n[prod]|agentlink||false|true|plugin")
 	ada.AtServer("n", "agentlink").Call("echo", args).Fails(t, "|echo|echo|n[prod]|agentlink||true|false|")
 	ada.Call("beta_do", args).Fails(t, "|beta_do|beta_do|[]||beta|false|true|")
-	ada.Call("agentdock_context", args).Fails(t, "|agentdock_context|[]|||false|false|")
+	ada.Call("agentdock_context", args).Fails(t, "|agentdock_context|[]|||true|false|")
+	ada.Call("fleet_copy", args).Fails(t, "|fleet_copy|[]|||true|false|")
 	check.Contains(t, ada.Call("fleet_call", `{"tool":"echo","nodes":"*","arguments":`+args+`}`).Text(t),
 		`"REFUSED"`, "token:ada|fleet_call|tools/call|echo|")
-	ada.Call("beta_do", `{"do":"call","args":["echo","{\"g\":\"describe\"}"]}`).Fails(t, "token:ada|beta|tools/call|echo|")
+	ada.Call("beta_do", `{"do":"call","args":["echo","{\"g\":\"describe\"}"]}`).Fails(t,
+		"token:ada|beta|tools/call|echo|")
 	err := b.TryManage(http.MethodPost, "/v1/tools/echo/call", json.RawMessage(args), nil)
 	check.Contains(t, fmt.Sprint(err), "REFUSED", "owner:")
+	endpoint := b.WithToken(strings.Fields(b.CallAlphaAsOwner("issue", "agent", "bot"))[1])
+	endpoint.URL += "/alpha"
+	endpoint.Call("send", args).Fails(t, "credential:", "|send|send|[]||alpha|")
 
 	b.Manage(http.MethodPatch, "/v1/tools/wipe", map[string]string{"name": "clean"}, nil)
 	ada.Call("clean", args).Fails(t, "|wipe|clean|")
@@ -97,6 +106,39 @@ func TestAGuardSeesResourcesAndTheErrorsOfTools(t *testing.T) {
 	check.Contains(t, request("resources/read", `{"uri":"page://describe"}`), "|resources/read|||n[]|app||true|")
 	check.Contains(t, request("prompts/get", `{"name":"secret"}`), `"error":`, "blue secret")
 	b.CallAlpha("call", "secret", "{}").Fails(t, "FORBIDDEN", "blue secret")
+	for _, code := range []string{"UNAVAILABLE", "OUTCOME_UNKNOWN", "NODE_OFFLINE"} { // the broker has these too
+		b.CallAlpha("fail", code, "a secret").Fails(t, code, "a blue secret")
+	}
+	b.CallAlpha("fail", "FORBIDDEN", "withhold").Fails(t, "RESULT_WITHHELD", "failed and may have run", "its error")
+}
+
+func TestAGuardSeesTheReadOfAToolsPage(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t)
+	b.NewAgentDock("dock").Connect()
+	read := func() string {
+		return b.PostMCP(testbed.RPC("1", "resources/read", `{"uri":"`+testbed.TaskViewURI+`"}`)).Body
+	}
+	b.Install(withGuards("alpha", fixture.Guard{Name: "refuse", Nodes: []string{"dock"}}))
+	check.Contains(t, read(), "alpha.refuse refused the call")
+	b.Call("task_manage", "{}").Fails(t, "REFUSED")
+
+	b.Install(withGuards("alpha", fixture.Guard{Name: "ask", Nodes: []string{"dock"}}))
+	page := make(chan string, 1)
+	go func() { page <- read() }()
+	b.Manage(http.MethodPost, "/v1/approvals/"+b.AwaitApprovals(1)[0].ID+"/allow", nil, nil)
+	check.Contains(t, check.Receive(t, page), testbed.ViewMIMEType)
+}
+
+func TestACopyThatAGuardStopsSaysThatNothingWasCopied(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t)
+	dir := t.TempDir()
+	must.Do(os.WriteFile(filepath.Join(dir, "withhold"), []byte("a"), 0o600))
+	b.NewNode("n", agentlink.Config{WriteShares: []string{dir}})
+	b.Install(withGuards("alpha", fixture.Guard{Name: "g"}))
+	b.Call("fleet_copy", `{"from_node":"n","from_path":"withhold","to_node":"n","to_path":"copy"}`).
+		Fails(t, "RESULT_WITHHELD", "Nothing was copied. file_publish")
 }
 
 func TestAGuardSeesOnlyWhatItWatchesAndTheCallerMayUse(t *testing.T) {
@@ -178,15 +220,29 @@ func TestAGuardCanDemandApprovalThatNoOtherAllowanceCovers(t *testing.T) {
 	check.Equal(t, "the answer", check.Receive(t, result).Text(t), `{"g":"ask"}`)
 }
 
+func TestACommandThatAGuardHoldsSaysHowToAllowIt(t *testing.T) {
+	t.Parallel()
+	d := testbed.NewDaemon(t)
+	d.WriteFile("alpha", testbed.FixtureScript(withGuards("alpha", fixture.Guard{Name: "g"}), ""))
+	d.Sh("chmod +x alpha && nexusd plugin install ./alpha")
+	held := d.Start(`nexusd call agentdock_context '{"g":"ask"}'`)
+	d.Sh(held.Find(t, `alpha.g holds agentdock_context: It looks risky.*"(nexusd approval allow \w+)"`))
+	held.Find(t, `(total_nodes)`)
+
+	const rule = "a && b < 2"
+	check.Contains(t, d.Sh(`nexusd plugin config alpha colour='`+rule+`'`), rule)
+}
+
 func TestAGuardThatFailsRefusesUnlessTheOwnerHasChosenOtherwise(t *testing.T) {
 	b := guarded(t, fixture.Guard{Name: "g", Only: "before"})
 	failures := []string{"move", "garble", "forget", "fail"}
+	causes := map[string]string{"move": "another node", "garble": "JSON object", "forget": "decision", "fail": "choked"}
 	for _, failure := range failures {
 		refused := b.Call("echo", `{"g":"`+failure+`"}`)
 		refused.Fails(t, "GUARD_UNAVAILABLE", "alpha.g", "did not run")
 		check.Lacks(t, refused.Body, "choked")
+		check.Contains(t, b.Plugin("alpha").Guards[0].LastFailure.Cause, causes[failure])
 	}
-	check.Contains(t, b.Plugin("alpha").Guards[0].LastFailure.Cause, "choked")
 
 	pid := b.Plugin("alpha").PID
 	b.Call("echo", `{"g":"exit"}`).Fails(t, "GUARD_UNAVAILABLE")

@@ -55,6 +55,13 @@ func (appTarget) dispatch(p *Pipeline, c *state) (result mcp.Object, err error) 
 	err = fault.New(fault.NodeOffline, "Every node that has this page is offline.")
 	for _, server := range servers[:min(len(servers), maxAppTries)] {
 		c.setNode(server.Node)
+		c.record.Subject, c.demands = server.Server, nil
+		if err := p.guard(c); err != nil { // the stages could not, since they did not know the node
+			return nil, err
+		}
+		if err := p.approve(c); err != nil {
+			return nil, err
+		}
 		if result, err = p.readApp(c, server, uri); err == nil || c.ctx.Err() != nil {
 			break
 		}

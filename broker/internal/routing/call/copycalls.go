@@ -41,10 +41,13 @@ func (p *Pipeline) callOnceForCopy(c *state, end toolset.CopyEnd, args map[strin
 	}
 	result, err := p.run(&state{Request: request, ctx: c.ctx, caller: c.caller, row: request.Job.First(), parent: c},
 		time.Now())
-	if err != nil {
+	name := end.Node.Record().Name
+	if fault.Is(err, fault.ResultWithheld) || fault.Is(err, fault.GuardUnavailable) { // its "ran" is not the copy's
+		return fault.New(fault.CodeOf(err),
+			"Nothing was copied. %s on %q: %s", end.Tool.Original, name, fault.Public(c.ctx, err).Message)
+	} else if err != nil {
 		return err
 	}
-	name := end.Node.Record().Name
 	if result.Flag("isError") {
 		var reason string
 		if content := result.Array("content"); len(content) > 0 {

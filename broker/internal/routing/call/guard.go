@@ -28,9 +28,14 @@ type Guard struct {
 	Revision string
 	// Optional lets a call go on if the guard is down or late.
 	Optional bool
-	// Judge returns a well-formed verdict, within the guard's timeout.
-	Judge func(context.Context, *authn.Principal, *pb.GuardedCall) (*pb.Verdict, error)
+	Judge    Judge
 }
+
+// Judge returns a guard's well-formed verdict, within its timeout. accept gets the verdict's replacement, if that is to
+// be used, and its error is a failure of the guard.
+type Judge func(
+	ctx context.Context, caller *authn.Principal, call *pb.GuardedCall, accept func(mcp.Raw) error,
+) (*pb.Verdict, error)
 
 // SetGuards replaces the guards, which run in this order.
 func (p *Pipeline) SetGuards(guards []*Guard) { p.guards.Store(&guards) }
@@ -85,8 +90,10 @@ func (c *state) guardedCall(g *Guard, s *hostcore.Subject) *pb.GuardedCall {
 		call.Node = &pb.Node{Id: s.NodeID, Name: s.NodeName, Tags: s.Tags}
 	}
 	if c.node != nil {
-		call.Node.Online, call.Node.Os, call.Node.Arch = c.node.Link.Status().Online, c.node.Offer().OS, c.node.Offer().Arch
+		offer := c.node.Offer()
+		call.Node.Online, call.Node.Os, call.Node.Arch = c.node.Link.Status().Online, offer.OS, offer.Arch
 	}
+	_, isBuiltin := c.target.(Builtin)
 	switch plugin, isPlugin := c.target.(*pluginTarget); {
 	case c.Method != "":
 		call.ReadOnly, call.ArgumentsJson = true, mcp.AsObject(c.Extra).JSON()
@@ -95,6 +102,8 @@ func (c *state) guardedCall(g *Guard, s *hostcore.Subject) *pb.GuardedCall {
 	case isPlugin && plugin.tool != nil:
 		call.Plugin, call.Destructive = plugin.tool.Plugin, catalog.IsDestructive(plugin.tool.Definition)
 		call.ReadOnly = plugin.tool.Definition.Object("annotations").Flag("readOnlyHint")
+	case isBuiltin: // only the calls that it makes can change anything, and guards see those
+		call.ReadOnly = true
 	case c.work != nil: // nothing is known of a tool that has gone
 		call.Destructive = true
 	}
@@ -164,8 +173,7 @@ func (p *Pipeline) guardResumed(c *state) error {
 	return p.approve(c)
 }
 
-// judge asks one guard, and audits its verdict. accept gets a replacement, and its error is a failure of the guard.
-// The verdict is nil if an optional guard has failed, and a refusal is an error.
+// judge asks one guard, and audits its verdict. That is nil if an optional guard has failed, and a refusal is an error.
 func (p *Pipeline) judge(c *state, g *Guard, call *pb.GuardedCall, accept func(mcp.Raw) error) (*pb.Verdict, error) {
 	isAfter := len(call.GetResultJson()) > 0
 	record := audit.Record{
@@ -177,17 +185,12 @@ func (p *Pipeline) judge(c *state, g *Guard, call *pb.GuardedCall, accept func(m
 	}
 	span := c.span.startGuard(record.Action, g.Name)
 	var verdict *pb.Verdict
-	err := c.guardFailures[g]
+	err := c.downGuards[g]
 	if err == nil {
-		verdict, err = g.Judge(span.within(c.ctx), c.caller, call)
-		if err != nil && c.guardFailures != nil {
-			c.guardFailures[g] = err
+		verdict, err = g.Judge(span.within(c.ctx), c.caller, call, accept)
+		if c.downGuards != nil && fault.Is(err, fault.PluginUnavailable) { // any other failure is of this result only
+			c.downGuards[g] = err
 		}
-	}
-	refuses := verdict.GetDecision() == pb.Verdict_DECISION_REFUSE
-	changes := !refuses && len(verdict.GetReplacementJson()) > 0
-	if changes {
-		err = accept(verdict.GetReplacementJson())
 	}
 	outcome := ""
 	switch {
@@ -196,15 +199,12 @@ func (p *Pipeline) judge(c *state, g *Guard, call *pb.GuardedCall, accept func(m
 	case err != nil && g.Optional && !fault.Is(err, fault.RateLimited): // or a flood would get a caller past it
 		verdict, err, outcome = nil, nil, audit.Skipped
 	case err != nil:
-		err = errGuardFailed(g, isAfter)
-	case refuses && isAfter:
-		err = fault.New(fault.ResultWithheld, "The call ran, but the guard %s withholds its result%s",
-			g.Name, because(verdict))
-	case refuses:
-		err = fault.New(fault.Refused, "The guard %s refused the call, which did not run%s", g.Name, because(verdict))
+		err = c.errGuardFailed(g, isAfter)
+	case verdict.GetDecision() == pb.Verdict_DECISION_REFUSE:
+		err = c.errRefused(g, isAfter, verdict.GetReason())
 	case verdict.GetDecision() == pb.Verdict_DECISION_ASK_OWNER:
 		outcome = audit.ApprovalRequired
-	case changes:
+	case len(verdict.GetReplacementJson()) > 0:
 		outcome = audit.Changed
 	}
 	span.end(err)
@@ -214,21 +214,44 @@ func (p *Pipeline) judge(c *state, g *Guard, call *pb.GuardedCall, accept func(m
 	return verdict, err
 }
 
-func because(verdict *pb.Verdict) string {
-	if verdict.GetReason() == "" {
-		return "."
+// describeRun says what has become of a call that a guard stops before it is sent. An answer to a server's question
+// continues a call that has begun.
+func (c *state) describeRun() string {
+	if c.answering || c.Questions.State != nil || c.Questions.Responses != nil {
+		return "may have run in part"
 	}
-	return ": " + verdict.GetReason()
+	return "did not run"
+}
+
+// describeOutcome says what has become of a call that a guard stops after it was sent, and what is withheld.
+func (c *state) describeOutcome() (fate, withheld string) {
+	if c.failure != nil {
+		return "The call failed and may have run in part", "error"
+	}
+	return "The call ran", "result"
+}
+
+func (c *state) errRefused(g *Guard, isAfter bool, reason string) error {
+	because := "."
+	if reason != "" {
+		because = ": " + reason
+	}
+	if fate, withheld := c.describeOutcome(); isAfter {
+		return fault.New(fault.ResultWithheld,
+			"%s, but the guard %s withholds its %s%s", fate, g.Name, withheld, because)
+	}
+	return fault.New(fault.Refused, "The guard %s refused the call, which %s%s", g.Name, c.describeRun(), because)
 }
 
 // errGuardFailed leaves out the cause, which may quote the result that the guard was to check.
-func errGuardFailed(g *Guard, isAfter bool) error {
+func (c *state) errGuardFailed(g *Guard, isAfter bool) error {
 	const advice = ` The owner sees why in "nexusd guard list".`
-	if isAfter {
+	if fate, withheld := c.describeOutcome(); isAfter {
 		return fault.New(fault.GuardUnavailable,
-			"The call ran, but the guard %s could not check its result, which is withheld."+advice, g.Name)
+			"%s, but the guard %s could not check its %s, which is withheld."+advice, fate, g.Name, withheld)
 	}
-	return fault.New(fault.GuardUnavailable, "The guard %s could not check the call, which did not run."+advice, g.Name)
+	return fault.New(fault.GuardUnavailable,
+		"The guard %s could not check the call, which %s."+advice, g.Name, c.describeRun())
 }
 
 // checkUnambiguous refuses arguments that a guard and a tool might read differently, because JSON decoders disagree.

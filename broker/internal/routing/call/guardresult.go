@@ -22,7 +22,7 @@ func (p *Pipeline) guardResult(c *state) error {
 	if _, builtin := c.target.(Builtin); len(guards) == 0 || builtin && passesOnResults || asksForInput(c.result) {
 		return c.failure
 	}
-	passed, err := p.guardAfter(c, guards, nil)
+	passed, err := p.guardAfter(c, c.dueGuards(guards, nil))
 	c.row.Guarded(passed)
 	_, isCoded := errors.AsType[*fault.Error](c.failure) // a job stores only its text
 	if fault.Is(err, fault.GuardUnavailable) && c.reviewable && !isCoded {
@@ -41,14 +41,25 @@ var deliveryCodes = []fault.Code{
 	fault.GuardUnavailable, fault.NotApproved,
 }
 
+// pluginDeliveryCodes are those for a plugin's tool.
+var pluginDeliveryCodes = []fault.Code{fault.PluginUnavailable, fault.ResultLost, fault.ResultTooLarge}
+
 // isToolsOwn reports whether an error of dispatch may have words of the tool's, which guards must then see.
 func (c *state) isToolsOwn(err error) bool {
 	if _, refused := errors.AsType[*mcp.Error](err); refused {
 		return true
 	}
 	coded, ok := errors.AsType[*fault.Error](err)
-	_, builtin := c.target.(Builtin)
-	return ok && !builtin && c.ctx.Err() == nil && !slices.Contains(deliveryCodes, coded.Code)
+	if !ok || c.ctx.Err() != nil {
+		return false
+	}
+	switch c.target.(type) {
+	case Builtin:
+		return false
+	case *pluginTarget: // a plugin's tool may fail with any code
+		return !slices.Contains(pluginDeliveryCodes, coded.Code)
+	}
+	return !slices.Contains(deliveryCodes, coded.Code)
 }
 
 // outcome returns the result, or the failure as an object with a code and a message.
@@ -61,16 +72,24 @@ func (c *state) outcome() mcp.Raw {
 	return c.result.JSON()
 }
 
-// guardAfter runs the guards whose revisions are not in passed, and adds those that let the result through.
-func (p *Pipeline) guardAfter(c *state, guards []*Guard, passed []string) ([]string, error) {
+// dueGuards returns the guards that watch the call's result, and whose revisions are not in passed.
+func (c *state) dueGuards(guards []*Guard, passed []string) (due []*Guard) {
 	subject, guarded := c.subject()
 	subject.IsAfter = true
 	for _, g := range guards {
-		if !guarded || !hostcore.Watches(c.ctx, g.Plugin, g.Declared, &subject) || slices.Contains(passed, g.Revision) {
-			continue
+		if guarded && hostcore.Watches(c.ctx, g.Plugin, g.Declared, &subject) && !slices.Contains(passed, g.Revision) {
+			due = append(due, g)
 		}
+	}
+	return due
+}
+
+// guardAfter runs guards, and returns the revisions of those that let the outcome through.
+func (p *Pipeline) guardAfter(c *state, guards []*Guard) (passed []string, _ error) {
+	subject, _ := c.subject()
+	for _, g := range guards {
 		call := c.guardedCall(g, &subject)
-		if c.guardFailures != nil { // a stored result, whose arguments are gone
+		if c.downGuards != nil { // a stored result, whose arguments are gone
 			call.ArgumentsJson = nil
 		}
 		call.ResultJson, call.ProtocolError = c.outcome(), c.failure != nil
@@ -81,7 +100,7 @@ func (p *Pipeline) guardAfter(c *state, guards []*Guard, passed []string) ([]str
 			return passed, err
 		}
 		if verdict != nil {
-			passed = append(slices.Clip(passed), g.Revision)
+			passed = append(passed, g.Revision)
 		}
 	}
 	return passed, nil
@@ -116,10 +135,10 @@ func (p *Pipeline) Reviewer(ctx context.Context, caller *authn.Principal, call j
 	if len(guards) == 0 || call.Tool == toolset.CopyTool {
 		return nil
 	}
-	failures := map[*Guard]error{}
+	down := map[*Guard]error{}
 	return func(stored job.Stored) (mcp.Raw, error) {
 		c := &state{
-			Request: Request{Tool: call.Tool, Via: call.Via}, ctx: ctx, caller: caller, guardFailures: failures,
+			Request: Request{Tool: call.Tool, Via: call.Via}, ctx: ctx, caller: caller, downGuards: down,
 			work: &job.Work{Target: stored.Target}, span: p.enclosingSpan(ctx),
 			record: audit.Record{Tool: call.Tool, Node: stored.Name, NodeID: stored.NodeID},
 		}
@@ -129,14 +148,17 @@ func (p *Pipeline) Reviewer(ctx context.Context, caller *authn.Principal, call j
 			c.setNode(node)
 			c.tool = node.Offer().FindOriginal(stored.Server, stored.Tool)
 		}
+		due := c.dueGuards(guards, stored.Guards)
+		if due == nil {
+			return stored.Result, nil
+		}
 		if stored.Refused {
 			c.failure = mcp.ParseError(stored.Result)
 		} else {
 			c.result = mcp.AsObject(stored.Result)
 		}
-		passed, err := p.guardAfter(c, guards, stored.Guards)
-		if err != nil || len(passed) == len(stored.Guards) {
-			return stored.Result, err
+		if _, err := p.guardAfter(c, due); err != nil {
+			return nil, err
 		}
 		return c.outcome(), nil
 	}
@@ -146,7 +168,9 @@ func (p *Pipeline) Reviewer(ctx context.Context, caller *authn.Principal, call j
 func (p *Pipeline) whileGuardsStay(permit Permit) Permit {
 	before := p.currentGuards()
 	isNew := func(g *Guard) bool {
-		return g.Declared.GetAfter() && !slices.ContainsFunc(before, func(old *Guard) bool { return old.Revision == g.Revision })
+		return g.Declared.GetAfter() && !slices.ContainsFunc(before, func(old *Guard) bool {
+			return old.Revision == g.Revision
+		})
 	}
 	return func() bool { return permit() && !slices.ContainsFunc(p.currentGuards(), isNew) }
 }

@@ -167,6 +167,7 @@ func (p *Pipeline) callNode(c *state, first wire.Call) (mcp.Object, error) {
 			}
 			return nil, cmp.Or[error](context.Cause(c.ctx), errTooManyRounds)
 		}
+		c.answering = true
 		raw, err = p.send(c, &first, requestState, responses)
 	}
 	return nil, err

@@ -83,13 +83,15 @@ type state struct {
 	argsChanged bool
 	demands     []approval.Demand
 
+	// answering is set by dispatch once the server has asked a question.
+	answering bool
 	// dispatch sets one of these. failure is the tool's own error, which guardResult returns.
 	result  mcp.Object
 	failure error
 	// withheld is what the caller gets in place of an outcome that a guard has yet to check.
 	withheld error
-	// guardFailures is set for a stored result. It spares the job's other rows the wait for a guard that has failed.
-	guardFailures map[*Guard]error
+	// downGuards is set for a stored result. It spares the job's other rows the wait for a guard that is down or late.
+	downGuards map[*Guard]error
 }
 
 // Call runs a request and returns its result. An *mcp.Error goes to the client as it is; for any other error,

@@ -18,6 +18,7 @@ import (
 	"github.com/nexusd/nexusd/internal/bounds"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
+	"github.com/nexusd/nexusd/internal/mcp"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 )
 
@@ -163,11 +164,11 @@ func (h *Host) publishGuards() {
 	h.opts.Calls.SetGuards(guards)
 }
 
-func (p *plugin) judge(
-	timeout time.Duration,
-) func(context.Context, *authn.Principal, *pb.GuardedCall) (*pb.Verdict, error) {
+func (p *plugin) judge(timeout time.Duration) call.Judge {
 	late := fault.New(fault.PluginUnavailable, "It did not answer within %v.", timeout)
-	return func(ctx context.Context, caller *authn.Principal, call *pb.GuardedCall) (verdict *pb.Verdict, err error) {
+	return func(
+		ctx context.Context, caller *authn.Principal, call *pb.GuardedCall, accept func(mcp.Raw) error,
+	) (verdict *pb.Verdict, err error) {
 		// Not a deadline, which gRPC would pass on, and the plugin might then report in other words.
 		limited, cancel := context.WithCancelCause(ctx)
 		defer cancel(nil)
@@ -176,10 +177,13 @@ func (p *plugin) judge(
 			verdict, err = in.Judge(limited, callerOf(caller), call)
 			return nil, err
 		})
-		limits, arguments := p.host.opts.Requests, verdict.GetReplacementJson()
-		if len(call.GetResultJson()) == 0 &&
-			(int64(len(arguments)) > limits.Bytes || bounds.DeeperThan(arguments, limits.Depth)) {
-			verdict, err = nil, fault.New(fault.RequestTooLarge, "Its arguments are past the limits of a request.")
+		limits, replacement := p.host.opts.Requests, verdict.GetReplacementJson()
+		switch isBefore := len(call.GetResultJson()) == 0; {
+		case len(replacement) == 0 || verdict.GetDecision() == pb.Verdict_DECISION_REFUSE:
+		case isBefore && (int64(len(replacement)) > limits.Bytes || bounds.DeeperThan(replacement, limits.Depth)):
+			err = fault.New(fault.RequestTooLarge, "Its arguments are past the limits of a request.")
+		default:
+			err = accept(replacement)
 		}
 		if err != nil && ctx.Err() == nil {
 			p.guardFailures.Store(call.GetGuard(), &GuardFailure{time.Now().UTC(), catalog.Clip(err.Error(), 500)})
@@ -207,7 +211,8 @@ func (h *Host) EditGuard(ctx context.Context, by *authn.Principal, name string, 
 		policy.TimeoutMS = *cmp.Or(change.TimeoutMS, &policy.TimeoutMS)
 		switch {
 		case policy.OnFailure != RefuseOnFailure && policy.OnFailure != AllowOnFailure:
-			return nil, entry, fault.New(fault.InvalidArgument, "On a failure, a guard can %q or %q the call, not %.40q.",
+			return nil, entry, fault.New(fault.InvalidArgument,
+				"On a failure, a guard can %q or %q the call, not %.40q.",
 				RefuseOnFailure, AllowOnFailure, policy.OnFailure)
 		case policy.TimeoutMS < 1 || policy.TimeoutMS > maxGuardTimeout.Milliseconds():
 			return nil, entry, fault.New(fault.InvalidArgument,
@@ -240,7 +245,9 @@ func errNoGuard(name string) error {
 }
 
 // changeGuards stores what change makes of the policies of all guards, in their present order.
-func (h *Host) changeGuards(ctx context.Context, change func([]GuardPolicy) ([]GuardPolicy, audit.Record, error)) error {
+func (h *Host) changeGuards(
+	ctx context.Context, change func([]GuardPolicy) ([]GuardPolicy, audit.Record, error),
+) error {
 	return h.manage(ctx, func(context.Context) error {
 		var policies []GuardPolicy
 		for _, info := range h.Guards() {
@@ -263,7 +270,9 @@ func (h *Host) changeGuards(ctx context.Context, change func([]GuardPolicy) ([]G
 // plugin of that name must not inherit leave to fail.
 func (h *Host) withoutGuardsOf(plugin string) ([]GuardPolicy, func(store.Tx) error) {
 	all := *h.guardPolicies.Load()
-	rest := slices.DeleteFunc(slices.Clone(all), func(p GuardPolicy) bool { return strings.HasPrefix(p.Name, plugin+".") })
+	rest := slices.DeleteFunc(slices.Clone(all), func(p GuardPolicy) bool {
+		return strings.HasPrefix(p.Name, plugin+".")
+	})
 	return rest, func(tx store.Tx) error {
 		if len(rest) == len(all) {
 			return nil

@@ -27,6 +27,7 @@ import (
 // the broker. A disabled plugin keeps its names, but offers nothing.
 func (h *Host) publish(plugins map[string]*plugin) {
 	h.plugins.Store(&plugins)
+	h.publishGuards() // first, since a guard that a new version lacks refuses calls until then
 	byPrefix := map[string]*plugin{}
 	var all []*toolset.PluginTool
 	var sources []toolset.ContextSource
@@ -46,7 +47,6 @@ func (h *Host) publish(plugins map[string]*plugin) {
 	h.byPrefix.Store(&byPrefix)
 	h.saveCommands()
 	h.opts.Calls.Tools.SetPlugins(all, sources)
-	h.publishGuards()
 }
 
 func definitionOf(tool *pb.Tool) (mcp.Object, error) {
