@@ -245,3 +245,27 @@ func TestTheCommandsSetRatesWhoseCountOutlivesACrash(t *testing.T) {
 	check.Contains(t, d.Sh("nexusd token edit limited --rate 2/d"), " (1 of 2/d)")
 	check.Lacks(t, d.Sh("nexusd token edit limited --no-rates"), "/d")
 }
+
+func TestTheConsoleShowsTheUseOfCredentialsWithoutLimits(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t)
+	b.NewFullNode(mock.StdioServer("s", "full"))
+	web := b.SignInOwner()
+	token := b.ScopedToken("script", authz.ScopeSpec{})
+	token.Call("fleet_tools", "{}").Text(t)
+	token.Call("absent", "{}")
+	token.AtServer("n", "s").PostMCP(testbed.RPC("1", "prompts/list", "{}"))
+	token.AtServer("n", "s").PostMCP(testbed.RPC("1", "prompts/get", `{"name":"greet"}`))
+	grant := web.Grant(b.NewOAuthClient("editor"), "level", "full", "reach", "all")
+	b.WithToken(grant.Access).Call("fleet_tools", "{}").Text(t)
+	b.Restart()
+
+	id := b.Grants()[0].ID
+	ofGrant := `<a href="/console/activity?who=` + id + `">1 call</a> in the last 24 hours</small>`
+	check.Contains(t, web.Get("/console/access").Body,
+		ofGrant, ">3 calls</a> in the last 24 hours · 1 failed", "No calls in the last 24 hours")
+	check.Contains(t, web.Get("/console/access/edit/"+id).Body, ofGrant)
+	activity := web.Get("/console/activity?who=" + id).Body
+	check.Contains(t, activity, "fleet_tools")
+	check.Lacks(t, activity, "absent")
+}

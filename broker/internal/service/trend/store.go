@@ -24,6 +24,7 @@ type storedHour struct {
 	Start   time.Time      `json:"start"`
 	Minutes []storedMinute `json:"minutes"`
 	Tools   []storedTool   `json:"tools"`
+	Callers []storedCaller `json:"callers"`
 }
 
 type storedMinute struct {
@@ -37,6 +38,11 @@ type storedTool struct {
 	Listing uint64 `json:"listing,omitzero"`
 	Central string `json:"central,omitzero"`
 	Calls   uint32 `json:"calls"`
+}
+
+type storedCaller struct {
+	callerKey
+	Calls uint32 `json:"calls"`
 }
 
 // Open goes on from the counts that s holds. Charts are no reason to refuse a start, so damaged ones are only logged.
@@ -53,7 +59,10 @@ func Open(s store.Store, log zerolog.Logger) *Trend {
 			t.ring[slot(start)] = &Period{start, m.Calls, m.Errors, m.Durations}
 		}
 		for _, tool := range hour.Tools {
-			t.addCalls(audit.ToolKey{Listing: tool.Listing, Central: tool.Central}, hourOf(hour.Start), tool.Calls)
+			t.tools.add(audit.ToolKey{Listing: tool.Listing, Central: tool.Central}, hourOf(hour.Start), tool.Calls)
+		}
+		for _, caller := range hour.Callers {
+			t.callers.add(caller.callerKey, hourOf(hour.Start), caller.Calls)
 		}
 	}
 	return t
@@ -109,10 +118,11 @@ func (t *Trend) takeHour(hour uint32) storedHour {
 			record.Minutes = append(record.Minutes, storedMinute{minute, p.Calls, p.Errors, p.durations})
 		}
 	}
-	for _, key := range t.tools.Keys() {
-		if ring, _ := t.tools.Peek(key); ring[hour%hours].hour == hour {
-			record.Tools = append(record.Tools, storedTool{key.Listing, key.Central, ring[hour%hours].calls})
-		}
+	for tool, calls := range t.tools.in(hour) {
+		record.Tools = append(record.Tools, storedTool{tool.Listing, tool.Central, calls})
+	}
+	for caller, calls := range t.callers.in(hour) {
+		record.Callers = append(record.Callers, storedCaller{caller, calls})
 	}
 	return record
 }

@@ -44,7 +44,7 @@ func TestOnlySaveWritesAndWhatItWritesComesBack(t *testing.T) {
 			now = now.Add(time.Duration(random.IntN(400)) * time.Second)
 			counted.Count(&audit.Record{
 				Time: now, Action: "call", Listed: tool, Outcome: []string{audit.OK, audit.ToolError}[random.IntN(2)],
-				DurationMS: 900 * random.Float64(),
+				WhoID: "tok", DurationMS: 900 * random.Float64(),
 			})
 		}
 		disk.full = true
@@ -60,7 +60,7 @@ func TestOnlySaveWritesAndWhatItWritesComesBack(t *testing.T) {
 		_, want := counted.Last(now, 24, time.Hour)
 		_, got := loaded.Last(now, 24, time.Hour)
 		if got != want || got.Calls == 0 || loaded.ToolCalls(now, tool) != counted.ToolCalls(now, tool) ||
-			disk.writes != before {
+			loaded.UseBy(now, "tok") != (Use{want.Calls, want.Errors}) || disk.writes != before {
 			t.Fatalf("round %d: got %v, want %v, after %d needless writes", round, got, want, disk.writes-before)
 		}
 	}

@@ -1,5 +1,5 @@
-// Package trend counts the last day's calls: by the minute for the console's charts, and by tool. It counts in memory,
-// and saves at intervals.
+// Package trend counts the last day's calls: by the minute for the console's charts, by tool and by credential. It
+// counts in memory, and saves at intervals.
 package trend
 
 import (
@@ -7,7 +7,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/hashicorp/golang-lru/v2/simplelru"
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
@@ -15,7 +14,9 @@ import (
 )
 
 const (
-	minutes = 24 * 60
+	// toolCall is the action of a tool's call in the audit log.
+	toolCall = "call"
+	minutes  = 24 * 60
 	// Durations are counted in buckets, each √2 times as long as the one before, up to a few minutes.
 	buckets = 44
 	minMS   = 0.05
@@ -57,31 +58,37 @@ type Trend struct {
 	store store.Store
 	log   zerolog.Logger
 
-	mu    sync.Mutex
-	ring  [minutes]*Period
-	tools *simplelru.LRU[audit.ToolKey, *toolCalls]
+	mu      sync.Mutex
+	ring    [minutes]*Period
+	tools   hourly[audit.ToolKey]
+	callers hourly[callerKey]
 	// unsaved has the hours whose counts have changed.
 	unsaved map[uint32]bool
 }
 
 // New begins to count, with no store to save to.
 func New() *Trend {
-	tools, _ := simplelru.NewLRU[audit.ToolKey, *toolCalls](maxTools, nil) // fails only for a size below 1
-	return &Trend{Began: time.Now(), tools: tools, unsaved: map[uint32]bool{}}
+	return &Trend{
+		Began: time.Now(), tools: newHourly[audit.ToolKey](), callers: newHourly[callerKey](),
+		unsaved: map[uint32]bool{},
+	}
 }
 
 func slot(minute time.Time) int { return int(uint64(minute.Unix()/60) % minutes) }
 
 // Count takes a call that has ended, in the minute of its end, and ignores any other record.
 func (t *Trend) Count(record *audit.Record) {
-	if record.Action != "call" || record.Outcome == audit.Running {
+	if !isUse(record.Action) || record.Outcome == audit.Running {
 		return
 	}
 	minute := record.Ended().Truncate(time.Minute)
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.markUnsaved(hourOf(minute))
-	t.countTool(record, minute)
+	t.countHourly(record, hourOf(minute))
+	if record.Action != toolCall {
+		return
+	}
 	p := t.ring[slot(minute)]
 	if p == nil || !p.Start.Equal(minute) {
 		p = &Period{Start: minute}

@@ -15,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
+	"github.com/nexusd/nexusd/broker/internal/service/trend"
 	"github.com/nexusd/nexusd/broker/internal/transport/oauth"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -26,6 +27,7 @@ type credential struct {
 	authn.Grant
 	Where   string
 	Expired bool
+	Use     trend.Use
 }
 
 func (r *request) describeCredential(grant authn.Grant) credential {
@@ -33,7 +35,11 @@ func (r *request) describeCredential(grant authn.Grant) credential {
 	for _, selector := range grant.Nodes {
 		names = append(names, r.selectorName(selector))
 	}
-	return credential{grant, strings.Join(names, ", "), !grant.ExpiresAt.IsZero() && time.Now().After(grant.ExpiresAt)}
+	now := time.Now()
+	return credential{
+		Grant: grant, Where: strings.Join(names, ", "), Use: r.console.Trend.UseBy(now, grant.ID),
+		Expired: !grant.ExpiresAt.IsZero() && now.After(grant.ExpiresAt),
+	}
 }
 
 func showAccess(r *request) error {

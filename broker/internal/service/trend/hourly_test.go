@@ -28,10 +28,10 @@ func TestAToolsCallsAreCountedForADay(t *testing.T) {
 		}
 	}
 
-	for i := range uint64(maxTools) {
+	for i := range uint64(maxKeys) {
 		count(audit.ToolKey{Listing: i + 1}, audit.OK, 0)
 	}
-	if got := trend.ToolCalls(now, tool); got != 0 || trend.tools.Len() != maxTools {
-		t.Errorf("past the bound: %d calls, and %d tools", got, trend.tools.Len())
+	if got := trend.ToolCalls(now, tool); got != 0 || trend.tools.rings.Len() != maxKeys {
+		t.Errorf("past the bound: %d calls, and %d tools", got, trend.tools.rings.Len())
 	}
 }
