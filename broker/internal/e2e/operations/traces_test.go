@@ -122,6 +122,15 @@ func TestACallIsOneTraceFromTheClientToTheServer(t *testing.T) {
 	check.Equal(t, "spans of a call that was not sampled", len(collector.Trace(unsampled)), 0)
 }
 
+// The exporter refuses a whole batch, with other callers' spans, for one text that is not UTF-8.
+func TestANameThatIsNotUTF8StillExports(t *testing.T) {
+	t.Parallel()
+	b, collector := newTracedBroker(t)
+	parent := newTraceparent()
+	b.WithToken(testbed.APIToken).Do(http.MethodPost, "/v1/tools/caf%E9/call", "{}", "traceparent", parent)
+	check.Contains(t, collector.Await(parent, "tools/call").Find("tools/call").Describe(), "gen_ai.tool.name=caf")
+}
+
 func TestTheReadingOfAnAppsPageIsTraced(t *testing.T) {
 	t.Parallel()
 	b, collector := newTracedBroker(t)
@@ -294,7 +303,8 @@ func TestTheStandardVariablesExportTraces(t *testing.T) {
 			collector := mock.NewCollector(t)
 			d := testbed.NewDaemon(t, "OTEL_EXPORTER_OTLP_ENDPOINT="+collector.URL,
 				"OTEL_EXPORTER_OTLP_PROTOCOL="+protocol,
-				"OTEL_EXPORTER_OTLP_HEADERS=x-key=hunter2,Bearer hunter3", "OTEL_RESOURCE_ATTRIBUTES=site=attic",
+				"OTEL_EXPORTER_OTLP_HEADERS=x-key=hunter2,Bearer hunter3",
+				"OTEL_RESOURCE_ATTRIBUTES=site=attic,damaged", "OTEL_EXPORTER_OTLP_INSECURE=false", // the scheme wins
 				"OTEL_BSP_SCHEDULE_DELAY=3600000") // so only the stop exports
 			parent := newTraceparent()
 			d.PostMCP(tracedCall("recall_search", `{"query":"x"}`, parent, ""))

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/url"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -25,7 +26,10 @@ import (
 const (
 	// flushTimeout is how long a collector that does not answer can delay a stop.
 	flushTimeout = 2 * time.Second
-	grpcProtocol = "grpc"
+
+	grpcProtocol     = "grpc"
+	protobufProtocol = "http/protobuf"
+	jsonProtocol     = "http/json"
 )
 
 // Start returns nil unless the variables ask for traces. As OpenTelemetry specifies, wrong ones are logged and stop
@@ -50,8 +54,8 @@ func Start(version string, log zerolog.Logger) (_ trace.TracerProvider, stop fun
 }
 
 func newProvider(version string, log zerolog.Logger) (*sdktrace.TracerProvider, error) {
-	protocol, err := chooseProtocol(os.Getenv)
-	if protocol == "" {
+	chosen, err := chooseCollector(os.Getenv)
+	if chosen.protocol == "" {
 		return nil, err
 	}
 	otel.SetLogger(logr.New(settingsLog{log}))
@@ -64,43 +68,68 @@ func newProvider(version string, log zerolog.Logger) (*sdktrace.TracerProvider, 
 	service, err := resource.New(ctx, resource.WithTelemetrySDK(),
 		resource.WithAttributes(semconv.ServiceName("nexusd"), semconv.ServiceVersion(version)), resource.WithFromEnv())
 	if err != nil {
-		return nil, fmt.Errorf("OTEL_RESOURCE_ATTRIBUTES: %w", err)
+		log.Error().Err(err).Msg("a part of OTEL_RESOURCE_ATTRIBUTES is wrong, and is ignored")
 	}
-	var exporter sdktrace.SpanExporter // neither kind connects yet
-	if protocol == grpcProtocol {
-		exporter, err = otlptracegrpc.New(ctx)
-	} else {
-		exporter, err = otlptracehttp.New(ctx)
-	}
+	exporter, err := chosen.exporter(ctx)
 	if err != nil {
 		return nil, err
 	}
-	log.Info().Str("protocol", protocol).Msg("exporting traces")
+	log.Info().Str("protocol", chosen.protocol).Msg("exporting traces")
 	// The batcher drops spans when its queue is full, so no call waits for the collector.
 	return sdktrace.NewTracerProvider(sdktrace.WithResource(service), sdktrace.WithBatcher(exporter)), nil
 }
 
-// chooseProtocol reads the variables that the Go SDK leaves to its user. It returns "" for no traces.
-func chooseProtocol(getenv func(string) string) (string, error) {
-	setting := func(name string) string {
-		return strings.TrimSpace(cmp.Or(getenv("OTEL_EXPORTER_OTLP_TRACES_"+name), getenv("OTEL_EXPORTER_OTLP_"+name)))
-	}
-	exporter, endpoint := strings.ToLower(strings.TrimSpace(getenv("OTEL_TRACES_EXPORTER"))), setting("ENDPOINT")
-	protocol := cmp.Or(setting("PROTOCOL"), "http/protobuf")
+// collector is where spans go. The zero collector means no traces.
+type collector struct {
+	protocol string
+	// url is empty unless the endpoint is an HTTP URL. The exporters read it too, but let OTEL_EXPORTER_OTLP_INSECURE
+	// override its scheme, against the specification, and would then send secret headers without TLS.
+	url string
+}
+
+// chooseCollector reads the variables that the Go SDK leaves to its user.
+func chooseCollector(getenv func(string) string) (collector, error) {
+	get := func(name string) string { return strings.TrimSpace(getenv("OTEL_" + name)) }
+	exporter, exact := strings.ToLower(get("TRACES_EXPORTER")), get("EXPORTER_OTLP_TRACES_ENDPOINT")
+	endpoint := cmp.Or(exact, get("EXPORTER_OTLP_ENDPOINT"))
+	protocol := strings.ToLower(
+		cmp.Or(get("EXPORTER_OTLP_TRACES_PROTOCOL"), get("EXPORTER_OTLP_PROTOCOL"), protobufProtocol))
 	address, err := url.Parse(endpoint)
 	isHTTP := err == nil && address.Host != "" && (address.Scheme == "http" || address.Scheme == "https")
 	switch {
-	case strings.EqualFold(getenv("OTEL_SDK_DISABLED"), "true"), exporter == "none", exporter == "" && endpoint == "":
-		return "", nil
-	case exporter != "" && exporter != "otlp":
-		return "", fmt.Errorf("OTEL_TRACES_EXPORTER must be otlp or none, not %.40q", exporter)
-	case protocol != grpcProtocol && protocol != "http/protobuf" && protocol != "http/json":
-		return "", fmt.Errorf("OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf, http/json or grpc, not %.40q",
-			protocol)
+	case strings.EqualFold(get("SDK_DISABLED"), "true"), exporter == "none", exporter == "" && endpoint == "":
+		return collector{}, nil
+	case exporter != "" && !slices.Contains(strings.Split(strings.ReplaceAll(exporter, " ", ""), ","), "otlp"):
+		return collector{}, fmt.Errorf("OTEL_TRACES_EXPORTER must be otlp or none, not %.40q", exporter)
+	case protocol != grpcProtocol && protocol != protobufProtocol && protocol != jsonProtocol:
+		return collector{}, fmt.Errorf(
+			"OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf, http/json or grpc, not %.40q", protocol)
 	case err != nil, endpoint != "" && !isHTTP && protocol != grpcProtocol: // not quoted, since it may hold a password
-		return "", errors.New("OTEL_EXPORTER_OTLP_ENDPOINT must be a URL such as http://localhost:4318")
+		return collector{}, errors.New(
+			"OTEL_EXPORTER_OTLP_ENDPOINT must be a URL such as http://localhost:4318, or http://localhost:4317 for grpc")
+	case !isHTTP:
+		return collector{protocol: protocol}, nil
+	case exact == "":
+		address = address.JoinPath("v1/traces") // gRPC takes only the scheme and the host
 	}
-	return protocol, nil
+	return collector{protocol, address.String()}, nil
+}
+
+// exporter does not connect yet.
+func (c collector) exporter(ctx context.Context) (sdktrace.SpanExporter, error) {
+	var overGRPC []otlptracegrpc.Option
+	var overHTTP []otlptracehttp.Option
+	if c.url != "" {
+		overGRPC = append(overGRPC, otlptracegrpc.WithEndpointURL(c.url))
+		overHTTP = append(overHTTP, otlptracehttp.WithEndpointURL(c.url))
+	}
+	switch c.protocol {
+	case grpcProtocol:
+		return otlptracegrpc.New(ctx, overGRPC...)
+	case jsonProtocol:
+		overHTTP = append(overHTTP, otlptracehttp.WithEncoding(otlptracehttp.EncodingJSON))
+	}
+	return otlptracehttp.New(ctx, overHTTP...)
 }
 
 // settingsLog takes the SDK's complaints about variables. It leaves out their details, which quote secret headers.

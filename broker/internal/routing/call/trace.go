@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net/http"
 	"strconv"
+	"strings"
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/codes"
@@ -23,6 +24,11 @@ import (
 
 // maxAttribute bounds the texts that a client chooses.
 const maxAttribute = 128
+
+// spanText makes a client's text fit for a span. For one that is not UTF-8, the exporter would drop its whole batch.
+func spanText(text string) string {
+	return catalog.Clip(strings.ToValidUTF8(text, "\uFFFD"), maxAttribute)
+}
 
 // Inbound is what a trace needs of the HTTP request that brought a call.
 type Inbound struct {
@@ -59,7 +65,7 @@ func (p *Pipeline) startTrace(c *state) {
 		trace.WithSpanKind(kind), trace.WithLinks(links...), trace.WithAttributes(c.requestAttributes()...))
 	c.span = &span{Span: started, tracer: p.Tracer}
 	if c.Method == mcp.GetPrompt {
-		c.span.prompt = catalog.Clip(mcp.AsObject(c.Extra).Text("name"), maxAttribute)
+		c.span.prompt = spanText(mcp.AsObject(c.Extra).Text("name"))
 	}
 	c.ctx = c.span.within(c.ctx)
 }
@@ -113,7 +119,7 @@ type attributes []attribute.KeyValue
 
 func (a *attributes) add(key attribute.Key, value string) {
 	if value != "" {
-		*a = append(*a, key.String(catalog.Clip(value, maxAttribute)))
+		*a = append(*a, key.String(spanText(value)))
 	}
 }
 
@@ -144,7 +150,7 @@ func (c *state) endTrace(result mcp.Object, err error) {
 		return
 	}
 	if c.permit != nil && c.Tool != "" {
-		c.span.SetName(mcp.CallTool + " " + catalog.Clip(c.Tool, maxAttribute))
+		c.span.SetName(mcp.CallTool + " " + spanText(c.Tool))
 	} else if err == nil && c.Method == mcp.GetPrompt {
 		c.span.SetName(mcp.GetPrompt + " " + c.span.prompt)
 	}
