@@ -212,6 +212,9 @@ func (f *scopeFlags) addForEdit(cmd *cobra.Command) {
 
 // read checks the flags, and returns the expiry.
 func (f *scopeFlags) read(cmd *cobra.Command) (time.Time, error) {
+	for i, rate := range f.Rates { // the console writes "60/m, 5000/d"
+		f.Rates[i] = strings.TrimSpace(rate)
+	}
 	// An unset shell variable must not turn into a credential for everything.
 	for flag, empty := range map[string]bool{
 		"node": len(f.Nodes) == 0, "tool": len(f.Tools) == 0, "without": len(f.without) == 0,

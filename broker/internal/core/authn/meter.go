@@ -78,6 +78,21 @@ func (m *meter) charge(at time.Time, rates []authz.Rate, calls int) error {
 	now := at.UnixMilli()
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	if err := m.refusal(now, rates, calls); err != nil {
+		return err
+	}
+	if m.usage == nil {
+		m.usage = usage{}
+	}
+	for unit, period := range authz.Periods {
+		m.usage[unit] = m.usage[unit].add(now, period.Milliseconds(), calls)
+	}
+	m.unsaved.Store(true)
+	return nil
+}
+
+// refusal returns nil if the calls fit. It needs m.mu.
+func (m *meter) refusal(now int64, rates []authz.Rate, calls int) error {
 	m.expire(now)
 	var longest time.Duration
 	var reached authz.Rate
@@ -94,13 +109,6 @@ func (m *meter) charge(at time.Time, rates []authz.Rate, calls int) error {
 	if longest > 0 {
 		return errRateReached(reached, calls, longest)
 	}
-	if m.usage == nil {
-		m.usage = usage{}
-	}
-	for unit, period := range authz.Periods {
-		m.usage[unit] = m.usage[unit].add(now, period.Milliseconds(), calls)
-	}
-	m.unsaved.Store(true)
 	return nil
 }
 

@@ -40,6 +40,13 @@ func (p *Principal) Charge(calls int) error {
 	return p.meter.charge(time.Now(), rates, calls)
 }
 
+// CheckRoom returns what Charge would for one call, and counts nothing.
+func (p *Principal) CheckRoom() error {
+	p.meter.mu.Lock()
+	defer p.meter.mu.Unlock()
+	return p.meter.refusal(time.Now().UnixMilli(), p.limits.Load().rates, 1)
+}
+
 // describe returns the credential with its present use. It needs one of the Registry's locks.
 func (c *credential) describe() Grant {
 	grant := c.Grant

@@ -59,8 +59,11 @@ func TestARateLimitAdmitsExactlyItsCallsAndSaysWhenToTryAgain(t *testing.T) {
 	limited.AtServer("n", "agentlink").Call("wait", "{}").Fails(t, "RATE_LIMITED")
 	limited.Call("fleet_call", `{"tool":"wait"}`).Fails(t, "RATE_LIMITED")
 	limited.Call("fleet_tools", "{}").Fails(t, "RATE_LIMITED")
-	asTask := testbed.RPC("1", "tools/call", `{"name":"wait","task":{}}`)
-	check.Contains(t, limited.PostMCP(asTask, limited.NewSession()...).Body, "RATE_LIMITED")
+	for _, params := range []string{`"name":"wait"`, `"name":"fleet_call","arguments":{"tool":"wait"}`} {
+		asTask := testbed.RPC("1", "tools/call", `{`+params+`,"task":{}}`)
+		check.Contains(t, limited.PostMCP(asTask, limited.NewSession()...).Body,
+			`"data":{"code":"RATE_LIMITED","retry_after_seconds":3`)
+	}
 	check.Contains(t, limited.Call("fleet_result", "{}").Text(t), `"total":0`)
 	check.Contains(t, limited.ListTools(), `"wait"`)
 	other.Call("wait", "{}").Text(t)
@@ -93,6 +96,12 @@ func TestEachPieceOfWorkCountsOnce(t *testing.T) {
 	counts("a plugin's tool", 1, limited.CallAlpha("whoami").Body, "limited")
 	counts("a plugin's own call", 2, limited.CallAlpha("call", "echo", `{"node_id":"a","x":"mark"}`).Body, "mark")
 	counts("a fleet call", 2, limited.Call("fleet_call", `{"tool":"echo","nodes":["a","b","c"]}`).Text(t), `"ok"`)
+	counts("a fleet call that selects nothing", 0, limited.Call("fleet_call", `{"tool":"absent"}`).Body, "NOT_FOUND")
+	asTask := testbed.RPC("1", "tools/call", `{"name":"fleet_call","arguments":{"tool":"echo","nodes":"a"},"task":{}}`)
+	session := limited.NewSession()
+	task := regexp.MustCompile(`job_[0-9a-f]+`).FindString(limited.PostMCP(asTask, session...).Body)
+	counts("a fleet call as a task", 1,
+		limited.PostMCP(testbed.RPC("2", "tasks/result", `{"taskId":"`+task+`"}`), session...).Body, `"ok"`)
 	counts("a copy", 1, limited.Call("fleet_copy", must.Encode(map[string]string{
 		"from_node": "a", "from_path": filepath.Join(from, "f"), "to_node": "b", "to_path": filepath.Join(to, "f"),
 	})).Text(t), "sha256")
@@ -243,6 +252,7 @@ func TestTheCommandsSetRatesWhoseCountOutlivesACrash(t *testing.T) {
 	d.WithToken(secret).Call("fleet_tools", "{}").Fails(t, "RATE_LIMITED", "1/d")
 	check.Contains(t, d.Sh("nexusd token list"), "(1 of 60/h) (1 of 1/d)")
 	check.Contains(t, d.Sh("nexusd token edit limited --rate 2/d"), " (1 of 2/d)")
+	check.Contains(t, d.Sh("nexusd token edit limited --rate '9/h, 3/d'"), " (1 of 9/h) (1 of 3/d)")
 	check.Lacks(t, d.Sh("nexusd token edit limited --no-rates"), "/d")
 }
 

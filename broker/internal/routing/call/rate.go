@@ -20,6 +20,12 @@ func (p *Pipeline) limit(c *state) error {
 	if !c.caller.HasRates() || !c.counts() {
 		return nil
 	}
+	if _, builtin := c.target.(Builtin); builtin && (c.Tool == toolset.CallTool || c.Tool == toolset.CopyTool) {
+		if c.Job.WantsTask() { // track stores a task before its rows are known
+			return c.caller.CheckRoom()
+		}
+		return nil // these count their rows, all at once, when they know them
+	}
 	if c.Questions.State != nil || c.Questions.Responses != nil {
 		if c.answers = p.dueAnswers.take(c.caller.ID, answerKey(c, c.Questions.State)); c.answers > 0 {
 			return nil
@@ -34,8 +40,8 @@ func (c *state) counts() bool {
 		return false
 	}
 	switch c.target.(type) {
-	case Builtin: // fleet_call and fleet_copy count their rows, all at once, when they know them
-		return c.Tool != toolset.ResultTool && c.Tool != toolset.CallTool && c.Tool != toolset.CopyTool
+	case Builtin:
+		return c.Tool != toolset.ResultTool
 	case fixedTarget:
 		return false
 	}

@@ -168,8 +168,11 @@ func refuseWith(w http.ResponseWriter, r *http.Request, err error) {
 
 // rpcError carries a fault's code in the data of a JSON-RPC error.
 func rpcError(code int, failure *fault.Error) *mcp.Error {
-	data := mcp.Encode(map[string]fault.Code{"code": failure.Code})
-	return &mcp.Error{Code: code, Message: failure.Error(), Data: data}
+	data := map[string]any{"code": failure.Code}
+	if failure.RetryAfter > 0 {
+		data["retry_after_seconds"] = failure.RetryAfter
+	}
+	return &mcp.Error{Code: code, Message: failure.Error(), Data: mcp.Encode(data)}
 }
 
 // internalError is rpcError for what the client may know of err.
