@@ -20,7 +20,7 @@ func TestTheVariablesChooseWhetherAndHowToExport(t *testing.T) {
 		otlp + "ENDPOINT=localhost:4317 " + otlp + "PROTOCOL=grpc":              "grpc",
 		endpoint + otlp + "PROTOCOL=grpc " + otlp + "TRACES_PROTOCOL=HTTP/JSON": "http/json" + url,
 		"TRACES_EXPORTER=console,OTLP":                                          "http/protobuf",
-		otlp + "ENDPOINT=https://localhost/x/":                                  "http/protobuf https://localhost/x/v1/traces",
+		otlp + "ENDPOINT=https://x/y/":                                          "http/protobuf https://x/y/v1/traces",
 		"TRACES_EXPORTER=zipkin":                                                "OTEL_TRACES_EXPORTER must be",
 		endpoint + otlp + "PROTOCOL=udp":                                        "OTEL_EXPORTER_OTLP_PROTOCOL must be",
 		otlp + "ENDPOINT=localhost:4318":                                        "OTEL_EXPORTER_OTLP_ENDPOINT must be",
