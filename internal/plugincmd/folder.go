@@ -2,6 +2,7 @@ package plugincmd
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"io"
 	"io/fs"
@@ -47,7 +48,7 @@ func (f *folder) close() {
 	}
 }
 
-func (f *folder) serve(request *pb.LocalRequest) (*pb.LocalReply, error) {
+func (f *folder) serve(_ context.Context, request *pb.LocalRequest) (*pb.LocalReply, error) {
 	if request.GetKind() != pb.LocalRequest_KIND_BATCH {
 		return f.serveOne(request)
 	}

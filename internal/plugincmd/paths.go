@@ -1,10 +1,12 @@
 package plugincmd
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
 
+	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
@@ -22,7 +24,7 @@ const (
 
 // namedPath is a file or folder that the user named.
 type namedPath interface {
-	serve(*pb.LocalRequest) (*pb.LocalReply, error)
+	serve(context.Context, *pb.LocalRequest) (*pb.LocalReply, error)
 	close()
 }
 
@@ -58,12 +60,12 @@ func (n namedPaths) allow(v *value) error {
 	return nil
 }
 
-func (n namedPaths) serve(request *pb.LocalRequest) (*pb.LocalReply, error) {
+func (n namedPaths) serve(ctx context.Context, request *pb.LocalRequest) (*pb.LocalReply, error) {
 	path, ok := n[request.GetPath()]
 	if !ok {
 		return nil, errNotNamed
 	}
-	return path.serve(request)
+	return path.serve(ctx, request)
 }
 
 func (n namedPaths) close() {
@@ -78,14 +80,14 @@ type inputFile struct {
 	file *os.File
 }
 
-func (f *inputFile) serve(request *pb.LocalRequest) (reply *pb.LocalReply, err error) {
+func (f *inputFile) serve(ctx context.Context, request *pb.LocalRequest) (reply *pb.LocalReply, err error) {
 	switch {
 	case request.GetKind() == pb.LocalRequest_KIND_OPEN:
 		f.close()
-		f.file, err = os.Open(f.path)
+		f.file, err = cliutil.Interruptible(ctx, func() (*os.File, error) { return os.Open(f.path) })
 		return &pb.LocalReply{}, err
 	case request.GetKind() == pb.LocalRequest_KIND_READ && f.file != nil:
-		return readPart(f.file)
+		return readPart(ctx, f.file)
 	}
 	return nil, errNotAllowed
 }
@@ -102,7 +104,7 @@ type outputFile struct {
 	file *os.File // while it is not whole
 }
 
-func (f *outputFile) serve(request *pb.LocalRequest) (_ *pb.LocalReply, err error) {
+func (f *outputFile) serve(_ context.Context, request *pb.LocalRequest) (_ *pb.LocalReply, err error) {
 	switch kind := request.GetKind(); {
 	case kind == pb.LocalRequest_KIND_OPEN && f.file == nil:
 		f.file, err = os.OpenFile(f.path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)

@@ -177,9 +177,9 @@ func zoneAround(now time.Time) (periods []*pb.UtcOffset) {
 }
 
 // readPart reads what is at hand, up to one part.
-func readPart(r io.Reader) (*pb.LocalReply, error) {
+func readPart(ctx context.Context, r io.Reader) (*pb.LocalReply, error) {
 	part := make([]byte, protocol.CommandPart)
-	n, err := r.Read(part)
+	n, err := cliutil.Interruptible(ctx, func() (int, error) { return r.Read(part) })
 	if errors.Is(err, io.EOF) {
 		return &pb.LocalReply{Data: part[:n]}, nil
 	}

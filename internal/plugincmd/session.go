@@ -8,7 +8,11 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"math"
+	"os"
+	"os/signal"
 	"strings"
+	"syscall"
 	"unicode/utf8"
 
 	"github.com/spf13/cobra"
@@ -26,21 +30,26 @@ type session struct {
 	cmd            *cobra.Command
 	stdout, stderr textWriter
 	paths          namedPaths
+	// While it takes SIGPIPE, a closed pipe is an error and does not kill nexusd, which has files to remove.
+	brokenPipes chan os.Signal
 
 	untilInterrupted bool
 	exit             *pb.CommandExit
 }
 
 func newSession(host Host, cmd *cobra.Command) *session {
-	return &session{
+	s := &session{
 		host: host, cmd: cmd, stdout: textWriter{to: cmd.OutOrStdout()}, stderr: textWriter{to: cmd.ErrOrStderr()},
-		paths: namedPaths{},
+		paths: namedPaths{}, brokenPipes: make(chan os.Signal, 1),
 	}
+	signal.Notify(s.brokenPipes, syscall.SIGPIPE)
+	return s
 }
 
 func (s *session) close() {
 	s.host.ClearProgress()
 	s.paths.close()
+	signal.Stop(s.brokenPipes)
 }
 
 // take is the session's hostcore.Terminal.
@@ -57,7 +66,8 @@ func (s *session) take(ctx context.Context, output *pb.CommandOutput) (*pb.Local
 			Progress, Total float64
 			Message         string
 		}
-		if json.Unmarshal(output.ProgressJson, &p) == nil && p.Progress >= 0 {
+		if json.Unmarshal(output.ProgressJson, &p) == nil && p.Progress >= 0 && p.Progress <= p.Total &&
+			p.Total < math.MaxInt64 {
 			s.host.ShowProgress(label(p.Message), int64(p.Progress), int64(p.Total))
 		}
 	case *pb.CommandOutput_Request:
@@ -82,26 +92,9 @@ func (s *session) serve(ctx context.Context, request *pb.LocalRequest) (*pb.Loca
 		}
 		return &pb.LocalReply{Data: []byte(secret)}, err
 	case request.GetKind() == pb.LocalRequest_KIND_READ && request.GetPath() == "":
-		return readInput(ctx, s.cmd.InOrStdin())
+		return readPart(ctx, s.cmd.InOrStdin())
 	}
-	return s.paths.serve(request)
-}
-
-// readInput gives up when ctx ends. Nothing can interrupt the read itself, but the program is then about to exit.
-func readInput(ctx context.Context, stdin io.Reader) (*pb.LocalReply, error) {
-	var reply *pb.LocalReply
-	done := make(chan error, 1)
-	go func() {
-		var err error
-		reply, err = readPart(stdin)
-		done <- err
-	}()
-	select {
-	case err := <-done:
-		return reply, err
-	case <-ctx.Done():
-		return nil, context.Cause(ctx)
-	}
+	return s.paths.serve(ctx, request)
 }
 
 func replyOrFailure(reply *pb.LocalReply, err error) *pb.LocalReply {
@@ -134,6 +127,8 @@ func (s *session) outcome(ctx context.Context, err error) error {
 		return nil
 	case err != nil && ctx.Err() != nil:
 		return context.Cause(ctx)
+	case errors.Is(err, errOutputClosed):
+		return &cliutil.ExitError{Status: 128 + int(syscall.SIGPIPE)} // what a shell shows for the signal
 	case err != nil:
 		return &cliutil.ExitError{Status: 1, Message: termtext.Printable(err.Error())}
 	case s.exit.GetStatus() == 0:
@@ -143,6 +138,8 @@ func (s *session) outcome(ctx context.Context, err error) error {
 		Status: int(min(s.exit.GetStatus(), protocol.MaxExitStatus)), Message: termtext.Printable(s.exit.GetMessage()),
 	}
 }
+
+var errOutputClosed = errors.New("nothing reads the output")
 
 // textWriter replaces control characters even in a pipe, whose other end may well be a terminal.
 type textWriter struct {
@@ -162,5 +159,8 @@ func (w *textWriter) write(data []byte) error {
 	text := termtext.Printable(string(w.partial[:whole]))
 	w.partial = append(w.partial[:0], w.partial[whole:]...)
 	_, err := io.WriteString(w.to, text)
+	if errors.Is(err, syscall.EPIPE) {
+		return errOutputClosed
+	}
 	return err
 }

@@ -91,7 +91,7 @@ func (p Program) newBroker(root *cobra.Command, config broker.Config) (*broker.B
 		config.Bundled = append(config.Bundled, broker.Bundled{Manifest: manifest, Path: path, Args: args})
 	}
 	config.Version = p.Version
-	config.ReservedCommands = ownCommandNames(root)
+	config.ReservedCommands = takenNames(root)
 	return broker.New(config)
 }
 

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -16,6 +15,7 @@ import (
 	"golang.org/x/text/transform"
 
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
@@ -29,7 +29,9 @@ func readText(r io.Reader) ([]byte, error) {
 
 // ReadInput reads text from standard input.
 func (c *Context) ReadInput() ([]byte, error) {
-	return readText(io.LimitReader(c.Cmd.InOrStdin(), maxInput))
+	return cliutil.Interruptible(c, func() ([]byte, error) {
+		return readText(io.LimitReader(c.Cmd.InOrStdin(), maxInput))
+	})
 }
 
 // ReadSecret reads a value from standard input, and prompts for it on a terminal.
@@ -72,15 +74,14 @@ func askHidden(cmd *cobra.Command, prompt string) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Ctrl-C only ends the context, and nothing interrupts the read.
-	defer context.AfterFunc(cmd.Context(), func() {
-		_ = term.Restore(fd, state) // the terminal is gone
-		fmt.Fprintln(cmd.ErrOrStderr())
-		os.Exit(1)
-	})()
 	fmt.Fprint(cmd.ErrOrStderr(), prompt)
 	defer fmt.Fprintln(cmd.ErrOrStderr())
-	return term.ReadPassword(fd)
+	line, err := cliutil.Interruptible(cmd.Context(), func() ([]byte, error) { return term.ReadPassword(fd) })
+	if cmd.Context().Err() != nil {
+		_ = term.Restore(fd, state) // the terminal is gone
+		return nil, cliutil.ErrReported
+	}
+	return line, err
 }
 
 const (

@@ -18,48 +18,47 @@ import (
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 )
 
-// pluginAnnotation marks a top-level command that a plugin has added.
-const pluginAnnotation = "plugin"
+// sharedCompletions are the broker's that plugins' commands get too. A word such as --list may mean anything there.
+var sharedCompletions = []string{"NODE", "TOOL", "TOKEN", "PLUGIN", "--node", "--tool"}
 
-// ownCommandNames lists the words that no plugin may take.
-func ownCommandNames(root *cobra.Command) []string {
+// takenNames lists the words that root's commands have.
+func takenNames(root *cobra.Command) []string {
 	names := []string{"help", "completion", pluginCommandName}
 	for _, cmd := range root.Commands() {
-		if cmd.Annotations[pluginAnnotation] == "" {
-			names = append(append(names, cmd.Name()), cmd.Aliases...)
-		}
+		names = append(append(names, cmd.Name()), cmd.Aliases...)
 	}
 	return names
 }
 
-// addPluginCommands adds those of the installed plugins, and then of the bundled ones that these leave room for.
-// It needs no running broker.
+// addPluginCommands adds those of the bundled plugins, and then of the installed ones. It needs no running broker.
+// The broker's user can write the list of the latter, which therefore must not turn the arguments of a command
+// that the user knows into paths.
 func (p Program) addPluginCommands(root *cobra.Command, args []string, sources map[string]cliutil.Names) {
 	if cmd, _, err := root.Find(args); err == nil && cmd != root {
 		return // the broker's own commands need not wait for the plugins' manifests
 	}
-	taken := ownCommandNames(root)
+	shared := map[string]cliutil.Names{}
+	for _, key := range sharedCompletions {
+		shared[key] = sources[key]
+	}
 	host := &commandHost{root: root}
 	add := func(plugin string, declared []*pb.Command) {
-		commands, _ := plugincmd.Commands(host, plugin, declared, sources) // the broker has refused what is wrong
+		taken := takenNames(root)
+		isTaken := func(name string) bool { return slices.Contains(taken, name) }
+		commands, _ := plugincmd.Commands(host, plugin, declared, shared) // the broker has refused what is wrong
 		for _, cmd := range commands {
-			names := append([]string{cmd.Name()}, cmd.Aliases...)
-			if !slices.ContainsFunc(names, func(name string) bool { return slices.Contains(taken, name) }) {
-				taken = append(taken, names...)
-				cmd.Annotations = map[string]string{pluginAnnotation: plugin}
+			if cmd.Aliases = slices.DeleteFunc(cmd.Aliases, isTaken); !isTaken(cmd.Name()) {
 				root.AddCommand(cmd)
 			}
 		}
 	}
+	for _, plugin := range p.plugins() {
+		manifest := plugin.Manifest()
+		add(manifest.GetName(), manifest.GetCommands())
+	}
 	installed, _ := pluginhost.InstalledCommands(dataDirIn(root, args)) // there may be none, or it is another user's
 	for _, plugin := range slices.Sorted(maps.Keys(installed)) {
 		add(plugin, installed[plugin])
-	}
-	for _, plugin := range p.plugins() {
-		manifest := plugin.Manifest()
-		if _, displaced := installed[manifest.GetName()]; !displaced {
-			add(manifest.GetName(), manifest.GetCommands())
-		}
 	}
 }
 

@@ -3,6 +3,8 @@ package plugins
 import (
 	"context"
 	"crypto/rand"
+	"errors"
+	"fmt"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -13,6 +15,7 @@ import (
 	"github.com/coder/websocket"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/fixture"
@@ -54,6 +57,7 @@ func TestAnInstalledPluginsCommands(t *testing.T) {
 	d.Pair("pi")
 	check.Equal(t, "its completion", d.Sh("nexusd __complete hi greet ''"), "Ada\n:4\n")
 	check.Equal(t, "the broker's completion", d.Sh("nexusd __complete hi greet Ada ''"), "pi\n:4\n")
+	check.Lacks(t, d.Sh("nexusd __complete hi greet --lang ''"), "python")
 
 	d.Sh("nexusd plugin disable alpha")
 	check.Contains(t, d.ShFails("nexusd hi greet Ada"), "PLUGIN_UNAVAILABLE")
@@ -72,6 +76,12 @@ func TestAnInstalledPluginsCommands(t *testing.T) {
 	} {
 		must.Do(os.WriteFile(list, []byte(damaged), 0o600))
 		check.Lacks(t, d.Sh("nexusd --help"), "\x1b", "Commands of alpha")
+	}
+	help := d.Sh("nexusd chat --help")
+	for _, plugin := range []string{"alpha", "live"} {
+		must.Do(os.WriteFile(list, []byte(`{"`+plugin+`":[{"name":"chat","summary":"Chat","arguments":`+
+			`[{"name":"dir","type":"output-dir","placeholder":"DIR"}]}]}`), 0o600))
+		check.Equal(t, "a bundled command, whatever the list says", d.Sh("nexusd chat --help"), help)
 	}
 	d.StartBroker()
 	check.Contains(t, d.Sh("nexusd --help"), "Commands of alpha")
@@ -97,27 +107,55 @@ func TestAClashOfCommandsRefusesTheInstall(t *testing.T) {
 		`"getGreeting"`, `"beta.getGreeting"`, `"FixtureGreeting"`)
 }
 
+func TestInstalledPluginsFromBeforeTheirNamesWereBundled(t *testing.T) {
+	t.Parallel()
+	d := &testbed.Daemon{Machine: testbed.NewMachine(t), T: t}
+	earlier := testbed.NewBroker(t, func(c *broker.Config) { c.DataDir = d.DataDir })
+	earlier.Install(fixture.Options{Name: "notify", Command: "hi"}, fixture.Options{Name: "alpha", Command: "chat"},
+		fixture.Options{Name: "beta", Route: "GET /v1/notes/beta"})
+	earlier.Stop()
+	d.StartBroker()
+	check.Equal(t, "its own command", d.Sh("nexusd hi greet Ada"), "fine Ada of owner\n")
+	check.Contains(t, d.ShFails("nexusd notify list"), "is left out", "plugin remove --purge notify")
+	check.Contains(t, d.ShFails("nexusd notes identity"), "is left out", "plugin remove --purge beta")
+	check.Contains(t, d.ShFails(installWithCommand(d.Machine, "gamma", "notify")), "the bundled plugin notify already")
+	// A command alone leaves no bundled plugin out.
+	check.Contains(t, d.Sh("nexusd plugin disable live && nexusd plugin enable live && nexusd chat list"), "no thread")
+}
+
 func TestACommandThatIsCutShortLeavesNoFile(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t, "NEXUS_DRAIN_TIMEOUT=100ms")
 	d.Sh(installWithCommand(d.Machine, "alpha", "hi"))
-	start := func() (*testbed.Process, *os.File) {
+	start := func(flags string) (*testbed.Process, *os.File) {
 		stdin, typing, err := os.Pipe()
 		must.Do(err)
 		defer stdin.Close()
 		t.Cleanup(func() { _ = typing.Close() })
-		cmd := d.Command("exec nexusd hi save out")
+		cmd := d.Command("exec nexusd hi save out " + flags)
 		cmd.Stdin = stdin
 		saving := d.StartCommand(cmd, "hi save")
 		saving.Output.Await(t, "reading")
 		d.Sh("test -f out")
 		return saving, typing
 	}
-	saving, _ := start()
-	check.Equal(t, "interrupted", saving.Stop(syscall.SIGINT), 1)
+	d.Sh("mkfifo unopened")
+	for _, flags := range []string{"", "--secret", "--from /dev/stdin", "--from unopened"} {
+		saving, _ := start(flags)
+		check.Equal(t, "interrupted with "+flags, saving.Stop(syscall.SIGINT), 1)
+		d.Sh("test ! -e out")
+	}
+
+	unread, stdout, err := os.Pipe()
+	must.Do(errors.Join(err, unread.Close()))
+	defer stdout.Close()
+	var stderr strings.Builder
+	cmd := d.Command("exec nexusd hi save out")
+	cmd.Stdout, cmd.Stderr = stdout, &stderr
+	check.Equal(t, "a closed pipe", fmt.Sprint(cmd.Run(), stderr.String()), "exit status 141")
 	d.Sh("test ! -e out")
 
-	saving, typing := start()
+	saving, typing := start("")
 	check.Equal(t, "the broker stops meanwhile", d.Process.Stop(syscall.SIGTERM), 0)
 	must.Do(typing.Close())
 	saving.Output.Await(t, "nexusd: ")
@@ -162,6 +200,10 @@ func TestACommandRunsOverHTTPSButNotFromAPage(t *testing.T) {
 			must.Do(proto.Unmarshal(message, output))
 			printed += string(output.GetStdout()) + output.GetExit().GetMessage()
 		}
+		// The exit may cross a reply. The broker must read on, or it would never see its client leave.
+		input = &pb.CommandInput{Input: &pb.CommandInput_Reply{}}
+		must.Do(conn.Write(ctx, websocket.MessageBinary, must.Get(proto.Marshal(input))))
+		check.Equal(t, "hanging up", conn.Close(websocket.StatusNormalClosure, ""), nil)
 		return strings.TrimSpace(printed)
 	}
 	check.Equal(t, "the answer", run(t.Context(), &pb.CommandStart{

@@ -44,12 +44,12 @@ func TestACommandOnATerminal(t *testing.T) {
 	must.Get(keyboard.WriteString("hunter2\n"))
 	screen.Await(t, "7 bytes")
 
-	asking := run("secret")
+	asking := run("save out --secret")
 	check.Eventually(t, "hidden input", func() bool { return !echoes() })
 	check.Equal(t, "interrupted", asking.Stop(syscall.SIGINT), 1)
 	check.Equal(t, "the terminal is restored", echoes(), true)
+	d.Sh("test ! -e out")
 
-	run("save out")
 	screen.Await(t, "Sav\ufffd[2Jing")
 	check.Contains(t, screen.String(), "Pass\ufffd[2Jword: ")
 	check.Lacks(t, screen.String(), "hunter2", "\x1b[2J")

@@ -1,6 +1,7 @@
 package pluginhost
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -43,11 +44,10 @@ func InstalledCommands(dataDir string) (byPlugin map[string][]*pb.Command, err e
 	return byPlugin, nil
 }
 
-// saveCommands lists plugins without commands too, since one may have the name of a bundled plugin.
 func (h *Host) saveCommands() {
 	byPlugin := map[string][]*pb.Command{}
 	for _, p := range h.sorted() {
-		if v := p.version.Load(); v.bundled == nil {
+		if v := p.version.Load(); v.bundled == nil && len(v.GetCommands()) > 0 {
 			byPlugin[p.name] = v.GetCommands()
 		}
 	}
@@ -63,6 +63,46 @@ func (h *Host) saveCommands() {
 	}
 }
 
+// checkCommandsFree refuses an installed plugin that wants a command which is taken. Those of a bundled plugin are
+// taken even while it is left out, since the command line always has them.
+func (h *Host) checkCommandsFree(d *hostcore.Declaration) error {
+	owners := map[string]string{}
+	own := func(owner string, names []string) {
+		for _, name := range names {
+			owners[name] = owner
+		}
+	}
+	for _, other := range h.versions() {
+		if other.GetName() != d.GetName() {
+			own("the plugin "+other.GetName(), hostcore.TopLevelNames(other.GetCommands()))
+		}
+	}
+	for _, b := range h.leftOut {
+		own("the bundled plugin "+b.GetName(), hostcore.TopLevelNames(b.GetCommands()))
+	}
+	own("the broker", h.opts.ReservedCommands)
+	for _, name := range hostcore.TopLevelNames(d.GetCommands()) {
+		if owners[name] != "" {
+			return fault.New(fault.Conflict, "The plugin %s wants the command %s, which %s already has.", d.GetName(),
+				name, owners[name])
+		}
+	}
+	return nil
+}
+
+// checkNotLeftOut refuses the command of a bundled plugin that is left out.
+func (h *Host) checkNotLeftOut(plugin, command string) error {
+	for _, b := range h.leftOut {
+		if b.GetName() == plugin &&
+			slices.ContainsFunc(b.GetCommands(), func(c *pb.Command) bool { return c.GetName() == command }) {
+			return fault.New(fault.PluginUnavailable, "The bundled plugin %s is left out, because the installed "+
+				`plugin %s has its name, a route or a tool. To get it, run "nexusd plugin remove --purge %[2]s", `+
+				"and restart the broker.", plugin, b.installed)
+		}
+	}
+	return nil
+}
+
 var errCommandCancelled = fault.New(fault.PluginUnavailable,
 	"The plugin was stopped or replaced during the command, which may have done part of its work.")
 
@@ -71,7 +111,7 @@ func (h *Host) RunCommand(
 	ctx context.Context, by *authn.Principal, name string, start *pb.CommandStart, terminal hostcore.Terminal,
 ) error {
 	p, err := h.find(name)
-	if err != nil {
+	if err := cmp.Or(h.checkNotLeftOut(name, start.GetCommand()), err); err != nil {
 		return err
 	}
 	if err := p.requests.begin(p.name, by.ID); err != nil {

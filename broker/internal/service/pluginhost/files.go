@@ -54,13 +54,20 @@ func (h *Host) programOf(name, sha256 string) program {
 	return program{sha256: sha256}
 }
 
+// leftOut is a bundled plugin that has given way to an installed one.
+type leftOut struct {
+	*pb.Manifest
+	installed string
+}
+
 // addBundled replaces the records of the last start's bundled plugins with this program's.
 func (h *Host) addBundled(records map[string]record) error {
 	h.opts.Bundled = slices.DeleteFunc(slices.Clone(h.opts.Bundled), func(b Bundled) bool {
 		installed := displacedBy(b, records)
 		if installed != "" {
+			h.leftOut = append(h.leftOut, leftOut{b.Manifest, installed})
 			h.opts.Log.Warn().Str("plugin", b.Manifest.GetName()).Str("installed", installed).
-				Msg("a bundled plugin is left out, because an installed one has its name, a route, tool or command; " +
+				Msg("a bundled plugin is left out, because an installed one has its name, a route or a tool; " +
 					`to get it, run "nexusd plugin remove --purge" on the installed one, and restart the broker`)
 		}
 		return installed != ""

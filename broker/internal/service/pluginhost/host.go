@@ -74,6 +74,7 @@ type Host struct {
 	changes sync.RWMutex
 	// deploying has the versions that are being started, by name. Guarded by managing.
 	deploying map[string]*version
+	leftOut   []leftOut // Open sets it
 	processes sync.WaitGroup
 
 	socketsMu       sync.Mutex

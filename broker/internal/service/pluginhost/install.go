@@ -65,11 +65,14 @@ func (h *Host) Inspect(ctx context.Context, by *authn.Principal, file io.Reader)
 
 // checkFits refuses a program that may not take its place among the installed plugins.
 func (h *Host) checkFits(d *hostcore.Declaration, prog program) error {
-	var notBundled error
-	if p := (*h.plugins.Load())[d.GetName()]; p != nil && prog.bundled == nil {
-		notBundled = p.checkNotBundled("replaced")
+	var notBundled, commandsFree error
+	if prog.bundled == nil {
+		commandsFree = h.checkCommandsFree(d)
+		if p := (*h.plugins.Load())[d.GetName()]; p != nil {
+			notBundled = p.checkNotBundled("replaced")
+		}
 	}
-	return cmp.Or(notBundled, h.checkNotDeploying(d.GetName()), h.checkConflicts(d))
+	return cmp.Or(notBundled, h.checkNotDeploying(d.GetName()), h.checkConflicts(d), commandsFree)
 }
 
 // deploy starts a program, and makes it its plugin's enabled version.

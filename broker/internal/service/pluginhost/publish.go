@@ -116,9 +116,6 @@ func (h *Host) checkConflicts(d *hostcore.Declaration) error {
 	for _, prefix := range h.opts.ReservedPaths {
 		owners["the route "+prefix] = broker
 	}
-	for _, name := range h.opts.ReservedCommands {
-		owners["the command "+name] = broker
-	}
 	for _, other := range h.versions() {
 		for _, claim := range claimsOf(other.Declaration) {
 			if other.GetName() != d.GetName() {
@@ -140,16 +137,13 @@ func (h *Host) checkConflicts(d *hostcore.Declaration) error {
 	return nil
 }
 
-// claimsOf lists the tool names, route prefixes and commands that a plugin needs for itself alone.
+// claimsOf lists the tool names and route prefixes that a plugin needs for itself alone.
 func claimsOf(d *hostcore.Declaration) (claims []string) {
 	for _, tool := range mcpTools(d.Manifest) {
 		claims = append(claims, "the tool name "+strings.ToLower(tool.GetName()))
 	}
 	for _, prefix := range d.Prefixes {
 		claims = append(claims, "the route "+prefix)
-	}
-	for _, name := range hostcore.TopLevelNames(d.GetCommands()) {
-		claims = append(claims, "the command "+name)
 	}
 	return claims
 }

@@ -83,8 +83,9 @@ func serveCommand(r *request, _ None) (None, error) {
 	if err != nil {
 		exit = &pb.CommandExit{Status: 1, Message: fault.Public(ctx, err).Error()}
 	}
-	if send(ctx, conn, &pb.CommandOutput{Output: &pb.CommandOutput_Exit{Exit: exit}}) == nil {
-		<-ctx.Done() // the user's end hangs up once it has read everything
+	// The user's end hangs up once it has read everything. Before that, it may still reply to the last request.
+	for err = send(ctx, conn, &pb.CommandOutput{Output: &pb.CommandOutput_Exit{Exit: exit}}); err == nil; {
+		_, err = next(ctx)
 	}
 	return None{}, nil
 }
