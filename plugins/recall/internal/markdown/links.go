@@ -2,7 +2,6 @@ package markdown
 
 import (
 	"bytes"
-	"iter"
 	"regexp"
 	"strings"
 	"unicode"
@@ -20,81 +19,58 @@ type Link struct {
 	Line, Start int
 }
 
+// title is what may follow a link's target.
+const title = `(?:\s+(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|\([^()]*\)))?`
+
 var (
-	// The groups are the name of [[name#heading|label]], and the target of [label](target) or of "[label]: target".
-	link = regexp.MustCompile(`\[\[([^\s\[\]|#^\\][^\[\]|#^\\]*)[^\[\]]*\]\]\(?|` +
-		`\]\( *(<[^<>]*>|(?:[^\s()]|\([^\s()]*\))+)|^ {0,3}\[[^^\]][^\]]*\]: *(<[^<>]*>|\S+)`)
+	// The group of each is the target: of [[name#heading|label]], of [label](target) and of "[label]: target".
+	wikiLink   = regexp.MustCompile(`^\[\[([^\s\[\]|#^\\][^\[\]|#^\\\n]*)[^\[\]\n]*\]\]`)
+	inlineLink = regexp.MustCompile(`^\]\(\s*(<[^<>\n]*>|(?:[^\s()]|\([^\s()]*\))+)` + title + `\s*\)`)
+	definition = regexp.MustCompile(`^[ \t>]*\[[^^\[\]][^\[\]]*\]:[ \t]*(<[^<>\n]*>|\S+)` + title + `[ \t]*(?:\n|$)`)
 	// A tag has more than digits, and may be nested, as #home/garden is.
-	tag      = regexp.MustCompile(`^[\pN_/-]*[\pL\p{So}][\pL\pM\pN\p{So}_/-]*`)
-	listItem = regexp.MustCompile(`^\s*(?:[-*+]|\d+[.)])\s`)
-	hidden   = regexp.MustCompile("\\\\[\\[`]|```.+?```|``.+?``|`[^`]+`|<!--.*?-->")
+	tag = regexp.MustCompile(`^[\pN_/-]*[\pL\p{So}][\pL\pM\pN\p{So}_/-]*`)
 )
 
-// prose yields the lines outside fenced and indented code.
-func prose(text string) iter.Seq[line] {
-	return func(yield func(line) bool) {
-		inParagraph, inList := false, false
-		for l := range linesOutsideCode(text) {
-			indented := strings.HasPrefix(l.text, "    ") || l.text[0] == '\t'
-			switch {
-			case strings.TrimSpace(l.text) == "":
-				inParagraph = false
-				continue
-			case indented && !inParagraph && !inList:
-				continue
-			case l.text[0] != '\t' && !strings.HasPrefix(l.text, "  "):
-				inList = inList && inParagraph || strings.ContainsAny(l.text[:1], " -*+0123456789") &&
-					listItem.MatchString(l.text)
-			}
-			inParagraph = true
-			if !yield(l) {
-				return
-			}
-		}
-	}
-}
-
-// visible is the line with spaces in place of its code, comments and escaped brackets.
-func (l line) visible() string {
-	if !strings.ContainsAny(l.text, "`<\\") {
-		return l.text
-	}
-	return hidden.ReplaceAllStringFunc(l.text, func(code string) string { return strings.Repeat(" ", len(code)) })
-}
-
-// links finds those of a line, which so many lines and bytes come before that it does not count itself.
+// links finds those of a paragraph, which so many lines and bytes come before that it does not count itself.
 func (l line) links(linesBefore, bytesBefore int) (links []Link) {
 	if !strings.Contains(l.text, "]") {
 		return nil
 	}
-	text := l.visible()
-	for at := 0; ; {
-		// The search starts near a bracket, since a regular expression is slow over plain words.
+	text, at, open := l.visible(), 0, 0
+	number, counted := linesBefore+l.number, 0
+	// add takes the link that pattern finds just here, if it does.
+	add := func(pattern *regexp.Regexp) bool {
+		match := pattern.FindStringSubmatchIndex(text[at:])
+		wiki := pattern == wikiLink
+		if match == nil || wiki && strings.HasPrefix(text[at+match[1]:], "(") { // [[1]](target) is an ordinary link
+			return false
+		}
+		start, end := at+match[2], at+match[3]
+		if !wiki && text[start] == '<' && text[end-1] == '>' {
+			start, end = start+1, end-1
+		}
+		number, counted, at = number+strings.Count(l.text[counted:start], "\n"), start, at+match[1]
+		target := strings.TrimRight(l.text[start:end], " ")
+		links = append(links, Link{target, wiki, number, bytesBefore + l.end - len(text) + start})
+		return true
+	}
+	for defining := strings.Contains(text, "]:"); defining; { // only the start of a paragraph has definitions
+		defining = add(definition)
+	}
+	for {
 		bracket := strings.IndexAny(text[at:], "[]")
 		if bracket < 0 {
 			return links
 		}
-		at += max(bracket-4, 0)
-		match := link.FindStringSubmatchIndex(text[at:])
-		if match == nil {
-			return links
+		switch at += bracket; {
+		case strings.HasPrefix(text[at:], "[[") && add(wikiLink):
+		case text[at] == '[':
+			open, at = open+1, at+1
+		case open > 0 && strings.HasPrefix(text[at:], "](") && add(inlineLink):
+			open--
+		default:
+			open, at = max(open-1, 0), at+1
 		}
-		wiki := match[2] >= 0
-		start, end := at+max(match[2], match[4], match[6]), at+max(match[3], match[5], match[7])
-		isDefinition, atLineStart := match[6] >= 0, at == 0
-		at += match[1]
-		switch {
-		case wiki && text[at-1] == '(': // [[1]](target) is an ordinary link
-			at -= 2
-			continue
-		case isDefinition && !atLineStart:
-			at = start
-			continue
-		case !wiki && text[start] == '<' && text[end-1] == '>':
-			start, end = start+1, end-1
-		}
-		target := strings.TrimRight(l.text[start:end], " ")
-		links = append(links, Link{target, wiki, linesBefore + l.number, bytesBefore + l.end - len(text) + start})
 	}
 }
 
@@ -108,8 +84,8 @@ func (d Document) Links() (links []Link) {
 		}
 	}
 	front := strings.Count(d.Block, "\n")
-	for l := range prose(d.Rest) {
-		links = append(links, l.links(front, len(d.Block))...)
+	for p := range paragraphs(d.Rest) {
+		links = append(links, p.links(front, len(d.Block))...)
 	}
 	return links
 }
@@ -117,12 +93,12 @@ func (d Document) Links() (links []Link) {
 // Tags lists the distinct #tags of the body, without their #.
 func (d Document) Tags() (tags []string) {
 	seen := map[string]bool{}
-	for l := range prose(d.Rest) {
-		if !strings.Contains(l.text, "#") {
+	for p := range paragraphs(d.Rest) {
+		if !strings.Contains(p.text, "#") {
 			continue
 		}
 		afterSpace, first := true, true
-		for part := range strings.SplitSeq(l.visible(), "#") {
+		for part := range strings.SplitSeq(p.visible(), "#") {
 			if !first && afterSpace {
 				if name := tag.FindString(part); name != "" && !seen[name] {
 					seen[name] = true

@@ -30,12 +30,25 @@ func (l line) fenceMarks() (run, after string) {
 	return line{text: strings.TrimLeft(l.text, " \t>-*+.)0123456789")}.marks()
 }
 
+// codeIndent is the number of columns that make a line code, and that of a tab.
+const codeIndent = 4
+
+// width counts the columns of what a line starts with.
+func width(lead string) (columns int) {
+	for _, c := range []byte(lead) {
+		if columns++; c == '\t' {
+			columns += (codeIndent - columns%codeIndent) % codeIndent
+		}
+	}
+	return columns
+}
+
 // linesOutsideCode yields the lines outside fenced code. Unlike a full Markdown parser it takes linear time on any
 // text, and every document that is written passes here.
 func linesOutsideCode(text string) iter.Seq[line] {
 	return func(yield func(line) bool) {
 		var l line
-		fence, quoted := "", false
+		fence, quoted, column := "", false, 0
 		for l.text = range strings.Lines(text) {
 			l.number++
 			l.end += len(l.text)
@@ -45,11 +58,14 @@ func linesOutsideCode(text string) iter.Seq[line] {
 			}
 			switch run, after := l.fenceMarks(); {
 			case fence != "":
-				if strings.HasPrefix(run, fence) && strings.TrimSpace(after) == "" && quoted == inQuote {
+				// Code may show Markdown, with fences of its own in lists or further in.
+				lead := l.text[:len(l.text)-len(run)-len(after)]
+				if strings.HasPrefix(run, fence) && strings.TrimSpace(after) == "" && quoted == inQuote &&
+					strings.Trim(lead, " \t>") == "" && width(lead) < column+codeIndent {
 					fence = ""
 				}
-			case len(run) >= 3 && run[0] != '#' && !strings.Contains(after, "`"):
-				fence, quoted = run, inQuote
+			case len(run) >= 3 && (run[0] == '~' || run[0] == '`' && !strings.Contains(after, "`")):
+				fence, quoted, column = run, inQuote, width(l.text[:len(l.text)-len(run)-len(after)])
 			case !yield(l):
 				return
 			}
