@@ -2,11 +2,12 @@ package recall
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"path"
-	"slices"
 	"strings"
+	"time"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
@@ -22,6 +23,10 @@ const relinkAction = "relink"
 func (r *recall) move(ctx context.Context, from, to string) (relinked int, err error) {
 	r.reshaping.Lock()
 	defer r.reshaping.Unlock()
+	earlier, relinked, err := r.finishMove(ctx)
+	if err != nil || earlier.From == from && earlier.To == to {
+		return relinked, err
+	}
 	links, err := r.catalog.Links(ctx)
 	if err != nil {
 		return 0, err
@@ -30,38 +35,54 @@ func (r *recall) move(ctx context.Context, from, to string) (relinked int, err e
 	if err != nil {
 		return 0, err
 	}
-	var staying, arriving []string
-	for _, vault := range links.Vaults() {
-		if library.Within(vault, from) {
-			arriving = append(arriving, to+strings.TrimPrefix(vault, from))
-		} else {
-			staying = append(staying, vault)
-		}
-	}
-	plan := links.Relinking(moves, append(staying, arriving...))
-	err = library.ChangeVaults(ctx, func(vaults []string) []string { return append(vaults, arriving...) })
-	if err == nil {
-		err = r.writer.SetAside(ctx, displaced(links.Files(), moves))
-	}
-	if err != nil {
+	if err := r.writer.SetAside(ctx, displaced(links.Files(), moves)); err != nil {
 		return 0, err
 	}
-	moved, err := r.writer.Move(ctx, moves)
-	if err != nil && moved > 0 {
-		err = sdk.Errorf(sdk.Code(err), "The move stopped after %d of %d files; repeat it for the rest. %s", moved,
-			len(moves), sdk.Message(err))
-	}
+	err = library.BeginMove(ctx, library.Moving{From: from, To: to, Began: time.Now(), Vaults: links.Vaults()})
 	if err == nil {
-		err = library.ChangeVaults(ctx, func(vaults []string) []string {
-			return slices.DeleteFunc(vaults, func(vault string) bool {
-				return library.Within(vault, from) && !slices.Contains(arriving, vault)
-			})
-		})
+		_, relinked, err = r.finishMove(ctx)
 	}
 	if err != nil {
-		return 0, err
+		r.interrupted.Notify()
 	}
-	return r.relink(ctx, plan)
+	return relinked, err
+}
+
+// resumeMove finishes a move that a crash, a closed page or full storage has stopped.
+func (r *recall) resumeMove(ctx context.Context) {
+	r.reshaping.Lock()
+	defer r.reshaping.Unlock()
+	if _, _, err := r.finishMove(ctx); err != nil && ctx.Err() == nil {
+		sdk.Log(ctx).Warn("a move could not be finished, and will be tried again", "cause", err.Error())
+	}
+}
+
+// finishMove does what is left of the move that has begun, if there is one.
+func (r *recall) finishMove(ctx context.Context) (m library.Moving, relinked int, err error) {
+	if m, err = library.BegunMove(ctx); err != nil || m.From == "" {
+		return m, 0, err
+	}
+	links, err := r.catalog.Links(ctx)
+	var left map[string]string
+	var plan *catalog.Relinking
+	if err == nil {
+		left, plan = links.Plan(m)
+		err = m.AddVaults(ctx)
+	}
+	if err == nil {
+		err = r.writer.Move(ctx, left)
+	}
+	if err == nil {
+		relinked, err = r.relink(ctx, plan, m.Began)
+	}
+	if err == nil {
+		err = m.End(ctx)
+	}
+	if err != nil {
+		err = sdk.Errorf(sdk.Code(err), "The move of %s has stopped, and goes on by itself as soon as it can. %s",
+			m.From, sdk.Message(err))
+	}
+	return m, relinked, err
 }
 
 // planMoves checks every path first, so that a refusal cannot come when half of a folder has moved.
@@ -74,10 +95,15 @@ func planMoves(files []*catalog.Entry, from, to string) (moves map[string]string
 	case library.Within(to, from):
 		return nil, sdk.Invalidf("A folder cannot move into itself.")
 	}
+	for above := path.Dir(to); above != "."; above = path.Dir(above) {
+		if e := catalog.At(files, above); e != nil && !e.Deleted() {
+			return nil, sdk.Invalidf("%s is a file, and no folder.", above)
+		}
+	}
 	moves = map[string]string{}
 	for _, file := range catalog.Paths(catalog.Below(files, from), false) {
 		next, err := library.FilePath(to + strings.TrimPrefix(file, from))
-		if err != nil {
+		if err := cmp.Or(err, library.Check(next, nil)); err != nil {
 			return nil, err
 		}
 		if len(catalog.Paths(catalog.Below(files, next), false)) > 0 {
@@ -114,9 +140,12 @@ func displaced(files []*catalog.Entry, moves map[string]string) map[string]strin
 	return aside
 }
 
-// relink rewrites links. One that it does not get to still leads to its file, by the old path.
-func (r *recall) relink(ctx context.Context, plan *catalog.Relinking) (relinked int, err error) {
+// relink rewrites the links of each document once, however often the move that began then is resumed.
+func (r *recall) relink(ctx context.Context, plan *catalog.Relinking, began time.Time) (relinked int, err error) {
 	err = r.writer.EditAll(ctx, plan.Documents(), func(d library.Document) (*library.Draft, error) {
+		if d.Action == relinkAction && d.Time.After(began) {
+			return nil, nil
+		}
 		file := markdown.Retarget(d.File, func(link markdown.Link) string { return plan.Target(d.Path, link) })
 		if storable := library.Check(d.Path, file) == nil; !storable || !d.Exists() || bytes.Equal(file, d.File) {
 			return nil, nil
@@ -127,8 +156,5 @@ func (r *recall) relink(ctx context.Context, plan *catalog.Relinking) (relinked 
 			relinked++
 		}
 	})
-	if err != nil {
-		err = sdk.Errorf(sdk.Code(err), "It is moved, but not all links to it are rewritten. %s", sdk.Message(err))
-	}
 	return relinked, err
 }

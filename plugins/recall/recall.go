@@ -38,7 +38,9 @@ type recall struct {
 	vectors vectors.Client
 	// reshaping is held by an import's batch, a move and a purge, each of which writes by what it has read before.
 	reshaping sync.Mutex
-	transfers transfers
+	// interrupted gets a signal when a move has stopped before its end.
+	interrupted wakeup.Signal
+	transfers   transfers
 }
 
 // New returns the plugin.
@@ -46,7 +48,7 @@ func New() *sdk.Plugin {
 	p := sdk.New(name)
 	p.Description = "Shared memory: Markdown documents and experience cards"
 	r := &recall{
-		writer: library.NewWriter(), vectors: vectors.Client{Source: name},
+		writer: library.NewWriter(), vectors: vectors.Client{Source: name}, interrupted: wakeup.New(),
 		catalog: catalog.New(func() string { return indexFormat + " " + p.Version }),
 	}
 	sdk.AddTool(p, searchTool, r.search)
@@ -64,11 +66,15 @@ func New() *sdk.Plugin {
 }
 
 // keepIndex updates the index in the background, so that the next search does not have to.
+// It also finishes a move that has stopped.
 func (r *recall) keepIndex(ctx context.Context) error {
 	defer debug.SetGCPercent(debug.SetGCPercent(gcPercent))
 	save := time.NewTicker(saveInterval)
 	defer save.Stop()
 	for saving := true; ctx.Err() == nil; {
+		if saving {
+			r.resumeMove(ctx)
+		}
 		err := r.catalog.Follow(ctx)
 		if err == nil && saving {
 			err = r.catalog.Save(ctx)
@@ -80,6 +86,8 @@ func (r *recall) keepIndex(ctx context.Context) error {
 		case <-save.C:
 			saving = true
 			r.transfers.expire(time.Now().Add(-spoolLife))
+		case <-r.interrupted:
+			saving = true
 		case <-r.writer.Written:
 			saving = false
 			wakeup.Sleep(ctx, indexDelay)

@@ -209,6 +209,27 @@ func TestRecallImportsAndExportsAFolder(t *testing.T) {
 	check.Equal(t, "an MCP token on the owner's route", d.Do("POST", "/v1/recall/export", "{}").Status, 401)
 }
 
+func TestRecallFinishesAMoveAfterACrash(t *testing.T) {
+	t.Parallel()
+	d := testbed.NewDaemon(t)
+	d.Sh(`mkdir -p v/a want/b/c && echo home | tee v/Home.md > want/Home.md && for i in $(seq 600); do ` +
+		`echo "[$i](../Home.md)" > v/a/$i.md; echo "[$i](../../Home.md)" > want/b/c/$i.md; done`)
+	d.Sh("nexusd recall import v --into v")
+	web, pid := d.SignInOwner(), d.Plugin("recall").PID
+	var moving sync.WaitGroup
+	moving.Go(func() { web.Submit("/recall/library/move?path=recall/v/a", "folder", "recall/v/b", "name", "c") })
+	await := func(name, link string) {
+		check.Eventually(t, name, func() bool {
+			return strings.Contains(d.Sh(`nexusd call recall_read '{"path":"recall/v/b/c/`+name+`"}' || true`), link)
+		})
+	}
+	await("1.md", "Home.md")
+	must.Do(syscall.Kill(pid, syscall.SIGKILL))
+	moving.Wait()
+	await("99.md", "../../Home.md") // the last in order
+	d.Sh("nexusd recall export got --from v && diff -r want got")
+}
+
 func TestBundledPluginsAreProcessesAndCannotBeReplaced(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)

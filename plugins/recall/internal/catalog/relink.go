@@ -18,14 +18,54 @@ type Relinking struct {
 	moves, origins map[string]string
 }
 
-// Relinking plans for moves, after which vaults are the folders that are vaults.
-func (l *Links) Relinking(moves map[string]string, vaults []string) *Relinking {
+// Plan returns the new path of each file that m has yet to move, and how all of m changes links.
+func (l *Links) Plan(m library.Moving) (left map[string]string, _ *Relinking) {
+	left, moves := map[string]string{}, map[string]string{}
+	// undone has what the paths that m has changed already held before it. Nil stands for nothing.
+	undone := map[string]*Entry{}
+	for _, e := range l.files {
+		if to := m.PathAfter(e.Path); e.MovedTo == to && e.Written.After(m.Began) && l.has(to) {
+			undone[e.Path], undone[to], moves[e.Path] = At(l.files, to).at(e.Path), nil, to
+		}
+	}
+	for _, e := range l.files {
+		// What has moved up can be in the folder still, as a/b/b/x is after a move of a/b to a.
+		if _, arrived := undone[e.Path]; arrived || e.Deleted() || !library.Within(e.Path, m.From) {
+			continue
+		}
+		if to, err := library.FilePath(m.PathAfter(e.Path)); err == nil && !l.has(to) {
+			left[e.Path], moves[e.Path] = to, to
+		}
+	}
+	files := make([]*Entry, 0, len(l.files))
+	for _, e := range l.files {
+		if was, changed := undone[e.Path]; !changed {
+			files = append(files, e)
+		} else if was != nil {
+			files = append(files, was)
+		}
+	}
+	return left, newLinks(newListing(files), m.Vaults).relinking(moves, m.VaultsAfter())
+}
+
+func (l *listing) has(path string) bool {
+	e := At(l.files, path)
+	return e != nil && !e.Deleted()
+}
+
+// at is what links know of an entry, under another path.
+func (e *Entry) at(path string) *Entry {
+	return &Entry{Path: path, Names: append([]Name{fileName(path)}, e.Names[1:]...), Links: e.Links}
+}
+
+// relinking plans for moves, after which vaults are the folders that are vaults.
+func (l *Links) relinking(moves map[string]string, vaults []string) *Relinking {
 	origins := make(map[string]string, len(moves))
 	var files []*Entry
 	for _, e := range l.files {
 		if to, moving := moves[e.Path]; moving {
 			origins[to] = e.Path
-			e = &Entry{Path: to, Names: append([]Name{fileName(to)}, e.Names[1:]...)}
+			e = e.at(to)
 		}
 		// Without old paths, so that a link is right in an exported folder too.
 		if !e.Deleted() {
@@ -68,15 +108,24 @@ func (p *Relinking) lost(from string, r Reference) string {
 	if now == nil && r.Wiki {
 		now = p.after.nearest(p.newPath(from), r, byAlias)
 	}
-	// Other programs read an ordinary link only as a path from its folder, so one that was that must stay that.
+	// Other programs read an ordinary link only as a path from its folder, so it must stay as near to that as it was.
 	if now != nil && now.Path == to &&
-		(r.Wiki || !isRelative(from, r.Target, was.Path) || isRelative(p.newPath(from), r.Target, to)) {
+		(r.Wiki || exactness(p.newPath(from), r.Target, to) >= exactness(from, r.Target, was.Path)) {
 		return ""
 	}
 	return to
 }
 
-func isRelative(from, target, to string) bool { return key(path.Join(parent(from), target)) == key(to) }
+// exactness is 2 if a target is the path from one file to another, and 1 if it is but for letter case or extension.
+func exactness(from, target, to string) int {
+	switch written := path.Join(parent(from), target); {
+	case written == to:
+		return 2
+	case key(written) == key(to):
+		return 1
+	}
+	return 0
+}
 
 // Target returns what a link must say, in the document that has this path after the move.
 func (p *Relinking) Target(from string, link markdown.Link) string {

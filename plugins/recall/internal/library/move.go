@@ -9,17 +9,79 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
+const movingKey = "moving"
+
+// Moving is a move of a file or a folder. It takes many writes, so it is on record until the last, to be resumed.
+type Moving struct {
+	From  string    `json:"from"`
+	To    string    `json:"to"`
+	Began time.Time `json:"began"`
+	// Vaults are all that there were before it.
+	Vaults []string `json:"vaults"`
+}
+
+// BeginMove records a move. There is one at a time.
+func BeginMove(ctx context.Context, m Moving) error {
+	_, err := sdk.Apply(ctx, sdk.PutJSON(movingKey, m))
+	return err
+}
+
+// BegunMove returns the move that has not ended, or else the zero Moving.
+func BegunMove(ctx context.Context) (Moving, error) {
+	m, _, err := sdk.GetJSON[Moving](ctx, movingKey)
+	return m, err
+}
+
+// PathAfter is the path that the move gives a file or a folder.
+func (m Moving) PathAfter(path string) string {
+	if !Within(path, m.From) {
+		return path
+	}
+	return m.To + path[len(m.From):]
+}
+
+// VaultsAfter is Vaults, at their new paths.
+func (m Moving) VaultsAfter() (vaults []string) {
+	for _, vault := range m.Vaults {
+		vaults = append(vaults, m.PathAfter(vault))
+	}
+	return vaults
+}
+
+// AddVaults records the new paths of the vaults that move. Until the End they are in both places.
+func (m Moving) AddVaults(ctx context.Context) error {
+	return ChangeVaults(ctx, func(vaults []string) []string {
+		for _, vault := range m.Vaults {
+			if Within(vault, m.From) {
+				vaults = append(vaults, m.PathAfter(vault))
+			}
+		}
+		return vaults
+	})
+}
+
+// End forgets the vaults' old paths, and then the move.
+func (m Moving) End(ctx context.Context) error {
+	after := m.VaultsAfter()
+	err := ChangeVaults(ctx, func(vaults []string) []string {
+		return slices.DeleteFunc(vaults, func(v string) bool { return Within(v, m.From) && !slices.Contains(after, v) })
+	})
+	if err == nil {
+		_, err = sdk.Apply(ctx, sdk.Delete(movingKey))
+	}
+	return err
+}
+
 // Move deletes each document and writes it under the path that next has for it, both or neither. Its earlier
 // revisions stay where they were, and the new one continues them. All the paths must differ.
-// It returns how many have moved.
-func (w *Writer) Move(ctx context.Context, next map[string]string) (moved int, err error) {
+func (w *Writer) Move(ctx context.Context, next map[string]string) error {
 	var paths []string
 	for _, from := range slices.Sorted(maps.Keys(next)) {
 		paths = append(paths, from, next[from])
 	}
 	var leaving Document
 	now := time.Now().UTC()
-	err = w.editInGroups(ctx, paths, 2, func(current Document) (*Draft, error) {
+	return w.editInGroups(ctx, paths, 2, func(current Document) (*Draft, error) {
 		if to, leaves := next[current.Path]; leaves {
 			leaving = current
 			return &Draft{Action: "move", Deletion: now, movedTo: to}, current.Missing()
@@ -31,12 +93,7 @@ func (w *Writer) Move(ctx context.Context, next map[string]string) (moved int, e
 			Action: "move", File: leaving.File, Modified: leaving.Modified, movedFrom: leaving.Path,
 			continues: leaving.Number,
 		}, nil
-	}, func(d Document, _ bool) {
-		if d.Exists() {
-			moved++
-		}
-	})
-	return moved, err
+	}, func(Document, bool) {})
 }
 
 // SetAside copies deleted documents, whose names are about to be taken, so that they can
