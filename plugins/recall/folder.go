@@ -348,13 +348,25 @@ func ownFolder(name string) string {
 	return library.Docs
 }
 
+// isWrapper reports whether the one folder of a zip or an upload is no part of its files' paths. That of an export is,
+// and so is one that must be left out.
+func isWrapper(folder string) bool {
+	return folder != library.Root && !library.NamesPrivateNotes(folder)
+}
+
 // fromZip is the import of an archive. One that only wraps a folder is the import of that folder.
 func fromZip(name string, archive io.ReaderAt, size int64, language string) (importing, error) {
 	items, err := source.Zip(archive, size, language)
-	items, folder := source.Unwrap(items, library.Root)
+	items, folder := source.Unwrap(items, isWrapper)
 	fallback := ownFolder(cmp.Or(folder, strings.TrimSuffix(name, path.Ext(name))))
 	return importing{items: items, identity: zipIdentity(name), fallback: fallback}, err
 }
 
+// These start the identity of a source that is known by its name alone.
+const (
+	zipSource    = "zip:"
+	uploadSource = "upload:"
+)
+
 // A zip is known by its name alone, since a browser tells no more.
-func zipIdentity(name string) string { return "zip:" + name }
+func zipIdentity(name string) string { return zipSource + name }

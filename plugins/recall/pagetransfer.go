@@ -244,9 +244,9 @@ func (r *recall) importUpload(req *http.Request) error {
 
 // fromUpload is the import of a folder that a browser has sent, and of which it tells only the name.
 func fromUpload(name string, files []source.Uploaded) importing {
-	in := importing{identity: "upload:" + name, fallback: ownFolder(name)}
+	in := importing{identity: uploadSource + name, fallback: ownFolder(name)}
 	for _, file := range files {
-		if name != library.Root { // that folder of an export is part of its paths
+		if isWrapper(name) {
 			file.Name = strings.TrimPrefix(file.Name, name+"/")
 		}
 		in.items = append(in.items, file.Item())

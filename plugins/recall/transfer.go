@@ -268,6 +268,8 @@ func (f importedFile) conflict(ctx context.Context, migrating bool) (string, err
 		return "It was moved to " + d.MovedTo + " here.", nil
 	case d.Deleted:
 		return "It was deleted here.", nil
+	case known && f.isOlderCopy():
+		return "The file is older than the one that Recall has.", nil
 	case migrating && d.Action == migrateAction, known && f.receipt.Revision == d.Number:
 		return "", nil
 	case known:
@@ -280,6 +282,13 @@ func (f importedFile) conflict(ctx context.Context, migrating bool) (string, err
 		return "A file of that name was imported before, perhaps from another folder.", nil
 	}
 	return "A file of that name was imported from another folder.", nil
+}
+
+// isOlderCopy tells last week's zip or upload from an edited one, since both have the same name.
+func (f importedFile) isOlderCopy() bool {
+	return (strings.HasPrefix(f.Source, zipSource) || strings.HasPrefix(f.Source, uploadSource)) &&
+		f.receipt.Revision == f.current.Number &&
+		!f.Modified.IsZero() && f.Modified.Before(f.current.Modified.Add(-fileTimeStep))
 }
 
 // unrecorded reports whether the document is an imported revision whose file is not known.

@@ -3,6 +3,7 @@ package recall
 import (
 	"archive/zip"
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/base64"
 	"encoding/binary"
@@ -21,6 +22,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
 	"github.com/nexusd/nexusd/sdk"
@@ -239,10 +241,12 @@ func TestZipsAsMacOSAndWindowsMakeThem(t *testing.T) {
 		"Windows": {
 			headers: named(`a\Caf`+"\x82.md", `a\Gr`+"\x81\xe1e.md", `b\`, "desktop.ini", "Top.md"),
 			files:   "[recall/My notes/Top.md recall/My notes/a/Café.md recall/My notes/a/Grüße.md]",
-			leftOut: "[b/ desktop.ini]",
+			leftOut: "[b/ desktop.ini]", language: "western",
 		},
-		"another language": {headers: named(gbk, "a.md"), files: "[recall/My notes/a.md]", leftOut: "[\ufffd"},
-		"which is named": {
+		"no language is guessed": {
+			headers: named("Caf\x82.md", "a.md"), files: "[recall/My notes/a.md]", leftOut: "[Caf\ufffd.md]",
+		},
+		"another language": {
 			headers: named(gbk), language: "simplified-chinese", files: "[recall/My notes/笔记.md]", leftOut: "[]",
 		},
 		"with a Unicode path": {
@@ -355,4 +359,62 @@ func TestTheConsoleShowsATransfersProgressAndWhyItStopped(t *testing.T) {
 		return sdk.Errorf(sdk.QuotaExceeded, "The storage is full.")
 	}), nil)
 	contains(t, shown(), "The import of vault stopped", "The storage is full. What was imported stays.")
+}
+
+func TestAVaultsLinksLeadIntoAFolderThatWasOnceOpenedAsAVault(t *testing.T) {
+	t.Parallel()
+	m := newMemory(t)
+	m.command("import", folderOf(t, map[string]string{
+		"Home.md": "[[Plan]]", "work/.obsidian/app.json": "{}", "work/Plan.md": "x",
+	}), "--into", "v")
+	equal(t, "links", m.linksOn("recall/v/Home.md"), "[v/work/Plan.md]")
+}
+
+func TestSecretsStayOutInAnyWrapping(t *testing.T) {
+	t.Parallel()
+	m := newMemory(t)
+	report := m.command("import", "--zip", zipOf(t, zip.FileHeader{Name: "private-notes/notes/bank.md"}))
+	contains(t, fmt.Sprint(report.Created, report.LeftOut), "0 [{private-notes/ It holds private notes")
+	contains(t, m.upload(map[string]string{"Private notes/bank.md": "x"}), "0 new", "It holds private notes")
+	key := "TOKEN=ghp_" + strings.Repeat("a1", 18)
+	report = m.command("import", folderOf(t, map[string]string{
+		"latin.env": "# caf\xe9\n" + key,
+		"utf16.env": "\xff\xfe" + strings.Join(strings.Split(key, ""), "\x00") + "\x00",
+	}))
+	equal(t, "left out", len(report.LeftOut), 2)
+}
+
+func TestAnOlderZipOfTheSameNameUndoesNothing(t *testing.T) {
+	t.Parallel()
+	m := newMemory(t)
+	zipped := func(text string, day int) string {
+		var archive bytes.Buffer
+		w := zip.NewWriter(&archive)
+		entry, err := w.CreateHeader(&zip.FileHeader{
+			Name: "a.md", Modified: time.Date(2020, 1, day, 0, 0, 0, 0, time.UTC),
+		})
+		equal(t, "header", err, nil)
+		_, err = entry.Write([]byte(text))
+		equal(t, "zip", cmp.Or(err, w.Close()), nil)
+		return filepath.Join(folderOf(t, map[string]string{"v.zip": archive.String()}), "v.zip")
+	}
+	m.command("import", "--zip", zipped("Monday", 6))
+	equal(t, "a newer one", m.command("import", "--zip", zipped("Tuesday", 7)).Updated, 1)
+	contains(t, fmt.Sprint(m.command("import", "--zip", zipped("Monday", 6)).Kept), "is older")
+	equal(t, "kept", m.raw("recall/v/a.md"), "Tuesday")
+	equal(t, "on request", m.command("import", "--zip", zipped("Monday", 6), "--overwrite").Updated, 1)
+}
+
+func TestASmallZipCannotFillTheStorage(t *testing.T) {
+	t.Parallel()
+	var archive bytes.Buffer
+	w := zip.NewWriter(&archive)
+	for i := range 100 {
+		_, err := w.CreateRaw(&zip.FileHeader{
+			Name: fmt.Sprint(i, ".md"), Method: zip.Deflate, UncompressedSize64: 1 << 20,
+		})
+		equal(t, "header", err, nil)
+	}
+	equal(t, "zip", w.Close(), nil)
+	contains(t, newMemory(t).upload(map[string]string{"v.zip": archive.String()}), "over 100 times its size")
 }

@@ -172,11 +172,14 @@ func (l *Links) Vault(target string) string {
 	return target
 }
 
-// reaches reports whether a link by name may lead from a vault to a file. recall/docs is
-// where Recall's own documents are too, so it shares with all that is in no vault.
+// reaches reports whether a link by name may lead from a vault to a file. As in Obsidian, it may lead into a vault
+// within. recall/docs is where Recall's own documents are too, so it shares with all that is in no vault instead.
 func (l *Links) reaches(vault string, e *Entry) bool {
+	if vault != library.Docs {
+		return library.Within(e.Path, vault)
+	}
 	theirs := l.Vault(e.Path)
-	return vault == "" || vault == theirs || vault == library.Docs && theirs == ""
+	return theirs == vault || theirs == ""
 }
 
 // hasExtension matches the name of an attachment, and few names of notes.

@@ -9,8 +9,8 @@ import (
 	"io"
 	"strconv"
 	"strings"
-	"unicode/utf8"
 
+	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
 	"github.com/nexusd/nexusd/sdk"
 )
 
@@ -67,7 +67,8 @@ func CheckAttachment(path string, content []byte) error {
 	if err := CheckSize(path, int64(len(content))); err != nil {
 		return err
 	}
-	if len(content) <= MaxSize && utf8.Valid(content) && checkCredentials(string(content)) != nil {
+	// Windows saves text as UTF-16, or in a code page. A large file may hold what looks like a key by chance.
+	if len(content) <= MaxSize && checkCredentials(markdown.Decode(content)) != nil {
 		return sdk.Errorf(credentialRefused,
 			"It holds what looks like a key or a token, and Recall is not encrypted. Keep that in a private note.")
 	}

@@ -60,13 +60,13 @@ func IsClutter(name string) bool {
 		slices.Contains([]string{"__macosx", ".ds_store", "thumbs.db", "desktop.ini", "icon\r"}, strings.ToLower(name))
 }
 
-// Unwrap takes off the folder that holds all items, unless keep is its name, and returns that name.
-func Unwrap(items []Item, keep string) (inner []Item, folder string) {
+// Unwrap takes off the folder that holds all items, if it is a wrapper, and returns that name.
+func Unwrap(items []Item, isWrapper func(folder string) bool) (inner []Item, folder string) {
 	for _, item := range items {
 		top, _, nested := strings.Cut(item.Name, "/")
 		switch {
 		case IsClutter(top) || item.Err != nil && !nested:
-		case !nested && !item.Type.IsDir(), folder != "" && top != folder, top == keep, strings.HasPrefix(top, "."):
+		case !nested && !item.Type.IsDir(), folder != "" && top != folder, !isWrapper(top), strings.HasPrefix(top, "."):
 			return items, ""
 		default:
 			folder = top

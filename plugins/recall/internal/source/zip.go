@@ -8,7 +8,6 @@ import (
 	"io"
 	"io/fs"
 	"maps"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -21,6 +20,7 @@ import (
 	"golang.org/x/text/encoding/simplifiedchinese"
 	"golang.org/x/text/encoding/traditionalchinese"
 
+	"github.com/nexusd/nexusd/plugins/recall/internal/library"
 	"github.com/nexusd/nexusd/sdk"
 )
 
@@ -50,22 +50,18 @@ var (
 	errPacking   = sdk.Invalidf("It is packed in a way that Recall cannot read. Unpack the zip, and import the folder.")
 )
 
-// Zip lists an archive's items. language is for names that are not UTF-8. Without it,
-// those are read only if they are plainly of a Western language.
+// Zip lists an archive's items. language is for names that are not UTF-8.
 func Zip(archive io.ReaderAt, size int64, language string) (items []Item, err error) {
 	reader, err := zip.NewReader(archive, size)
 	if err != nil && !errors.Is(err, zip.ErrInsecurePath) {
 		return nil, sdk.Invalidf("The file is not a zip, or is cut short.")
 	}
-	names := make([]string, len(reader.File))
-	for i, file := range reader.File {
-		names[i] = nameOf(file)
+	if unpackedSize(reader) > freeBytes+maxRatio*uint64(size) { //nolint:gosec // a size is not negative
+		return nil, sdk.Errorf(sdk.TooLarge, "The zip unpacks to over %d times its size, which notes do not. "+
+			"If you trust it, unpack it and import the folder.", maxRatio)
 	}
-	if language == "" && !slices.ContainsFunc(names, isNotWestern) {
-		language = "western"
-	}
-	for i, file := range reader.File {
-		item := Item{Name: names[i], Type: file.Mode().Type(), Open: zipOpener(file)}
+	for _, file := range reader.File {
+		item := Item{Name: nameOf(file), Type: file.Mode().Type(), Open: zipOpener(file)}
 		if page := codePages[language]; page != nil && !utf8.ValidString(item.Name) {
 			item.Name, _ = page.NewDecoder().String(item.Name) // it replaces what it cannot decode
 		}
@@ -90,6 +86,19 @@ func Zip(archive io.ReaderAt, size int64, language string) (items []Item, err er
 	return items, nil
 }
 
+// A zip may unpack to freeBytes, and maxRatio times its size, so that a small one cannot fill the storage.
+const freeBytes, maxRatio = 64 << 20, 100
+
+// unpackedSize counts the files that are small enough to be read. None can be larger than it claims.
+func unpackedSize(reader *zip.Reader) (size uint64) {
+	for _, file := range reader.File {
+		if file.UncompressedSize64 <= library.MaxAttachment {
+			size += file.UncompressedSize64
+		}
+	}
+	return size
+}
+
 // nameOf prefers the Unicode Path field that some tools add. macOS writes UTF-8 without saying so.
 func nameOf(file *zip.File) string {
 	const unicodePath, head = 0x7075, 5 // a version, and the checksum of the name that it stands for
@@ -102,17 +111,6 @@ func nameOf(file *zip.File) string {
 		extra = extra[end:]
 	}
 	return file.Name
-}
-
-// notWestern matches what other scripts look like in the Western code page: signs, and long runs of accents.
-var notWestern = regexp.MustCompile(`[^\x00-\x7f\p{Latin}]|[^\x00-\x7f]{3}|(?:[^\x00-\x7f].){3}`)
-
-func isNotWestern(name string) bool {
-	if utf8.ValidString(name) {
-		return false
-	}
-	decoded, _ := charmap.CodePage850.NewDecoder().String(name) // every byte has a character
-	return notWestern.MatchString(decoded)
 }
 
 func zipOpener(file *zip.File) func() (io.ReadCloser, int64, time.Time, error) {
