@@ -77,7 +77,8 @@ func (args importArgs) open(ctx context.Context, t *sdk.Terminal) (in importing,
 			return in, release, err
 		}
 		items, err := source.Folder(dir, isEntered)
-		return importing{items: items, identity: dir.Path, fallback: library.Docs, readAhead: dir.ReadAhead}, release, err
+		in = importing{items: items, identity: dir.Path, fallback: library.Docs, readAhead: dir.ReadAhead}
+		return in, release, err
 	}
 	content, err := t.Open(args.Zip)
 	if err := cmp.Or(source.CheckLanguage(args.Language), err); err != nil {

@@ -145,7 +145,7 @@ func TestAnExportNamesEachFileThatItCouldNotWrite(t *testing.T) {
 		equal(t, "link", err, nil)
 	}
 	equal(t, "symlink", os.Symlink("../real", dir+"/recall/link"), nil)
-	out := m.Host.Run("recall", "export", dir, "--overwrite")
+	out := m.Run("recall", "export", dir, "--overwrite")
 	sdktest.Contains(t, out.Stdout, "recall/a.md: A different file", "recall/blocked/c.md: It failed to open",
 		"recall/link/d.md: It was refused", "2 new, 2 updated, 1 unchanged, 3 left out")
 	equal(t, "status", out.Status, 1)

@@ -56,7 +56,7 @@ func Zip(archive io.ReaderAt, size int64, language string) (items []Item, err er
 	if err != nil && !errors.Is(err, zip.ErrInsecurePath) {
 		return nil, sdk.Invalidf("The file is not a zip, or is cut short.")
 	}
-	if unpackedSize(reader) > freeBytes+maxRatio*uint64(size) { //nolint:gosec // a size is not negative
+	if unpackedSize(reader) > freeBytes+maxRatio*uint64(size) {
 		return nil, sdk.Errorf(sdk.TooLarge, "The zip unpacks to over %d times its size, which notes do not. "+
 			"If you trust it, unpack it and import the folder.", maxRatio)
 	}
