@@ -168,6 +168,17 @@ func (o pageOwner) lendsAKey(d *testbed.Daemon, made testbed.AgentInvitation, ad
 	o.AwaitValue(`document.querySelector(".message form").ariaBusy ?? document.querySelector(".secret").value`, "")
 	o.Fill(".secret", secret)
 	o.Shows("ada needs the key")
+	o.run(`{
+		const send = fetch;
+		window.fetch = (url, request) => {
+			if (request.method !== "POST") return send(url, request);
+			window.fetch = send;
+			return Promise.reject(new TypeError("cut"));
+		};
+	}`)
+	o.Click("Add it, and say so")
+	o.Await("may not have arrived")
+	o.AwaitValue(`document.querySelector(".message form").ariaBusy ?? document.querySelector(".secret").value`, secret)
 	o.Click("Add it, and say so")
 	o.Await("and may use it", "you may now use the vault key STRIPE_KEY")
 	check.Contains(o.T, d.WithToken(made.Key).Get("/api/agents/vault/pull/STRIPE_KEY").Body, secret)

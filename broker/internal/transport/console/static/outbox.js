@@ -33,8 +33,10 @@ const make = (tag, properties) => Object.assign(document.createElement(tag), pro
  */
 function list(form, { row, texts }, state, buttons = {}) {
   const about = make("div", {});
-  about.append(make("span", { textContent: texts.map(({ text }) => text).join(" ") }), make("small", { role: "status", textContent: state }));
-  row.replaceChildren(about);
+  const shown = texts.map(({ field, text }) => (field.matches(".secret") ? "••••••" : text));
+  about.append(make("span", { textContent: shown.join(" ") }), make("small", { role: "status", textContent: state }));
+  const actions = make("p", { className: "actions" });
+  row.replaceChildren(about, actions);
   for (const [label, act] of Object.entries(buttons)) {
     const button = make("button", { type: "button", className: "quiet small", textContent: label });
     button.addEventListener("click", () => {
@@ -42,7 +44,7 @@ function list(form, { row, texts }, state, buttons = {}) {
       act();
       guardInPlace(form);
     });
-    row.append(button);
+    actions.append(button);
   }
   const outbox = form.querySelector(".outbox") ?? make("ul", { className: "outbox" });
   outbox.setAttribute("data-stays", "");
@@ -75,7 +77,7 @@ async function post(form, body, signal = null) {
 function giveBack(form, submission, problem, mayHaveArrived) {
   const { row, texts } = submission;
   const restore = () => {
-    for (const { field, text } of texts) field.value = field.value ? `${text}\n\n${field.value}` : text;
+    for (const { field, text } of texts) field.value = field.value && !field.matches(".secret") ? `${text}\n\n${field.value}` : text;
   };
   if (texts.some(({ field }) => field.value) || (queues.get(form)?.length ?? 0) > 1) {
     row.className = "bad";
@@ -120,7 +122,7 @@ export async function submitInPlace(form, button) {
   if (form.ariaBusy && keys.length === 0) return;
   const fields = new URLSearchParams([...new FormData(form, button)].map(([name, value]) => [name, String(value)]));
   for (const { name } of keys) fields.set(name, crypto.getRandomValues(new Uint32Array(4)).join("-"));
-  const texts = [...form.querySelectorAll("textarea")].filter((field) => !field.matches(".secret")).map((field) => ({ field, text: field.value }));
+  const texts = [...form.querySelectorAll("textarea")].filter((field) => field.value.trim()).map((field) => ({ field, text: field.value }));
   const submission = { fields, texts, row: make("li", {}) };
   form.querySelector(":scope > [data-complaint]")?.remove();
   form.reset();
