@@ -76,6 +76,26 @@ func newDaemonOnSmallDisk(t *testing.T) *testbed.Daemon {
 	return d
 }
 
+func TestAnInstalledFolderStartsAgainOnANearlyFullDisk(t *testing.T) {
+	t.Parallel()
+	d := newDaemonOnSmallDisk(t)
+	d.Sh("mkdir alpha && head -c 2000000 /dev/zero > alpha/library")
+	d.WriteFile("alpha/run", testbed.FixtureScript(testbed.Alpha, ""))
+	d.Sh("chmod +x alpha/run && nexusd plugin install alpha")
+	for _, free := range []func(badger.Space) int64{
+		nearlyFull, func(space badger.Space) int64 { return space.Least + 12<<20 },
+	} {
+		leaveFree(d.Machine, free)
+		d.CrashAndRestart()
+		check.Equal(t, "its answer", d.Call("alpha_do", `{"do":"version"}`).Text(t), "1")
+	}
+
+	// A new folder gets none of the reserve, even if its archive fits.
+	leaveFree(d.Machine, func(space badger.Space) int64 { return space.Threshold + 12<<20 })
+	d.Sh("head -c 8000000 /dev/zero > alpha/library")
+	check.Contains(t, d.ShFails("nexusd plugin install alpha"), "did not start", "nearly full")
+}
+
 func TestANearlyFullDiskRefusesNewDataWhileCallsGoOn(t *testing.T) {
 	t.Parallel()
 	d := newDaemonOnSmallDisk(t)

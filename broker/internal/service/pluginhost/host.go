@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"maps"
 	"net/http"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -80,6 +79,7 @@ type Host struct {
 	socketsMu       sync.Mutex
 	fallbackSockets string // see socketDir
 	unpackedMu      sync.Mutex
+	wasUnpacked     []string // see removeUnpacked; not changed after Open
 
 	plugins  atomic.Pointer[map[string]*plugin] // by name; replaced, never changed
 	byPrefix atomic.Pointer[map[string]*plugin] // by route prefix; likewise
@@ -110,7 +110,7 @@ func Open(opts Options) (*Host, error) {
 	}
 	h := &Host{opts: opts, managing: make(chan struct{}, 1), deploying: map[string]*version{}}
 	h.removeSockets()
-	if err := os.RemoveAll(h.unpackedDir()); err != nil {
+	if err := h.removeUnpacked(); err != nil {
 		return nil, err
 	}
 	h.ctx, h.stop = context.WithCancel(context.Background())

@@ -4,7 +4,9 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost/folder"
 )
@@ -12,6 +14,16 @@ import (
 // unpackedDir has the folders that plugins run from, each under its archive's SHA-256. Every start of the broker
 // empties it, so nothing in it needs to be flushed, repaired or backed up.
 func (h *Host) unpackedDir() string { return filepath.Join(h.opts.DataDir, "run", "folders") }
+
+// removeUnpacked empties unpackedDir. The folders that were there may take their space back even from the disk's
+// reserve, or a restart on a nearly full disk would leave their plugins down.
+func (h *Host) removeUnpacked() error {
+	entries, _ := os.ReadDir(h.unpackedDir()) // there may be none
+	for _, entry := range entries {
+		h.wasUnpacked = append(h.wasUnpacked, entry.Name())
+	}
+	return os.RemoveAll(h.unpackedDir())
+}
 
 // launcherOf unpacks an archive, unless an earlier process has needed it, and returns the path of its launcher.
 func (h *Host) launcherOf(sha256 string, archive io.Reader) (string, error) {
@@ -28,7 +40,11 @@ func (h *Host) launcherOf(sha256 string, archive io.Reader) (string, error) {
 		return "", err
 	}
 	defer os.RemoveAll(staging)
-	limit := func(file io.Writer) io.Writer { return badger.LimitToFreeSpace(file, h.opts.DataDir) }
+	priority := store.Ordinary
+	if slices.Contains(h.wasUnpacked, sha256) {
+		priority = store.Vital
+	}
+	limit := func(file io.Writer) io.Writer { return badger.LimitToPriority(file, h.opts.DataDir, priority) }
 	if err := folder.Unpack(staging, archive, limit); err != nil {
 		return "", err
 	}

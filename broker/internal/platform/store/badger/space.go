@@ -97,15 +97,23 @@ func checkSpace(dataDir string, size int64, priority store.Priority) error {
 }
 
 // LimitToFreeSpace wraps a file on dataDir's disk, so that a write fails instead of passing the Threshold.
-func LimitToFreeSpace(file io.Writer, dataDir string) io.Writer { return limitedWriter{file, dataDir} }
+func LimitToFreeSpace(file io.Writer, dataDir string) io.Writer {
+	return LimitToPriority(file, dataDir, store.Ordinary)
+}
+
+// LimitToPriority is LimitToFreeSpace for a file that may use the part of the reserve which its priority gives it.
+func LimitToPriority(file io.Writer, dataDir string, priority store.Priority) io.Writer {
+	return limitedWriter{file, dataDir, priority}
+}
 
 type limitedWriter struct {
-	file    io.Writer
-	dataDir string
+	file     io.Writer
+	dataDir  string
+	priority store.Priority
 }
 
 func (w limitedWriter) Write(data []byte) (int, error) {
-	if err := checkSpace(w.dataDir, int64(len(data)), store.Ordinary); err != nil {
+	if err := checkSpace(w.dataDir, int64(len(data)), w.priority); err != nil {
 		return 0, err
 	}
 	return w.file.Write(data)
