@@ -12,6 +12,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 )
@@ -63,13 +64,20 @@ func (c *contents) admit(entry *tar.Header) error {
 	return nil
 }
 
-// Pack writes a folder as a tar. It leaves out the hidden names at the top, such as .git, .venv and .env. Further
-// down they stay, since libraries have such names.
+// leftOut is true of every hidden name at the top. Further down libraries have such names, so there it is true only of
+// those that are known to hold secrets or the author's tools.
+func leftOut(name string) bool {
+	base := path.Base(name)
+	return strings.HasPrefix(name, ".") || strings.HasPrefix(base, ".env.") ||
+		slices.Contains([]string{".env", ".envrc", ".git", ".venv"}, base)
+}
+
+// Pack writes a folder as a tar.
 func Pack(w io.Writer, folder fs.FS) error {
 	archive := tar.NewWriter(w)
 	var packed contents
 	err := fs.WalkDir(folder, ".", func(name string, entry fs.DirEntry, err error) error {
-		switch hidden := strings.HasPrefix(name, "."); {
+		switch hidden := leftOut(name); {
 		case name == ".":
 			return err
 		case hidden && entry.IsDir():
@@ -140,10 +148,11 @@ func Unpack(dir string, packed io.Reader, limit func(io.Writer) io.Writer) error
 	}
 	defer root.Close()
 	var unpacked contents
+	var links []string
 	for archive := tar.NewReader(packed); ; {
 		entry, err := archive.Next()
 		if errors.Is(err, io.EOF) {
-			return CheckLauncher(root.FS())
+			return cmp.Or(checkLinks(root, links), CheckLauncher(root.FS()))
 		}
 		if err != nil {
 			return fmt.Errorf("its archive is damaged: %w", err)
@@ -154,7 +163,20 @@ func Unpack(dir string, packed io.Reader, limit func(io.Writer) io.Writer) error
 		if err := create(root, entry, archive, limit); err != nil {
 			return err
 		}
+		if entry.Typeflag == tar.TypeSymlink {
+			links = append(links, path.Clean(entry.Name))
+		}
 	}
+}
+
+// checkLinks finds a link that leaves the folder by way of another, which its own text does not show.
+func checkLinks(root *os.Root, links []string) error {
+	for _, name := range links {
+		if _, err := root.Stat(name); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return fmt.Errorf("the link %.200q must stay inside the folder: %w", name, errors.Unwrap(err))
+		}
+	}
+	return nil
 }
 
 func create(root *os.Root, entry *tar.Header, content io.Reader, limit func(io.Writer) io.Writer) error {

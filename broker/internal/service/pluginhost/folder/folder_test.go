@@ -27,6 +27,7 @@ func TestAFolderArrivesWithoutItsHiddenNames(t *testing.T) {
 		"run": link("bin/start"), "bin/start": {Mode: 0o777 | fs.ModeSetuid, Data: []byte("#!/bin/sh")},
 		"lib/a.py": {Mode: 0o644, ModTime: time.Unix(1000, 9e8)}, "lib/.libs/z.so": {}, "lib/up": link("../bin"),
 		"empty": {Mode: fs.ModeDir}, ".env": {}, ".venv/pyvenv.cfg": {}, ".venv/bin/python": link("/usr/bin/python3"),
+		"bin/.env": {}, "bin/.env.local": {}, "lib/.git/config": {}, "lib/.venv/pyvenv.cfg": {},
 	}
 	var packed, again bytes.Buffer
 	must.Do(Pack(&packed, source))
@@ -70,6 +71,10 @@ func TestUnpackRefusesABadArchive(t *testing.T) {
 			{Name: "a", Typeflag: tar.TypeSymlink, Linkname: "."},
 			{Name: "b", Typeflag: tar.TypeSymlink, Linkname: "a/.."},
 			{Name: "b/run"},
+		},
+		`"b" must stay inside`: {
+			{Name: "b", Typeflag: tar.TypeSymlink, Linkname: "a/../sealing.key"},
+			{Name: "a", Typeflag: tar.TypeSymlink, Linkname: "."},
 		},
 		"file exists":     {{Name: "run"}, {Name: "./run"}},
 		"may hold 1 GiB":  {{Name: "run", Size: maxBytes + 1}},
