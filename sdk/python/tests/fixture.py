@@ -79,6 +79,11 @@ def repeat(json: Annotated[str, Field(description="the text")], copy: int = 1) -
     return json * copy
 
 
+@plugin.tool(read_only=True)
+def halve(number: float) -> float:
+    return number / 2
+
+
 @plugin.tool(read_only=True, permission="secrets")
 async def show_settings() -> str:
     current = settings.get()

@@ -1,6 +1,8 @@
 """What type hints and decorators become."""
 
+import asyncio
 import json
+import math
 import os
 import subprocess
 import sys
@@ -12,9 +14,10 @@ from typing import Any
 
 import pytest
 from fixture import repeat
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, SecretStr, computed_field
 
-from nexusd import Plugin, PluginError, Result
+from nexusd import Context, Plugin, PluginError, Result
+from nexusd._threads import Threads
 from nexusd.testing import Host
 
 
@@ -22,9 +25,21 @@ class Tree(BaseModel):
     branches: list["Tree"] = []
 
 
-@dataclass
+@dataclass(frozen=True)
 class Day:
     when: date
+
+
+class Reading(BaseModel, extra="forbid"):
+    value: float = 0
+    key: SecretStr | None = None
+
+    @computed_field
+    def double(self) -> float:
+        return 2 * self.value
+
+
+NOT_FINITE = [math.nan, {"a": [math.inf]}, Reading(value=math.nan), [Reading(value=-math.inf)]]
 
 
 def declare(function: Callable[..., object]) -> tuple[Plugin, dict[str, Any]]:
@@ -85,8 +100,8 @@ def test_only_an_object_is_structured() -> None:
     def tree() -> Tree:
         return Tree()
 
-    def days() -> list[Day]:
-        return [Day(date(2000, 1, 2))]
+    def days() -> set[Day]:
+        return {Day(date(2000, 1, 2))}
 
     def either() -> Tree | Result:
         return Result.from_text("no \udcff", is_error=True)
@@ -95,7 +110,54 @@ def test_only_an_object_is_structured() -> None:
     assert call(tree).structured == {"branches": []}
     assert "outputSchema" not in declare(days)[1] | declare(either)[1]
     assert call(days) == Result.from_text('[{"when":"2000-01-02"}]')
-    assert call(either) == Result.from_text("no ?", is_error=True)
+    assert call(either) == Result.from_text("no \ufffd", is_error=True)
+
+
+def test_numbers_and_text_come_back_as_they_were() -> None:
+    def echo(value: Any) -> dict[str, Any]:
+        return {"value": value}
+
+    def names() -> list[str]:
+        return [os.fsdecode(b"a\xff")]
+
+    value = [2**80 + 1, -(2**63) - 1, 0.1, 1e308, "\x00\u2028\U0001f600", None]
+    result = call(echo, value=value)
+    assert result.structured == json.loads(result.text) == {"value": value}
+    assert call(names).text == '["a\ufffd"]'
+
+
+@pytest.mark.parametrize("value", NOT_FINITE)
+def test_a_result_never_has_null_for_a_number(value: object) -> None:
+    def measure() -> Any:
+        return value
+
+    with pytest.raises(PluginError, match=r"INVALID_RESULT.*NaN"):
+        call(measure)
+
+
+@pytest.mark.parametrize("value", [*NOT_FINITE, SecretStr("a"), {"a": [Reading(key=SecretStr("a"))]}])
+def test_what_json_would_lose_is_not_stored(value: object) -> None:
+    async def store(ctx: Context, update: bool) -> None:
+        await (ctx.storage.update("a", object, lambda _: value) if update else ctx.storage.put_json("a", value))
+
+    for update in (False, True):
+        with pytest.raises(PluginError, match=r"INVALID_ARGUMENT.*stored"):
+            call(store, update=update)
+
+
+def test_a_stored_model_reads_back() -> None:
+    async def store(ctx: Context) -> bool:
+        await ctx.storage.put_json("a", Reading(value=1.5))
+        return await ctx.storage.get_json("a", Reading) == Reading(value=1.5)
+
+    assert call(store).text == "true"
+
+
+def test_a_plain_function_that_raises_stop_iteration_ends() -> None:
+    threads = Threads()
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        asyncio.run(asyncio.wait_for(threads.run("ada", iter([0][:0]).__next__), 60))
+    threads.close()
 
 
 def test_mistakes_are_found_where_they_are_declared() -> None:

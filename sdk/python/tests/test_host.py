@@ -33,6 +33,7 @@ def test_a_caller_gets_only_what_it_may_use(host: Host) -> None:
 def test_settings_change_or_are_refused_whole(host: Host) -> None:
     host.configure({"keep": 2, "key": "hunter2"})
     refused: list[dict[str, object]] = [{"keep": 0, "key": "other"}, {"key": ["hunter3"]}, {"unknown": 1}]
+    refused.append({"keep": "2"})
     for changes in refused:
         with pytest.raises(PluginError, match="INVALID_ARGUMENT") as failure:
             host.configure(changes)

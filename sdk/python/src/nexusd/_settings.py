@@ -26,8 +26,11 @@ class Settings(Generic[S]):
         return schema_of(TypeAdapter(self._model))
 
     def _configure(self, values: bytes) -> None:
+        self._current = self._parse(values)
+
+    def _parse(self, values: bytes, *, strict: bool | None = None) -> S:
         try:
             # A setting that only an earlier version had must not keep this one from starting.
-            self._current = self._model.model_validate_json(values, extra="ignore")
+            return self._model.model_validate_json(values, extra="ignore", strict=strict)
         except ValidationError as error:
             raise invalid("The settings do not fit this plugin", error) from None

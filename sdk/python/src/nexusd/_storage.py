@@ -4,9 +4,8 @@ from functools import lru_cache
 from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter
-from pydantic_core import to_json
 
-from ._contract import Broker
+from ._contract import Broker, all_finite, leaves
 from ._errors import PluginError
 from ._pb import plugin_pb2 as pb
 
@@ -66,6 +65,19 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
+def _encode(value: object) -> bytes:
+    """Refuses what pydantic would silently store as something else."""
+    encoded = _adapter(Any).dump_json(value, by_alias=True, round_trip=True)
+    if not all_finite(value):
+        raise PluginError("INVALID_ARGUMENT", "A value with NaN or infinity cannot be stored as JSON.")
+    # A model may have a serializer that reveals its secret.
+    if b'"**********"' in encoded and any(hasattr(leaf, "get_secret_value") for leaf in leaves(value)):
+        raise PluginError(
+            "INVALID_ARGUMENT", "A secret would be stored as asterisks. Store its value with Put(..., sealed=True)."
+        )
+    return encoded
+
+
 def _decode(entry: Entry | None, kind: type[T]) -> T | None:
     return None if entry is None else cast(T, _adapter(cast(Any, kind)).validate_json(entry.value))
 
@@ -111,7 +123,7 @@ class Storage:
         return _decode(await self.get(key), kind)
 
     async def put_json(self, key: str, value: object) -> None:
-        await self.apply(Put(key, to_json(value)))
+        await self.apply(Put(key, _encode(value)))
 
     async def update(self, key: str, kind: type[T], change: Callable[[T | None], T]) -> T:
         """Stores and returns what `change` makes of a JSON value. It runs again whenever another write came first."""
@@ -119,7 +131,7 @@ class Storage:
             entry = await self.get(key)
             value = change(_decode(entry, kind))
             try:
-                await self.apply(Put(key, to_json(value), if_version=entry.version if entry else 0))
+                await self.apply(Put(key, _encode(value), if_version=entry.version if entry else 0))
             except PluginError as error:
                 if error.code != "CONFLICT":
                     raise

@@ -1,13 +1,14 @@
 import inspect
-import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any, get_args, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, create_model
+from pydantic_core import from_json
 
 from ._context import Context
-from ._errors import invalid
+from ._contract import all_finite, encode
+from ._errors import PluginError, invalid
 from ._result import Result
 from ._schema import schema_of
 from ._threads import Threads
@@ -48,6 +49,8 @@ class Tool:
             parsed = self._input.validate_json(arguments or b"{}", strict=True)
         except ValidationError as error:
             raise invalid("The arguments do not fit the tool", error) from None
+        if not all_finite(from_json(arguments or b"{}")):
+            raise PluginError("INVALID_ARGUMENT", "The arguments do not fit the tool: a number is too large.")
         values = {name.removeprefix(_FIELD_PREFIX): value for name, value in parsed}
         call = partial(self._function, **values, **dict.fromkeys(self._context_names, ctx))
         returned = call() if inspect.iscoroutinefunction(self._function) else await threads.run(ctx.caller.id, call)
@@ -58,7 +61,9 @@ class Tool:
             return value
         if isinstance(value, str):
             return Result.from_text(value)
-        encoded = self._output.dump_json(value, by_alias=True, warnings="error")
-        if encoded == b"null":
+        plain = self._output.dump_python(value, mode="json", by_alias=True, warnings="error")
+        if not all_finite(value):
+            raise PluginError("INVALID_RESULT", "The tool's result has NaN or infinity, which JSON cannot carry.")
+        if plain is None:
             return Result()
-        return Result.from_text(encoded.decode(), structured=json.loads(encoded) if encoded[:1] == b"{" else None)
+        return Result.from_text(encode(plain).decode(), structured=plain if isinstance(plain, dict) else None)

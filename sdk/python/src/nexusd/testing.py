@@ -43,6 +43,7 @@ class Host:
         nodes: Iterable[Node] = (),
     ) -> None:
         self._manifest = plugin._manifest
+        self._declared_settings = plugin._settings
         self._self = Caller("plugin", "plugin_" + self._manifest.name, self._manifest.name)
         self._broker = MemoryBroker(self._manifest)
         self._broker.tools, self._broker.nodes = dict(tools or {}), list(nodes)
@@ -168,7 +169,10 @@ class Host:
         known = json.loads(self._manifest.settings_schema_json or b"{}").get("properties", {})
         for name in changes:
             require(name in known, "INVALID_ARGUMENT", f'The plugin has no setting "{name}".')
-        return {name: value for name, value in {**self._settings, **changes}.items() if value is not None}
+        settings = {name: value for name, value in {**self._settings, **changes}.items() if value is not None}
+        if self._declared_settings is not None:  # the broker checks them against the schema, so "2" is no int
+            self._declared_settings._parse(encode(settings), strict=True)
+        return settings
 
 
 def _check(manifest: pb.Manifest) -> None:
