@@ -31,7 +31,8 @@ func serveGuards([]string) error {
 // InstallGuards installs this program as a plugin with two guards, neither of which watches Target's calls.
 func (b *Broker) InstallGuards(ctx context.Context) error {
 	launcher := b.Env.Path(guardRole)
-	if err := os.WriteFile(launcher, fmt.Appendf(nil, "#!/bin/sh\nexec '%s' %s\n", os.Args[0], guardRole), 0o600); err != nil {
+	script := fmt.Appendf(nil, "#!/bin/sh\nexec '%s' %s\n", os.Args[0], guardRole)
+	if err := os.WriteFile(launcher, script, 0o600); err != nil {
 		return err
 	}
 	return b.Manage(ctx, nil, "plugin", "install", launcher)

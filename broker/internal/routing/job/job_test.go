@@ -418,7 +418,8 @@ func TestARowThatAReportShowsAsRunningOutlivesAStop(t *testing.T) {
 		call := Call{Tool: "t", Input: Input{Arguments: mcp.Raw("{}")}}
 		must.Do(j.FanOut(t.Context(), call, []*Row{NewRow(Target{}, nil)}, wait))
 		check.Equal(t, "stored before its rows begin", s.keys() > 0, wait == 0)
-		shown := must.Get(j.Report(context.Background(), false, func(int64) error { // the stop comes while the report waits for memory
+		// The stop comes while the report waits for memory.
+		shown := must.Get(j.Report(context.Background(), false, func(int64) error {
 			s.Drain()
 			close(stop)
 			j.Wait(t.Context(), nil)
