@@ -54,7 +54,7 @@ var routeRules = map[string][]string{
 	"": {"PUT /v1/owner", "POST /v1/plugins", "POST /v1/plugins/inspect"}, // only the local socket
 	"cookie": append([]string{
 		"GET /console/", "GET /console/enter", "GET /console/activity/waiting", "GET /console/tools",
-		"GET /console/nodes", "GET /console/pair/arrivals", "GET /console/plugins", "POST /console/sign-out",
+		"GET /console/nodes", "GET /console/pair/arrivals", "POST /console/sign-out",
 		"GET /console/tasks", "GET /console/skills", "GET /console/skills/skill", "GET /console/mcp",
 		"GET /console/nodes/{node}/glance", "GET /console/tasks/choose", "GET /console/skills/choose",
 		"GET /console/mcp/choose", "GET /console/files/choose", "GET /console/tool-preview",
@@ -64,7 +64,7 @@ var routeRules = map[string][]string{
 		"/oauth/authorize", "/console", "/console/activity", "/console/tools/{tool}", "/console/account",
 		"/console/account/second-factor",
 		"/console/access", "/console/access/token", "/console/access/edit/{id}", "/console/nodes/{node}",
-		"/console/pair", "/console/plugins/{plugin}",
+		"/console/pair", "/console/plugins", "/console/plugins/{plugin}",
 	)...),
 	"device":        {"GET /v1/nodes/link"},
 	"dock":          {"GET /v1/nodes/connect"},
