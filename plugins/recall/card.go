@@ -158,7 +158,7 @@ func (r *recall) planCard(ctx context.Context, c card, out result) error {
 	if err != nil {
 		return err
 	}
-	similar, err := describeHits(ctx, currentFirst(fuse(found, nil)), found.Matcher, query)
+	similar, err := describeHits(ctx, currentFirst(fuse(found, nil, false)), found.Matcher, query)
 	similar = slices.DeleteFunc(similar, func(h hit) bool {
 		return similarityDivisor*len(h.MatchedTerms) < catalog.CountWords(query)
 	})

@@ -46,31 +46,47 @@ func (r *recall) nearest(hits []vectors.Hit, within scope) (nearest []*ranked) {
 
 // fuse adds up the scores of both rankings, and returns the best first. Unlike ranks, scores show how sure each side
 // is: a document that is far ahead by its words stays ahead, whatever the model makes of it.
-func fuse(byWords catalog.Found, nearest []*ranked) (all []*ranked) {
+//
+// While vectors are being built, a document may be missing from nearest only because it has none yet. It then keeps its
+// rank by words, or all that were embedded before it would overtake it.
+func fuse(byWords catalog.Found, nearest []*ranked, building bool) (all []*ranked) {
 	weight := min(meaningWeight, meaningWords*byWords.RareWord)
 	byPath := map[string]*ranked{}
 	// A document that is not among the nearest is taken to be as close as the last of them. In a large library that is
-	// well above zero, and one that has just been written has no vector yet.
+	// well above zero.
 	unlisted := 0.0
 	for _, item := range nearest {
 		item.MeaningScore = weight * item.near.Closeness * statusFactor(item.Entry)
 		byPath[item.Path], unlisted = item, item.near.Closeness
 	}
+	var unrated []*ranked
 	for i, hit := range byWords.Hits {
-		item := byPath[hit.Value.Path]
-		if item == nil {
+		item, listed := byPath[hit.Value.Path]
+		if !listed {
 			item = &ranked{Entry: hit.Value, MeaningScore: weight * unlisted * statusFactor(hit.Value)}
 		}
 		item.WordRank, item.WordScore = i+1, hit.Score
-		all = append(all, item)
+		if building && !listed {
+			unrated = append(unrated, item)
+		} else {
+			all = append(all, item)
+		}
 	}
-	for _, item := range nearest[:min(len(nearest), maxVectorOnly)] {
-		// Something is always nearest, so a document that shares no word must be at least half as close as that.
-		if item.WordRank == 0 && item.near.Closeness >= nearest[0].near.Closeness/2 {
+	for i, item := range nearest[:min(len(nearest), maxVectorOnly)] {
+		// Something is always nearest, so any other document that shares no word must be more than half as close.
+		if item.WordRank == 0 && (i == 0 || item.near.Closeness > nearest[0].near.Closeness/2) {
 			all = append(all, item)
 		}
 	}
 	sortByScore(all)
+	for _, item := range unrated {
+		at := item.WordRank - 1
+		item.MeaningScore = 0
+		if at < len(all) { // it draws level with the one that it displaces, so that reranking starts from this order
+			item.MeaningScore = max(0, all[at].Score()-item.WordScore)
+		}
+		all = slices.Insert(all, at, item)
+	}
 	return all
 }
 

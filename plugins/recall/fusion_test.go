@@ -73,6 +73,26 @@ func TestSearchAddsMeaningToWords(t *testing.T) {
 	equal(t, "a retired one", m.found("vehicle"), "c old")
 }
 
+func TestADocumentWithNoVectorYetKeepsItsRankByWords(t *testing.T) {
+	vector := newStandIn()
+	m := newMemory(t, vector.Plugin)
+	m.put("recall/a.md", "car car", "recall/b.md", "a red car", "recall/c.md", "a car, among other things",
+		"recall/d.md", "a car, among a great many other things", "recall/e.md", "cabbage")
+	hits := []vectors.Hit{near("d", 0.9), near("b", 0.5), near("e", 0)}
+	vector.answer.Store(&vectors.Answer{Status: vectors.Status{State: vectors.Building}, Hits: hits})
+	equal(t, "while a and c may have no vectors", m.found("car"), "a d c b")
+	vector.finds(hits...)
+	equal(t, "once they are known to be far off", m.found("car"), "d b a c")
+}
+
+func TestAModelThatTellsNothingApartAddsOnlyOneResult(t *testing.T) {
+	vector := newStandIn()
+	m := newMemory(t, vector.Plugin)
+	m.put("recall/a.md", "apple", "recall/b.md", "bread", "recall/c.md", "car", "recall/d.md", "dog")
+	vector.finds(near("a", 0), near("b", 0), near("c", 0), near("d", 0))
+	equal(t, "results", m.found("car"), "c a")
+}
+
 func TestAModeChoosesOneRankingAndANoteExplainsAFallback(t *testing.T) {
 	vector := newStandIn()
 	m := newMemory(t, vector.Plugin)
@@ -98,7 +118,8 @@ func TestAModeChoosesOneRankingAndANoteExplainsAFallback(t *testing.T) {
 
 func TestFusionKeepsEveryWordMatchAndEveryClearLead(t *testing.T) {
 	random := rand.New(rand.NewPCG(2, 1))
-	for range 500 {
+	for round := range 1000 {
+		building := round%2 == 1
 		entries := make([]*catalog.Entry, 30)
 		for i := range entries {
 			entries[i] = &catalog.Entry{}
@@ -116,14 +137,18 @@ func TestFusionKeepsEveryWordMatchAndEveryClearLead(t *testing.T) {
 			nearest = append(nearest, &ranked{Entry: entries[i], near: vectors.Hit{Closeness: closeness}})
 			closeness *= random.Float64()
 		}
-		all := fuse(catalog.Found{Hits: byWords, RareWord: rareWord}, nearest)
+		all := fuse(catalog.Found{Hits: byWords, RareWord: rareWord}, nearest, building)
 		matches := slices.DeleteFunc(slices.Clone(all), func(r *ranked) bool { return r.WordRank == 0 })
 		if len(matches) != len(byWords) || len(all)-len(matches) > maxVectorOnly {
 			t.Fatalf("%d word matches became %d of %d results", len(byWords), len(matches), len(all))
 		}
 		for i, ahead := range all {
+			if building && !slices.Contains(nearest, ahead) && ahead.WordRank != i+1 {
+				t.Fatalf("%+v has no vector, and has moved to %d", ahead, i+1)
+			}
 			for _, behind := range all[i+1:] {
-				if behind.Entry == ahead.Entry || behind.WordScore > ahead.WordScore+min(20, 4*rareWord)*top+1e-9 {
+				if behind.Entry == ahead.Entry || behind.Score() > ahead.Score()+1e-9 ||
+					behind.WordScore > ahead.WordScore+min(20, 4*rareWord)*top+1e-9 {
 					t.Fatalf("%+v is ahead of %+v", ahead, behind)
 				}
 			}

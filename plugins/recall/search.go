@@ -129,7 +129,7 @@ func (r *recall) searchWithin(ctx context.Context, in searchInput, within scope)
 	out.Mode, out.Note = modeFor(in.Mode, near)
 	ranking := r.nearest(near.Hits, within)
 	if out.Mode != byVector {
-		ranking = fuse(found, ranking)
+		ranking = fuse(found, ranking, near.State == vectors.Building)
 	}
 	if out.Mode == hybrid && near.Reranks {
 		if out.Note, err = r.rerank(ctx, ranking, found.Matcher, in.Query); err != nil {
