@@ -274,11 +274,15 @@ type Endpoint struct{ URL, Key string }
 func (e Endpoint) KeyWarning(next Endpoint) string {
 	from := originOf(e.URL)
 	to := originOf(next.URL)
-	if e.Key == "" || e.Key != next.Key || from == "" || to == "" || from == to {
+	if e.Key == "" || e.Key != next.Key || to == "" || from == to {
 		return ""
 	}
-	return fmt.Sprintf("The stored API key, which was set for %s, would be sent to %s. "+
-		"To avoid that, replace or remove the key in the same change.", from, to)
+	whose := "was set for " + from
+	if from == "" { // a key outlasts the removal of its endpoint
+		whose = "may be another server's"
+	}
+	return fmt.Sprintf("The stored API key, which %s, would be sent to %s. "+
+		"To avoid that, replace or remove the key in the same change.", whose, to)
 }
 
 func originOf(address string) string {

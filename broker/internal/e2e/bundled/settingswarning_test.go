@@ -61,6 +61,8 @@ func TestAStoredAPIKeyGoesToNoOtherServerUnasked(t *testing.T) {
 		check.Contains(t, d.ShFails(config+" endpoint=http://127.0.0.1:2"), "set for http://127.0.0.1:1",
 			"sent to http://127.0.0.1:2")
 		check.Contains(t, d.ShFails("true | "+config+" api_key=-"), "no value")
+		d.Sh(config + " --unset endpoint")
+		check.Contains(t, d.ShFails(config+" endpoint=http://127.0.0.1:2"), "sent to http://127.0.0.1:2")
 		d.Sh(config + " endpoint=http://127.0.0.1:2 api_key=second && " + config +
 			" endpoint=http://127.0.0.1:3 --unset api_key")
 	}
