@@ -22,6 +22,8 @@ type Reranker struct {
 
 	// lastSize is the bytes of text in the last search's call.
 	lastSize atomic.Int64
+	// wanted is set if there has been a search since the last probe of Watch.
+	wanted atomic.Bool
 }
 
 // NewReranker makes no call. The prefixes of config are not used.
@@ -36,6 +38,7 @@ func ResolveReranker(address string) (string, error) {
 
 // Scores rates each passage as an answer to the query, in log-odds. During an outage it fails without a call.
 func (r *Reranker) Scores(ctx context.Context, query string, passages []string) (scores []float64, err error) {
+	r.wanted.Store(true)
 	err = r.forSearch(func(limit deadline) (err error) {
 		size := 0
 		for _, passage := range passages {
@@ -60,9 +63,16 @@ func (r *Reranker) Probe(ctx context.Context) error {
 	})
 }
 
-// Watch probes during each outage, until ctx ends.
+// Watch probes during each outage, until ctx ends. A model that is too slow gets at most one probe for each search,
+// since probes alone would keep it busy for good.
 func (r *Reranker) Watch(ctx context.Context) {
-	r.watch(ctx, func() { _ = r.Probe(ctx) }) // Outage has the result
+	r.watch(ctx, func() { r.probeIfDue(ctx) })
+}
+
+func (r *Reranker) probeIfDue(ctx context.Context) {
+	if r.wanted.Swap(false) || !Is(r.Outage(), Timeout) {
+		_ = r.Probe(ctx) // Outage has the result
+	}
 }
 
 func (r *Reranker) rerank(ctx context.Context, query string, passages []string, limit deadline) ([]float64, error) {

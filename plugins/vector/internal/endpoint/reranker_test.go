@@ -2,8 +2,13 @@ package endpoint
 
 import (
 	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
 	"strings"
+	"sync/atomic"
 	"testing"
+	"time"
 )
 
 func TestRepliesOfRerankers(t *testing.T) {
@@ -31,6 +36,33 @@ func TestRepliesOfRerankers(t *testing.T) {
 			t.Errorf("%s: got %s, want %s", reply, got, want)
 		}
 	}
+}
+
+func TestASlowRerankerIsProbedOnlyAfterASearch(t *testing.T) {
+	var calls atomic.Int32
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		_, _ = io.Copy(io.Discard, r.Body)
+		calls.Add(1)
+		w.WriteHeader(http.StatusServiceUnavailable)
+	}))
+	defer server.Close()
+	r := NewReranker(Config{URL: server.URL, Timeout: time.Minute})
+	probes := func(when string, outage *Failure, want int32) {
+		t.Helper()
+		for range 3 {
+			r.noteOutage(outage)
+			r.probeIfDue(t.Context())
+		}
+		if got := calls.Swap(0); got != want {
+			t.Errorf("%s: %d probes, want %d", when, got, want)
+		}
+	}
+	probes("slow and unused", searchDeadline.late, 0)
+	if _, err := r.Scores(t.Context(), "query", []string{"text"}); !Is(err, Timeout) {
+		t.Errorf("a search during the outage got %v", err)
+	}
+	probes("slow, after a search", searchDeadline.late, 1)
+	probes("down", failure(Down, "Down."), 3)
 }
 
 func TestAddressesOfRerankers(t *testing.T) {
