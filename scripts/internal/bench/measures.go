@@ -113,6 +113,9 @@ func measures() []measure {
 		name: "recall-large", title: "Recall with 100,000 notes of 2 KB", noTransport: true, once: true,
 		run: onNexusd(recallSearch(100_000)),
 	}, {
+		name: "recall-vectors", title: "Recall with 10,000 notes and their vectors", noTransport: true, once: true,
+		run: onNexusd(vectorSearch),
+	}, {
 		name: "restart", title: "A lone node after the broker is killed",
 		run: onNexusd(loneRestart), goals: map[string]goal{loneReturn: atMost(3, 0)},
 	}, {

@@ -141,6 +141,13 @@ func (c *Caller) Search(question string) error {
 		`"matched_terms":[`)
 }
 
+// SearchIn is Search in one mode, and checks that the search did not fall back to another.
+func (c *Caller) SearchIn(mode, question string) error {
+	return c.call("tools/call",
+		fmt.Sprintf(`{"name":"recall_search","arguments":{"query":%q,"mode":%q}}`, question, mode),
+		fmt.Sprintf(`"search_mode":%q`, mode))
+}
+
 // Timings are the durations of calls.
 type Timings []time.Duration
 
