@@ -1,7 +1,10 @@
 package storage
 
 import (
+	"net/http"
+	"regexp"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/nexusd/nexusd/broker/internal/testbed"
@@ -60,4 +63,34 @@ func makeVaults(d *archivedBroker) {
 func useVaults(d *archivedBroker) {
 	d.checkCall("recall_maintain", `{"action":"lint","prefix":"recall/vaults"}`, "The link to Elsewhere is broken")
 	check.Contains(d.T, d.Sh("nexusd recall export vault-out --from vaults/a && cat vault-out/cat.png"), "pixels")
+}
+
+// makeMove leaves Recall stopped in the middle of a move, so it comes after all else that needs Recall. If the move
+// was too quick, the archive lacks its key, and must be written again.
+func makeMove(d *archivedBroker) {
+	d.Sh(`mkdir -p v/a && echo home > v/Home.md && for i in $(seq 200); do echo "[x](../Home.md)" > v/a/$i.md; done`)
+	d.Sh("nexusd recall import v --into v")
+	pid, cookies := d.Plugin("recall").PID, d.secrets["cookies"]
+	account := d.WithToken("").Get("/console/account", "Cookie", cookies).Body
+	form := testbed.Form("folder", "recall/v/b", "name", "c",
+		"csrf_token", regexp.MustCompile(`name="csrf_token" value="(\w+)"`).FindStringSubmatch(account)[1])
+	ended := testbed.Async(func() error {
+		resp, err := d.WithToken("").Open(d.T.Context(), http.MethodPost, "/recall/library/move?path=recall/v/a",
+			form.Encode(), "Cookie", cookies, "Content-Type", "application/x-www-form-urlencoded")
+		if err == nil {
+			err = resp.Body.Close()
+		}
+		return err
+	})
+	d.T.Cleanup(func() { <-ended })
+	for !d.Call("recall_read", `{"path":"recall/v/b/c/1.md"}`).Succeeded() && len(ended) == 0 {
+		continue // any pause would be too long
+	}
+	must.Do(syscall.Kill(pid, syscall.SIGSTOP))
+}
+
+func useMove(d *archivedBroker) {
+	check.Eventually(d.T, "the rest of the move", func() bool {
+		return strings.Contains(d.Call("recall_read", `{"path":"recall/v/b/c/99.md"}`).Body, "../../Home.md")
+	})
 }
