@@ -3,6 +3,7 @@
 package stack
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -31,8 +32,9 @@ func serveGuards([]string) error {
 // InstallGuards installs this program as a plugin with two guards, neither of which watches Target's calls.
 func (b *Broker) InstallGuards(ctx context.Context) error {
 	launcher := b.Env.Path(guardRole)
-	script := fmt.Appendf(nil, "#!/bin/sh\nexec '%s' %s\n", os.Args[0], guardRole)
-	if err := os.WriteFile(launcher, script, 0o600); err != nil {
+	self, err := os.Executable()
+	text := fmt.Appendf(nil, "#!/bin/sh\nexec '%s' %s\n", self, guardRole)
+	if err := cmp.Or(err, os.WriteFile(launcher, text, 0o600)); err != nil {
 		return err
 	}
 	return b.Manage(ctx, nil, "plugin", "install", launcher)
