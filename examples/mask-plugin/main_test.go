@@ -164,6 +164,16 @@ func (r random) matchOf(t *testing.T, pattern string) string {
 	return string(out)
 }
 
+func TestAURLsPasswordMayHaveABackslash(t *testing.T) {
+	host := sdktest.New(t, newPlugin())
+	for _, user := range []string{`CORP\tom:hidden`, `app:hid\nden`} {
+		got := after(t, host, "read", `{"text":`+quote("http://"+user+"@proxy")+`}`)
+		if !strings.Contains(got, ":[nexusd-masked:url-password]@proxy") {
+			t.Errorf("got %s", got)
+		}
+	}
+}
+
 func TestANameMarksItsValueAsACredential(t *testing.T) {
 	secret := random{rand.New(rand.NewPCG(3, 4))}.text(alphanumeric, 32)
 	got := after(t, sdktest.New(t, newPlugin()), "read", `{"api_key":"`+secret+`","id":"`+secret+`"}`)

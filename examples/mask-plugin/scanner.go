@@ -38,8 +38,9 @@ var urlPassword = config.Rule{
 }
 
 type scanner struct {
-	index   index
-	custom  []rule
+	index index
+	// literal are the rules that also see a text before it is unescaped, since a backslash may be part of their secret.
+	literal []rule
 	allowed []*config.Allowlist
 }
 
@@ -54,10 +55,13 @@ func newScanner(patterns, skip []string) (*scanner, error) {
 			return nil, sdk.Invalidf("There is no rule %q.", id)
 		}
 	}
-	var rules, custom []rule
+	var rules, literal []rule
 	for _, r := range known {
 		if r.Regex != nil && !slices.Contains(skip, r.RuleID) { // some only match the names of files
 			rules = append(rules, newRule(r))
+			if r.RuleID == urlPassword.RuleID {
+				literal = append(literal, newRule(r))
+			}
 		}
 	}
 	for _, pattern := range patterns {
@@ -65,9 +69,10 @@ func newScanner(patterns, skip []string) (*scanner, error) {
 		if err != nil {
 			return nil, sdk.Invalidf("The pattern %q is wrong: %v.", pattern, err)
 		}
-		custom = append(custom, rule{Rule: config.Rule{RuleID: "custom", Regex: compiled}})
+		custom := rule{Rule: config.Rule{RuleID: "custom", Regex: compiled}}
+		rules, literal = append(rules, custom), append(literal, custom)
 	}
-	return &scanner{newIndex(slices.Concat(rules, custom)), custom, defaults.Allowlists}, nil
+	return &scanner{newIndex(rules), literal, defaults.Allowlists}, nil
 }
 
 // binary matches the places where MCP has base64, which a mask would corrupt.
@@ -130,9 +135,9 @@ func (s *scanner) findAll(ctx context.Context, text string) (found []finding) {
 			}
 		}
 	}
-	for i := 0; plain.shifts != nil && i < len(s.custom); i++ { // the owner's pattern may mean a backslash
-		for _, secret := range s.find(&s.custom[i], text, span{0, len(text)}) {
-			found = append(found, finding{secret, s.custom[i].RuleID})
+	for i := 0; plain.shifts != nil && i < len(s.literal); i++ {
+		for _, secret := range s.find(&s.literal[i], text, span{0, len(text)}) {
+			found = append(found, finding{secret, s.literal[i].RuleID})
 		}
 	}
 	isGeneric := func(f finding) int { return strings.Count(f.rule, "generic") } // the more telling name wins
