@@ -48,6 +48,18 @@ func (r *recall) move(ctx context.Context, from, to string) (relinked int, err e
 	return relinked, err
 }
 
+// checkNotMoving refuses the purge of a place that a stopped move touches. The move needs the history there to find
+// the links that it has yet to rewrite.
+func checkNotMoving(ctx context.Context, target string) error {
+	m, err := library.BegunMove(ctx)
+	overlaps := func(place string) bool { return library.Within(place, target) || library.Within(target, place) }
+	if err != nil || m.From == "" || !overlaps(m.From) && !overlaps(m.To) {
+		return err
+	}
+	return sdk.Errorf(sdk.Conflict, "The move of %s to %s has not finished, so nothing was purged. "+
+		"If it waits for space, purge another folder or raise --plugin-quota.", m.From, m.To)
+}
+
 // resumeMove finishes a move that a crash, a closed page or full storage has stopped.
 func (r *recall) resumeMove(ctx context.Context) {
 	r.reshaping.Lock()

@@ -46,6 +46,10 @@ func TestAMoveThatStopsAnywhereIsFinishedAfterARestart(t *testing.T) {
 			m := memory{sdktest.New(t, stopping), t}
 			m.command("import", folderOf(t, files), "--into", "v")
 			m.call("begin", args{})
+			for _, place := range []string{"recall", "recall/v/a"} {
+				contains(t, m.Run("recall", "purge", place, "--yes").Stderr, "has not finished")
+			}
+			equal(t, "a purge elsewhere", m.Run("recall", "purge", "recall/v/Home.md", "--yes").Status, 0)
 
 			next := New()
 			sdk.AddTool(next, sdk.Tool{Name: "await"}, func(ctx context.Context, _ struct{}) (args, error) {

@@ -189,6 +189,9 @@ func (r *recall) purge(ctx context.Context, in PurgeRequest) (purged Purged, err
 	if len(entries) == 0 {
 		return purged, errNothingAt(target)
 	}
+	if err := checkNotMoving(ctx, target); err != nil {
+		return purged, err
+	}
 	if err := sdk.Audit(ctx, "purge", target); err != nil {
 		return purged, err
 	}
