@@ -135,6 +135,9 @@ func Open(opts Options) (*Host, error) {
 		return nil, fmt.Errorf("cannot load the installed plugins: %w", err)
 	}
 	h.publish(plugins)
+	h.wasUnpacked = slices.DeleteFunc(h.wasUnpacked, func(sha256 string) bool {
+		return !slices.ContainsFunc(h.versions(), func(v *version) bool { return v.enabled && v.sha256 == sha256 })
+	})
 	h.sweepFiles()
 	return h, nil
 }

@@ -15,8 +15,8 @@ import (
 // empties it, so nothing in it needs to be flushed, repaired or backed up.
 func (h *Host) unpackedDir() string { return filepath.Join(h.opts.DataDir, "run", "folders") }
 
-// removeUnpacked empties unpackedDir. The folders that were there may take their space back even from the disk's
-// reserve, or a restart on a nearly full disk would leave their plugins down.
+// removeUnpacked empties unpackedDir. The enabled plugins that were there may take their space back even from the
+// disk's reserve, or a restart on a nearly full disk would leave them down.
 func (h *Host) removeUnpacked() error {
 	entries, _ := os.ReadDir(h.unpackedDir()) // there may be none
 	for _, entry := range entries {
