@@ -106,7 +106,7 @@ func chooseCollector(getenv func(string) string) (collector, error) {
 			"OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf, http/json or grpc, not %.40q", protocol)
 	case err != nil, endpoint != "" && !isHTTP && protocol != grpcProtocol: // not quoted, since it may hold a password
 		return collector{}, errors.New(
-			"OTEL_EXPORTER_OTLP_ENDPOINT must be a URL such as http://localhost:4318, or http://localhost:4317 for grpc")
+			"OTEL_EXPORTER_OTLP_ENDPOINT must be a URL such as http://localhost:4318, or with port 4317 for grpc")
 	case !isHTTP:
 		return collector{protocol: protocol}, nil
 	case exact == "":
