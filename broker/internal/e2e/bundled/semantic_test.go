@@ -95,7 +95,7 @@ func TestVectorsServeRecallAndWorkflowAndNeverPrivateNotes(t *testing.T) {
 	embeddings.Down.Store(false)
 	check.Eventually(t, "vectors again", func() bool { return search("feline").Mode == "hybrid" })
 	frozen := d.Plugin("vector").PID
-	must.Do(syscall.Kill(frozen, syscall.SIGSTOP))
+	testbed.Freeze(t, frozen)
 	lexicalOnly("with the plugin frozen")
 	must.Do(syscall.Kill(frozen, syscall.SIGCONT))
 	d.Sh("nexusd plugin disable vector && nexusd plugin restart recall")

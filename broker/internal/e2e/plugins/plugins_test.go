@@ -71,8 +71,7 @@ func TestAKilledPluginRestartsAndItsCallIsNotReplayed(t *testing.T) {
 func TestAFrozenPluginIsKilled(t *testing.T) {
 	withNeighbours(t, func(b *testbed.Broker) {
 		frozen := b.Plugin("alpha").PID
-		must.Do(syscall.Kill(frozen, syscall.SIGSTOP))
-		must.Get(syscall.Wait4(frozen, nil, syscall.WUNTRACED, nil)) // until then, one of its threads may still answer
+		testbed.Freeze(t, frozen)
 		check.Contains(t, b.Call("agentdock_context", "{}").Text(t), `"source":"alpha"`, "A rule of beta")
 		b.CallAlpha("version").Fails(t, "OUTCOME_UNKNOWN")
 		check.Eventually(t, "a new process", func() bool { return b.Plugin("alpha").Restarts == 1 })
@@ -81,7 +80,7 @@ func TestAFrozenPluginIsKilled(t *testing.T) {
 		check.Equal(t, "the frozen process", alive(frozen), false)
 
 		frozen = b.Plugin("alpha").PID
-		must.Do(syscall.Kill(frozen, syscall.SIGSTOP))
+		testbed.Freeze(t, frozen)
 		b.Manage(http.MethodPost, "/v1/plugins/alpha/disable", nil, nil)
 		check.Equal(t, "a frozen process that is disabled", alive(frozen), false)
 	})

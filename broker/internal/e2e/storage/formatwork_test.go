@@ -8,6 +8,7 @@ import (
 	standardwebhooks "github.com/standard-webhooks/standard-webhooks/libraries/go"
 
 	"github.com/nexusd/nexusd/broker/internal/routing/job"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
@@ -65,7 +66,7 @@ func makeNotices(d *archivedBroker) {
 	})
 
 	plugin := d.Plugin("notify").PID
-	must.Do(syscall.Kill(plugin, syscall.SIGSTOP))
+	testbed.Freeze(d.T, plugin)
 	d.T.Cleanup(func() { _ = syscall.Kill(plugin, syscall.SIGKILL) })
 	agent := must.Decode[struct{ Key string }](d.Sh("nexusd agent create eve --json"))
 	client := d.WithToken(agent.Key)
