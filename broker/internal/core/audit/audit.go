@@ -50,13 +50,16 @@ const (
 
 // Record is one entry of the log.
 type Record struct {
-	Time   time.Time `json:"time"`
-	Who    string    `json:"who"`
-	WhoID  string    `json:"who_id,omitzero"`
-	Action string    `json:"action"`
-	Tool   string    `json:"tool,omitzero"`
-	Node   string    `json:"node,omitzero"`
-	NodeID string    `json:"node_id,omitzero"`
+	Time  time.Time `json:"time"`
+	Who   string    `json:"who"`
+	WhoID string    `json:"who_id,omitzero"`
+	// User is the person for whom the credential acted.
+	User   string `json:"user,omitzero"`
+	UserID string `json:"user_id,omitzero"`
+	Action string `json:"action"`
+	Tool   string `json:"tool,omitzero"`
+	Node   string `json:"node,omitzero"`
+	NodeID string `json:"node_id,omitzero"`
 	// Subject is what a management change was made to, if that is not a node, or the server whose endpoint was used.
 	Subject string `json:"subject,omitzero"`
 	// Via is the plugin or fleet tool that made a call on the caller's behalf.

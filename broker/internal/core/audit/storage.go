@@ -116,6 +116,8 @@ func (r *Record) appendLine(out []byte, position int) []byte {
 	out = append(out, '"')
 	text(`,"who":`, r.Who)
 	text(`,"who_id":`, r.WhoID)
+	text(`,"user":`, r.User)
+	text(`,"user_id":`, r.UserID)
 	text(`,"action":`, r.Action)
 	text(`,"tool":`, r.Tool)
 	text(`,"node":`, r.Node)

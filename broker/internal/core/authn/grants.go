@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -174,10 +175,11 @@ func (r *Registry) CreateGrant(grant Grant, ttls TokenTTLs) (Issued, error) {
 		}
 	}
 	grant.ID = NewID(grantIDPrefix)
+	grant.UserID = cmp.Or(grant.UserID, authz.FirstUser)
 	grant.CreatedAt = time.Now().UTC().Truncate(time.Second)
 	family, familyHash := NewSecret(refreshPrefix)
 	grant.stampTools()
-	c := newCredential(record{grantRecord: grantRecord{Grant: grant, Family: familyHash}})
+	c := r.newCredential(record{grantRecord: grantRecord{Grant: grant, Family: familyHash}})
 	return r.issue(c, c.record, family, ttls, r.audit.Updater(c.principal.AuditRecord("grant.create", grant.Resource)))
 }
 
@@ -211,7 +213,7 @@ func (r *Registry) Refresh(clientID, refresh string, ttls TokenTTLs, check func(
 	r.changing.Lock()
 	defer r.changing.Unlock()
 	c := r.grantOf(clientID, refresh)
-	if c == nil || c.expired() || !strings.HasPrefix(refresh, refreshPrefix) {
+	if c == nil || c.expired() || c.principal.revoked() || !strings.HasPrefix(refresh, refreshPrefix) {
 		return Issued{}, ErrNoGrant
 	}
 	if err := check(c.Grant); err != nil {

@@ -23,7 +23,7 @@ const (
 	MCPToken Kind = "token"
 )
 
-// Principal is someone who can call tools. Only its scope, rates and expiry change, when its credential is edited.
+// Principal is someone who can call tools. Only its limits change, when its credential or its user is edited.
 type Principal struct {
 	Kind Kind
 	ID   string
@@ -44,35 +44,46 @@ type Principal struct {
 
 // limits are replaced whole by an edit.
 type limits struct {
-	scope   authz.Scope
-	rates   []authz.Rate
-	expires time.Time
+	// granted is the credential's scope, and scope what is left of it within its user's rights.
+	granted, scope authz.Scope
+	// user is nil for a principal that acts for nobody, such as a plugin's own.
+	user      *authz.User
+	delegated bool
+	rates     []authz.Rate
+	expires   time.Time
 }
 
-// NewPrincipal returns a principal whose credential lasts until valid ends.
+// NewPrincipal returns a principal whose credential lasts until valid ends. Registry.Attach gives it a user.
 func NewPrincipal(valid context.Context, kind Kind, id, name string, scope authz.Scope) *Principal {
 	p := &Principal{Kind: kind, ID: id, Name: name, valid: valid}
-	p.limits.Store(&limits{scope: scope})
+	p.limits.Store(&limits{granted: scope, scope: scope})
 	return p
 }
 
-// newTokenPrincipal returns the principal of a token, or of a grant for resource.
-func newTokenPrincipal(token Token, resource string) (_ *Principal, revoke context.CancelFunc) {
-	p := &Principal{Kind: MCPToken, ID: token.ID, Name: token.Name, Resource: resource}
-	p.valid, revoke = context.WithCancel(context.Background())
-	p.apply(token)
-	return p, revoke
+// apply gives the principal a token's limits.
+func (p *Principal) apply(token Token) {
+	p.change(func(next *limits) {
+		next.rates, _ = authz.ParseRates(token.Rates) // checked when they were set
+		next.granted, next.expires = token.Scope(), token.ExpiresAt
+		next.granted.NamesAsOf = token.ToolsSetAt
+		next.granted.OneServer = isOneServer(p.Resource)
+	})
 }
 
-// apply gives the principal a token's limits. When it returns, all work that they do not allow is cancelled.
-func (p *Principal) apply(token Token) {
-	rates, _ := authz.ParseRates(token.Rates) // checked when they were set
-	next := &limits{token.Scope(), rates, token.ExpiresAt}
-	next.scope.NamesAsOf = token.ToolsSetAt
-	next.scope.OneServer = isOneServer(p.Resource)
+func (p *Principal) actFor(user authz.User, delegated bool) {
+	p.change(func(next *limits) { next.user, next.delegated = &user, delegated })
+}
+
+// change edits the limits. When it returns, all work that they do not allow is cancelled.
+func (p *Principal) change(edit func(*limits)) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.limits.Store(next)
+	next := *p.limits.Load()
+	edit(&next)
+	if next.scope = next.granted; next.user != nil {
+		next.scope = next.granted.Within(*next.user, next.delegated)
+	}
+	p.limits.Store(&next)
 	for check := range p.checks {
 		(*check)()
 	}
@@ -89,9 +100,25 @@ func (p *Principal) Scope() *authz.Scope {
 	return &authz.Scope{}
 }
 
+// User returns the user for whom p acts, who is the zero User if there is none.
+func (p *Principal) User() authz.User { return p.Actor().User }
+
+// Actor returns p as package authz judges it.
+func (p *Principal) Actor() authz.Actor {
+	current := p.limits.Load()
+	if current == nil || current.user == nil {
+		return authz.Actor{}
+	}
+	return authz.Actor{
+		User: *current.user, Delegated: current.delegated, Manages: p.Kind == Owner && !p.revoked(),
+		OnHost: p.Kind == Owner && p.ID == LocalID,
+	}
+}
+
 // AuditRecord returns the record of an action of p's.
 func (p *Principal) AuditRecord(action, subject string) audit.Record {
-	return audit.Record{Who: p.Name, WhoID: p.ID, Action: action, Subject: subject}
+	user := p.User()
+	return audit.Record{Who: p.Name, WhoID: p.ID, User: user.Name, UserID: user.ID, Action: action, Subject: subject}
 }
 
 // Edited returns a channel that the next edit closes.

@@ -14,8 +14,8 @@ import (
 
 func TestAStreamFollowsAnEditedExpiry(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		p, revoke := newTokenPrincipal(Token{ExpiresAt: time.Now().Add(time.Hour)}, "")
-		defer revoke()
+		p := NewPrincipal(t.Context(), MCPToken, "", "", authz.FullScope())
+		p.apply(Token{ExpiresAt: time.Now().Add(time.Hour)})
 		ctx, release := p.BindUntilExpiry(t.Context())
 		defer release()
 		later := time.Now().Add(3 * time.Hour)
@@ -29,7 +29,7 @@ func TestAStreamFollowsAnEditedExpiry(t *testing.T) {
 
 func TestWorkThatBeginsDuringAnEditIsCancelledToo(t *testing.T) {
 	for range 200 {
-		p, revoke := newTokenPrincipal(Token{}, "")
+		p := NewPrincipal(t.Context(), MCPToken, "", "", authz.FullScope())
 		var editing sync.WaitGroup
 		editing.Go(func() { p.apply(Token{ScopeSpec: authz.ScopeSpec{ReadOnly: true}}) })
 		ctx, release := p.BindWhile(t.Context(), func() bool { return !p.Scope().ReadOnly })
@@ -38,7 +38,6 @@ func TestWorkThatBeginsDuringAnEditIsCancelledToo(t *testing.T) {
 			t.Fatalf("got %v, want the edit's error", context.Cause(ctx))
 		}
 		release()
-		revoke()
 		if len(p.checks) > 0 {
 			t.Fatal("a check outlived its work")
 		}

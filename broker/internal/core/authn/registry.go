@@ -58,9 +58,13 @@ type credential struct {
 	used      atomic.Int64 // when a grant was last used, in Unix seconds
 }
 
-func newCredential(stored record) *credential {
+func (r *Registry) newCredential(stored record) *credential {
 	c := &credential{record: stored}
-	c.principal, c.revoke = newTokenPrincipal(stored.Token, stored.Resource)
+	valid, revoke := context.WithCancel(context.Background())
+	c.principal, c.revoke = NewPrincipal(valid, MCPToken, stored.ID, stored.Name, authz.Scope{}), revoke
+	c.principal.Resource = stored.Resource
+	c.principal.apply(stored.Token)
+	r.Attach(c.principal, stored.Holder)
 	c.used.Store(stored.LastUsed.Unix())
 	c.principal.meter.usage = stored.Usage
 	return c
@@ -68,10 +72,12 @@ func newCredential(stored record) *credential {
 
 // write stores a record of the credential's, with the calls that its rate limits have counted.
 func (c *credential) write(tx store.Tx, next record) error {
-	next.Usage = c.principal.meter.snapshot(time.Now())
+	next.Usage = c.usage()
 	key, value := next.stored()
 	return store.SetJSON(tx, key, value)
 }
+
+func (c *credential) usage() usage { return c.principal.meter.snapshot(time.Now()) }
 
 func (c *credential) usedAt() time.Time { return time.Unix(c.used.Load(), 0).UTC() }
 
@@ -90,6 +96,7 @@ type Registry struct {
 	// refreshKey signs refresh tokens.
 	refreshKey []byte
 	registered sync.Map // from id to a *Principal that has no record here
+	users      users
 
 	changing sync.Mutex // held across a write to the store, so that readers never wait for the disk
 	mu       sync.RWMutex
@@ -104,6 +111,7 @@ func Open(s store.Store, log *audit.Log, apiToken string) (*Registry, error) {
 		unaudited: store.Detached(s), audit: log, refreshKey: s.Keyring().Key("refresh tokens"),
 		local: NewPrincipal(ctx, Owner, LocalID, "owner (local)", authz.FullScope()),
 		byID:  map[string]*credential{}, byHash: map[Hash]*credential{},
+		users: users{byID: map[string]authz.User{}, attached: map[string]map[*Principal]context.CancelFunc{}},
 	}
 	r.Register(r.local)
 	if apiToken != "" {
@@ -113,13 +121,15 @@ func Open(s store.Store, log *audit.Log, apiToken string) (*Registry, error) {
 		r.apiHash = HashOf(apiToken)
 		r.Register(r.api)
 	}
+	r.applyUser(authz.FirstUser, &authz.User{ID: authz.FirstUser, Name: "admin", Role: authz.Admin})
 	for _, prefix := range []string{tokenKeyPrefix, grantKeyPrefix} {
 		records, err := store.ReadAllJSON[record](ctx, s, prefix)
 		if err != nil {
 			return nil, err
 		}
 		for _, stored := range records {
-			r.index(newCredential(stored), &stored)
+			stored.UserID = cmp.Or(stored.UserID, authz.FirstUser)
+			r.index(r.newCredential(stored), &stored)
 		}
 	}
 	return r, nil
@@ -226,6 +236,8 @@ func (r *Registry) AuthenticateMCP(secret string) (*Principal, error) {
 	isToken := c != nil && !c.isGrant()
 	r.mu.RUnlock()
 	switch {
+	case c != nil && c.principal.revoked():
+		return nil, fault.New(fault.Unauthorized, "The user of this credential is disabled. Ask an admin.")
 	case isToken && c.principal.expired():
 		return nil, fault.New(fault.Unauthorized, "This token has expired. Ask the owner for a new one.")
 	case isToken, c != nil && r.useAccessToken(c, hash):
@@ -253,7 +265,7 @@ func (r *Registry) Lookup(id string) (*Principal, bool) {
 	}
 	r.mu.RLock()
 	defer r.mu.RUnlock()
-	if c := r.byID[id]; c != nil && !c.expired() {
+	if c := r.byID[id]; c != nil && !c.expired() && !c.principal.revoked() {
 		return c.principal, true
 	}
 	return nil, false
@@ -271,6 +283,7 @@ var errNoToken = fault.New(fault.NotFound, `No token has that id or name. "nexus
 type Token struct {
 	ID   string `json:"id"`
 	Name string `json:"name"`
+	Holder
 	authz.ScopeSpec
 	CreatedAt time.Time `json:"created_at"`
 	ExpiresAt time.Time `json:"expires_at,omitzero"`
@@ -329,11 +342,11 @@ func (r *Registry) Create(by *Principal, name string, scope authz.ScopeSpec, exp
 	secret, hash := NewSecret("nxm_")
 	next := record{Hash: hash}
 	next.Token = Token{
-		ID: NewID(tokenIDPrefix), Name: name, ScopeSpec: scope,
+		ID: NewID(tokenIDPrefix), Name: name, Holder: by.HolderFor(by.User().ID), ScopeSpec: scope,
 		CreatedAt: time.Now().UTC().Truncate(time.Second), ExpiresAt: expires.UTC(),
 	}
 	next.stampTools()
-	c := newCredential(next)
+	c := r.newCredential(next)
 	if err := r.save(c, next, r.audited(by, "token.create", c)); err != nil {
 		return Token{}, "", err
 	}

@@ -152,9 +152,9 @@ func TestEachKindIsStoredWithItsOwnFieldsAndNoSecret(t *testing.T) {
 		id, secret := f.token("t", time.Time{})
 		grant := f.grant("/mcp")
 		for key, want := range map[string]string{
-			"token/" + id: "approve created_at hash id name read_only",
+			"token/" + id: "approve created_at hash id name read_only user_id",
 			"grant/" + grant.ID: "access approve client_id created_at family generation id last_used name " +
-				"read_only redirect_uri resource",
+				"read_only redirect_uri resource user_id",
 		} {
 			fields := must.Get(store.ReadJSON[map[string]any](context.Background(), f.db, key))
 			text := string(must.Get(json.Marshal(fields)))

@@ -1,4 +1,4 @@
-// Package authz decides what a credential may use.
+// Package authz decides what a credential may use, and what a user may manage.
 package authz
 
 import (
@@ -17,6 +17,8 @@ const (
 	TagPrefix = "tag:"
 	// exclusionPrefix marks a tool pattern that excludes.
 	exclusionPrefix = "!"
+	// anyNode is the selector of a Reach that has all nodes.
+	anyNode = "*"
 )
 
 // Every plugin has these two permissions for tokens, as PLUGIN.read and PLUGIN.write.
@@ -104,26 +106,40 @@ type Scope struct {
 	// NamesAsOf is when the patterns were written. They mean the names that tools had then, whatever the owner has
 	// renamed since.
 	NamesAsOf time.Time
+
+	// Within sets the rest. For a member, reach must allow a thing too, unless it is theirs, which own alone judges.
+	userID     string
+	delegated  bool
+	reach, own *Scope
 }
 
 // FullScope allows every node and tool.
 func FullScope() Scope { return Scope{allNodes: true, allTools: true} }
 
-// AllowsNode reports whether the node with this id and these tags is in scope.
-func (s Scope) AllowsNode(id string, tags []string) bool {
+// AllowsNode reports whether the node is in scope.
+func (s Scope) AllowsNode(node Node) bool {
+	if node.UserID == s.userID {
+		return s.selects(node)
+	}
+	return !node.Personal && s.selects(node) && (s.reach == nil || s.reach.selects(node))
+}
+
+func (s *Scope) selects(node Node) bool {
 	return s.allNodes || slices.ContainsFunc(s.nodes, func(selector string) bool {
 		tag, isTag := strings.CutPrefix(selector, TagPrefix)
-		return selector == id || isTag && slices.Contains(tags, tag)
+		return selector == node.ID || selector == anyNode || isTag && slices.Contains(node.Tags, tag)
 	})
 }
 
-// AllowsAnyTool reports whether the scope leaves nodes' tools alone.
-func (s Scope) AllowsAnyTool() bool { return s.allTools && len(s.excluded) == 0 && !s.ReadOnly }
+// AllowsAnyTool reports whether the scope leaves nodes' tools alone. For one node, ask the scope that On returns.
+func (s Scope) AllowsAnyTool() bool {
+	return s.allTools && len(s.excluded) == 0 && !s.ReadOnly && (s.reach == nil || s.reach.AllowsAnyTool())
+}
 
-// AllowsTool reports whether a node's tool is in scope.
+// AllowsTool reports whether a node's tool is in scope. Ask the scope that On returns.
 func (s Scope) AllowsTool(tool *catalog.Tool) bool {
 	switch {
-	case s.ReadOnly && !tool.ReadOnly, s.excludesTool(tool):
+	case s.ReadOnly && !tool.ReadOnly, s.excludesTool(tool), s.reach != nil && !s.reach.AllowsTool(tool):
 		return false
 	case s.allTools:
 		return true
@@ -135,13 +151,16 @@ func (s Scope) AllowsTool(tool *catalog.Tool) bool {
 }
 
 // AllowsOnNode is AllowsNode and AllowsTool together. A nil tool stands for every tool.
-func (s Scope) AllowsOnNode(id string, tags []string, tool *catalog.Tool) bool {
-	return s.AllowsNode(id, tags) && (s.AllowsAnyTool() || tool != nil && s.AllowsTool(tool))
+func (s Scope) AllowsOnNode(node Node, tool *catalog.Tool) bool {
+	on := s.On(node)
+	return s.AllowsNode(node) && (on.AllowsAnyTool() || tool != nil && on.AllowsTool(tool))
 }
 
 // AllowsShadowedTool is AllowsTool for one whose name is a central tool's. A pattern that has that name
 // means the central tool, so no pattern includes this one.
-func (s Scope) AllowsShadowedTool(tool *catalog.Tool) bool { return s.allTools && s.AllowsTool(tool) }
+func (s Scope) AllowsShadowedTool(tool *catalog.Tool) bool {
+	return s.allTools && (s.reach == nil || s.reach.allTools) && s.AllowsTool(tool)
+}
 
 // excludesTool tries each name that the tool has had or could have got, since which of them it is listed under
 // depends on the tools that came before it.
@@ -149,11 +168,11 @@ func (s Scope) excludesTool(tool *catalog.Tool) bool {
 	if len(s.excluded) == 0 {
 		return false
 	}
-	if s.Excludes(tool.Original) || s.Excludes(tool.Short) {
+	if s.excludes(tool.Original) || s.excludes(tool.Short) {
 		return true
 	}
 	for named := range tool.NamesUntil(s.NamesAsOf) {
-		if s.Excludes(named.Name) || s.Excludes(named.Full) {
+		if s.excludes(named.Name) || s.excludes(named.Full) {
 			return true
 		}
 	}
@@ -167,6 +186,10 @@ func (s Scope) excludesTool(tool *catalog.Tool) bool {
 
 // Excludes reports whether an exclusion matches name, in any letter case.
 func (s Scope) Excludes(name string) bool {
+	return s.excludes(name) || s.reach != nil && s.reach.excludes(name)
+}
+
+func (s *Scope) excludes(name string) bool {
 	return len(s.excluded) > 0 && matchesAny(s.excluded, strings.ToLower(name))
 }
 
@@ -183,6 +206,9 @@ const (
 // PluginAccess returns how far the scope reaches a plugin's tool. The tool may need a permission of its own too.
 // With no tool, it is how far the scope reaches the plugin without naming one.
 func (s Scope) PluginAccess(plugin, tool string) Level {
+	if s.reach != nil {
+		return min(s.own.PluginAccess(plugin, tool), s.reach.PluginAccess(plugin, tool))
+	}
 	level := s.PermittedAccess(plugin)
 	if s.allNodes && s.allTools || slices.ContainsFunc(s.included, func(pattern string) bool {
 		// A plugin's data is the whole fleet's, so a scope of some nodes needs more than a wildcard.
@@ -202,6 +228,8 @@ func (s Scope) PluginAccess(plugin, tool string) Level {
 // PermittedAccess returns the level that PLUGIN.read or PLUGIN.write stands for, if the scope has either.
 func (s Scope) PermittedAccess(plugin string) Level {
 	switch {
+	case s.reach != nil:
+		return min(s.own.PermittedAccess(plugin), s.reach.PermittedAccess(plugin))
 	case len(s.Permissions) == 0:
 	case slices.Contains(s.Permissions, plugin+"."+WritePermission):
 		return WriteAccess
@@ -209,6 +237,12 @@ func (s Scope) PermittedAccess(plugin string) Level {
 		return ReadAccess
 	}
 	return NoAccess
+}
+
+// covers reports whether the scope has a permission, or for PLUGIN.read has PLUGIN.write.
+func (s *Scope) covers(permission string) bool {
+	plugin, reads := strings.CutSuffix(permission, "."+ReadPermission)
+	return slices.Contains(s.Permissions, permission) || reads && s.PermittedAccess(plugin) > NoAccess
 }
 
 func matchesAny(patterns []string, name string) bool {

@@ -61,6 +61,7 @@ func Open(opts Options) (*Fleet, error) {
 	f := &Fleet{opts: opts, byID: map[string]*Node{}, byName: map[string]*Node{}, byToken: map[authn.Hash]*Node{}}
 	err := opts.Store.View(context.Background(), func(tx store.Tx) error {
 		err := store.EachJSON(tx, nodeKeyPrefix, func(_ string, stored storedNode) error {
+			stored.UserID = cmp.Or(stored.UserID, authz.FirstUser)
 			f.add(&stored)
 			return nil
 		})
@@ -190,10 +191,14 @@ var (
 type pairingCode struct {
 	ExpiresAt   time.Time `json:"expires_at"`
 	Permissions []string  `json:"permissions,omitempty"`
+	authn.Holder
+	Personal bool `json:"personal,omitempty"`
 }
 
-// NewPairingCode returns a code that pairs one node. If that node calls back, it gets the permissions.
-func (f *Fleet) NewPairingCode(by *authn.Principal, permissions []string) (code string, expires time.Time, err error) {
+// NewPairingCode returns a code that pairs one node for a user. If that node calls back, it gets the permissions.
+func (f *Fleet) NewPairingCode(
+	by *authn.Principal, user authz.User, permissions []string,
+) (code string, expires time.Time, err error) {
 	code, hash := authn.NewSecret("pair_")
 	expires = time.Now().Add(f.opts.PairingTTL).UTC().Truncate(time.Millisecond)
 	record := by.AuditRecord("pairing.create", Change{Allow: permissions}.summary())
@@ -210,7 +215,8 @@ func (f *Fleet) NewPairingCode(by *authn.Principal, permissions []string) (code 
 			}
 			return nil
 		})
-		return errors.Join(err, store.SetJSON(tx, codeKeyPrefix+string(hash), pairingCode{expires, permissions}))
+		created := pairingCode{expires, permissions, by.HolderFor(user.ID), user.Role != authz.Admin}
+		return errors.Join(err, store.SetJSON(tx, codeKeyPrefix+string(hash), created))
 	})
 }
 
@@ -225,6 +231,8 @@ func (f *Fleet) Pair(request wire.PairRequest) (*Node, string, error) {
 	// Checking the code before locking keeps requests without one from delaying the owner's changes.
 	err = f.opts.Store.View(context.Background(), func(tx store.Tx) error {
 		open, err := loadCode(tx, codeKey)
+		stored.Holder, stored.Personal = open.Holder, open.Personal
+		stored.UserID = cmp.Or(stored.UserID, authz.FirstUser)
 		if stored.CallsBack() {
 			stored.Permissions = open.Permissions
 		}

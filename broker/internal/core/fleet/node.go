@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -93,6 +94,14 @@ type Record struct {
 	Description string `json:"description,omitempty"`
 	// Permissions holds what the owner has granted to the node's call-backs, as PLUGIN.NAME.
 	Permissions []string `json:"permissions,omitempty"`
+	authn.Holder
+	// Personal is set on a member's node until an admin shares it.
+	Personal bool `json:"personal,omitempty"`
+}
+
+// Authz returns the node as package authz judges it.
+func (r Record) Authz() authz.Node {
+	return authz.Node{ID: r.ID, Tags: r.Tags, UserID: r.UserID, Personal: r.Personal}
 }
 
 // CallsBack reports whether the node's kind uses the plugins' routes. agentlink does not.

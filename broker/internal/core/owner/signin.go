@@ -77,7 +77,9 @@ func (a *Account) syncSignIns() {
 		if s == nil {
 			valid, end := context.WithCancel(context.Background())
 			s = &SignIn{
-				Principal: authn.NewPrincipal(valid, authn.Owner, stored.ID, a.record.User, authz.FullScope()),
+				Principal: a.opts.Credentials.Attach(
+					authn.NewPrincipal(valid, authn.Owner, stored.ID, a.record.User, authz.FullScope()),
+					authn.Holder{UserID: authz.FirstUser}),
 				CSRFToken: a.sign("csrf " + string(stored.Hash)), end: end,
 			}
 			a.opts.Credentials.Register(s.Principal)

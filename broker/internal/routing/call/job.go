@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/routing/job"
@@ -133,7 +134,7 @@ func (p *Pipeline) Permit(w job.Work) func() bool {
 		}
 		node, _ := p.Fleet.Find(target.NodeID)
 		if node == nil {
-			return caller.Scope().AllowsOnNode(target.NodeID, nil, nil)
+			return caller.Scope().AllowsOnNode(authz.Node{ID: target.NodeID}, nil)
 		}
 		return nodePermit(tools, node, node.Offer().FindOriginal(target.Server, target.Tool), atServer)()
 	}

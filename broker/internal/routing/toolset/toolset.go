@@ -78,7 +78,7 @@ func (s Set) Sees(node *fleet.Node) bool {
 		return false
 	}
 	record := node.Record()
-	return record.Enabled && s.Caller.Scope().AllowsNode(record.ID, record.Tags)
+	return record.Enabled && s.Caller.Scope().AllowsNode(record.Authz())
 }
 
 // MayUse reports whether the caller may call a node's tool on /mcp, where a plugin's tool of that name hides it.
@@ -104,7 +104,7 @@ func (s Set) PluginAccess(tool *PluginTool) authz.Level {
 
 // InScope is the check for work that has begun, which only the caller's scope can end. A nil tool means all tools.
 func (s Set) InScope(node *fleet.Node, tool *catalog.Tool) bool {
-	return s.Caller.Scope().AllowsOnNode(node.ID, node.Record().Tags, tool)
+	return s.Caller.Scope().AllowsOnNode(node.Record().Authz(), tool)
 }
 
 // Nodes returns the nodes that the caller sees, by name.

@@ -113,9 +113,9 @@ func openUploadTicket(key []byte, text, name string) (ticket, bool) {
 
 // allowedTo reports whether the holder may still use the node, and the tool by which it got the link.
 func (t ticket) allowedTo(holder *authn.Principal, node *fleet.Node) bool {
-	scope, tags := holder.Scope(), node.Record().Tags
+	scope, judged := holder.Scope(), node.Record().Authz()
 	if t.tool == "" {
-		return scope.AllowsNode(node.ID, tags)
+		return scope.AllowsNode(judged)
 	}
-	return scope.AllowsOnNode(node.ID, tags, node.Offer().FindOriginal(t.server, t.tool))
+	return scope.AllowsOnNode(judged, node.Offer().FindOriginal(t.server, t.tool))
 }

@@ -90,7 +90,7 @@ func (s *Session) CreatePairing(trust bool) (pairing Pairing, err error) {
 	if trust {
 		pairing.Permissions = s.parts.Plugins.NodePermissionNames()
 	}
-	pairing.Code, pairing.ExpiresAt, err = s.parts.Fleet.NewPairingCode(s.actor, pairing.Permissions)
+	pairing.Code, pairing.ExpiresAt, err = s.parts.Fleet.NewPairingCode(s.actor, s.actor.User(), pairing.Permissions)
 	if err != nil {
 		return Pairing{}, err
 	}

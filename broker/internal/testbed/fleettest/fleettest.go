@@ -78,7 +78,7 @@ func (f *Fleet) Reopen() { f.Fleet = must.Get(fleet.Open(f.Options)) }
 
 // NewCode returns a pairing code.
 func (f *Fleet) NewCode(permissions ...string) string {
-	code, _, err := f.NewPairingCode(f.Owner, permissions)
+	code, _, err := f.NewPairingCode(f.Owner, f.Owner.User(), permissions)
 	return must.Get(code, err)
 }
 

@@ -1,0 +1,110 @@
+package authz
+
+import (
+	"time"
+
+	"github.com/nexusd/nexusd/internal/fault"
+)
+
+// FirstUser is the id of the user that every broker starts with. A stored record that names no user is theirs.
+const FirstUser = "user_first"
+
+// Role says what a user may manage, and whether a Reach limits their calls.
+type Role string
+
+// The roles.
+const (
+	Admin   Role = "admin"
+	Member  Role = "member"
+	Auditor Role = "auditor"
+)
+
+// Check refuses an unknown role.
+func (r Role) Check() error {
+	if r != Admin && r != Member && r != Auditor {
+		return fault.At("role", fault.New(fault.InvalidArgument,
+			"The role must be %s, %s or %s, not %.40q.", Admin, Member, Auditor, string(r)))
+	}
+	return nil
+}
+
+// User is a person, as far as decisions need to know. The zero User is nobody, and has no rights.
+type User struct {
+	ID        string    `json:"id"`
+	Name      string    `json:"name"`
+	Role      Role      `json:"role"`
+	Disabled  bool      `json:"disabled"`
+	CreatedAt time.Time `json:"created_at"`
+	// Reach counts while the role is Member.
+	Reach Reach `json:"reach"`
+}
+
+// Reach is what a member may use besides their own nodes and their private data. Unlike a credential's scope, it has no
+// nodes unless it names some, and no plugin's data unless it has a permission or names the tool.
+type Reach struct {
+	ScopeSpec
+	AllNodes bool `json:"all_nodes"`
+	// ToolsSetAt is when Tools was written. Its patterns mean the names that tools had then.
+	ToolsSetAt time.Time `json:"tools_set_at,omitzero"`
+}
+
+func (r Reach) scope() *Scope {
+	scope := r.Scope()
+	scope.allNodes, scope.NamesAsOf = false, r.ToolsSetAt
+	if r.AllNodes {
+		scope.nodes = []string{anyNode}
+	}
+	return &scope
+}
+
+// Node is a node, as far as decisions need to know.
+type Node struct {
+	ID   string
+	Tags []string
+	// UserID is whose node it is. While it is Personal, nobody else reaches it.
+	UserID   string
+	Personal bool
+}
+
+// Within returns what a credential with this scope may use when it acts for user. A delegated credential is one that
+// someone else made for them.
+func (s Scope) Within(user User, delegated bool) Scope {
+	if user.Disabled || user.Role != Admin && user.Role != Member {
+		return Scope{ReadOnly: true}
+	}
+	s.userID, s.delegated = user.ID, delegated
+	if user.Role == Admin {
+		return s
+	}
+	s.Approve = s.Approve || user.Reach.Approve
+	s.Compact = s.Compact || user.Reach.List == CompactList
+	own := s
+	s.own, s.reach = &own, user.Reach.scope()
+	s.ReadOnly = s.ReadOnly || s.reach.ReadOnly
+	s.Permissions = nil
+	for _, permission := range own.Permissions {
+		if s.reach.covers(permission) {
+			s.Permissions = append(s.Permissions, permission)
+		}
+	}
+	return s
+}
+
+// On returns the scope that judges the tools of a node. On a member's own node, their Reach takes nothing away.
+func (s *Scope) On(node Node) *Scope {
+	if s.own != nil && node.UserID == s.userID {
+		return s.own
+	}
+	return s
+}
+
+// Private returns the scope that judges a plugin in which each user has data of their own.
+func (s *Scope) Private() *Scope {
+	switch {
+	case s.userID == "" || s.delegated:
+		return &Scope{ReadOnly: true}
+	case s.own != nil:
+		return s.own
+	}
+	return s
+}
