@@ -242,8 +242,8 @@ func (b *Broker) wireManagement() (err error) {
 	}
 	b.oauth, err = oauth.Open(oauth.Options{
 		Store: b.store, Credentials: b.credentials, Fleet: b.fleet, Audit: b.audit, PublicURL: b.URL(),
-		Documents: c.ClientDocuments,
-		TTLs:      authn.TokenTTLs{Access: c.Timing.AccessTokenTTL, Grace: c.Timing.RefreshGrace},
+		Tools: b.calls.Tools, Documents: c.ClientDocuments,
+		TTLs: authn.TokenTTLs{Access: c.Timing.AccessTokenTTL, Grace: c.Timing.RefreshGrace},
 	})
 	b.trend = trend.Open(b.store, c.Log)
 	b.audit.Observe(b.trend.Count)

@@ -73,6 +73,9 @@ func (s Set) FindServer(ctx context.Context, nodeName, name string) (Endpoint, e
 	}
 }
 
+// HasServer reports whether the endpoint is that of a server, of which the caller may use something.
+func (s Set) HasServer(endpoint Endpoint) bool { return s.server(endpoint) != nil }
+
 // server returns nil unless the endpoint is a server's, and the caller may use some of it.
 func (s Set) server(endpoint Endpoint) *catalog.Server {
 	if !s.Sees(endpoint.Node) || !s.Caller.Scope().AllowsAnyTool() && len(s.serverTools(endpoint)) == 0 {

@@ -177,7 +177,7 @@ func keepChoice(r *request) {
 
 // withAuthRequest serves a client's request, unless the client is to be told that it is malformed.
 func withAuthRequest(r *request, serve func(*oauth.Request) error) error {
-	authRequest, err := r.console.OAuth.Read(r.Context(), r.URL.Query())
+	authRequest, err := r.console.OAuth.Read(r.Context(), r.SignIn.Principal, r.URL.Query())
 	switch {
 	case err != nil:
 		return err
@@ -257,5 +257,5 @@ func allowGrant(r *request, authRequest *oauth.Request, form scopeForm) (callbac
 	if spec, err = r.admin.GrantScope(spec); err != nil {
 		return "", err
 	}
-	return authRequest.Allow(r.SignIn.Principal, spec, form.expires())
+	return authRequest.Allow(spec, form.expires())
 }

@@ -3,12 +3,9 @@ package oauth
 import (
 	"context"
 	"errors"
-	"maps"
 	"net/http"
 	"net/url"
 	"regexp"
-	"slices"
-	"sync"
 	"time"
 
 	"github.com/zitadel/oidc/v3/pkg/oidc"
@@ -16,8 +13,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
-	"github.com/nexusd/nexusd/broker/internal/core/catalog"
-	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -34,17 +30,24 @@ type Request struct {
 	Local       bool
 	// Resource is the endpoint's path. NodeID and Server are set if it is a single server's.
 	Resource, NodeID, Server string
-	// Refusal is where to send the browser instead of asking the owner, or empty.
+	// Refusal is where to send the browser instead of asking the user, or empty.
 	Refusal string
 
 	server           *Server
+	by               *authn.Principal
 	client           client
 	state, challenge string
 }
 
-// Read checks a request. It may fetch the client's document, and its Refusal would redirect
-// anywhere that an anonymous client has registered, so it is only for an owner who has signed in.
-func (s *Server) Read(ctx context.Context, query url.Values) (*Request, error) {
+// checkMayConsent refuses a user who cannot have a grant.
+func checkMayConsent(by *authn.Principal) error { return by.Actor().Check(authz.Change, by.User().ID) }
+
+// Read checks a request that is put to the sign-in by. It may fetch the client's document, and its Refusal would
+// redirect anywhere that an anonymous client has registered, so it does neither for someone who cannot consent.
+func (s *Server) Read(ctx context.Context, by *authn.Principal, query url.Values) (*Request, error) {
+	if err := checkMayConsent(by); err != nil {
+		return nil, err
+	}
 	for name, values := range query {
 		if len(values) > 1 && name != "resource" {
 			return nil, fault.New(fault.InvalidArgument, "The client sent the parameter %.40q twice.", name)
@@ -55,8 +58,8 @@ func (s *Server) Read(ctx context.Context, query url.Values) (*Request, error) {
 		return nil, err
 	}
 	r := &Request{
-		ClientName: c.Name, RedirectURI: query.Get("redirect_uri"), server: s, client: c, state: query.Get("state"),
-		challenge: query.Get("code_challenge"),
+		ClientName: c.Name, RedirectURI: query.Get("redirect_uri"), server: s, by: by, client: c,
+		state: query.Get("state"), challenge: query.Get("code_challenge"),
 	}
 	if r.RedirectURI == "" {
 		if len(c.Redirects) != 1 {
@@ -90,16 +93,16 @@ func (s *Server) Read(ctx context.Context, query url.Values) (*Request, error) {
 		!challengePattern.MatchString(r.challenge):
 		r.Refusal = r.refuse(oidc.ErrInvalidRequest().
 			WithDescription("PKCE with the code_challenge_method S256 is required."))
-	case r.Resource == "" || r.NodeID != "" && !s.hasServer(r.NodeID, r.Server):
+	case r.Resource == "" || r.NodeID != "" && !r.reachesServer():
 		r.Refusal = r.refuse(errTarget())
 	}
 	return r, nil
 }
 
-func (s *Server) hasServer(nodeID, name string) bool {
-	node, _ := s.opts.Fleet.Find(nodeID)
-	hasName := func(server catalog.Server) bool { return server.Name == name }
-	return node != nil && slices.ContainsFunc(node.Offer().Servers, hasName)
+// reachesServer is false alike for a server that does not exist, and for one of which the user may use nothing.
+func (r *Request) reachesServer() bool {
+	node, _ := r.server.opts.Fleet.Find(r.NodeID)
+	return r.server.opts.Tools.For(r.by).HasServer(toolset.Endpoint{Node: node, Server: r.Server})
 }
 
 func errTarget() *oidc.Error {
@@ -136,13 +139,14 @@ func (r *Request) refuse(why *oidc.Error) string {
 
 // Deny returns where to send the browser.
 func (r *Request) Deny() string {
-	return r.refuse(oidc.ErrAccessDenied().WithDescription("The owner said no."))
+	return r.refuse(oidc.ErrAccessDenied().WithDescription("The user said no."))
 }
 
-// Allow returns where to send the browser, with a code for this scope. With a zero expires it lasts until it is
-// revoked.
-func (r *Request) Allow(by *authn.Principal, granted authz.ScopeSpec, expires time.Time) (string, error) {
-	s, c := r.server, r.client
+// Allow returns where to send the browser, with a code for a grant of the user's that has this scope. With a zero
+// expires it lasts until it is revoked.
+func (r *Request) Allow(granted authz.ScopeSpec, expires time.Time) (string, error) {
+	s, c, by := r.server, r.client, r.by
+	holder := by.HolderFor(by.User().ID)
 	if err := granted.Check(); err != nil {
 		return "", err
 	}
@@ -151,76 +155,17 @@ func (r *Request) Allow(by *authn.Principal, granted authz.ScopeSpec, expires ti
 	if c.Granted || isDocumentURL(c.ID) {
 		err = s.opts.Audit.Commit(consent, nil)
 	} else {
-		c.Granted = true
+		c.Granted, c.GrantedBy = true, holder.UserID
 		err = s.clients.save(c, s.opts.Audit.Updater(consent))
 	}
 	if err != nil {
 		return "", err
 	}
-	code := s.codes.issue(r.challenge, authn.Grant{
-		Token: authn.Token{Name: c.Name, ScopeSpec: granted, ExpiresAt: expires.UTC()}, ClientID: c.ID,
-		RedirectURI: r.RedirectURI, Resource: r.Resource,
-	})
+	code := s.codes.issue(newCode(s.opts.Credentials, r.challenge, authn.Grant{
+		Token:    authn.Token{Name: c.Name, Holder: holder, ScopeSpec: granted, ExpiresAt: expires.UTC()},
+		ClientID: c.ID, RedirectURI: r.RedirectURI, Resource: r.Resource,
+	}))
 	return r.answer(&op.CodeResponseType{Code: code, State: r.state}), nil
-}
-
-const (
-	codeTTL     = 2 * time.Minute
-	minVerifier = 43
-)
-
-// codes are kept in memory only. Each comes from a consent of the owner's, which bounds them.
-type codes struct {
-	mu     sync.Mutex // held while one is exchanged
-	byHash map[authn.Hash]*code
-}
-
-type code struct {
-	challenge string
-	grant     authn.Grant // with an ID once it has been exchanged
-	expires   time.Time
-}
-
-// matches reports whether a request may exchange the code.
-func (c *code) matches(clientID string, r *oidc.AccessTokenRequest) bool {
-	challenge := &oidc.CodeChallenge{Challenge: c.challenge, Method: oidc.CodeChallengeMethodS256}
-	return !time.Now().After(c.expires) && c.grant.ClientID == clientID && c.grant.RedirectURI == r.RedirectURI &&
-		len(r.CodeVerifier) >= minVerifier && oidc.VerifyCodeChallenge(challenge, r.CodeVerifier)
-}
-
-func (c *codes) issue(challenge string, grant authn.Grant) string {
-	secret, hash := authn.NewSecret("nxo_")
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	maps.DeleteFunc(c.byHash, func(_ authn.Hash, old *code) bool { return time.Now().After(old.expires) })
-	c.byHash[hash] = &code{challenge, grant, time.Now().Add(codeTTL)}
-	return secret
-}
-
-// withDefaultRedirect lets a token request leave redirect_uri out. OAuth 2.1 allows that, since PKCE ties the code to
-// its client, but the library does not.
-func (c *codes) withDefaultRedirect(library http.Handler) http.HandlerFunc {
-	return func(w http.ResponseWriter, r *http.Request) {
-		if r.ParseForm() != nil {
-			web.JSON(w, http.StatusBadRequest,
-				oidc.ErrInvalidRequest().WithDescription("The body must be a form of at most 32 KiB."))
-			return
-		}
-		if r.Form.Has("code") && r.Form.Get("redirect_uri") == "" {
-			r.Form.Set("redirect_uri", c.redirectOf(r.Form.Get("code")))
-		}
-		library.ServeHTTP(w, r)
-	}
-}
-
-// redirectOf is never empty, so that an unknown code is refused as such.
-func (c *codes) redirectOf(secret string) string {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if found := c.byHash[authn.HashOf(secret)]; found != nil {
-		return found.grant.RedirectURI
-	}
-	return "unknown"
 }
 
 // VerifyClient implements op.Server. A client that has a document is public, and is known by its codes and grants
@@ -251,6 +196,9 @@ func (s *Server) CodeExchange(_ context.Context, r *op.ClientRequest[oidc.Access
 			return nil, publicError(err)
 		}
 		return nil, oidc.ErrInvalidGrant().WithDescription("The code was used before, so its grant is revoked.")
+	}
+	if checkMayConsent(c.consenter) != nil {
+		return nil, oidc.ErrInvalidGrant().WithDescription("The user who consented can no longer connect a client.")
 	}
 	if err := s.checkResource(r.Data.Resource, c.grant); err != nil {
 		return nil, err

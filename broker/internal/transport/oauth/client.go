@@ -15,6 +15,7 @@ import (
 	"github.com/zitadel/oidc/v3/pkg/op"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/throttle"
@@ -26,9 +27,11 @@ const (
 	maxURI       = 2000
 
 	clientKeyPrefix = "client/"
-	// Anyone may register, so those that the owner never consented to are bounded.
+	// Anyone may register, so those that nobody has consented to are bounded.
 	maxUngranted = 1000
 	ungrantedTTL = 7 * 24 * time.Hour
+	// maxUnused bounds the registrations that one user's consents keep although they have no grant.
+	maxUnused = 1000
 )
 
 var (
@@ -43,8 +46,10 @@ type client struct {
 	Redirects []string   `json:"redirect_uris"`
 	Secret    authn.Hash `json:"secret,omitempty"`
 	Created   time.Time  `json:"created"`
-	// Granted is set once the owner has consented. Until then a registration is dropped when it is old, or displaced.
+	// Granted is set once a user has consented. Until then a registration is dropped when it is old, or displaced.
 	Granted bool `json:"granted,omitempty"`
+	// GrantedBy is the id of the user who consented first, and in whose share it counts.
+	GrantedBy string `json:"granted_by,omitempty"`
 	// source is the address that registered it. It is not stored.
 	source string
 }
@@ -57,7 +62,7 @@ type metadata struct {
 	AuthMethod oidc.AuthMethod `json:"token_endpoint_auth_method"`
 }
 
-// parseUnambiguous refuses a URL that could mislead the owner about its host.
+// parseUnambiguous refuses a URL that could mislead a user about its host.
 func parseUnambiguous(text string) (u *url.URL, ok bool) {
 	u, err := url.Parse(text)
 	return u, err == nil && len(text) <= maxURI && !strings.Contains(text, "#") && u.User == nil &&
@@ -91,6 +96,8 @@ func (libraryClient) ApplicationType() op.ApplicationType { return op.Applicatio
 type clients struct {
 	mu    sync.Mutex
 	byKey map[string]client // by key in the store
+	// grants lists those of every user.
+	grants func() []authn.Grant
 }
 
 func (c client) expired() bool { return !c.Granted && time.Since(c.Created) > ungrantedTTL }
@@ -125,10 +132,30 @@ func (c *clients) displacedBy(saved client) []client {
 	})}
 }
 
+// unusedBeyondShare returns the oldest registrations that a user's consents keep and that nobody has a grant for, as far
+// as they leave no room for one more.
+func (c *clients) unusedBeyondShare(userID string) []client {
+	used := map[string]bool{}
+	for _, grant := range c.grants() {
+		used[grant.ClientID] = true
+	}
+	var unused []client
+	for _, other := range c.byKey {
+		if other.Granted && cmp.Or(other.GrantedBy, authz.FirstUser) == userID && !used[other.ID] {
+			unused = append(unused, other)
+		}
+	}
+	slices.SortFunc(unused, func(a, b client) int { return a.Created.Compare(b.Created) })
+	return unused[:max(len(unused)+1-maxUnused, 0)]
+}
+
 func (c *clients) save(saved client, update store.Updater) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	dropped := c.displacedBy(saved)
+	if saved.Granted {
+		dropped = append(dropped, c.unusedBeyondShare(saved.GrantedBy)...)
+	}
 	err := update(func(tx store.Tx) error {
 		err := store.SetJSON(tx, clientKeyPrefix+saved.ID, saved)
 		for _, old := range dropped {

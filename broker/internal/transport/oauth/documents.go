@@ -85,7 +85,7 @@ func readDocument(text []byte) (client, error) {
 	return c, nil
 }
 
-// find may fetch, so it is only for a request of the owner's.
+// find may fetch, so it is only for a user who has signed in.
 func (d *documents) find(ctx context.Context, id string) (client, error) {
 	if c, ok := d.pinned[id]; ok {
 		return c, nil

@@ -1,5 +1,5 @@
 // Package oauth is the broker's OAuth 2.1 authorization server, for MCP clients. The
-// pages on which the owner consents are the console's, and the grants are authn's.
+// pages on which a user consents are the console's, and the grants are authn's.
 package oauth
 
 import (
@@ -21,6 +21,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/throttle"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -48,6 +49,7 @@ type Options struct {
 	Store       store.Store
 	Credentials *authn.Registry
 	Fleet       *fleet.Fleet
+	Tools       *toolset.Registry
 	Audit       *audit.Log
 	PublicURL   string
 	TTLs        authn.TokenTTLs
@@ -72,7 +74,7 @@ func Open(opts Options) (*Server, error) {
 	}
 	registered, err := store.ReadAllJSON[client](context.Background(), opts.Store, clientKeyPrefix)
 	return &Server{
-		opts: opts, documents: documents, clients: &clients{byKey: registered},
+		opts: opts, documents: documents, clients: &clients{byKey: registered, grants: opts.Credentials.Grants},
 		codes: codes{byHash: map[authn.Hash]*code{}}, registrations: throttle.New(30, 6*time.Second),
 	}, err
 }

@@ -35,6 +35,8 @@ type fixture struct {
 	*Server
 	mux      web.Mux
 	clientID string
+	// by is the sign-in that requests are put to.
+	by *authn.Principal
 }
 
 func newFixture(t *testing.T) *fixture {
@@ -42,8 +44,10 @@ func newFixture(t *testing.T) *fixture {
 	broker.AddNode("n", "read")
 	f := &fixture{Server: must.Get(Open(Options{
 		Store: storetest.New(t), Credentials: broker.Credentials, Fleet: broker.Fleet, Audit: broker.Audit,
+		Tools:     broker.Tools,
 		PublicURL: publicURL, TTLs: authn.TokenTTLs{Access: time.Hour}, Documents: Documents{NoFetch: true},
 	}))}
+	f.by = broker.Credentials.Local()
 	f.Register(&f.mux)
 	f.clientID = f.registerClient(redirect, "none").ClientID
 	return f
@@ -86,16 +90,15 @@ func (f *fixture) postForm(path string, pairs []string, overrides ...string) res
 }
 
 func (f *fixture) authorize(overrides ...string) (*Request, error) {
-	return f.Read(context.Background(), f.form([]string{
+	return f.Read(context.Background(), f.by, f.form([]string{
 		"redirect_uri", redirect, "response_type", "code", "state", "s",
 		"code_challenge_method", "S256", "code_challenge", oidc.NewSHACodeChallenge(verifier),
 	}, overrides...))
 }
 
-// code returns that of a request which the owner has allowed.
+// code returns that of a request which the user has allowed.
 func (f *fixture) code(overrides ...string) string {
-	answer := must.Get(must.Get(f.authorize(overrides...)).Allow(f.opts.Credentials.Local(), authz.ScopeSpec{},
-		time.Time{}))
+	answer := must.Get(must.Get(f.authorize(overrides...)).Allow(authz.ScopeSpec{}, time.Time{}))
 	return must.Get(url.Parse(answer)).Query().Get("code")
 }
 

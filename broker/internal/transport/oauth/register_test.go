@@ -4,14 +4,11 @@ import (
 	"strconv"
 	"testing"
 	"time"
-
-	"github.com/nexusd/nexusd/broker/internal/platform/store"
 )
 
 func TestAFloodOfRegistrationsReplacesOnlyItself(t *testing.T) {
 	c, start := &clients{byKey: map[string]client{}}, time.Now().Add(-time.Hour)
 	register := func(id, source string, created time.Time) {
-		unsaved := func(func(store.Tx) error) error { return nil }
 		if err := c.save(client{ID: id, source: source, Created: created}, unsaved); err != nil {
 			t.Fatal(err)
 		}
