@@ -18,6 +18,8 @@ type users struct {
 	byID map[string]authz.User
 	// attached has the principals that act for each user, each with the function that revokes it.
 	attached map[string]map[*Principal]context.CancelFunc
+	// watchers needs the Registry's changing, in place of mu.
+	watchers []func(userID string)
 }
 
 // Holder says for whom a credential acts.
@@ -71,6 +73,13 @@ func (r *Registry) User(id string) (authz.User, bool) {
 	defer r.users.mu.Unlock()
 	user, known := r.users.byID[id]
 	return user, known
+}
+
+// WatchUsers has changed called after each change or removal of a user. It must not change a user or a credential.
+func (r *Registry) WatchUsers(changed func(userID string)) {
+	r.changing.Lock()
+	defer r.changing.Unlock()
+	r.users.watchers = append(r.users.watchers, changed)
 }
 
 // SetUser puts a user's rights in force. When it returns, all work that they do not allow is cancelled.
@@ -145,6 +154,9 @@ func (r *Registry) applyUser(id string, next *authz.User) {
 		if p != nil && !reflect.DeepEqual(p.User(), host) {
 			p.actFor(host, host.ID != authz.FirstUser)
 		}
+	}
+	for _, changed := range u.watchers {
+		changed(id)
 	}
 }
 

@@ -39,6 +39,17 @@ type User struct {
 	Reach Reach `json:"reach"`
 }
 
+// Acts reports whether anything may call tools for the user, or pair a node for them.
+func (u User) Acts() bool { return !u.Disabled && (u.Role == Admin || u.Role == Member) }
+
+// SharesNodes reports whether a node that the user pairs is shared from the start.
+func (u User) SharesNodes() bool { return u.Role == Admin }
+
+// Suspends reports whether a node of the user's is cut off. An admin's shared nodes are the team's, and work on.
+func (u User) Suspends(node Node) bool {
+	return u.ID == "" || u.Disabled && (node.Personal || !u.SharesNodes())
+}
+
 // Reach is what a member may use besides their own nodes and their private data. Unlike a credential's scope, it has no
 // nodes unless it names some, and no plugin's data unless it has a permission or names the tool.
 type Reach struct {
@@ -69,7 +80,7 @@ type Node struct {
 // Within returns what a credential with this scope may use when it acts for user. A delegated credential is one that
 // someone else made for them.
 func (s Scope) Within(user User, delegated bool) Scope {
-	if user.Disabled || user.Role != Admin && user.Role != Member {
+	if !user.Acts() {
 		return Scope{ReadOnly: true}
 	}
 	s.userID, s.delegated = user.ID, delegated

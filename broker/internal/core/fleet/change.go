@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"cmp"
 	"errors"
 	"regexp"
 	"slices"
@@ -23,12 +24,14 @@ const (
 
 var tagPattern = regexp.MustCompile(`^[\pL\pN][\pL\pN_.-]{0,62}$`)
 
-// Change is an owner's edit of a node. A nil field stays as it is.
+// Change is an edit of a node. A nil field stays as it is.
 type Change struct {
 	Name       *string  `json:"name,omitempty"`
 	Enabled    *bool    `json:"enabled,omitempty"`
 	AddTags    []string `json:"add_tags,omitempty"`
 	RemoveTags []string `json:"remove_tags,omitempty"`
+	// Shared lets others than the node's user reach it.
+	Shared *bool `json:"shared,omitempty"`
 	// Description is removed if it is empty.
 	Description *string `json:"description,omitempty"`
 	// Allow grants permissions, which the caller has checked. Disallow takes some back, and wins.
@@ -53,6 +56,9 @@ func (change Change) summary() string {
 	if change.Enabled != nil {
 		parts = append(parts, map[bool]string{true: "enable", false: "disable"}[*change.Enabled])
 	}
+	if change.Shared != nil {
+		parts = append(parts, map[bool]string{true: "share", false: "unshare"}[*change.Shared])
+	}
 	if change.Description != nil {
 		add("change", "the description")
 	}
@@ -66,13 +72,38 @@ func (change Change) summary() string {
 	return strings.Join(parts, ", ")
 }
 
-// Apply makes a change. Disabling a node closes its link before it returns.
+// needs returns the right that a change takes. Others rely on a shared node's name, and their models read its
+// description. What an admin has disabled, its user cannot enable.
+func (change Change) needs(stored *storedNode) authz.Action {
+	renames := change.Name != nil && *change.Name != stored.Name
+	describes := change.Description != nil && *change.Description != stored.Description
+	enables := change.Enabled != nil && *change.Enabled && !stored.Enabled
+	if change.Shared != nil || len(change.AddTags)+len(change.RemoveTags) > 0 ||
+		!stored.Personal && (renames || describes) || enables && !stored.OffByUser {
+		return authz.Administer
+	}
+	return authz.Change
+}
+
+// Apply makes a change, if by has the right to. Disabling a node closes its link before it returns.
 func (n *Node) Apply(by *authn.Principal, change Change) error {
 	return n.edit(by.AuditRecord("node.change", change.summary()), func(stored *storedNode) (err error) {
+		actor := by.Actor()
+		if err := actor.Check(change.needs(stored), stored.UserID); err != nil {
+			return err
+		}
+		if change.Shared != nil && *change.Shared == stored.Personal {
+			stored.Personal = !*change.Shared
+			// Whoever can run its tools may have read its device token, which must then open no private data.
+			stored.MadeBy = cmp.Or(stored.MadeBy, by.HolderFor(stored.UserID).MadeBy)
+		}
 		if change.Name != nil {
-			if stored.Name, err = n.checkName(*change.Name); err != nil {
+			if stored.Name, err = authn.CleanName(*change.Name, nodeIDPrefix); err != nil {
 				return err
 			}
+		}
+		if err := n.checkName(stored.Record); err != nil {
+			return err
 		}
 		if change.Description != nil {
 			if stored.Description, err = cleanDescription(*change.Description); err != nil {
@@ -80,7 +111,8 @@ func (n *Node) Apply(by *authn.Principal, change Change) error {
 			}
 		}
 		if change.Enabled != nil {
-			stored.Enabled = *change.Enabled
+			byUser := !actor.Allows(authz.Administer, "") && (stored.Enabled || stored.OffByUser)
+			stored.Enabled, stored.OffByUser = *change.Enabled, !*change.Enabled && byUser
 		}
 		if stored.Permissions, err = applyPermissions(stored.Record, change); err != nil {
 			return err
@@ -94,7 +126,7 @@ func (n *Node) Apply(by *authn.Principal, change Change) error {
 func (n *Node) Remove(by *authn.Principal) error {
 	return n.edit(by.AuditRecord("node.remove", ""), func(stored *storedNode) error {
 		stored.removed, stored.Enabled = true, false
-		return nil
+		return by.Actor().Check(authz.Change, stored.UserID)
 	})
 }
 
@@ -108,26 +140,35 @@ func (n *Node) edit(record audit.Record, change func(*storedNode) error) error {
 		return fault.New(fault.UnknownNode, "The node has been removed.")
 	}
 	record.Node, record.NodeID = stored.Name, n.ID
-	had := stored.Permissions
 	if err := change(&stored); err != nil {
 		return err
 	}
 	if err := n.save(&stored, n.fleet.opts.Audit.Updater(record)); err != nil {
 		return err
 	}
-	n.fleet.index(n, &stored)
+	n.enforce(&stored)
 	if stored.removed {
 		n.fleet.opts.Catalog.Release(n.Offer().Set)
 	}
-	lost := slices.ContainsFunc(had, func(name string) bool { return !slices.Contains(stored.Permissions, name) })
-	if n.grantCtx != nil && (lost || !stored.Enabled) {
+	return nil
+}
+
+// enforce makes next the node's record, and ends what that no longer allows. It needs both of edit's locks.
+func (n *Node) enforce(next *storedNode) {
+	was := n.stored.Load()
+	next.suspended = n.fleet.suspends(next.Record)
+	n.fleet.index(n, next)
+	lost := slices.ContainsFunc(was.Permissions, func(name string) bool {
+		return !slices.Contains(next.Permissions, name)
+	})
+	refusal := n.Refusal()
+	if n.grantCtx != nil && (lost || refusal != nil || next.Holder != was.Holder) {
 		n.revokeGrant()
 		n.grantCtx = nil
 	}
-	if refusal := n.Refusal(); refusal != nil {
+	if refusal != nil {
 		n.Link.Drop(refusal)
 	}
-	return nil
 }
 
 func (n *Node) save(stored *storedNode, update store.Updater) error {
@@ -151,15 +192,6 @@ func (n *Node) SetExpected(expected bool) error {
 	stored.Expected = expected
 	n.stored.Store(&stored)
 	return n.save(&stored, store.Detached(n.fleet.opts.Store))
-}
-
-func (n *Node) checkName(name string) (string, error) {
-	name, err := authn.CleanName(name, nodeIDPrefix)
-	if other, _ := n.fleet.Find(name); other != nil && other != n {
-		return "", fault.At("name",
-			fault.New(fault.Conflict, "The node %s is already named %q. Choose another name.", other.ID, name))
-	}
-	return name, err
 }
 
 // cleanDescription returns a description as it is stored.

@@ -104,6 +104,14 @@ func (r Record) Authz() authz.Node {
 	return authz.Node{ID: r.ID, Tags: r.Tags, UserID: r.UserID, Personal: r.Personal}
 }
 
+// Space says whose names the node's name and those of its tools are among: its user's id if it is personal, and else "".
+func (r Record) Space() string {
+	if r.Personal {
+		return r.UserID
+	}
+	return ""
+}
+
 // CallsBack reports whether the node's kind uses the plugins' routes. agentlink does not.
 func (r Record) CallsBack() bool { return r.Kind != wire.NodeKind }
 
@@ -113,7 +121,11 @@ type storedNode struct {
 	TokenHash authn.Hash `json:"token_hash"`
 	// Expected is set from a node's link until its goodbye, so that a restarted broker knows for whom to wait.
 	Expected bool `json:"expected"`
-	removed  bool
+	// OffByUser is set while the node is disabled by its user, and by no admin.
+	OffByUser bool `json:"off_by_user,omitempty"`
+	removed   bool
+	// suspended is set while its user is disabled.
+	suspended bool
 }
 
 // Offer is what a node last said of itself. It never changes.
@@ -143,11 +155,16 @@ type Node struct {
 	revokeGrant  context.CancelFunc
 }
 
-// Record returns the node's current record.
-func (n *Node) Record() Record { return n.stored.Load().Record }
+// Record returns the node's current record. It is not Enabled while its user is disabled.
+func (n *Node) Record() Record {
+	stored := n.stored.Load()
+	record := stored.Record
+	record.Enabled = record.Enabled && !stored.suspended
+	return record
+}
 
 // Grant returns the current record, and a context that ends when the node is
-// disabled or removed, or loses one of that record's permissions.
+// disabled or removed, gets another Holder, or loses one of that record's permissions.
 func (n *Node) Grant() (Record, context.Context) {
 	n.writeMu.Lock()
 	defer n.writeMu.Unlock()
@@ -179,6 +196,8 @@ func (n *Node) Refusal() *fault.Error {
 		return errRemoved
 	case !stored.Enabled:
 		return errDisabled
+	case stored.suspended:
+		return errSuspended
 	}
 	return nil
 }
@@ -186,10 +205,12 @@ func (n *Node) Refusal() *fault.Error {
 var (
 	errRemoved = fault.New(fault.Unauthorized,
 		"The broker does not know this device token; the node may have been removed. Pair it again.")
-	errDisabled = fault.New(fault.NodeDisabled, `The owner has disabled this node. "nexusd node enable" undoes that.`)
+	errDisabled  = fault.New(fault.NodeDisabled, `The owner has disabled this node. "nexusd node enable" undoes that.`)
+	errSuspended = fault.New(fault.NodeDisabled,
+		`This node's user is disabled. It links again once an admin has run "nexusd user enable".`)
 )
 
-// Info is all that the owner sees of a node.
+// Info is all that management sees of a node.
 type Info struct {
 	Record
 	Status
@@ -199,6 +220,9 @@ type Info struct {
 	Tools    []string               `json:"tools"`
 	Servers  []catalog.Server       `json:"servers"`
 	Rejected []catalog.RejectedTool `json:"set_aside"`
+	// User is the name of its user. UserDisabled is set if that is why it is not Enabled.
+	User         string `json:"user"`
+	UserDisabled bool   `json:"user_disabled,omitempty"`
 }
 
 // Info describes the node.
@@ -206,7 +230,7 @@ func (n *Node) Info() Info {
 	offer := n.Offer()
 	info := Info{
 		n.Record(), n.Link.Status(), offer.Version, offer.OS, offer.Arch, make([]string, len(offer.Tools)),
-		offer.Servers, offer.Rejected,
+		offer.Servers, offer.Rejected, n.userName(), n.stored.Load().suspended,
 	}
 	if info.Online && info.Warning == "" {
 		info.Warning = offer.Warning

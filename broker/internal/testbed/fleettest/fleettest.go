@@ -65,7 +65,7 @@ func Open(t testing.TB, db store.Store, newLink func(*fleet.Node) fleet.Link) *F
 		store:       hooked,
 		Credentials: credentials, Owner: credentials.Local(),
 		Options: fleet.Options{
-			Store: hooked, Audit: log, NewLink: newLink, PairingTTL: time.Hour,
+			Store: hooked, Audit: log, Users: credentials, NewLink: newLink, PairingTTL: time.Hour,
 			Catalog: &catalog.Catalog{MaxTools: 100},
 		},
 	}

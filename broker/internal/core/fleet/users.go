@@ -1,0 +1,82 @@
+package fleet
+
+import (
+	"cmp"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/internal/fault"
+)
+
+func (n *Node) userName() string {
+	id := n.stored.Load().UserID
+	user, _ := n.fleet.opts.Users.User(id)
+	return cmp.Or(user.Name, id)
+}
+
+func (f *Fleet) suspends(record Record) bool {
+	user, _ := f.opts.Users.User(record.UserID)
+	return user.Suspends(record.Authz())
+}
+
+// followUser cuts off a user's nodes, or lets them back.
+func (f *Fleet) followUser(id string) {
+	f.nameMu.Lock()
+	defer f.nameMu.Unlock()
+	for _, node := range f.Nodes() {
+		if stored := node.stored.Load(); stored.UserID == id && stored.suspended != f.suspends(stored.Record) {
+			node.writeMu.Lock()
+			node.enforce(new(*node.stored.Load()))
+			node.writeMu.Unlock()
+		}
+	}
+}
+
+func (f *Fleet) countIn(space string) (count int) {
+	f.mu.RLock()
+	defer f.mu.RUnlock()
+	for key := range f.byName {
+		if key.space == space {
+			count++
+		}
+	}
+	return count
+}
+
+// RemoveUser deletes a user's open codes and personal nodes, and passes their shared nodes to the heir, as delegated.
+// The user must be disabled, so that they pair no more. It may be repeated after a failure.
+func (f *Fleet) RemoveUser(by *authn.Principal, userID, heirID string) error {
+	err := store.Detached(f.opts.Store)(func(tx store.Tx) error {
+		return store.EachJSON(tx, codeKeyPrefix, func(key string, code pairingCode) error {
+			if code.UserID == userID || code.MadeBy == userID {
+				return tx.Delete(key)
+			}
+			return nil
+		})
+	})
+	if err != nil {
+		return err
+	}
+	for _, node := range f.Nodes() {
+		record := node.Record()
+		if record.UserID != userID {
+			continue
+		}
+		audited := by.AuditRecord("node.change", "pass on from a removed user")
+		if record.Personal {
+			audited = by.AuditRecord("node.remove", "with its user")
+		}
+		err := node.edit(audited, func(stored *storedNode) error {
+			if stored.Personal {
+				stored.removed, stored.Enabled = true, false
+			} else { // its call-backs would get the heir's rights, while the removed user may still have the machine
+				stored.Holder, stored.Permissions = authn.Holder{UserID: heirID, MadeBy: userID}, nil
+			}
+			return nil
+		})
+		if err != nil && !fault.Is(err, fault.UnknownNode) {
+			return err
+		}
+	}
+	return nil
+}
