@@ -15,10 +15,11 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/nexusd/nexusd/agentlink/internal/private"
 	"github.com/nexusd/nexusd/agentlink/internal/tunnel"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/private"
+	"github.com/nexusd/nexusd/internal/trust"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
@@ -85,7 +86,7 @@ func Pair(ctx context.Context, opts PairOptions) (Identity, error) {
 	identity := Identity{Format: identityFormat, Endpoint: endpoint.String()}
 	var tlsConfig *tls.Config
 	if opts.CAPin != "" {
-		tlsConfig, err = tunnel.PinnedTLS(opts.CAPin, endpoint.Hostname(), func(ca string) { identity.CA = ca })
+		tlsConfig, err = trust.PinnedTLS(opts.CAPin, endpoint.Hostname(), func(ca string) { identity.CA = ca })
 		if err != nil {
 			return Identity{}, err
 		}

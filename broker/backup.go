@@ -8,7 +8,6 @@ import (
 	"net/http"
 	"os"
 	"sync"
-	"syscall"
 
 	"github.com/rs/zerolog"
 
@@ -19,6 +18,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/service/backup"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
+	"github.com/nexusd/nexusd/internal/disk"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
@@ -98,7 +98,7 @@ func ArchiveStopped(dataDir, version string, w io.Writer) error {
 // CheckRestorable refuses a directory that Restore would.
 func CheckRestorable(dataDir string) error {
 	// Root would leave files that the broker cannot open.
-	if dir, err := os.Stat(dataDir); err == nil && os.Geteuid() == 0 && dir.Sys().(*syscall.Stat_t).Uid != 0 {
+	if dir, err := os.Stat(dataDir); err == nil && os.Geteuid() == 0 && !disk.IsOwn(dir) {
 		return api.ErrOtherUser(dataDir)
 	}
 	return badger.CheckEmpty(dataDir)

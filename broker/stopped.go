@@ -7,7 +7,6 @@ import (
 	"math"
 	"os"
 	"path/filepath"
-	"syscall"
 
 	"github.com/rs/zerolog"
 
@@ -19,6 +18,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/service/backup"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/broker/internal/transport/edge"
+	"github.com/nexusd/nexusd/internal/disk"
 )
 
 // withStopped opens the store of a broker that is not running, as it is.
@@ -27,7 +27,7 @@ func withStopped(dataDir string, mustExist bool, use func(store.Store) error) er
 	switch lock, err := os.Stat(filepath.Join(dataDir, badger.LockFile)); {
 	case missing != nil && mustExist:
 		return fmt.Errorf("no broker has used %s; name its --data-dir", dataDir)
-	case err == nil && int(lock.Sys().(*syscall.Stat_t).Uid) != os.Geteuid():
+	case err == nil && !disk.IsOwn(lock):
 		return api.ErrOtherUser(dataDir) // root would leave files that the broker cannot open
 	}
 	db, err := badger.Open(dataDir, zerolog.Nop())

@@ -5,6 +5,7 @@ package disk
 import (
 	"errors"
 	"io/fs"
+	"math"
 	"os"
 	"syscall"
 
@@ -20,7 +21,23 @@ func FreeSpace(dir string) (uint64, error) {
 	if err == nil && stat.Blocks == 0 { // some network and FUSE drives give no figures
 		err = unix.ENOTSUP
 	}
-	return uint64(stat.Bavail) * uint64(stat.Bsize), err //nolint:unconvert // the types differ by system
+	blockSize := max(uint64(stat.Bsize), 1) //nolint:unconvert // the types differ by system
+	return min(stat.Bavail, math.MaxUint64/blockSize) * blockSize, err
+}
+
+// NoFollow is the flag with which os.OpenFile refuses a symbolic link.
+const NoFollow = unix.O_NOFOLLOW
+
+// Allocated is a file's size without its holes.
+func Allocated(info fs.FileInfo) int64 { return info.Sys().(*syscall.Stat_t).Blocks * 512 }
+
+// IsOwn reports whether a file belongs to this process's user.
+func IsOwn(info fs.FileInfo) bool { return int(info.Sys().(*syscall.Stat_t).Uid) == os.Geteuid() }
+
+// SameDevice reports whether two paths are on one file system.
+func SameDevice(a, b string) bool {
+	var first, second unix.Stat_t
+	return unix.Stat(a, &first) == nil && unix.Stat(b, &second) == nil && first.Dev == second.Dev
 }
 
 // hasOneName reports whether a file has no other hard link.

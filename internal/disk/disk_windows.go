@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"golang.org/x/sys/windows"
 )
@@ -22,6 +23,20 @@ func FreeSpace(dir string) (free uint64, err error) {
 		err = windows.GetDiskFreeSpaceEx(path, &free, nil, nil)
 	}
 	return free, err
+}
+
+// NoFollow is no flag here, where making a link takes a privilege.
+const NoFollow = 0
+
+// Allocated is a file's size. Holes count here.
+func Allocated(info fs.FileInfo) int64 { return info.Size() }
+
+// IsOwn is always true here, where access lists decide.
+func IsOwn(fs.FileInfo) bool { return true }
+
+// SameDevice reports whether two absolute paths are on one drive.
+func SameDevice(a, b string) bool {
+	return strings.EqualFold(filepath.VolumeName(a), filepath.VolumeName(b))
 }
 
 // hasOneName reports whether a file has no other hard link.

@@ -20,12 +20,12 @@ import (
 	"golang.org/x/term"
 
 	"github.com/nexusd/nexusd/agentlink"
-	"github.com/nexusd/nexusd/agentlink/internal/private"
 	"github.com/nexusd/nexusd/agentlink/internal/service"
 	"github.com/nexusd/nexusd/agentlink/internal/upstream"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/internal/home"
+	"github.com/nexusd/nexusd/internal/private"
 )
 
 func serviceCommand(stateDir *string) *cobra.Command {

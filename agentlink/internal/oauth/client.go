@@ -17,9 +17,9 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/nexusd/nexusd/agentlink/internal/private"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/internal/atomicfile"
+	"github.com/nexusd/nexusd/internal/private"
 )
 
 const (

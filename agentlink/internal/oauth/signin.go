@@ -17,9 +17,9 @@ import (
 
 	"golang.org/x/oauth2"
 
-	"github.com/nexusd/nexusd/agentlink/internal/private"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/private"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 

@@ -22,11 +22,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/internal/private"
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/disk"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/private"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 

@@ -11,9 +11,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/nexusd/nexusd/agentlink/internal/private"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/internal/atomicfile"
+	"github.com/nexusd/nexusd/internal/private"
 )
 
 const recordFormat = 1

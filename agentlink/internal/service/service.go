@@ -15,7 +15,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nexusd/nexusd/agentlink/internal/private"
+	"github.com/nexusd/nexusd/internal/private"
 )
 
 const (

@@ -19,10 +19,10 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/nexusd/nexusd/agentlink/internal/private"
 	"github.com/nexusd/nexusd/agentlink/internal/share"
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/private"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 

@@ -19,7 +19,6 @@ import (
 	"runtime"
 	"strings"
 	"sync"
-	"syscall"
 	"time"
 
 	"filippo.io/age"
@@ -29,6 +28,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/internal/atomicfile"
+	"github.com/nexusd/nexusd/internal/disk"
 )
 
 const (
@@ -247,7 +247,7 @@ func errExists(path string) error {
 // Save is Encrypt into a new file, which appears whole or not at all. It does not fill the disk of dataDir.
 func Save(path, dataDir, passphrase string, archive Archiver) (summary Summary, err error) {
 	err = atomicfile.WriteNew(path, 0o600, func(file io.Writer) error {
-		if sameDevice(filepath.Dir(path), dataDir) {
+		if disk.SameDevice(filepath.Dir(path), dataDir) {
 			file = badger.LimitToFreeSpace(file, dataDir)
 		}
 		summary, err = Encrypt(file, passphrase, archive)
@@ -257,11 +257,6 @@ func Save(path, dataDir, passphrase string, archive Archiver) (summary Summary, 
 		err = errExists(path)
 	}
 	return summary, err
-}
-
-func sameDevice(a, b string) bool {
-	var first, second syscall.Stat_t
-	return syscall.Stat(a, &first) == nil && syscall.Stat(b, &second) == nil && first.Dev == second.Dev
 }
 
 // BeforeUpgrade saves a backup in the data directory, with the sealing key for its passphrase, and returns its path.

@@ -18,7 +18,6 @@ import (
 	"time"
 
 	"github.com/dustin/go-humanize"
-	"golang.org/x/sys/unix"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
@@ -26,6 +25,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/internal/diag"
+	"github.com/nexusd/nexusd/internal/disk"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -168,7 +168,7 @@ const DiskMargin = 1 << 30
 func checkDisk(dataDir string) diag.Finding {
 	space, err := badger.MeasureSpace(dataDir)
 	if err == nil {
-		err = unix.Access(dataDir, unix.W_OK)
+		err = disk.CheckWritable(dataDir)
 	}
 	if err != nil {
 		return diskCheck.Failed("Mount its disk for writing, and give the folder to the user that runs the broker.",

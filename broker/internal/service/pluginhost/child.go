@@ -145,7 +145,7 @@ func (c *child) kill() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.running {
-		_ = syscall.Kill(-c.cmd.Process.Pid, syscall.SIGKILL) // it may be gone
+		_ = killGroup(c.cmd.Process) // it may be gone
 	}
 }
 

@@ -15,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/internal/atomicfile"
+	"github.com/nexusd/nexusd/internal/disk"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/internal/openapi"
@@ -30,7 +31,7 @@ const (
 // InstalledCommands returns the commands of each installed plugin, by its name, whether or not the broker runs.
 // They are unchecked: the reader may be root, while any plugin can write the file.
 func InstalledCommands(dataDir string) (byPlugin map[string][]*pb.Command, err error) {
-	file, err := os.OpenFile(filepath.Join(dataDir, commandsFile), os.O_RDONLY|syscall.O_NOFOLLOW|syscall.O_NONBLOCK, 0)
+	file, err := os.OpenFile(filepath.Join(dataDir, commandsFile), os.O_RDONLY|disk.NoFollow|syscall.O_NONBLOCK, 0)
 	if err != nil {
 		return nil, err
 	}

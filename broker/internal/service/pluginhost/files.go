@@ -11,13 +11,13 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"syscall"
 
 	"google.golang.org/protobuf/proto"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost/folder"
 	"github.com/nexusd/nexusd/internal/atomicfile"
+	"github.com/nexusd/nexusd/internal/disk"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/internal/sysdir"
@@ -218,7 +218,7 @@ func (h *Host) socketDir() (string, error) {
 	defer h.socketsMu.Unlock()
 	// Cleaners of /tmp remove old folders, and then anyone could make one of that name.
 	info, err := os.Lstat(h.fallbackSockets)
-	if err == nil && info.IsDir() && int(info.Sys().(*syscall.Stat_t).Uid) == os.Geteuid() {
+	if err == nil && info.IsDir() && disk.IsOwn(info) {
 		return h.fallbackSockets, nil
 	}
 	if h.fallbackSockets, err = os.MkdirTemp(filepath.Split(fallbackPrefix)); err != nil {

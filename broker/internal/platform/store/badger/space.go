@@ -1,17 +1,18 @@
 package badger
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"math"
 	"os"
 	"path/filepath"
 	"slices"
-	"syscall"
 
 	"github.com/dustin/go-humanize"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/internal/disk"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
@@ -60,7 +61,7 @@ func diskUse(dataDir string, kinds ...string) (total, largest int64) {
 	for _, entry := range entries {
 		info, err := entry.Info() // it fails if a compaction has just removed the file
 		if err == nil && slices.Contains(kinds, filepath.Ext(entry.Name())) {
-			size := info.Sys().(*syscall.Stat_t).Blocks * 512
+			size := disk.Allocated(info)
 			total += size
 			largest = max(largest, size)
 		}
@@ -69,15 +70,14 @@ func diskUse(dataDir string, kinds ...string) (total, largest int64) {
 }
 
 func freeSpace(dir string) (int64, error) {
-	var stat syscall.Statfs_t
-	if err := syscall.Statfs(dir, &stat); err != nil {
+	free, err := disk.FreeSpace(dir)
+	switch {
+	case errors.Is(err, errors.ErrUnsupported): // the file system states no size
+		return math.MaxInt64, nil
+	case err != nil:
 		return 0, fmt.Errorf("cannot measure the free space of %s: %w", dir, err)
 	}
-	if stat.Blocks == 0 { // the file system states no size
-		return math.MaxInt64, nil
-	}
-	blocks := min(stat.Bavail, math.MaxInt64/uint64(stat.Bsize))
-	return int64(blocks) * int64(stat.Bsize), nil //nolint:unconvert // the types differ by system
+	return int64(min(free, math.MaxInt64)), nil
 }
 
 // checkSpace refuses to write size bytes if the disk cannot spare them.
