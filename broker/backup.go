@@ -13,6 +13,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
@@ -30,7 +31,11 @@ func (b *Broker) backupSource() backup.Source {
 }
 
 func (b *Broker) serveBackup(w http.ResponseWriter, r *http.Request) {
-	if err := recordBackup(b.audit, b.credentials, "backup.create", ""); err != nil {
+	err := b.credentials.Local().Actor().Check(authz.UseHost, "")
+	if err == nil {
+		err = recordBackup(b.audit, b.credentials, "backup.create", "")
+	}
+	if err != nil {
 		web.Error(w, r, err)
 		return
 	}

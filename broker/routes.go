@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
@@ -142,7 +143,11 @@ func (b *Broker) serveReadiness(w http.ResponseWriter, r *http.Request) {
 
 func (b *Broker) registerMetrics(mux *web.Mux, authenticate func(*http.Request) (*authn.Principal, error)) {
 	mux.Handle("GET /metrics", func(w http.ResponseWriter, r *http.Request) {
-		if _, err := authenticate(r); err != nil {
+		caller, err := authenticate(r)
+		if err == nil {
+			err = caller.Actor().Check(authz.Inspect, "")
+		}
+		if err != nil {
 			web.Error(w, r, err)
 			return
 		}

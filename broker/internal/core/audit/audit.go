@@ -68,6 +68,9 @@ type Record struct {
 	DurationMS   float64 `json:"duration_ms,omitzero"`
 	RequestBytes int64   `json:"request_bytes,omitzero"`
 	ResultBytes  int64   `json:"result_bytes,omitzero"`
+	// Private marks a Subject, and PrivateWho a Who, that is the private data of the record's user.
+	Private    bool `json:"private,omitzero"`
+	PrivateWho bool `json:"private_who,omitzero"`
 	// Listed is the tool of /mcp that an allowed call reached, by whatever name. Only observers see it.
 	Listed ToolKey `json:"-"`
 }

@@ -21,7 +21,14 @@ type Query struct {
 	Action string
 	Since  time.Time
 	Limit  int
+	// User is a name or an id. UserID replaces it, and so finds the user's records under earlier names too.
+	User, UserID string
+	// Show, if set, comes first. It says whether the reader may have a record, and takes out what they may not see,
+	// so that no other field can be used to guess that.
+	Show func(*Record) bool
 }
+
+func (q Query) selects(r *Record) bool { return (q.Show == nil || q.Show(r)) && q.matches(*r) }
 
 func (q Query) matches(r Record) bool {
 	is := func(want string, either ...string) bool {
@@ -29,6 +36,9 @@ func (q Query) matches(r Record) bool {
 		return want == "" || slices.ContainsFunc(either, equalsWant)
 	}
 	family, _, _ := strings.Cut(r.Action, ".")
+	if q.UserID != "" && q.UserID != r.UserID || q.UserID == "" && !is(q.User, r.User, r.UserID) {
+		return false
+	}
 	return is(q.Who, r.Who, r.WhoID) && (is(q.Node, r.Node, r.NodeID) || q.NodeID != "" && q.NodeID == r.NodeID) &&
 		is(q.Tool, r.Tool) && is(q.Action, r.Action, family) &&
 		(is(q.Outcome, r.Outcome) || is(q.Outcome, Failed) && r.Failed()) && !r.Time.Before(q.Since)
@@ -68,7 +78,7 @@ func (l *Log) After(cursor int64, q Query) (Page, error) {
 
 func (p *Page) add(q Query, lines []line) {
 	for _, stored := range lines {
-		if q.matches(stored.Record) {
+		if q.selects(&stored.Record) {
 			p.Records = append(p.Records, stored.Record)
 		}
 	}
@@ -106,7 +116,7 @@ func (l *Log) Browse(from string, q Query) (result BrowseResult, err error) {
 			}
 			read += stored.size
 			result.Reached = stored.Time
-			if q.matches(stored.Record) {
+			if q.selects(&stored.Record) {
 				result.Records = append(result.Records, stored.Record)
 			}
 		}

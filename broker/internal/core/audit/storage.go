@@ -128,6 +128,12 @@ func (r *Record) appendLine(out []byte, position int) []byte {
 	number(`,"duration_ms":`, int64(r.DurationMS*1000+0.5), "e-3")
 	number(`,"request_bytes":`, r.RequestBytes, "")
 	number(`,"result_bytes":`, r.ResultBytes, "")
+	if r.Private {
+		out = append(out, `,"private":true`...)
+	}
+	if r.PrivateWho {
+		out = append(out, `,"private_who":true`...)
+	}
 	number(`,"n":`, int64(position), "")
 	return append(out, "}\n"...)
 }

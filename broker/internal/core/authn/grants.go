@@ -37,7 +37,8 @@ var (
 	ErrReused  = errors.New("the refresh token was used before, so its grant is revoked")
 )
 
-var errNoSuchGrant = fault.New(fault.NotFound, `No grant has that id. "nexusd grant list" shows them.`)
+// ErrNoSuchGrant is for an id that no grant has.
+var ErrNoSuchGrant = fault.New(fault.NotFound, `No grant has that id. "nexusd grant list" shows them.`)
 
 // Grant is the owner's consent to one OAuth client. The client chose its Name.
 type Grant struct {
@@ -176,6 +177,9 @@ func (r *Registry) CreateGrant(grant Grant, ttls TokenTTLs) (Issued, error) {
 	}
 	grant.ID = NewID(grantIDPrefix)
 	grant.UserID = cmp.Or(grant.UserID, authz.FirstUser)
+	if err := r.checkRoom(grant.UserID, true); err != nil {
+		return Issued{}, err
+	}
 	grant.CreatedAt = time.Now().UTC().Truncate(time.Second)
 	family, familyHash := NewSecret(refreshPrefix)
 	grant.stampTools()
@@ -246,7 +250,7 @@ func (r *Registry) EditGrant(by *Principal, id string, edit Edit) (Grant, error)
 		err := r.edit(c, edit, r.audited(by, "grant.edit", c))
 		return c.describe(), err
 	}
-	return Grant{}, errNoSuchGrant
+	return Grant{}, ErrNoSuchGrant
 }
 
 // RevokeGrant ends a grant, with its tokens, its open calls and its download links.
@@ -254,9 +258,9 @@ func (r *Registry) RevokeGrant(by *Principal, id string) (Grant, error) {
 	r.changing.Lock()
 	defer r.changing.Unlock()
 	if c := r.byID[id]; c != nil && c.isGrant() {
-		return c.Grant, r.remove(c, r.audited(by, "grant.revoke", c))
+		return c.describe(), r.remove(c, r.audited(by, "grant.revoke", c))
 	}
-	return Grant{}, errNoSuchGrant
+	return Grant{}, ErrNoSuchGrant
 }
 
 // RevokeMisused ends a grant, if it still exists, for something that its client did.

@@ -30,6 +30,8 @@ type Principal struct {
 	Name string
 	// Issuer is the plugin that made its credential, if one did, and CredentialKind that credential's kind.
 	Issuer, CredentialKind string
+	// PrivateName is set if its Name is its user's private data.
+	PrivateName bool
 	// Resource is the only endpoint that an OAuth grant opens. It is empty for any other credential.
 	Resource string
 
@@ -117,8 +119,11 @@ func (p *Principal) Actor() authz.Actor {
 
 // AuditRecord returns the record of an action of p's.
 func (p *Principal) AuditRecord(action, subject string) audit.Record {
-	user := p.User()
-	return audit.Record{Who: p.Name, WhoID: p.ID, User: user.Name, UserID: user.ID, Action: action, Subject: subject}
+	record := audit.Record{Who: p.Name, WhoID: p.ID, PrivateWho: p.PrivateName, Action: action, Subject: subject}
+	if current := p.limits.Load(); current != nil && current.user != nil {
+		record.User, record.UserID = current.user.Name, current.user.ID
+	}
+	return record
 }
 
 // Edited returns a channel that the next edit closes.

@@ -50,6 +50,7 @@ func (p *Principal) CheckRoom() error {
 // describe returns the credential with its present use. It needs one of the Registry's locks.
 func (c *credential) describe() Grant {
 	grant := c.Grant
+	grant.User = c.principal.User().Name
 	if rates, _ := authz.ParseRates(c.Rates); len(rates) > 0 { // checked when they were set
 		used := c.principal.meter.snapshot(time.Now())
 		for _, rate := range rates {

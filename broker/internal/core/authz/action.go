@@ -79,8 +79,41 @@ func (a Actor) Check(action Action, userID string) error {
 			"Plugins are installed, backups made and accounts recovered on the broker's host only.")
 	case a.User.Role == Auditor:
 		return fault.New(fault.Forbidden, "An auditor reads the state and the audit log, and can do nothing else.")
-	case covers == nobodys || rights[Admin][action] == everybodys:
+	case covers == nobodys:
 		return fault.New(fault.Forbidden, "Only an admin may do this.")
+	case rights[Admin][action] == everybodys:
+		return fault.New(fault.Forbidden, "Only an admin may do this for another user, or to what is another user's.")
 	}
 	return fault.New(fault.Forbidden, "This is private to another user.")
+}
+
+// SeesInside reports whether the actor may learn all of a node's servers and tools, beyond those that it may call.
+func (a Actor) SeesInside(node Node) bool {
+	return a.Allows(View, node.UserID) && (!node.Personal || node.UserID == a.User.ID)
+}
+
+// CheckRuntime says whether the actor may manage a node's servers, tasks and Skills, and read their logs.
+func (a Actor) CheckRuntime(node Node) error {
+	if a.Allows(Change, node.UserID) && !a.SeesInside(node) {
+		return fault.New(fault.Forbidden,
+			`This node is another user's, and is not shared. "nexusd node share" shares it.`)
+	}
+	return a.Check(Change, node.UserID)
+}
+
+// Accepts reports whether the actor decides on the changes of a node's tools. Where others call them, an admin does.
+func (a Actor) Accepts(node Node) bool {
+	return a.CheckRuntime(node) == nil && (node.Personal || a.Allows(Administer, ""))
+}
+
+// CheckCalls refuses a user for whom no token, grant or node could do anything.
+func (u User) CheckCalls() error {
+	switch {
+	case u.Disabled:
+		return fault.At("user", fault.New(fault.Conflict, `%q is disabled. "nexusd user enable" undoes that.`, u.Name))
+	case !u.Acts():
+		return fault.At("user", fault.New(fault.Conflict,
+			"%q is an auditor, who can call nothing, and so has no tokens and no nodes.", u.Name))
+	}
+	return nil
 }

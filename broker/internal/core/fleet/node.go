@@ -226,8 +226,10 @@ type Info struct {
 }
 
 // Info describes the node.
-func (n *Node) Info() Info {
-	offer := n.Offer()
+func (n *Node) Info() Info { return n.InfoWith(n.Offer()) }
+
+// InfoWith describes the node as one that makes this offer.
+func (n *Node) InfoWith(offer *Offer) Info {
 	info := Info{
 		n.Record(), n.Link.Status(), offer.Version, offer.OS, offer.Arch, make([]string, len(offer.Tools)),
 		offer.Servers, offer.Rejected, n.userName(), n.stored.Load().suspended,

@@ -182,13 +182,16 @@ type ToolChange struct {
 func changeName(tool *catalog.Tool) string { return cmp.Or(tool.Name, tool.Original) }
 
 // ToolChanges lists the changes that have not been accepted, by name.
-func (f *Fleet) ToolChanges() (changes []ToolChange) {
+func (f *Fleet) ToolChanges() []ToolChange { return ToolChangesOn(f.Nodes()) }
+
+// ToolChangesOn is ToolChanges for some nodes.
+func ToolChangesOn(nodes []*Node) (changes []ToolChange) {
 	type key struct {
 		name, id string
 		loosens  bool
 	}
 	positions, ids := map[key]int{}, map[catalog.Change]string{}
-	for _, node := range f.Nodes() {
+	for _, node := range nodes {
 		for tool := range node.Offer().All {
 			if tool.Change == nil {
 				continue
@@ -213,10 +216,10 @@ func (f *Fleet) ToolChanges() (changes []ToolChange) {
 	return changes
 }
 
-// AcceptTool accepts the change of a tool that has this id, or all its changes if id is empty.
-func (f *Fleet) AcceptTool(by *authn.Principal, name, id string) error {
+// AcceptTool accepts, on these nodes, the change of a tool that has this id, or all its changes if id is empty.
+func AcceptTool(by *authn.Principal, nodes []*Node, name, id string) error {
 	accepted := false
-	for _, node := range f.Nodes() {
+	for _, node := range nodes {
 		did, err := node.acceptTool(by, name, id)
 		if accepted = accepted || did; err != nil {
 			return err

@@ -16,12 +16,18 @@ const (
 	maxAllowances = 256
 )
 
+// ErrNoAllowance is for an id that no allowance has.
+var ErrNoAllowance = fault.New(fault.NotFound, "No allowance has that id: it may have expired, or been used. "+
+	`"nexusd approval allowances" shows those that are in force.`)
+
 // Allowance lets a credential call one tool on one node without asking. It never widens the credential's scope.
 type Allowance struct {
 	// ID is that of the request which the owner allowed.
 	ID     string `json:"id"`
 	Who    string `json:"who"`
 	WhoID  string `json:"who_id"`
+	User   string `json:"user,omitempty"`
+	UserID string `json:"user_id,omitempty"`
 	Tool   string `json:"tool"`
 	Node   string `json:"node,omitempty"`
 	NodeID string `json:"node_id,omitempty"`
@@ -30,6 +36,9 @@ type Allowance struct {
 	Once      bool      `json:"once"`
 	Uses      int       `json:"uses"`
 	ExpiresAt time.Time `json:"expires_at"`
+
+	// Caller is the credential.
+	Caller *authn.Principal `json:"-"`
 }
 
 type allowance struct {
@@ -46,7 +55,7 @@ func newAllowance(r *request, once bool) *allowance {
 	}
 	a.Allowance = Allowance{
 		ID: r.ID, Who: r.Who, WhoID: r.WhoID, Tool: r.Tool, Node: r.Node, NodeID: r.NodeID, Server: r.Server,
-		Once: once, ExpiresAt: a.lease.until.UTC(),
+		User: r.User, UserID: r.UserID, Caller: r.Caller, Once: once, ExpiresAt: a.lease.until.UTC(),
 	}
 	return a
 }
@@ -133,8 +142,7 @@ func (q *Queue) Revoke(by *authn.Principal, id string) (Allowance, error) {
 	}
 	q.unlock()
 	if ended == nil {
-		return Allowance{}, fault.New(fault.NotFound, "No allowance has that id: it may have expired, or been used. "+
-			`"nexusd approval allowances" shows those that are in force.`)
+		return Allowance{}, ErrNoAllowance
 	}
 	q.Audit.AddManagement(ended.record(by, actionRevoke, id, ended.Node))
 	return ended.Allowance, nil

@@ -35,9 +35,12 @@ var ErrClosed = fault.New(fault.NotApproved,
 
 // Call is a call that needs the owner's decision.
 type Call struct {
-	ID     string `json:"id"`
-	Who    string `json:"who"`
-	WhoID  string `json:"who_id"`
+	ID    string `json:"id"`
+	Who   string `json:"who"`
+	WhoID string `json:"who_id"`
+	// User is the person for whom the credential acts.
+	User   string `json:"user,omitempty"`
+	UserID string `json:"user_id,omitempty"`
 	Via    string `json:"via,omitempty"`
 	Tool   string `json:"tool"`
 	Node   string `json:"node,omitempty"`
@@ -46,8 +49,10 @@ type Call struct {
 	// Runtime marks a request to a node's runtime API. Tool is then its HTTP method.
 	Runtime bool `json:"runtime,omitempty"`
 	// Arguments are those that the tool would get, and Extra the request's other params.
-	Arguments mcp.Raw   `json:"arguments"`
-	Extra     mcp.Raw   `json:"extra,omitempty"`
+	Arguments mcp.Raw `json:"arguments"`
+	Extra     mcp.Raw `json:"extra,omitempty"`
+	// Withheld is set where the reader may not see those two, or the reasons of Demands, and is not given them.
+	Withheld  bool      `json:"withheld,omitempty"`
 	StartedAt time.Time `json:"started_at"`
 	ExpiresAt time.Time `json:"expires_at"`
 	// Demands are those of the guards that have asked for the owner's decision.
@@ -55,7 +60,7 @@ type Call struct {
 	// ClientLeft marks a request that nobody waits for. Allowing it runs nothing, and makes an Allowance.
 	ClientLeft bool `json:"client_left,omitempty"`
 
-	// Caller is the credential, from which Hold takes Who and WhoID.
+	// Caller is the credential, from which Hold takes Who, User and their ids.
 	Caller *authn.Principal `json:"-"`
 	// State is the sealed state of the question that the call answers, if it answers one.
 	State mcp.Raw `json:"-"`

@@ -22,6 +22,11 @@ const (
 var errDenied = fault.New(fault.NotApproved,
 	"The owner denied this call, so it did not run. Do not repeat it unless they ask you to.")
 
+// ErrNoCall is for an id that is not on the list.
+var ErrNoCall = fault.New(fault.NotFound,
+	"No call with that id needs a decision: it may have expired, or been cancelled or decided. "+
+		`"nexusd approval list" shows those that do.`)
+
 // Decide lets a call run, or fails it. If its client has left, allowing it lets the identical call run once.
 func (q *Queue) Decide(by *authn.Principal, id string, allow bool) (Call, error) {
 	action := ActionDeny
@@ -74,9 +79,7 @@ func (q *Queue) take(id, action string) (*request, error) {
 	r := q.find(func(r *request) bool { return r.ID == id })
 	switch {
 	case r == nil:
-		return nil, fault.New(fault.NotFound,
-			"No call with that id needs a decision: it may have expired, or been cancelled or decided. "+
-				`"nexusd approval list" shows those that do.`)
+		return nil, ErrNoCall
 	case r.Runtime && action == ActionAllowTool:
 		return nil, fault.New(fault.InvalidArgument,
 			"This is a change to a node, and not a tool's call. Each of those must be allowed by itself.")

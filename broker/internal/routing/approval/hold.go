@@ -110,6 +110,8 @@ func (q *Queue) newRequest(call Call, waiter Waiter) *request {
 	now := time.Now()
 	call.ID = authn.NewID("call_")
 	call.Who, call.WhoID = call.Caller.Name, call.Caller.ID
+	user := call.Caller.User()
+	call.User, call.UserID = user.Name, user.ID
 	call.StartedAt = cmp.Or(call.StartedAt, now).UTC()
 	call.ExpiresAt = now.Add(q.Timeout).UTC()
 	r := &request{Call: call, patient: waiter.Patient, verdict: make(chan verdict, 1)}

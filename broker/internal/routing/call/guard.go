@@ -176,10 +176,9 @@ func (p *Pipeline) guardResumed(c *state) error {
 // judge asks one guard, and audits its verdict. That is nil if an optional guard has failed, and a refusal is an error.
 func (p *Pipeline) judge(c *state, g *Guard, call *pb.GuardedCall, accept func(mcp.Raw) error) (*pb.Verdict, error) {
 	isAfter := len(call.GetResultJson()) > 0
-	record := audit.Record{
-		Time: time.Now(), Who: c.caller.Name, WhoID: c.caller.ID, Via: c.Via, Action: "guard.before", Subject: g.Name,
-		Tool: cmp.Or(c.record.Tool, c.Method), Node: c.record.Node, NodeID: c.record.NodeID,
-	}
+	record := c.caller.AuditRecord("guard.before", g.Name)
+	record.Time, record.Via = time.Now(), c.Via
+	record.Tool, record.Node, record.NodeID = cmp.Or(c.record.Tool, c.Method), c.record.Node, c.record.NodeID
 	if isAfter {
 		record.Action = "guard.after"
 	}

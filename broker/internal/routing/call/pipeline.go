@@ -107,10 +107,9 @@ func (p *Pipeline) Call(ctx context.Context, caller *authn.Principal, request Re
 func (p *Pipeline) run(c *state, began time.Time) (mcp.Object, error) {
 	ctx, caller := c.ctx, c.caller
 	c.tools, c.unbind = p.Tools.For(caller), func() {}
-	c.record = audit.Record{
-		Time: began, Who: caller.Name, WhoID: caller.ID, Via: c.Via, Action: cmp.Or(c.Method, "call"),
-		Tool: catalog.Clip(c.Tool, 128), Subject: c.Endpoint.Server, RequestBytes: int64(len(c.Arguments)),
-	}
+	c.record = caller.AuditRecord(cmp.Or(c.Method, "call"), c.Endpoint.Server)
+	c.record.Time, c.record.Via = began, c.Via
+	c.record.Tool, c.record.RequestBytes = catalog.Clip(c.Tool, 128), int64(len(c.Arguments))
 	p.startTrace(c)
 	var err error
 	for _, run := range stages {

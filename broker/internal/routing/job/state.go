@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -69,8 +70,10 @@ func (s Summary) Where() string {
 type State struct {
 	Summary
 	Who, WhoID string
-	Client     Client
-	Kind       Kind
+	// Caller is the credential, which says whose job it is.
+	Caller *authn.Principal
+	Client Client
+	Kind   Kind
 	// Endpoint is NODE_ID/SERVER for a call at a server's own endpoint.
 	Endpoint       string
 	Fleet, Private bool
@@ -85,7 +88,7 @@ func (j *Job) State() State {
 	defer j.lock()()
 	s := State{
 		Who: j.caller.Name, WhoID: j.Owner, Client: j.Client, Kind: j.Kind, Fleet: j.isFleet(), Private: j.Call.Private,
-		Asking: len(j.events.questions) > 0,
+		Asking: len(j.events.questions) > 0, Caller: j.caller,
 	}
 	s.Summary = Summary{
 		Handle: j.id, Tool: j.Call.Tool, Status: Succeeded, Counts: map[Status]int{},

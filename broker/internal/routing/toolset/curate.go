@@ -1,7 +1,6 @@
 package toolset
 
 import (
-	"context"
 	"maps"
 	"slices"
 
@@ -44,9 +43,10 @@ func (e Entry) Key() audit.ToolKey {
 	return audit.ToolKey{Listing: e.merged.first().ID}
 }
 
-// Entries returns the built-in tools, the plugins', and then the nodes' by name, hidden and withheld ones too.
-func (r *Registry) Entries() (entries []Entry) {
-	s := r.For(authn.NewPrincipal(context.Background(), authn.Owner, "", "", authz.FullScope()))
+// Entries returns the built-in tools, the plugins', and then the nodes' by name, hidden and withheld ones too. It
+// has those that are in the caller's scope.
+func (r *Registry) Entries(caller *authn.Principal) (entries []Entry) {
+	s := r.For(caller)
 	central := r.opts.Builtins(s.Caller)
 	for _, tool := range s.plugins.tools {
 		if tool.Endpoint == "" && tool.Access(s.Caller) > authz.NoAccess {
@@ -61,7 +61,8 @@ func (r *Registry) Entries() (entries []Entry) {
 	for _, node := range s.Nodes() {
 		tools := node.Offer().Tools
 		for i, tool := range tools {
-			if key := (variantKey{tool.Listing, tool.Definition}); s.PluginTool("", tool.Name) == nil {
+			key := variantKey{tool.Listing, tool.Definition}
+			if s.PluginTool("", tool.Name) == nil && s.InScope(node, &tools[i]) {
 				getOrAdd(byName, tool.Name).add(node, &tools[i], !seen[key])
 				seen[key] = true
 			}

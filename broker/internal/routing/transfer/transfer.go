@@ -152,10 +152,8 @@ func (g grant) bind(ctx context.Context) (context.Context, context.CancelFunc) {
 
 // audited runs a transfer, and records it with the bytes that it has counted in moved by then.
 func (s *Service) audited(g grant, direction Direction, via string, moved *int64, run func() error) error {
-	record := audit.Record{
-		Time: time.Now(), Who: g.holder.Name, WhoID: g.holder.ID, Action: string(direction), Via: via,
-		Node: g.node.Record().Name, NodeID: g.node.ID,
-	}
+	record := g.holder.AuditRecord(string(direction), "")
+	record.Time, record.Via, record.Node, record.NodeID = time.Now(), via, g.node.Record().Name, g.node.ID
 	work := s.opts.Audit.Begin(&record)
 	err := run()
 	work.End()

@@ -1,7 +1,6 @@
 package admin
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -105,7 +104,7 @@ func newFixture(t *testing.T) fixture {
 		PublicURL: "https://[::1]", CAPin: "PIN",
 	}
 	f.Session = must.Get(f.service.As(credentials.Local()))
-	code := must.Get(f.CreatePairing(false)).Code
+	code := must.Get(f.CreatePairing("", false)).Code
 	var err error
 	f.laptop, _, err = nodes.Pair(wire.PairRequest{Code: code, DeviceID: "device-of-laptop", Name: "laptop"})
 	if err != nil {
@@ -125,7 +124,7 @@ func (f fixture) audited(action string) (lines []string) {
 func TestOnlyTheOwnerGetsASession(t *testing.T) {
 	f := newFixture(t)
 	secret := must.Get(f.CreateToken(TokenRequest{Name: "all"})).Secret
-	others := []*authn.Principal{must.Get(f.parts.Credentials.AuthenticateMCP(secret))}
+	others := []*authn.Principal{must.Get(f.service.Credentials.AuthenticateMCP(secret))}
 	for _, kind := range []authn.Kind{protocol.Plugin, protocol.Node, protocol.Public, ""} {
 		others = append(others, authn.NewPrincipal(t.Context(), kind, "id", "name", authz.FullScope()))
 	}
@@ -136,10 +135,10 @@ func TestOnlyTheOwnerGetsASession(t *testing.T) {
 
 func TestOnlyTheHostInstallsAndResets(t *testing.T) {
 	f := newFixture(t)
-	remote := must.Get(f.service.As(must.Get(f.parts.Credentials.AuthenticateAPI(fleettest.APIToken))))
+	remote := must.Get(f.service.As(must.Get(f.service.Credentials.AuthenticateAPI(fleettest.APIToken))))
 	wantCode(t, "install", errorOf(remote.InstallPlugin(t.Context(), strings.NewReader("x"))), fault.Forbidden)
 	wantCode(t, "reset", errorOf(remote.ResetOwner(t.Context(), owner.Reset{})), fault.Forbidden)
-	if err := cmp.Or(f.Authorize(InstallPlugin), f.Authorize(ResetOwner)); err != nil {
+	if err := f.Check(authz.UseHost, ""); err != nil {
 		t.Errorf("the host is refused: %v", err)
 	}
 }
@@ -147,7 +146,7 @@ func TestOnlyTheHostInstallsAndResets(t *testing.T) {
 func TestAChangeIsAuditedUnderItsActor(t *testing.T) {
 	f := newFixture(t)
 	must.Get(f.CreateToken(TokenRequest{Name: "a"}))
-	remote := must.Get(f.service.As(must.Get(f.parts.Credentials.AuthenticateAPI(fleettest.APIToken))))
+	remote := must.Get(f.service.As(must.Get(f.service.Credentials.AuthenticateAPI(fleettest.APIToken))))
 	must.Get(remote.RevokeToken("a"))
 	want := []string{"owner (local) token.create", "owner (API) token.revoke"}
 	if got := f.audited("token"); !slices.Equal(got, want) {
@@ -231,7 +230,7 @@ func TestANodeGetsOnlyPermissionsOfferedToNodes(t *testing.T) {
 }
 
 func TestPairingCommands(t *testing.T) {
-	pairing := must.Get(newFixture(t).CreatePairing(true))
+	pairing := must.Get(newFixture(t).CreatePairing("", true))
 	arguments := " pair --endpoint 'https://[::1]' --code " + pairing.Code
 	if pairing.Command != "agentlink"+arguments+" --ca-pin PIN" ||
 		pairing.AgentDockCommand != "agentdock nexus"+arguments ||

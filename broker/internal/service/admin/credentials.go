@@ -2,7 +2,9 @@ package admin
 
 import (
 	"cmp"
+	"errors"
 	"reflect"
+	"slices"
 	"strings"
 	"time"
 
@@ -12,30 +14,72 @@ import (
 )
 
 // Tokens lists the MCP tokens.
-func (s *Session) Tokens() []authn.Token { return s.parts.Credentials.Tokens() }
+func (s *Session) Tokens() []authn.Token {
+	parts, err := s.openOwn(authz.View)
+	if err != nil {
+		return nil
+	}
+	return visible(s, parts.Credentials.Tokens(), func(token authn.Token) string { return token.UserID })
+}
 
 // Grants lists the OAuth grants.
-func (s *Session) Grants() []authn.Grant { return s.parts.Credentials.Grants() }
+func (s *Session) Grants() []authn.Grant {
+	parts, err := s.openOwn(authz.View)
+	if err != nil {
+		return nil
+	}
+	return visible(s, parts.Credentials.Grants(), func(grant authn.Grant) string { return grant.UserID })
+}
 
-// Credential finds a token or a grant by its id, or a token by its name.
-func (s *Session) Credential(idOrName string) (authn.Grant, error) {
+// FindToken finds a token by its id, or by its name among a user's. With no user those are the actor's.
+func (s *Session) FindToken(ofUser, idOrName string) (authn.Token, error) {
+	_, user, err := s.openFor(authz.View, ofUser)
+	if err != nil {
+		return authn.Token{}, err
+	}
+	var namesake string
+	for _, token := range s.Tokens() {
+		named := strings.EqualFold(token.Name, idOrName)
+		if token.UserID == user.ID && named || token.ID == idOrName && (ofUser == "" || token.UserID == user.ID) {
+			return token, nil
+		} else if named {
+			namesake = token.User
+		}
+	}
+	if namesake != "" {
+		return authn.Token{}, fault.New(fault.NotFound,
+			"%q has no token of that name, but %q has. Give its id, or name its user with --user.", user.Name, namesake)
+	}
+	return authn.Token{}, authn.ErrNoToken
+}
+
+func (s *Session) findGrant(id string) (authn.Grant, error) {
 	for _, grant := range s.Grants() {
-		if grant.ID == idOrName {
+		if grant.ID == id {
 			return grant, nil
 		}
 	}
-	for _, token := range s.Tokens() {
-		if token.ID == idOrName || strings.EqualFold(token.Name, idOrName) {
-			return authn.Grant{Token: token}, nil
-		}
+	return authn.Grant{}, authn.ErrNoSuchGrant
+}
+
+// Credential finds a token or a grant by its id, or one of the actor's tokens by its name.
+func (s *Session) Credential(idOrName string) (authn.Grant, error) {
+	if grant, err := s.findGrant(idOrName); err == nil {
+		return grant, nil
 	}
-	return authn.Grant{}, fault.New(fault.NotFound, "No token or grant has that id or name. "+
-		`It may have been revoked. "nexusd token list" and "nexusd grant list" show them.`)
+	token, err := s.FindToken("", idOrName)
+	if errors.Is(err, authn.ErrNoToken) {
+		err = fault.New(fault.NotFound, "No token or grant has that id or name. "+
+			`It may have been revoked. "nexusd token list" and "nexusd grant list" show them.`)
+	}
+	return authn.Grant{Token: token}, err
 }
 
 // TokenRequest asks for an MCP token. Its Nodes may be names.
 type TokenRequest struct {
 	Name string `json:"name"`
+	// User is for whom it acts, if that is not the caller.
+	User string `json:"user,omitempty"`
 	authz.ScopeSpec
 	// Without names default permissions that the token is not to get.
 	Without   []string  `json:"without,omitempty"`
@@ -51,19 +95,28 @@ type NewToken struct {
 
 // CreateToken makes an MCP token.
 func (s *Session) CreateToken(request TokenRequest) (created NewToken, err error) {
-	scope := request.ScopeSpec
+	parts, user, err := s.actFor(request.User)
+	if err != nil {
+		return created, err
+	}
+	scope, bounds := request.ScopeSpec, s.boundsOf(parts, s.actor.HolderFor(user.ID))
 	if isEmptyList(scope.Nodes) || isEmptyList(scope.Tools) {
 		return created, fault.New(fault.InvalidArgument,
 			`"nodes" or "tools" is an empty list. Name some, or leave it out to allow all.`)
 	}
-	if scope.Nodes, err = s.parts.Fleet.Selectors(scope.Nodes); err != nil {
+	if scope.Nodes, err = bounds.selectors(scope.Nodes); err != nil {
 		return created, err
 	}
-	if scope.Permissions, err = s.parts.Plugins.PermissionsFor(scope, request.Without); err != nil {
+	if scope.Permissions, err = parts.Plugins.PermissionsFor(scope, request.Without); err != nil {
 		return created, err
 	}
-	created.MCPURL = s.parts.PublicURL + "/mcp"
-	created.Token, created.Secret, err = s.parts.Credentials.Create(s.actor, request.Name, scope, request.ExpiresAt)
+	if err := bounds.checkPermissions(request.Permissions); err != nil {
+		return created, err
+	}
+	scope.Permissions = slices.DeleteFunc(scope.Permissions, bounds.exceededBy) // the default ones
+	created.MCPURL = parts.PublicURL + "/mcp"
+	created.Token, created.Secret, err = parts.Credentials.CreateFor(
+		s.actor, user.ID, request.Name, scope, request.ExpiresAt)
 	return created, err
 }
 
@@ -72,40 +125,83 @@ func isEmptyList(list []string) bool { return list != nil && len(list) == 0 }
 
 // GrantScope validates the scope that was chosen for a new OAuth grant, and replaces its nodes' names with ids. Unlike
 // a token, a grant gets no permission by default.
-func (s *Session) GrantScope(scope authz.ScopeSpec) (_ authz.ScopeSpec, err error) {
-	if scope.Nodes, err = s.parts.Fleet.Selectors(scope.Nodes); err != nil {
+func (s *Session) GrantScope(scope authz.ScopeSpec) (authz.ScopeSpec, error) {
+	parts, user, err := s.actFor("")
+	if err != nil {
 		return scope, err
 	}
-	scope.Permissions, err = s.parts.Plugins.ChangePermissions(authz.ScopeSpec{}, scope.Permissions, nil)
-	return scope, err
+	bounds := s.boundsOf(parts, s.actor.HolderFor(user.ID))
+	if scope.Nodes, err = bounds.selectors(scope.Nodes); err != nil {
+		return scope, err
+	}
+	if scope.Permissions, err = parts.Plugins.ChangePermissions(authz.ScopeSpec{}, scope.Permissions, nil); err != nil {
+		return scope, err
+	}
+	return scope, bounds.checkPermissions(scope.Permissions)
+}
+
+// openToken is open for a change to a token.
+func (s *Session) openToken(idOrName string) (*Service, authn.Token, error) {
+	token, err := s.FindToken("", idOrName)
+	if err != nil {
+		return nil, token, err
+	}
+	parts, err := s.open(authz.Change, token.UserID)
+	return parts, token, err
+}
+
+// openGrant is open for a change to a grant.
+func (s *Session) openGrant(id string) (*Service, authn.Grant, error) {
+	grant, err := s.findGrant(id)
+	if err != nil {
+		return nil, grant, err
+	}
+	parts, err := s.open(authz.Change, grant.UserID)
+	return parts, grant, err
 }
 
 // RevokeToken revokes a token, by id or name.
 func (s *Session) RevokeToken(idOrName string) (authn.Token, error) {
-	return s.parts.Credentials.Revoke(s.actor, idOrName)
+	parts, token, err := s.openToken(idOrName)
+	if err != nil {
+		return authn.Token{}, err
+	}
+	return parts.Credentials.Revoke(s.actor, token.ID)
 }
 
 // RevokeGrant revokes a grant.
 func (s *Session) RevokeGrant(id string) (authn.Grant, error) {
-	return s.parts.Credentials.RevokeGrant(s.actor, id)
+	parts, _, err := s.openGrant(id)
+	if err != nil {
+		return authn.Grant{}, err
+	}
+	return parts.Credentials.RevokeGrant(s.actor, id)
 }
 
 // EditToken changes a token's scope or expiry, by id or name.
 func (s *Session) EditToken(idOrName string, change ScopeChange) (authn.Token, error) {
-	edit, err := s.newEdit(change)
+	parts, token, err := s.openToken(idOrName)
+	if err != nil {
+		return authn.Token{}, cmp.Or(change.check(), err)
+	}
+	edit, err := s.newEdit(parts, token, change)
 	if err != nil {
 		return authn.Token{}, err
 	}
-	return s.parts.Credentials.EditToken(s.actor, idOrName, edit)
+	return parts.Credentials.EditToken(s.actor, token.ID, edit)
 }
 
 // EditGrant changes a grant's scope or expiry.
 func (s *Session) EditGrant(id string, change ScopeChange) (authn.Grant, error) {
-	edit, err := s.newEdit(change)
+	parts, grant, err := s.openGrant(id)
+	if err != nil {
+		return authn.Grant{}, cmp.Or(change.check(), err)
+	}
+	edit, err := s.newEdit(parts, grant.Token, change)
 	if err != nil {
 		return authn.Grant{}, err
 	}
-	return s.parts.Credentials.EditGrant(s.actor, id, edit)
+	return parts.Credentials.EditGrant(s.actor, id, edit)
 }
 
 // ScopeChange is an edit of a token or a grant. What it leaves out stays.
@@ -149,11 +245,16 @@ func (c ScopeChange) check() error {
 	return authz.ScopeSpec{Tools: c.Tools, List: c.List, Rates: c.Rates}.Check()
 }
 
-func (s *Session) newEdit(change ScopeChange) (authn.Edit, error) {
+func (s *Session) newEdit(parts *Service, token authn.Token, change ScopeChange) (authn.Edit, error) {
 	if err := change.check(); err != nil {
 		return nil, err
 	}
-	nodes, err := s.parts.Fleet.Selectors(change.Nodes)
+	// What another person adds is judged as if they had made the credential.
+	holder := s.actor.HolderFor(token.UserID)
+	holder.MadeBy = cmp.Or(token.MadeBy, holder.MadeBy)
+	bounds := s.boundsOf(parts, holder)
+	bounds.held = token.ScopeSpec
+	nodes, err := bounds.selectors(change.Nodes)
 	if err != nil {
 		return nil, err
 	}
@@ -177,7 +278,7 @@ func (s *Session) newEdit(change ScopeChange) (authn.Edit, error) {
 		if change.NeverExpires || !change.ExpiresAt.IsZero() {
 			*expires = change.ExpiresAt
 		}
-		scope.Permissions, err = s.parts.Plugins.ChangePermissions(*scope, change.Permissions, change.Without)
-		return err
+		scope.Permissions, err = parts.Plugins.ChangePermissions(*scope, change.Permissions, change.Without)
+		return cmp.Or(err, bounds.checkPermissions(change.Permissions))
 	}, nil
 }

@@ -3,6 +3,7 @@ package admin
 import (
 	"context"
 
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/internal/fault"
 )
@@ -10,23 +11,31 @@ import (
 // Job is a long call, a handle or a task, of any credential.
 type Job struct {
 	job.Summary
-	Who   string `json:"who"`
-	WhoID string `json:"who_id"`
+	Who    string `json:"who"`
+	WhoID  string `json:"who_id"`
+	User   string `json:"user,omitempty"`
+	UserID string `json:"user_id,omitempty"`
 }
 
-func describeJob(state job.State) Job {
-	if state.Private && state.Progress != nil { // its message may quote what the tool was given
+func (s *Session) describeJob(state job.State) Job {
+	// The message may quote what the tool was given.
+	if state.Progress != nil && (state.Private || !s.Allows(authz.SeeContent, whose(state.Caller))) {
 		state.Progress = &job.Progress{Progress: state.Progress.Progress, Total: state.Progress.Total}
 	}
-	return Job{state.Summary, state.Who, state.WhoID}
+	user := state.Caller.User()
+	return Job{state.Summary, s.nameOf(state.Caller), state.WhoID, user.Name, user.ID}
 }
 
 // Jobs lists those that run, the newest first. With ended, it adds those whose results are stored.
 func (s *Session) Jobs(ended bool) []Job {
 	jobs := []Job{}
-	for _, j := range s.parts.Calls.Jobs.List(job.Anyone) {
-		if state := j.State(); ended || state.Status == job.Running {
-			jobs = append(jobs, describeJob(state))
+	parts, err := s.openOwn(authz.View)
+	if err != nil {
+		return jobs
+	}
+	for _, j := range parts.Calls.Jobs.List(job.Anyone) {
+		if state := j.State(); (ended || state.Status == job.Running) && s.Allows(authz.View, whose(state.Caller)) {
+			jobs = append(jobs, s.describeJob(state))
 		}
 	}
 	return jobs
@@ -34,8 +43,12 @@ func (s *Session) Jobs(ended bool) []Job {
 
 // CancelJob stops a job's calls, and returns when they have ended.
 func (s *Session) CancelJob(ctx context.Context, handle string) (Job, error) {
-	j := s.parts.Calls.Jobs.Find(job.Anyone, handle)
-	if j == nil {
+	parts, err := s.openOwn(authz.Change)
+	if err != nil {
+		return Job{}, err
+	}
+	j := parts.Calls.Jobs.Find(job.Anyone, handle)
+	if j == nil || !s.Allows(authz.Change, whose(j.State().Caller)) {
 		return Job{}, fault.New(fault.NotFound, `No job has that handle. "nexusd job list" shows those that run.`)
 	}
 	if !j.Cancel(ctx) {
@@ -44,6 +57,6 @@ func (s *Session) CancelJob(ctx context.Context, handle string) (Job, error) {
 	state := j.State()
 	record := s.actor.AuditRecord("job.cancel", handle+" of "+state.WhoID)
 	record.Tool, record.Node = state.Tool, state.Node
-	s.parts.Audit.AddManagement(record)
-	return describeJob(state), nil
+	parts.Audit.AddManagement(record)
+	return s.describeJob(state), nil
 }

@@ -1,72 +1,151 @@
 package admin
 
 import (
-	"bytes"
 	"cmp"
-	"context"
-	"encoding/json"
-	"errors"
-	"maps"
-	"net/http"
-	"net/url"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
-	"unicode"
-	"unicode/utf8"
 
-	"github.com/nexusd/nexusd/agentlink/mcpconfig"
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/internal/fault"
-	"github.com/nexusd/nexusd/internal/mcp"
-	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// Nodes lists the paired nodes. The caller must not change them except through the session.
-func (s *Session) Nodes() []*fleet.Node { return s.parts.Fleet.Nodes() }
+// Node is a node as one actor sees it. It is for reading.
+type Node struct {
+	*fleet.Node
+	viewer *authn.Principal
+}
 
-// FindNode returns a node, by id or name. Like those of Nodes, it is for reading.
-func (s *Session) FindNode(idOrName string) (*fleet.Node, error) { return s.parts.Fleet.Find(idOrName) }
+// SeenWhole reports whether the viewer sees all of the node's servers and tools.
+func (n Node) SeenWhole() bool { return n.viewer.Actor().SeesInside(n.Record().Authz()) }
+
+// Offer has, unless the node is SeenWhole, only the tools that the viewer may call, and the names of their servers.
+func (n Node) Offer() *fleet.Offer {
+	offer := n.Node.Offer()
+	if n.SeenWhole() {
+		return offer
+	}
+	node, scope := n.Record().Authz(), n.viewer.Scope()
+	set := &catalog.Set{Servers: []catalog.Server{}, Rejected: []catalog.RejectedTool{}}
+	counts := map[string]int{}
+	for _, tool := range offer.Tools {
+		if tool.Available() && scope.AllowsOnNode(node, &tool) {
+			set.Tools = append(set.Tools, tool)
+			counts[tool.Server]++
+		}
+	}
+	for _, server := range offer.Servers {
+		if count := counts[server.Name]; count > 0 {
+			bare := catalog.Server{Name: server.Name, Status: server.Status, ToolCount: count}
+			set.Servers = append(set.Servers, bare)
+		}
+	}
+	return &fleet.Offer{Version: offer.Version, OS: offer.OS, Arch: offer.Arch, Set: set}
+}
+
+// Info describes the node with that Offer.
+func (n Node) Info() fleet.Info { return n.InfoWith(n.Offer()) }
+
+// sees reports whether the actor may know of a node: by managing it, or by reaching it with calls.
+func (s *Session) sees(node *fleet.Node) bool {
+	record := node.Record()
+	return s.Allows(authz.View, record.UserID) || record.Enabled && s.actor.Scope().AllowsNode(record.Authz())
+}
+
+// Nodes lists the nodes that the actor manages or reaches.
+func (s *Session) Nodes() (nodes []Node) {
+	parts, err := s.openOwn(authz.View)
+	if err != nil {
+		return nil
+	}
+	for _, node := range parts.Fleet.Nodes() {
+		if s.sees(node) {
+			nodes = append(nodes, Node{node, s.actor})
+		}
+	}
+	return nodes
+}
+
+// FindNode returns one of Nodes, by id or name.
+func (s *Session) FindNode(idOrName string) (Node, error) {
+	parts, err := s.openOwn(authz.View)
+	if err != nil {
+		return Node{}, err
+	}
+	node, err := parts.Fleet.FindAs(s.actor.Actor(), idOrName)
+	if err != nil {
+		return Node{}, err
+	}
+	if !s.sees(node) {
+		return Node{}, fleet.ErrNoNode(idOrName)
+	}
+	return Node{node, s.actor}, nil
+}
 
 // Node describes a node, by id or name.
 func (s *Session) Node(idOrName string) (fleet.Info, error) {
-	return s.withNode(idOrName, func(*fleet.Node) error { return nil })
+	node, err := s.FindNode(idOrName)
+	if err != nil {
+		return fleet.Info{}, err
+	}
+	return node.Info(), nil
 }
 
-// ChangeNode changes a node's name, state, tags or permissions.
+// Describe describes those of the nodes that the actor may know of.
+func (s *Session) Describe(nodes []*fleet.Node) (infos []fleet.Info) {
+	for _, node := range nodes {
+		if s.sees(node) {
+			infos = append(infos, Node{node, s.actor}.Info())
+		}
+	}
+	return infos
+}
+
+// openNode is open for a change to a node.
+func (s *Session) openNode(idOrName string) (*Service, Node, error) {
+	node, err := s.FindNode(idOrName)
+	if err != nil {
+		return nil, node, err
+	}
+	parts, err := s.open(authz.Change, node.Record().UserID)
+	return parts, node, err
+}
+
+// ChangeNode changes a node. Node.Apply knows which changes need an admin.
 func (s *Session) ChangeNode(idOrName string, change fleet.Change) (fleet.Info, error) {
-	offered := s.parts.Plugins.NodePermissionNames()
+	parts, node, err := s.openNode(idOrName)
+	if err != nil {
+		return fleet.Info{}, err
+	}
+	offered := parts.Plugins.NodePermissionNames()
 	if change.AllowAll {
 		change.Allow = append(change.Allow, offered...)
 	}
-	return s.withNode(idOrName, func(node *fleet.Node) error {
-		// What a removed plugin offered can still be taken back.
-		held := func(name string) bool { return slices.Contains(node.Record().Permissions, name) }
-		for _, name := range slices.Concat(change.Allow, slices.DeleteFunc(slices.Clone(change.Disallow), held)) {
-			if !slices.Contains(offered, name) {
-				return fault.New(fault.InvalidArgument, "No plugin offers nodes the permission %.100q. They offer: %s.",
-					name, cmp.Or(strings.Join(offered, ", "), "none"))
-			}
+	// What a removed plugin offered can still be taken back.
+	held := func(name string) bool { return slices.Contains(node.Record().Permissions, name) }
+	for _, name := range slices.Concat(change.Allow, slices.DeleteFunc(slices.Clone(change.Disallow), held)) {
+		if !slices.Contains(offered, name) {
+			return fleet.Info{}, fault.New(fault.InvalidArgument,
+				"No plugin offers nodes the permission %.100q. They offer: %s.",
+				name, cmp.Or(strings.Join(offered, ", "), "none"))
 		}
-		return node.Apply(s.actor, change)
-	})
+	}
+	if err := node.Apply(s.actor, change); err != nil {
+		return fleet.Info{}, err
+	}
+	return node.Info(), nil
 }
 
 // RemoveNode closes a node's link and forgets it.
 func (s *Session) RemoveNode(idOrName string) (fleet.Info, error) {
-	return s.withNode(idOrName, func(node *fleet.Node) error { return node.Remove(s.actor) })
-}
-
-// withNode runs do on a node, and describes the node as it is afterwards.
-func (s *Session) withNode(idOrName string, do func(*fleet.Node) error) (fleet.Info, error) {
-	node, err := s.parts.Fleet.Find(idOrName)
-	if err != nil {
-		return fleet.Info{}, err
+	_, node, err := s.openNode(idOrName)
+	if err == nil {
+		err = node.Remove(s.actor)
 	}
-	if err := do(node); err != nil {
+	if err != nil {
 		return fleet.Info{}, err
 	}
 	return node.Info(), nil
@@ -74,7 +153,9 @@ func (s *Session) withNode(idOrName string, do func(*fleet.Node) error) (fleet.I
 
 // Pairing is a code that pairs one node, with the commands that spend it.
 type Pairing struct {
-	Code      string    `json:"code"`
+	Code string `json:"code"`
+	// User is whose node it will be.
+	User      string    `json:"user"`
 	Endpoint  string    `json:"endpoint"`
 	ExpiresAt time.Time `json:"expires_at"`
 	Command   string    `json:"command"`
@@ -84,13 +165,22 @@ type Pairing struct {
 	Permissions      []string `json:"permissions,omitempty"`
 }
 
-// CreatePairing makes a pairing code. With trust, an AgentDock gets every permission that plugins now offer to nodes.
-func (s *Session) CreatePairing(trust bool) (pairing Pairing, err error) {
-	pairing = Pairing{Endpoint: s.parts.PublicURL, CAPin: s.parts.CAPin}
-	if trust {
-		pairing.Permissions = s.parts.Plugins.NodePermissionNames()
+// CreatePairing makes a pairing code for a user's node, or with no name for the actor's. With trust, an AgentDock gets
+// every permission that plugins now offer to nodes.
+func (s *Session) CreatePairing(forUser string, trust bool) (Pairing, error) {
+	parts, user, err := s.actFor(forUser)
+	if err != nil {
+		return Pairing{}, err
 	}
-	pairing.Code, pairing.ExpiresAt, err = s.parts.Fleet.NewPairingCode(s.actor, s.actor.User(), pairing.Permissions)
+	pairing := Pairing{User: user.Name, Endpoint: parts.PublicURL, CAPin: parts.CAPin}
+	if trust {
+		if !s.Allows(authz.Administer, "") {
+			return Pairing{}, fault.At("trust", fault.New(fault.Forbidden,
+				`Only an admin grants a node permissions. Pair it without trust, and ask one for "nexusd node allow".`))
+		}
+		pairing.Permissions = parts.Plugins.NodePermissionNames()
+	}
+	pairing.Code, pairing.ExpiresAt, err = parts.Fleet.NewPairingCode(s.actor, user, pairing.Permissions)
 	if err != nil {
 		return Pairing{}, err
 	}
@@ -105,310 +195,4 @@ func (s *Session) CreatePairing(trust bool) (pairing Pairing, err error) {
 		pairing.Command += " --ca-pin " + pairing.CAPin
 	}
 	return pairing, nil
-}
-
-const (
-	runtimeRoot = "/internal/runtime"
-	maxSegment  = 255
-	// maxRuntimeBody is the most that an AgentDock takes.
-	maxRuntimeBody = 64 << 10
-)
-
-// MaxTasks is the most tasks that a node lists at once.
-const MaxTasks = 200
-
-// Runtime manages what only a node knows: its tasks, Skills and MCP servers. Answers are the node's own JSON.
-type Runtime struct {
-	session *Session
-	node    string
-}
-
-// Runtime returns the runtime of a node, by id or name.
-func (s *Session) Runtime(node string) Runtime { return Runtime{s, node} }
-
-func (r Runtime) onAgentDock() bool {
-	node, err := r.session.parts.Fleet.Find(r.node)
-	return err == nil && node.Record().Kind != wire.NodeKind
-}
-
-// Tasks lists an AgentDock's tasks. Either filter may be empty.
-func (r Runtime) Tasks(ctx context.Context, status, limit string) (mcp.Raw, error) {
-	if !slices.Contains([]string{"", "active", "blocked", "completed"}, status) {
-		return nil, fault.New(fault.InvalidArgument, "The status must be active, blocked or completed.")
-	}
-	if count, err := strconv.Atoi(limit); limit != "" && (err != nil || count < 1 || count > MaxTasks) {
-		return nil, fault.New(fault.InvalidArgument, "The limit must be a number from 1 to %d.", MaxTasks)
-	}
-	return r.get(ctx, url.Values{"status": {status}, "limit": {limit}}, "tasks")
-}
-
-// Task describes a task.
-func (r Runtime) Task(ctx context.Context, id string) (mcp.Raw, error) {
-	return r.get(ctx, nil, "tasks", id)
-}
-
-// DeleteTask deletes a task.
-func (r Runtime) DeleteTask(ctx context.Context, id string) (mcp.Raw, error) {
-	request := call.RuntimeRequest{Method: http.MethodDelete, Change: "node.task.delete", Subject: id}
-	return r.send(ctx, request, nil, "tasks", id)
-}
-
-// Skills lists an AgentDock's Skills.
-func (r Runtime) Skills(ctx context.Context) (mcp.Raw, error) { return r.get(ctx, nil, "skills") }
-
-// Skill describes a Skill. ref, if not empty, picks one of several that share a name.
-func (r Runtime) Skill(ctx context.Context, name, ref string) (mcp.Raw, error) {
-	return r.get(ctx, url.Values{"skill_ref": {ref}}, "skills", name)
-}
-
-// SkillFiles lists a Skill's files.
-func (r Runtime) SkillFiles(ctx context.Context, name, ref string) (mcp.Raw, error) {
-	return r.get(ctx, url.Values{"skill_ref": {ref}}, "skills", name, "files")
-}
-
-// SkillDocument is the file that every Skill has. A Skill's member "document" is an object of no fixed shape.
-const SkillDocument = "SKILL.md"
-
-// SkillFile reads one of a Skill's files.
-func (r Runtime) SkillFile(ctx context.Context, name, ref, path string) (mcp.Raw, error) {
-	segments := append([]string{"skills", name, "files"}, strings.Split(path, "/")...)
-	return r.get(ctx, url.Values{"skill_ref": {ref}}, segments...)
-}
-
-// Servers lists the node's MCP servers.
-func (r Runtime) Servers(ctx context.Context) (mcp.Raw, error) { return r.get(ctx, nil, "mcp") }
-
-// Server returns a server's state and definition.
-func (r Runtime) Server(ctx context.Context, name string) (mcp.Raw, error) {
-	return r.get(ctx, nil, "mcp", name)
-}
-
-// AddServer leaves it to the node to validate the definition, which only it can run.
-func (r Runtime) AddServer(ctx context.Context, server mcpconfig.Dynamic) (mcp.Raw, error) {
-	server.Transport = cmp.Or(server.Transport, mcpconfig.TransportOf(server.URL))
-	server.Enabled = cmp.Or(server.Enabled, new(true))
-	if r.onAgentDock() && strings.TrimSpace(server.Description) == "" {
-		server.Description = "The MCP server " + server.Name // AgentDock requires one
-	}
-	return r.manageServer(ctx, "add", server.Name, mcp.AsObject(mcp.Encode(server)))
-}
-
-// EditServer changes a server that was added from the broker.
-func (r Runtime) EditServer(ctx context.Context, name string, change mcpconfig.Change) (mcp.Raw, error) {
-	answer, err := r.Server(ctx, name)
-	switch described := mcp.AsObject(answer); {
-	case err != nil:
-		return nil, err
-	case change == (mcpconfig.Change{}):
-		return answer, nil
-	case r.onAgentDock():
-		return r.replaceServer(ctx, described, change)
-	case !described.Flag("can_edit"):
-		return nil, fault.New(fault.VersionMismatch, "This agentlink cannot edit a server. Upgrade it.")
-	}
-	return r.manageServer(ctx, "edit", name, mcp.Object{{Name: "change", Value: mcp.Encode(change)}})
-}
-
-// replaceServer edits on an AgentDock, which can only remove and add. If it refuses the new server, it gets the old
-// one back.
-func (r Runtime) replaceServer(ctx context.Context, described mcp.Object, change mcpconfig.Change) (mcp.Raw, error) {
-	var old mcpconfig.Dynamic
-	config := json.NewDecoder(bytes.NewReader(described.Get("config")))
-	config.DisallowUnknownFields() // the new server would lack them
-	if config.Decode(&old) != nil || old.Name == "" || old.URL+old.Command == "" ||
-		described.Object("server").Text("plugin_name") != "" {
-		return nil, fault.New(fault.Conflict, "This server can be edited only on its node.")
-	}
-	if err := r.checkNothingIsLost(ctx, described.Object("server"), old, change.Apply(old)); err != nil {
-		return nil, err
-	}
-	// A client that leaves now must not leave the server removed.
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
-	defer cancel()
-	if _, err := r.ControlServer(ctx, old.Name, "remove"); err != nil {
-		return nil, err
-	}
-	answer, err := r.AddServer(ctx, change.Apply(old))
-	if err == nil {
-		return answer, nil
-	}
-	if _, lost := r.AddServer(ctx, old); lost != nil {
-		refusal := fault.Public(ctx, err)
-		return nil, fault.New(refusal.Code,
-			"%s The server could not be put back as it was, so check whether the node still has it.", refusal.Message)
-	}
-	return nil, err
-}
-
-// checkNothingIsLost refuses to replace a server that may hold a variable's value or a sign-in. An AgentDock gives
-// neither back, and does not promise to keep them when the server is removed.
-func (r Runtime) checkNothingIsLost(ctx context.Context, server mcp.Object, old, next mcpconfig.Dynamic) error {
-	refuse := func(loss string) error {
-		return fault.New(fault.Conflict, "Nothing was changed: an AgentDock edits a server only by removing it, "+
-			"which could lose %s. Edit it on the node, or remove it and add it again.", loss)
-	}
-	listed, err := r.Variables(ctx, old.Name)
-	if err != nil {
-		return err
-	}
-	for _, item := range mcp.AsObject(listed).Array("items") {
-		if variable := mcp.AsObject(item); string(variable.Get("configured")) != "false" {
-			return refuse("the value of " + catalog.Clip(variable.Text("key"), maxSegment))
-		}
-	}
-	// An AgentDock says only when a sign-in is missing. One for another URL would be of no use.
-	if old.URL != "" && next.URL == old.URL && server.Text("status") != "auth_required" {
-		return refuse("its sign-in")
-	}
-	return nil
-}
-
-// ServerLog returns the end of a server's stderr, which only agentlink keeps.
-func (r Runtime) ServerLog(ctx context.Context, name string) (mcp.Raw, error) {
-	if r.onAgentDock() {
-		return nil, fault.New(fault.NotFound,
-			"This node runs AgentDock, which keeps no server's stderr for the broker.")
-	}
-	return r.get(ctx, nil, wire.LogsArea, name)
-}
-
-// ControlServer takes the action "enable", "disable", "refresh", "auth_clear" or "remove".
-func (r Runtime) ControlServer(ctx context.Context, name, action string) (mcp.Raw, error) {
-	return r.manageServer(ctx, action, name, nil)
-}
-
-// AuthorizeServer begins a server's OAuth sign-in. callbackID may be empty.
-func (r Runtime) AuthorizeServer(ctx context.Context, name, callbackID string) (mcp.Raw, error) {
-	var fields mcp.Object
-	if callbackID != "" {
-		fields.Set("callback_id", mcp.Quote(callbackID))
-	}
-	return r.manageServer(ctx, "authorize", name, fields)
-}
-
-const listVariables = "env_list"
-
-// Variables lists the names of a server's variables.
-func (r Runtime) Variables(ctx context.Context, server string) (mcp.Raw, error) {
-	return r.manageServer(ctx, listVariables, server, nil)
-}
-
-// SetVariable sets one of a server's variables. No error quotes the value.
-func (r Runtime) SetVariable(ctx context.Context, server, key, value string) (mcp.Raw, error) {
-	answer, err := r.changeVariable(ctx, "env_set", server, key, mcp.Object{{Name: "value", Value: mcp.Quote(value)}})
-	return answer, redactValue(err, value)
-}
-
-// redactValue ends a node's error where it starts to quote the value, whose rest it may have escaped or cut.
-func redactValue(err error, value string) error {
-	const minPrefix = 6 // fewer bytes occur in any sentence
-	refusal, coded := errors.AsType[*fault.Error](err)
-	value = strings.TrimSpace(value)
-	if !coded || len(value) < minPrefix {
-		return err
-	}
-	if before, _, quoted := strings.Cut(refusal.Message, value[:minPrefix]); quoted {
-		return fault.New(refusal.Code, "%s... (the rest would show the value)", before)
-	}
-	return err
-}
-
-// UnsetVariable removes one of a server's variables.
-func (r Runtime) UnsetVariable(ctx context.Context, server, key string) (mcp.Raw, error) {
-	return r.changeVariable(ctx, "env_unset", server, key, nil)
-}
-
-func (r Runtime) changeVariable(ctx context.Context, action, server, key string, fields mcp.Object) (mcp.Raw, error) {
-	if err := mcpconfig.CheckVariable(key); err != nil {
-		return nil, fault.At("key", fault.New(fault.InvalidArgument, "Nothing was sent: %v.", err))
-	}
-	fields.Set("key", mcp.Quote(key))
-	return r.manageServer(ctx, action, server, fields)
-}
-
-// manageServer audits only names: a URL or a command may hold a key.
-func (r Runtime) manageServer(ctx context.Context, action, name string, fields mcp.Object) (mcp.Raw, error) {
-	if err := r.checkSegment("mcp", name); err != nil {
-		return nil, err
-	}
-	fields.Set("action", mcp.Quote(action))
-	fields.Set("name", mcp.Quote(name))
-	request := call.RuntimeRequest{Method: http.MethodPost, Body: fields.JSON()}
-	if action != listVariables {
-		request.Change = "node.mcp." + action
-		request.Subject = strings.TrimSpace(name + " " + fields.Text("key"))
-	}
-	return r.send(ctx, request, nil, "mcp")
-}
-
-func (r Runtime) get(ctx context.Context, query url.Values, segments ...string) (mcp.Raw, error) {
-	return r.send(ctx, call.RuntimeRequest{Method: http.MethodGet}, query, segments...)
-}
-
-// send passes a request to the route that path spells, and does not wait for a node that is offline.
-func (r Runtime) send(
-	ctx context.Context, request call.RuntimeRequest, query url.Values, path ...string,
-) (mcp.Raw, error) {
-	request.Target = runtimeRoot
-	for _, segment := range path {
-		if err := r.checkSegment(path[0], segment); err != nil {
-			return nil, err
-		}
-		request.Target += "/" + url.PathEscape(segment)
-	}
-	maps.DeleteFunc(query, func(_ string, values []string) bool { return values[0] == "" })
-	if len(query) > 0 {
-		request.Target += "?" + query.Encode()
-	}
-	node, err := r.session.parts.Fleet.Find(r.node)
-	if err != nil {
-		return nil, err
-	}
-	switch refusal := node.Refusal(); {
-	case refusal != nil && refusal.Code == fault.NodeDisabled:
-		return nil, refusal
-	case !node.Link.Status().Online:
-		return nil, fault.New(fault.NodeOffline,
-			"The node %q is offline, and only it knows its tasks, Skills and MCP servers. "+
-				"Nothing was sent; try again when it is back.", node.Record().Name)
-	case len(request.Body) > maxRuntimeBody:
-		return nil, fault.New(fault.RequestTooLarge,
-			"A request to a node's runtime has at most %d KiB. Nothing was sent.", maxRuntimeBody>>10)
-	}
-	request.Node = node.ID
-	return r.session.parts.Calls.CallRuntime(ctx, r.session.actor, request)
-}
-
-// checkSegment lets an agentlink's server have a name such as "io.github.owner/server", as editors write them.
-// agentlink chooses the route before it decodes the name.
-func (r Runtime) checkSegment(area, name string) error {
-	if (area == "mcp" || area == wire.LogsArea) && !r.onAgentDock() {
-		return CheckSegments(strings.Split(name, "/"))
-	}
-	return checkSegment(name)
-}
-
-// CheckSegments refuses the parts of a path that could lead to another route.
-func CheckSegments(segments []string) (err error) {
-	for _, segment := range segments {
-		err = cmp.Or(err, checkSegment(segment))
-	}
-	return err
-}
-
-// checkSegment refuses a name that could lead to another of a node's routes. Escaping
-// is not enough: an AgentDock gets the path decoded, and may decode it once more.
-func checkSegment(name string) error {
-	decoded, _ := url.PathUnescape(name) // what does not decode is taken as it is
-	if traverses(name) || decoded != "" && traverses(decoded) || len(name) > maxSegment || !utf8.ValidString(name) ||
-		strings.ContainsFunc(name, unicode.IsControl) {
-		return fault.New(fault.InvalidArgument,
-			"A name or id has 1 to %d bytes, is not only dots, and holds no slash, backslash or control character.",
-			maxSegment)
-	}
-	return nil
-}
-
-func traverses(segment string) bool {
-	return strings.ContainsAny(segment, `/\`) || strings.Trim(segment, ". ") == ""
 }

@@ -2,12 +2,14 @@ package admin
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"slices"
 
 	udiff "github.com/aymanbagabas/go-udiff"
 	"github.com/go-json-experiment/json/jsontext"
 
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/internal/bounds"
@@ -33,27 +35,43 @@ type ToolChange struct {
 	Diff string `json:"diff"`
 }
 
-// ToolChanges lists the changes that have not been accepted.
-func (s *Session) ToolChanges() []fleet.ToolChange { return s.parts.Fleet.ToolChanges() }
+// ToolChanges lists the changes that have not been accepted, on the nodes of which the actor sees everything.
+func (s *Session) ToolChanges() []fleet.ToolChange {
+	return fleet.ToolChangesOn(s.nodesWhere(s.actor.Actor().SeesInside))
+}
+
+func (s *Session) nodesWhere(wanted func(authz.Node) bool) (nodes []*fleet.Node) {
+	for _, node := range s.Nodes() {
+		if wanted(node.Record().Authz()) {
+			nodes = append(nodes, node.Node)
+		}
+	}
+	return nodes
+}
 
 // AcceptTool accepts the change of a tool that has this id, or with a nil id all of its changes. It returns how many
 // are left.
 func (s *Session) AcceptTool(name string, id *string) (waiting int, err error) {
+	if err := s.Check(authz.Change, s.User().ID); err != nil {
+		return 0, err
+	}
 	var only string
 	if id != nil {
 		if only = *id; only == "" { // an unset shell variable must not accept what nobody has read
 			return 0, fault.New(fault.InvalidArgument, "The change's id is empty.")
 		}
 	}
-	if err := s.parts.Fleet.AcceptTool(s.actor, name, only); err != nil {
-		return 0, err
-	}
+	err = fleet.AcceptTool(s.actor, s.nodesWhere(s.actor.Actor().Accepts), name, only)
 	for _, change := range s.ToolChanges() {
-		if change.Name == name {
-			waiting++
+		if change.Name != name {
+			continue
+		}
+		waiting++
+		if err != nil && (only == "" || only == change.ID) { // it waits on a node that others use
+			return 0, cmp.Or(s.Check(authz.Administer, ""), err)
 		}
 	}
-	return waiting, nil
+	return waiting, err
 }
 
 // DescribeChange compares the definitions.

@@ -1,10 +1,14 @@
 package admin
 
 import (
+	"context"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -60,17 +64,36 @@ func firstNames(nodes []*fleet.Node) []string {
 	return names
 }
 
-// Tools lists every tool of /mcp, also those that are hidden or withheld.
+// viewer is the caller whose tools the actor is shown. One who inspects but cannot call is shown what is shared.
+func (s *Session) viewer() *authn.Principal {
+	if s.Allows(authz.Change, s.User().ID) {
+		return s.actor
+	}
+	return authn.NewPrincipal(context.Background(), authn.MCPToken, "shared", "", authz.FullScope())
+}
+
+// Tools lists the actor's tools of /mcp, also those that are withheld. Those that are hidden, and the counts of
+// everybody's calls, are for an actor who may inspect the broker.
 func (s *Session) Tools() (tools []Tool) {
+	parts, err := s.openOwn(authz.View)
+	if err != nil {
+		return nil
+	}
 	leftOut := map[string]bool{}
 	for _, omitted := range s.OmittedTools(false) {
 		for _, name := range omitted.Tools {
 			leftOut[name] = true
 		}
 	}
-	now := time.Now()
-	for _, entry := range s.parts.Calls.Tools.Entries() {
-		tools = append(tools, Tool{entry, s.parts.Trend.ToolCalls(now, entry.Key()), leftOut[entry.Name]})
+	now, inspects := time.Now(), s.Allows(authz.Inspect, "")
+	for _, entry := range parts.Calls.Tools.Entries(s.viewer()) {
+		tool := Tool{Entry: entry, LeftOut: leftOut[entry.Name]}
+		if inspects {
+			tool.Calls = parts.Trend.ToolCalls(now, entry.Key())
+		}
+		if inspects || !entry.Hidden {
+			tools = append(tools, tool)
+		}
 	}
 	return tools
 }
@@ -89,15 +112,23 @@ func (s *Session) Tool(name string) (Tool, error) {
 // OmittedTools lists, by server, the tools for which the full or the compact list of a credential for everything has
 // no room.
 func (s *Session) OmittedTools(compact bool) []toolset.Omitted {
-	return s.parts.Calls.Tools.For(s.parts.Credentials.Local()).List(toolset.Endpoint{Compact: compact}).Omitted
+	parts, err := s.openOwn(authz.View)
+	if err != nil {
+		return nil
+	}
+	return parts.Calls.Tools.For(s.viewer()).List(toolset.Endpoint{Compact: compact}).Omitted
 }
 
 // EditTool renames, describes, hides or features a tool.
 func (s *Session) EditTool(name string, edit catalog.Edit) (Tool, error) {
+	parts, err := s.open(authz.Administer, "")
+	if err != nil {
+		return Tool{}, err
+	}
 	if _, err := s.Tool(name); err != nil {
 		return Tool{}, err
 	}
-	if err := s.parts.Calls.Tools.Curate(s.actor, name, edit); err != nil {
+	if err := parts.Calls.Tools.Curate(s.actor, name, edit); err != nil {
 		return Tool{}, err
 	}
 	if edit.Name != nil {
@@ -125,24 +156,44 @@ func (s *Session) PreviewTools(idOrName string) (ToolPreview, error) {
 	if err != nil {
 		return ToolPreview{}, err
 	}
-	caller, ok := s.parts.Credentials.Lookup(credential.ID)
+	parts, err := s.open(authz.View, credential.UserID)
+	if err != nil {
+		return ToolPreview{}, err
+	}
+	caller, ok := parts.Credentials.Lookup(credential.ID)
 	if !ok {
 		return ToolPreview{}, fault.New(fault.Conflict, "%q has expired, so it sees nothing.", credential.Name)
+	}
+	for _, node := range parts.Calls.Tools.For(caller).Nodes() {
+		if credential.UserID != s.User().ID && !s.actor.Actor().SeesInside(node.Record().Authz()) {
+			return ToolPreview{}, fault.New(fault.Forbidden,
+				"%q reaches a node that is not shared, so only its own user sees its tools.", credential.Name)
+		}
 	}
 	path := "/mcp"
 	var endpoint toolset.Endpoint
 	if credential.ForOneServer() {
 		var nodeID string
 		nodeID, endpoint.Server = credential.Server()
-		if endpoint.Node, err = s.FindNode(nodeID); err != nil {
+		node, err := s.FindNode(nodeID)
+		if err != nil {
 			return ToolPreview{}, err
 		}
-		path = credential.Resource
+		endpoint.Node, path = node.Node, credential.Resource
 	}
-	tools := s.parts.Calls.Tools.For(caller)
+	tools := parts.Calls.Tools.For(caller)
 	list := tools.List(endpoint)
 	return ToolPreview{
 		ID: credential.ID, Name: credential.Name, Endpoint: path, Instructions: tools.Describe(endpoint).Instructions,
 		Tools: list.Tools, Bytes: len(list.Tools), Omitted: list.Omitted,
 	}, nil
+}
+
+// Call calls a tool with the actor's own rights.
+func (s *Session) Call(ctx context.Context, request call.Request) (mcp.Object, error) {
+	parts, err := s.openOwn(authz.Change)
+	if err != nil {
+		return nil, err
+	}
+	return parts.Calls.Call(ctx, s.actor, request)
 }

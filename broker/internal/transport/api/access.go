@@ -5,6 +5,7 @@ import (
 	"net/http"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/owner"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
@@ -31,6 +32,17 @@ type AllowanceList struct {
 	Allowances []approval.Allowance `json:"allowances"`
 }
 
+var tokenUser = []Param{{Name: "user", Description: "Whose token the name means, if not the caller's."}}
+
+// token returns the id of a token if the request names its user, and otherwise idOrName.
+func (r *request) token(idOrName string) (string, error) {
+	if r.query("user") == "" {
+		return idOrName, nil
+	}
+	token, err := r.admin.FindToken(r.query("user"), idOrName)
+	return token.ID, err
+}
+
 // The routes that manage credentials, approvals and the owner's account.
 var (
 	ListTokens = Route[None, TokenList]{
@@ -44,14 +56,25 @@ var (
 	}
 	EditToken = Route[admin.ScopeChange, authn.Token]{
 		Pattern: "PATCH /v1/tokens/{token}", ID: "editToken",
-		Summary: "Change a token's scope or expiry, by id or name",
+		Summary: "Change a token's scope or expiry, by id or name", Params: tokenUser,
 		serve: func(r *request, change admin.ScopeChange) (authn.Token, error) {
-			return r.admin.EditToken(r.PathValue("token"), change)
+			token, err := r.token(r.PathValue("token"))
+			if err != nil {
+				return authn.Token{}, err
+			}
+			return r.admin.EditToken(token, change)
 		},
 	}
 	RevokeToken = Route[None, authn.Token]{
 		Pattern: "DELETE /v1/tokens/{token}", ID: "revokeToken", Summary: "Revoke a token, by id or name",
-		serve: func(r *request, _ None) (authn.Token, error) { return r.admin.RevokeToken(r.PathValue("token")) },
+		Params: tokenUser,
+		serve: func(r *request, _ None) (authn.Token, error) {
+			token, err := r.token(r.PathValue("token"))
+			if err != nil {
+				return authn.Token{}, err
+			}
+			return r.admin.RevokeToken(token)
+		},
 	}
 	ListGrants = Route[None, GrantList]{
 		Pattern: "GET /v1/grants", ID: "listGrants", Summary: "List the OAuth grants",
@@ -103,7 +126,7 @@ var (
 		Pattern: "PUT /v1/owner", ID: "resetOwner",
 		Summary: "Set up or recover the account; with no password, get a link", Auth: openapi.Host,
 		decode: func(r *request, reset *owner.Reset) error {
-			return cmp.Or(r.admin.Authorize(admin.ResetOwner), r.decode(reset)) // a refusal outranks a bad body
+			return cmp.Or(r.admin.Check(authz.UseHost, ""), r.decode(reset)) // a refusal outranks a bad body
 		},
 		serve: func(r *request, reset owner.Reset) (owner.Link, error) {
 			return r.admin.ResetOwner(r.Context(), reset)

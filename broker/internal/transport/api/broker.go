@@ -30,7 +30,7 @@ var (
 	ListAudit = Route[None, audit.Page]{
 		Pattern: "GET /v1/audit", ID: "listAudit", Summary: "Read the audit log, oldest first",
 		Params: []Param{
-			{Name: "who"}, {Name: "node"}, {Name: "tool"},
+			{Name: "who"}, {Name: "user"}, {Name: "node"}, {Name: "tool"},
 			{Name: "action", Description: "An action, or the part before its dot."},
 			{Name: "outcome", Description: `An outcome, or "failed" for any failure.`},
 			{Name: "since", Description: "A time such as 2030-01-31T12:00:00Z."},
@@ -58,7 +58,7 @@ func listAudit(r *request, _ None) (page audit.Page, err error) {
 	params := r.URL.Query()
 	q := audit.Query{
 		Who: params.Get("who"), Node: params.Get("node"), Tool: params.Get("tool"), Action: params.Get("action"),
-		Outcome: params.Get("outcome"),
+		Outcome: params.Get("outcome"), User: params.Get("user"),
 	}
 	q.Limit, err = strconv.Atoi(cmp.Or(params.Get("limit"), "100"))
 	if err != nil || q.Limit < 1 || q.Limit > MaxAuditRecords {
@@ -109,7 +109,10 @@ type RemovedPlugin struct {
 var (
 	ListPlugins = Route[None, PluginList]{
 		Pattern: "GET /v1/plugins", ID: "listPlugins", Summary: "List the plugins",
-		serve: func(r *request, _ None) (PluginList, error) { return PluginList{r.admin.Plugins()}, nil },
+		serve: func(r *request, _ None) (PluginList, error) {
+			plugins, err := r.admin.Plugins()
+			return PluginList{plugins}, err
+		},
 	}
 	InstallPlugin = Route[io.Reader, pluginhost.Info]{
 		Pattern: "POST /v1/plugins", ID: "installPlugin",

@@ -17,13 +17,15 @@ type GuardOrder struct {
 var (
 	ListGuards = Route[None, GuardList]{
 		Pattern: "GET /v1/guards", ID: "listGuards", Summary: "List the guards, in the order in which they run",
-		serve: func(r *request, _ None) (GuardList, error) { return GuardList{r.admin.Guards()}, nil },
+		serve: listGuards,
 	}
 	OrderGuards = Route[GuardOrder, GuardList]{
 		Pattern: "PATCH /v1/guards", ID: "orderGuards", Summary: "Set the order of the guards",
 		serve: func(r *request, body GuardOrder) (GuardList, error) {
-			err := r.admin.OrderGuards(r.Context(), body.Order)
-			return GuardList{r.admin.Guards()}, err
+			if err := r.admin.OrderGuards(r.Context(), body.Order); err != nil {
+				return GuardList{}, err
+			}
+			return listGuards(r, None{})
 		},
 	}
 	EditGuard = Route[pluginhost.GuardChange, pluginhost.GuardInfo]{
@@ -34,3 +36,8 @@ var (
 		},
 	}
 )
+
+func listGuards(r *request, _ None) (GuardList, error) {
+	guards, err := r.admin.Guards()
+	return GuardList{guards}, err
+}

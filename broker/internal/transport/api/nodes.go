@@ -20,6 +20,8 @@ import (
 type PairingRequest struct {
 	// Trust gives an AgentDock node all the permissions that plugins now offer to nodes.
 	Trust bool `json:"trust,omitempty"`
+	// User is whose node it will be, if not the caller's.
+	User string `json:"user,omitempty"`
 }
 
 // NodeList answers ListNodes.
@@ -33,7 +35,7 @@ var (
 		Pattern: "POST /v1/pairing-codes", ID: "createPairingCode", Summary: "Make a code that pairs one node",
 		Status: http.StatusCreated,
 		serve: func(r *request, body PairingRequest) (admin.Pairing, error) {
-			return r.admin.CreatePairing(body.Trust)
+			return r.admin.CreatePairing(body.User, body.Trust)
 		},
 	}
 	ListNodes = Route[None, NodeList]{

@@ -24,13 +24,13 @@ var (
 	}
 	CallTool = Route[mcp.Raw, mcp.Raw]{
 		Pattern: "POST /v1/tools/{tool}/call", ID: "callTool",
-		Summary: "Call a tool as the owner; the body is its arguments", Shape: toolResult{},
+		Summary: "Call a tool as the signed-in user; the body is its arguments", Shape: toolResult{},
 		decode: func(r *request, arguments *mcp.Raw) error {
 			*arguments = bytes.TrimSpace(r.body) // the pipeline validates them
 			return nil
 		},
 		serve: func(r *request, arguments mcp.Raw) (mcp.Raw, error) {
-			result, err := r.api.Calls.Call(r.Context(), r.actor, call.Request{
+			result, err := r.admin.Call(r.Context(), call.Request{
 				Tool: r.PathValue("tool"), Arguments: arguments, Memory: &r.answerMemory,
 				Inbound: call.Inbound{Header: r.Header},
 			})
@@ -126,9 +126,13 @@ var (
 	PreviewTools = Route[None, admin.ToolPreview]{
 		Pattern: "GET /v1/tools/preview/{credential}", ID: "previewTools",
 		Summary: "Show the tools and instructions that a token or a grant gets",
-		Params:  []Param{{Name: "credential", Description: "A token's id or name, or a grant's id."}},
+		Params:  []Param{{Name: "credential", Description: "A token's id or name, or a grant's id."}, tokenUser[0]},
 		serve: func(r *request, _ None) (admin.ToolPreview, error) {
-			preview, err := r.admin.PreviewTools(r.PathValue("credential"))
+			credential, err := r.token(r.PathValue("credential"))
+			if err != nil {
+				return admin.ToolPreview{}, err
+			}
+			preview, err := r.admin.PreviewTools(credential)
 			if err != nil {
 				return preview, err
 			}

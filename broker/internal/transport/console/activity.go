@@ -2,6 +2,7 @@ package console
 
 import (
 	"cmp"
+	"reflect"
 	"regexp"
 	"slices"
 	"strings"
@@ -25,7 +26,7 @@ func showActivity(r *request) error {
 		Who: param("who"), Node: param("node"), Tool: param("tool"), Action: param("action"), Outcome: param("outcome"),
 		Limit: recordsPerPage,
 	}
-	filtered := q != audit.Query{Limit: recordsPerPage}
+	filtered := !reflect.DeepEqual(q, audit.Query{Limit: recordsPerPage})
 	log, err := r.admin.BrowseAudit(r.Query("from"), q)
 	if err != nil {
 		return err

@@ -27,7 +27,8 @@ func editGuard(r *request) error {
 // moveGuardUp swaps a guard with the one before it.
 func moveGuardUp(r *request) error {
 	var order []string
-	for _, guard := range r.admin.Guards() {
+	guards, _ := r.admin.Guards() // OrderGuards gives the refusal
+	for _, guard := range guards {
 		order = append(order, guard.Name)
 	}
 	name := r.PostFormValue("guard")

@@ -11,6 +11,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 	"github.com/nexusd/nexusd/sdk/page"
@@ -29,7 +30,7 @@ func (r *request) listNodes(perPage int) nodeList {
 	state := r.Query("state")
 	nodes := r.admin.Nodes()
 	list := nodeList{All: len(nodes)}
-	var selected []*fleet.Node
+	var selected []admin.Node
 	for _, node := range nodes {
 		record := node.Record()
 		online := node.Link.Status().Online
@@ -47,7 +48,7 @@ func (r *request) listNodes(perPage int) nodeList {
 	return list
 }
 
-func describe(nodes []*fleet.Node) (infos []fleet.Info) {
+func describe(nodes []admin.Node) (infos []fleet.Info) {
 	for _, node := range nodes {
 		infos = append(infos, node.Info())
 	}
@@ -141,7 +142,7 @@ func showPairing(r *request) error { return r.show("pair.html", nil) }
 
 func createPairing(r *request) error {
 	since := time.Now().Unix()
-	pairing, err := r.admin.CreatePairing(r.Checked("trust", "yes"))
+	pairing, err := r.admin.CreatePairing("", r.Checked("trust", "yes"))
 	if err != nil {
 		return err
 	}

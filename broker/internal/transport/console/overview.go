@@ -38,7 +38,7 @@ func (c *Console) certificate() certificate {
 
 func showOverview(r *request) error {
 	nodes := r.listNodes(12)
-	plugins := r.admin.Plugins()
+	plugins, _ := r.admin.Plugins() // a member is shown none
 	data := map[string]any{
 		"Version": r.console.Version, "URL": r.console.PublicURL, "Began": r.console.Trend.Began,
 		"Certificate": r.console.certificate(), "Nodes": nodes, "Approvals": r.admin.Approvals(),

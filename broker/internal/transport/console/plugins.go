@@ -2,6 +2,7 @@ package console
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/json"
@@ -25,7 +26,12 @@ import (
 )
 
 func showPlugins(r *request) error {
-	return r.show("plugins.html", map[string]any{"Plugins": r.admin.Plugins(), "Guards": r.admin.Guards()})
+	plugins, err := r.admin.Plugins()
+	guards, guardsErr := r.admin.Guards()
+	if err := cmp.Or(err, guardsErr); err != nil {
+		return err
+	}
+	return r.show("plugins.html", map[string]any{"Plugins": plugins, "Guards": guards})
 }
 
 const shownLogLines = 100

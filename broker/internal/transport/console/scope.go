@@ -140,7 +140,7 @@ func (r *request) selectorName(selector string) string {
 	if strings.HasPrefix(selector, authz.TagPrefix) {
 		return selector
 	}
-	if node, _ := r.admin.FindNode(selector); node != nil {
+	if node, err := r.admin.FindNode(selector); err == nil {
 		return node.Record().Name
 	}
 	return "a removed node"

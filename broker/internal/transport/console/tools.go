@@ -181,7 +181,7 @@ func showTool(r *request) error {
 func (r *request) showToolPage(t toolPage) error {
 	nodes, pager := paginate(r, t.Nodes, 20)
 	return r.show("tool.html", map[string]any{
-		"Tool": t, "Nodes": describe(nodes), "Pager": pager, "Definition": indented(t.definition.JSON()),
+		"Tool": t, "Nodes": r.admin.Describe(nodes), "Pager": pager, "Definition": indented(t.definition.JSON()),
 	})
 }
 
@@ -283,7 +283,8 @@ func chosenNode(r *request) string {
 // nodeField never substitutes another node for the chosen one. If that is not among nodes, it says so.
 func (r *request) nodeField(nodes []*fleet.Node, chosen string) (f field, gone error) {
 	f = field{Name: catalog.NodeID, Label: "Node", Kind: "text", Required: true, Help: "Its name or id.", Value: chosen}
-	wanted, _ := r.admin.FindNode(chosen) // nil for one that is removed
+	found, _ := r.admin.FindNode(chosen)
+	wanted := found.Node // nil for one that is removed
 	if chosen != "" && !slices.Contains(nodes, wanted) {
 		gone = r.errNodeGone(chosen)
 	}
