@@ -14,6 +14,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
@@ -85,7 +86,7 @@ func recordStopped(db store.Store, action, subject string) error {
 	if format, err := store.StoredFormat(context.Background(), db); err != nil || format < store.Format() {
 		return err
 	}
-	return withRecords(db, func(log *audit.Log, credentials *authn.Registry) error {
+	return withRecords(db, func(log *audit.Log, credentials *authn.Registry, _ *user.Accounts) error {
 		return recordBackup(log, credentials, action, subject)
 	})
 }

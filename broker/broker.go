@@ -19,7 +19,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/link"
 	"github.com/nexusd/nexusd/broker/internal/core/link/agentdock"
 	"github.com/nexusd/nexusd/broker/internal/core/link/agentlink"
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
@@ -76,7 +76,7 @@ type Broker struct {
 	mcpServer   *mcpserver.Server
 	api         *api.API
 	plugins     *pluginhost.Host
-	owner       *owner.Account
+	users       *user.Accounts
 	approvals   *approval.Queue
 	oauth       *oauth.Server
 	console     *console.Console
@@ -116,6 +116,13 @@ func (b *Broker) open() (err error) {
 		return err
 	}
 	if b.credentials, err = authn.Open(b.store, b.audit, c.AuthToken); err != nil {
+		return err
+	}
+	b.users, err = user.Open(user.Options{
+		Store: b.store, Credentials: b.credentials, Audit: b.audit, PublicURL: b.URL(), LinkTTL: c.Timing.SetUpLinkTTL,
+		Memory: c.Limits.Memory,
+	})
+	if err != nil {
 		return err
 	}
 	b.keepingUsage.Go(func() { b.credentials.KeepUsage(b.lifetime, c.Log) })
@@ -231,16 +238,9 @@ func (b *Broker) wireMonitoring() {
 	})
 }
 
-// wireManagement makes the owner's account, and the handlers through which the owner manages the broker.
+// wireManagement makes the handlers through which users manage the broker.
 func (b *Broker) wireManagement() (err error) {
 	c := b.config
-	b.owner, err = owner.Open(owner.Options{
-		Store: b.store, Credentials: b.credentials, Audit: b.audit, PublicURL: b.URL(), LinkTTL: c.Timing.SetUpLinkTTL,
-		Memory: c.Limits.Memory,
-	})
-	if err != nil {
-		return err
-	}
 	b.oauth, err = oauth.Open(oauth.Options{
 		Store: b.store, Credentials: b.credentials, Fleet: b.fleet, Audit: b.audit, PublicURL: b.URL(),
 		Tools: b.calls.Tools, Documents: c.ClientDocuments,
@@ -250,16 +250,19 @@ func (b *Broker) wireManagement() (err error) {
 	b.audit.Observe(b.trend.Count)
 	b.savingTrend.Go(func() { b.trend.Run(b.lifetime) })
 	management := &admin.Service{
-		Fleet: b.fleet, Credentials: b.credentials, Owner: b.owner, Calls: b.calls, Approvals: b.approvals,
+		Fleet: b.fleet, Credentials: b.credentials, Users: b.users, Calls: b.calls, Approvals: b.approvals,
 		Plugins: b.plugins, Audit: b.audit, Trend: b.trend, Doctor: b.doctor.Run, PublicURL: b.URL(),
 		CAPin: b.edge.CAPin,
+	}
+	if err := management.FinishRemovals(b.lifetime); err != nil {
+		c.Log.Error().Err(err).Msg("cannot delete all that a removed user left; the next start tries again")
 	}
 	b.api = &api.API{
 		Admin: management, Calls: b.calls, Fleet: b.fleet, BrokerID: b.id(), Log: c.Log, Limits: b.requests,
 		OpenAPI: func() []byte { return api.Describe(b.plugins.OpenAPI()) },
 	}
 	b.console = console.New(console.Options{
-		Admin: management, Calls: b.calls, Owner: b.owner, OAuth: b.oauth, Edge: b.edge, Trend: b.trend,
+		Admin: management, Calls: b.calls, Users: b.users, OAuth: b.oauth, Edge: b.edge, Trend: b.trend,
 		Limits: b.requests, Version: c.Version, PublicURL: b.URL(), Timeout: c.Timing.PageTimeout,
 	})
 	return err

@@ -8,7 +8,7 @@ import (
 	"github.com/rs/zerolog"
 	"go.opentelemetry.io/otel/trace"
 
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
@@ -33,7 +33,7 @@ type Bundled = pluginhost.Bundled
 type ClientDocuments = oauth.Documents
 
 // SetUpLink opens the page on which the owner chooses a password.
-type SetUpLink = owner.Link
+type SetUpLink = user.Link
 
 // Config holds a broker's settings. Start from DefaultConfig.
 type Config struct {

@@ -7,7 +7,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
@@ -109,10 +109,10 @@ func (b *Broker) localRoutes() http.Handler {
 }
 
 func (b *Broker) authenticateOwner(r *http.Request) (*authn.Principal, error) {
-	switch signIn, err := b.owner.Authenticate(r); {
+	switch signIn, err := b.users.Authenticate(r); {
 	case err == nil:
 		return signIn.Principal, nil
-	case !errors.Is(err, owner.ErrSignedOut) && web.Bearer(r) == "":
+	case !errors.Is(err, user.ErrSignedOut) && web.Bearer(r) == "":
 		return nil, err
 	}
 	return b.credentials.AuthenticateAPI(web.Bearer(r))

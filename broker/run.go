@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
@@ -71,10 +71,10 @@ func (b *Broker) Run(ctx context.Context) error {
 }
 
 func (b *Broker) offerSetUp(ctx context.Context) {
-	if b.config.ShowSetUpLink == nil || b.owner.Summary().User != "" {
+	if b.config.ShowSetUpLink == nil || b.users.IsSetUp() {
 		return
 	}
-	if link, err := b.owner.Reset(ctx, &authn.Principal{Name: "broker"}, owner.Reset{}); err != nil {
+	if link, err := b.users.Reset(ctx, &authn.Principal{Name: "broker"}, user.Reset{}); err != nil {
 		b.config.Log.Error().Err(err).Msg(`cannot make a set-up link; try "nexusd admin init"`)
 	} else {
 		b.config.ShowSetUpLink(link)
@@ -82,4 +82,4 @@ func (b *Broker) offerSetUp(ctx context.Context) {
 }
 
 // SignInLink returns a link that signs a browser in, once, while this broker runs. It is for a demonstration.
-func (b *Broker) SignInLink() string { return b.owner.Invite() }
+func (b *Broker) SignInLink() string { return b.users.EntryLink() }

@@ -12,7 +12,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/service/backup"
@@ -37,8 +37,8 @@ func withStopped(dataDir string, mustExist bool, use func(store.Store) error) er
 	return errors.Join(use(db), db.Close())
 }
 
-// withRecords opens a stopped broker's audit log and credentials.
-func withRecords(db store.Store, use func(*audit.Log, *authn.Registry) error) error {
+// withRecords opens a stopped broker's audit log, credentials and accounts.
+func withRecords(db store.Store, use func(*audit.Log, *authn.Registry, *user.Accounts) error) error {
 	// The broker's own retention is not known here, so nothing is pruned.
 	everything := audit.Retention{Age: maxAuditAge, Bytes: math.MaxInt64, ManagementBytes: math.MaxInt64}
 	log, err := audit.Open(db, everything, zerolog.Nop())
@@ -50,22 +50,23 @@ func withRecords(db store.Store, use func(*audit.Log, *authn.Registry) error) er
 	if err != nil {
 		return err
 	}
-	return use(log, credentials)
+	users, err := user.Open(user.Options{
+		Store: db, Credentials: credentials, Audit: log, LinkTTL: DefaultConfig().Timing.SetUpLinkTTL,
+	})
+	if err != nil {
+		return err
+	}
+	return use(log, credentials, users)
 }
 
-// ResetOwner sets up or recovers the owner's account of a broker that is stopped.
-func ResetOwner(ctx context.Context, dataDir string, reset owner.Reset) (link SetUpLink, err error) {
+// ResetOwner sets up or recovers an account of a broker that is stopped.
+func ResetOwner(ctx context.Context, dataDir string, reset user.Reset) (link SetUpLink, err error) {
 	err = withStopped(dataDir, reset.Recover, func(db store.Store) error {
 		if err := upgrade(backup.Source{Store: db, DataDir: dataDir}, nil, zerolog.Nop()); err != nil {
 			return err
 		}
-		return withRecords(db, func(log *audit.Log, credentials *authn.Registry) error {
-			account, err := owner.Open(owner.Options{
-				Store: db, Credentials: credentials, Audit: log, LinkTTL: DefaultConfig().Timing.SetUpLinkTTL,
-			})
-			if err == nil {
-				link, err = account.Reset(ctx, credentials.Local(), reset)
-			}
+		return withRecords(db, func(_ *audit.Log, credentials *authn.Registry, users *user.Accounts) (err error) {
+			link, err = users.Reset(ctx, credentials.Local(), reset)
 			return err
 		})
 	})

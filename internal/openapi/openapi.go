@@ -182,6 +182,10 @@ var publishedNames = map[string]string{
 	"CatalogRejectedTool": "CatalogSetAside",
 	"DiagFinding":         "CheckupFinding",
 	"DiagReport":          "CheckupReport",
+	"UserLink":            "OwnerLink",
+	"UserReset":           "OwnerReset",
+	"UserSignInInfo":      "OwnerSignInInfo",
+	"UserSummary":         "OwnerSummary",
 }
 
 func (c components) refer(t reflect.Type) object {

@@ -15,7 +15,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/broker/internal/transport/edge"
@@ -87,7 +87,7 @@ func (p Program) demoCommand() *cobra.Command {
 
 func runDemoNode(ctx context.Context, c *Context, node agentlink.Config, signInLink string) error {
 	shared := node.Shares[0]
-	account := owner.Reset{User: "admin", Password: rand.Text()}
+	account := user.Reset{User: "admin", Password: rand.Text()}
 	pairing, pairingErr := api.CreatePairingCode.Send(ctx, c.Client, api.PairingRequest{})
 	token, tokenErr := api.CreateToken.Send(ctx, c.Client, admin.TokenRequest{Name: "demo"})
 	_, ownerErr := api.ResetOwner.Send(ctx, c.Client, account)
@@ -115,7 +115,7 @@ func runDemoNode(ctx context.Context, c *Context, node agentlink.Config, signInL
 	return running.Wait()
 }
 
-func printDemo(c *Context, token admin.NewToken, account owner.Reset, signInLink, shared string) error {
+func printDemo(c *Context, token admin.NewToken, account user.Reset, signInLink, shared string) error {
 	curl := fmt.Sprintf(`curl -s '%s' -H 'Authorization: Bearer %s' -H 'Content-Type: application/json' `+
 		`-d '{"jsonrpc":"2.0","id":1,"method":"tools/call",`+
 		`"params":{"name":"read_file","arguments":{"node_id":"%s","path":"hello.txt"}}}'`,

@@ -14,7 +14,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
@@ -125,9 +125,9 @@ func (s *passphraseSource) read(cmd *cobra.Command) (passphrase string, err erro
 // choose is read for a new backup, where a typing error would lose it, so a prompt asks twice.
 func (s *passphraseSource) choose(cmd *cobra.Command) (string, error) {
 	passphrase, err := s.read(cmd)
-	if err == nil && utf8.RuneCountInString(passphrase) < owner.MinPassword {
+	if err == nil && utf8.RuneCountInString(passphrase) < user.MinPassword {
 		err = fmt.Errorf("the passphrase guards every key of the broker, and needs at least %d characters",
-			owner.MinPassword)
+			user.MinPassword)
 	}
 	if err != nil || !s.typed {
 		return passphrase, err

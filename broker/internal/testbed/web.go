@@ -6,7 +6,7 @@ import (
 	"net/url"
 	"regexp"
 
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
@@ -59,7 +59,7 @@ func (web *WebClient) Submit(target string, fields ...string) Response {
 
 // SignIn submits the sign-in form, with more fields if there are any.
 func (web *WebClient) SignIn(password string, more ...string) Response {
-	return web.Submit("/console/sign-in", append(more, "user", "admin", "password", password)...)
+	return web.SignInAs("admin", password, more...)
 }
 
 // Cookies returns the Cookie header that the client sends.
@@ -73,7 +73,7 @@ func (web *WebClient) Cookies() (header string) {
 // SignInOwner sets the account up, and signs in.
 func (b *Broker) SignInOwner() *WebClient {
 	b.T.Helper()
-	b.Manage(http.MethodPut, "/v1/owner", owner.Reset{Password: OwnerPassword}, nil)
+	b.Manage(http.MethodPut, "/v1/owner", user.Reset{Password: OwnerPassword}, nil)
 	web := b.NewWebClient()
 	check.Equal(b.T, "sign-in", web.SignIn(OwnerPassword).Status, http.StatusSeeOther)
 	return web

@@ -28,6 +28,9 @@ func (r Role) Check() error {
 	return nil
 }
 
+// HasReach reports whether a Reach limits the calls of this role.
+func (r Role) HasReach() bool { return r == Member }
+
 // User is a person, as far as decisions need to know. The zero User is nobody, and has no rights.
 type User struct {
 	ID        string    `json:"id"`

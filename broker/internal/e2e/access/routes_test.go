@@ -12,7 +12,7 @@ import (
 
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
@@ -32,6 +32,8 @@ var routeRules = map[string][]string{
 		"GET /v1/approvals", "POST /v1/approvals/{call}/allow", "POST /v1/approvals/{call}/deny", "GET /v1/owner",
 		"POST /v1/approvals/{call}/allow-tool", "GET /v1/allowances", "DELETE /v1/allowances/{id}",
 		"DELETE /v1/owner/sign-ins/{id}", "GET /v1/jobs", "POST /v1/jobs/{job}/cancel",
+		"GET /v1/me", "GET /v1/users", "POST /v1/users", "GET /v1/users/{user}", "PATCH /v1/users/{user}",
+		"DELETE /v1/users/{user}",
 		"GET /v1/guards", "PATCH /v1/guards", "PATCH /v1/guards/{guard}",
 		"GET /v1/tools", "POST /v1/tools/{tool}/call", "GET /v1/audit", "GET /v1/plugins", "GET /v1/plugins/{plugin}",
 		"DELETE /v1/plugins/{plugin}", "GET /v1/tools/catalog", "PATCH /v1/tools/{tool}", "GET /v1/tools/changes",
@@ -136,7 +138,7 @@ func opensRoute(app testbed.OAuthClient, pattern, secret, csrf, browser string) 
 		body = testbed.Form("user", "admin", "password", secret).Encode()
 	}
 	resp := app.WithToken(secret).Do(method, path+"?"+testbed.Form("token", secret, "access_token", secret).Encode(),
-		body, "Cookie", "__Host-nexusd_sign_in="+secret+"; __Host-nexusd_browser="+browser, owner.CSRFHeader, csrf,
+		body, "Cookie", "__Host-nexusd_sign_in="+secret+"; __Host-nexusd_browser="+browser, user.CSRFHeader, csrf,
 		"Content-Type", contentType)
 	must.Do(resp.Err)
 	switch {
@@ -178,8 +180,8 @@ func TestEachCredentialOpensOnlyItsOwnRoutes(t *testing.T) {
 	web := b.SignInOwner()
 	app := b.NewOAuthClient("app")
 	granted := web.Grant(app)
-	var recovery owner.Link
-	b.Manage(http.MethodPut, "/v1/owner", owner.Reset{Recover: true}, &recovery)
+	var recovery user.Link
+	b.Manage(http.MethodPut, "/v1/owner", user.Reset{Recover: true}, &recovery)
 	cookie := func(name string) string {
 		return regexp.MustCompile(name + `=([^;]+)`).FindStringSubmatch(web.Cookies())[1]
 	}
@@ -283,7 +285,7 @@ func TestEachBundledRouteOpensOnlyByItsRule(t *testing.T) {
 				check.Equal(t, pattern, d.WithToken(secret).Do(method, path, "").Status, 401)
 			}
 			for caller, resp := range map[string]testbed.Response{
-				"owner": web.Do(method, path, "", owner.CSRFHeader, web.CSRF), "node": ad.Do(method, path, ""),
+				"owner": web.Do(method, path, "", user.CSRFHeader, web.CSRF), "node": ad.Do(method, path, ""),
 				"agent-key": agent.Do(method, path, ""),
 			} {
 				if !strings.Contains(rule, caller) {

@@ -14,7 +14,7 @@ import (
 	"github.com/pquerna/otp/totp"
 
 	"github.com/nexusd/nexusd/broker"
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
@@ -51,7 +51,7 @@ func TestASetUpLinkWorksOnceAndExpires(t *testing.T) {
 		return setUp(b.NewWebClient(), link, testbed.OwnerPassword)
 	}), testbed.Async(func() testbed.Response { return setUp(b.NewWebClient(), link, testbed.OwnerPassword) })}
 	check.Equal(t, "one of two wins", check.Receive(t, racers[0]).Status+check.Receive(t, racers[1]).Status, 303+401)
-	check.Contains(t, fmt.Sprint(b.TryManage(http.MethodPut, "/v1/owner", owner.Reset{}, nil)),
+	check.Contains(t, fmt.Sprint(b.TryManage(http.MethodPut, "/v1/owner", user.Reset{}, nil)),
 		"CONFLICT", "admin recover")
 	cookie := web.SignIn(testbed.OwnerPassword).Header.Get("Set-Cookie")
 	check.Contains(t, cookie, "__Host-", "HttpOnly", "Secure", "SameSite=Lax")
@@ -80,7 +80,7 @@ func TestAdminCommandsWorkWithAndWithoutARunningBroker(t *testing.T) {
 	web.SignIn("caf\u00e9 au lait ")
 
 	running.Stop(syscall.SIGTERM)
-	link := must.Decode[owner.Link](m.Sh("nexusd admin recover --json")).URL
+	link := must.Decode[user.Link](m.Sh("nexusd admin recover --json")).URL
 	m.Serve(listen)
 	check.Equal(t, "a link alone ends nothing", signedIn(web), true)
 	other := m.NewClient(address, "").NewWebClient()
@@ -102,7 +102,7 @@ func TestAPasswordChangeEndsTheOtherSignIns(t *testing.T) {
 	there := b.NewWebClient()
 	there.SignIn(testbed.OwnerPassword)
 	call := testbed.Async(func() testbed.Response {
-		return there.Do(http.MethodPost, "/v1/tools/wait/call", `{"node_id":"n"}`, owner.CSRFHeader, there.CSRF)
+		return there.Do(http.MethodPost, "/v1/tools/wait/call", `{"node_id":"n"}`, user.CSRFHeader, there.CSRF)
 	})
 	check.Receive(t, g.Started)
 	change := func(old string) testbed.Response {
@@ -110,7 +110,7 @@ func TestAPasswordChangeEndsTheOtherSignIns(t *testing.T) {
 			"repeated", "a new password")
 	}
 	check.Contains(t, change("wrong").Body, "current password is wrong")
-	check.Equal(t, "listed", len(must.Decode[owner.Summary](here.Get("/v1/owner").Body).SignIns), 2)
+	check.Equal(t, "listed", len(must.Decode[user.Summary](here.Get("/v1/owner").Body).SignIns), 2)
 	check.Equal(t, "change", change(testbed.OwnerPassword).Status, 303)
 	check.Equal(t, "its open call", check.Receive(t, call).Status, 401)
 	check.Equal(t, "who is signed in", fmt.Sprint(signedIn(here), signedIn(there)), "true false")
@@ -130,10 +130,10 @@ func TestAnotherSiteCannotUseTheOwnersCookie(t *testing.T) {
 	other.SignIn(testbed.OwnerPassword)
 	request := b.NewOAuthClient("app").AuthorizeURL()
 	for name, headers := range map[string][]string{
-		"no token": nil, "another sign-in's": {owner.CSRFHeader, other.CSRF},
-		"another site":             {owner.CSRFHeader, web.CSRF, "Origin", "https://other.example"},
-		"another port on loopback": {owner.CSRFHeader, web.CSRF, "Origin", "https://127.0.0.1:1"},
-		"a sibling domain":         {owner.CSRFHeader, web.CSRF, "Sec-Fetch-Site", "same-site"},
+		"no token": nil, "another sign-in's": {user.CSRFHeader, other.CSRF},
+		"another site":             {user.CSRFHeader, web.CSRF, "Origin", "https://other.example"},
+		"another port on loopback": {user.CSRFHeader, web.CSRF, "Origin", "https://127.0.0.1:1"},
+		"a sibling domain":         {user.CSRFHeader, web.CSRF, "Sec-Fetch-Site", "same-site"},
 	} {
 		for _, path := range []string{"/v1/pairing-codes", "/console/sign-out", request} {
 			check.Equal(t, name+" on "+path,
@@ -143,7 +143,7 @@ func TestAnotherSiteCannotUseTheOwnersCookie(t *testing.T) {
 	check.Equal(t, "a forged sign-in", b.PostForm("/console/sign-in",
 		testbed.Form("user", "admin", "password", testbed.OwnerPassword), "Sec-Fetch-Site", "cross-site").Status, 403)
 	check.Equal(t, "its own page",
-		web.Do(http.MethodPost, "/v1/pairing-codes", "", owner.CSRFHeader, web.CSRF).Status, 201)
+		web.Do(http.MethodPost, "/v1/pairing-codes", "", user.CSRFHeader, web.CSRF).Status, 201)
 	check.Contains(t, web.Get(request).Header.Get("Content-Security-Policy"),
 		"frame-ancestors 'none'", "default-src 'none'")
 
@@ -189,7 +189,7 @@ func TestASecondFactorTakesEachCodeOnce(t *testing.T) {
 	check.Lacks(t, b.Log.String(), secret)
 	check.Equal(t, "the key on disk", fmt.Sprint(testbed.FilesContaining(b.Config.DataDir, secret)), "[]")
 	b.Start()
-	b.Manage(http.MethodPut, "/v1/owner", owner.Reset{Password: testbed.OwnerPassword, Recover: true}, nil)
+	b.Manage(http.MethodPut, "/v1/owner", user.Reset{Password: testbed.OwnerPassword, Recover: true}, nil)
 	check.Equal(t, "after a recovery", web.SignIn(testbed.OwnerPassword).Status, 303)
 
 	check.Equal(t, "on again", enable(testbed.OwnerPassword, code(0)).Status, 303)

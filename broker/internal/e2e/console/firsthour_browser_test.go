@@ -10,7 +10,7 @@ import (
 
 	"github.com/chromedp/chromedp"
 
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/browser"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
@@ -117,7 +117,7 @@ func TestInABrowserTheOwnerManagesNodesAndPlugins(t *testing.T) {
 	tab.Shows("bundled", "recall", "Running")
 	tab.Press("vector")
 	tab.Fill(`[name="field.api_key"]`, "planted-key", `[name="field.model"]`, "a-model")
-	d.Sh("nexusd admin sign-out " + must.Decode[[]owner.SignInInfo](d.Sh("nexusd admin sign-ins --json"))[0].ID)
+	d.Sh("nexusd admin sign-out " + must.Decode[[]user.SignInInfo](d.Sh("nexusd admin sign-ins --json"))[0].ID)
 	tab.Click("Save settings")
 	tab.Await("You are signed out")
 	check.Equal(t, "signing in beside the page", browser.Run(tab,

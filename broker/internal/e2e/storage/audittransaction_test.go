@@ -14,7 +14,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
@@ -56,11 +56,11 @@ func TestEachChangeSharesATransactionWithItsRecord(t *testing.T) {
 	web := b.SignInOwner()
 	app := b.NewOAuthClient("app")
 	app.PostForm("/oauth/revoke", testbed.Form("client_id", app.ID, "token", web.Grant(app).Refresh))
-	var account owner.Summary
+	var account user.Summary
 	b.Manage(http.MethodGet, "/v1/owner", nil, &account)
 	b.Manage(http.MethodDelete, "/v1/owner/sign-ins/"+account.SignIns[0].ID, nil, nil)
-	b.Manage(http.MethodPut, "/v1/owner", owner.Reset{Recover: true}, nil)
-	b.Manage(http.MethodPut, "/v1/owner", owner.Reset{Recover: true, Password: testbed.OwnerPassword}, nil)
+	b.Manage(http.MethodPut, "/v1/owner", user.Reset{Recover: true}, nil)
+	b.Manage(http.MethodPut, "/v1/owner", user.Reset{Recover: true, Password: testbed.OwnerPassword}, nil)
 
 	b.Install(testbed.Alpha, fixture.Options{Name: "beta"})
 	b.CallAlpha("apply", "put m/a 1").Text(t)

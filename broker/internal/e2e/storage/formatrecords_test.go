@@ -15,7 +15,7 @@ import (
 
 	"github.com/pquerna/otp/totp"
 
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
@@ -200,7 +200,7 @@ func makeOwner(d *archivedBroker) {
 	check.Equal(d.T, "the second factor", enabled.Status, http.StatusSeeOther)
 	d.secrets["second factor"] = secret
 	d.secrets["cookies"] = web.Cookies()
-	d.secrets["set-up link"] = strings.TrimPrefix(must.Decode[owner.Link](d.Sh("nexusd admin recover --json")).URL,
+	d.secrets["set-up link"] = strings.TrimPrefix(must.Decode[user.Link](d.Sh("nexusd admin recover --json")).URL,
 		d.URL)
 
 	app := d.RegisterOAuthClient(`{"client_name":"app","redirect_uris":["` + testbed.RedirectURI +

@@ -22,7 +22,14 @@ func keyCheck(keys keyring.Keyring) []byte { return keys.Key("key check") }
 
 // migrations[n] turns format n+1 into the next; only append to it. Add one for each change that an older broker would
 // misread. It may take many transactions, and must be able to run again over its own unfinished work.
-var migrations = []func(context.Context, Store) error{splitManagementRecords}
+var migrations = []func(context.Context, Store) error{
+	func(ctx context.Context, s Store) error {
+		if err := splitManagementRecords(ctx, s); err != nil {
+			return err
+		}
+		return makeOwnerFirstUser(ctx, s)
+	},
+}
 
 // Format is the version of the data that this program writes.
 func Format() int { return len(migrations) + 1 }
@@ -113,8 +120,8 @@ func Migrate(ctx context.Context, s Store, backUp func() error) error {
 	return record.save(ctx, s)
 }
 
-// splitManagementRecords turns format 1 into 2. It moves the management records of each audit batch to a key of their
-// own. It shares no code with package audit, whose format may change again.
+// splitManagementRecords is a part of turning format 1 into 2. It moves the management records of each audit batch to a
+// key of their own. It shares no code with package audit, whose format may change again.
 func splitManagementRecords(ctx context.Context, s Store) error {
 	const maxKeys = 256 // in one transaction
 	const maxBytes = 4 << 20

@@ -42,6 +42,13 @@ func (t *Throttle) Allow(key string) bool {
 // Reset gives a key its whole burst again.
 func (t *Throttle) Reset(key string) { t.byKey.Remove(key) }
 
+// Refund takes back one try that Allow has counted.
+func (t *Throttle) Refund(key string) {
+	if limiter, ok := t.byKey.Peek(key); ok {
+		limiter.AllowN(time.Now(), -1)
+	}
+}
+
 // Source is the key of a request's address. An IPv6 /64 counts as one, since one host has all of it.
 func Source(r *http.Request) string {
 	address := web.Source(r)

@@ -4,25 +4,25 @@ import (
 	"context"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 )
 
 // Owner describes the owner's account and its sign-ins.
-func (s *Session) Owner() owner.Summary {
+func (s *Session) Owner() user.Summary {
 	parts, err := s.openOwn(authz.View)
 	if err != nil {
-		return owner.Summary{}
+		return user.Summary{}
 	}
-	return parts.Owner.Summary()
+	return parts.Users.Summary()
 }
 
 // ResetOwner sets up or recovers the owner's account.
-func (s *Session) ResetOwner(ctx context.Context, reset owner.Reset) (owner.Link, error) {
+func (s *Session) ResetOwner(ctx context.Context, reset user.Reset) (user.Link, error) {
 	parts, err := s.open(authz.UseHost, "")
 	if err != nil {
-		return owner.Link{}, err
+		return user.Link{}, err
 	}
-	return parts.Owner.Reset(ctx, s.actor, reset)
+	return parts.Users.Reset(ctx, s.actor, reset)
 }
 
 // EndSignIn signs one browser out.
@@ -31,5 +31,5 @@ func (s *Session) EndSignIn(id string) error {
 	if err != nil {
 		return err
 	}
-	return parts.Owner.End(s.actor, id)
+	return parts.Users.End(s.actor, id)
 }

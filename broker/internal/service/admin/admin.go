@@ -16,7 +16,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
@@ -29,7 +29,7 @@ import (
 type Service struct {
 	Fleet       *fleet.Fleet
 	Credentials *authn.Registry
-	Owner       *owner.Account
+	Users       *user.Accounts
 	Calls       *call.Pipeline
 	Approvals   *approval.Queue
 	Plugins     *pluginhost.Host

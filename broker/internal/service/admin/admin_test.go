@@ -14,7 +14,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
@@ -137,7 +137,7 @@ func TestOnlyTheHostInstallsAndResets(t *testing.T) {
 	f := newFixture(t)
 	remote := must.Get(f.service.As(must.Get(f.service.Credentials.AuthenticateAPI(fleettest.APIToken))))
 	wantCode(t, "install", errorOf(remote.InstallPlugin(t.Context(), strings.NewReader("x"))), fault.Forbidden)
-	wantCode(t, "reset", errorOf(remote.ResetOwner(t.Context(), owner.Reset{})), fault.Forbidden)
+	wantCode(t, "reset", errorOf(remote.ResetOwner(t.Context(), user.Reset{})), fault.Forbidden)
 	if err := f.Check(authz.UseHost, ""); err != nil {
 		t.Errorf("the host is refused: %v", err)
 	}

@@ -6,7 +6,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/internal/openapi"
@@ -118,23 +118,23 @@ var (
 			return r.admin.RevokeAllowance(r.PathValue("id"))
 		},
 	}
-	GetOwner = Route[None, owner.Summary]{
+	GetOwner = Route[None, user.Summary]{
 		Pattern: "GET /v1/owner", ID: "getOwner", Summary: "Show the owner's account and sign-ins",
-		serve: func(r *request, _ None) (owner.Summary, error) { return r.admin.Owner(), nil },
+		serve: func(r *request, _ None) (user.Summary, error) { return r.admin.Owner(), nil },
 	}
-	ResetOwner = Route[owner.Reset, owner.Link]{
+	ResetOwner = Route[user.Reset, user.Link]{
 		Pattern: "PUT /v1/owner", ID: "resetOwner",
 		Summary: "Set up or recover the account; with no password, get a link", Auth: openapi.Host,
-		decode: func(r *request, reset *owner.Reset) error {
+		decode: func(r *request, reset *user.Reset) error {
 			return cmp.Or(r.admin.Check(authz.UseHost, ""), r.decode(reset)) // a refusal outranks a bad body
 		},
-		serve: func(r *request, reset owner.Reset) (owner.Link, error) {
+		serve: func(r *request, reset user.Reset) (user.Link, error) {
 			return r.admin.ResetOwner(r.Context(), reset)
 		},
 	}
-	EndSignIn = Route[None, owner.Summary]{
+	EndSignIn = Route[None, user.Summary]{
 		Pattern: "DELETE /v1/owner/sign-ins/{id}", ID: "endSignIn", Summary: "End a sign-in",
-		serve: func(r *request, _ None) (owner.Summary, error) {
+		serve: func(r *request, _ None) (user.Summary, error) {
 			err := r.admin.EndSignIn(r.PathValue("id"))
 			return r.admin.Owner(), err
 		},

@@ -54,6 +54,7 @@ var ownRoutes = Routes{
 		ListApprovals, AllowCall, DenyCall, AllowTool, ListAllowances, RevokeAllowance,
 		GetOwner, ResetOwner, EndSignIn,
 	},
+	"users": {GetMe, ListUsers, InviteUser, GetUser, EditUser, RemoveUser},
 	"tools": {ListTools, CallTool, ListCatalog, EditTool, ListToolChanges, AcceptTool, PreviewTools},
 	"jobs":  {ListJobs, CancelJob},
 	"plugins": {

@@ -13,7 +13,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/service/trend"
 	"github.com/nexusd/nexusd/broker/internal/transport/oauth"
@@ -172,7 +172,7 @@ func keepChoice(r *request) {
 	if len(kept) > maxChoice {
 		kept = "lost=true" // which reads as the narrowest choice
 	}
-	r.console.Owner.SetPreference(r.w, r.choiceName(), kept, choiceTTL)
+	r.console.Users.SetPreference(r.w, r.choiceName(), kept, choiceTTL)
 }
 
 // withAuthRequest serves a client's request, unless the client is to be told that it is malformed.
@@ -189,7 +189,7 @@ func withAuthRequest(r *request, serve func(*oauth.Request) error) error {
 
 func showConsent(r *request) error {
 	form := scopeFormOf(authz.ScopeSpec{})
-	kept, _ := url.ParseQuery(r.console.Owner.Preference(r.Request, r.choiceName())) // what is damaged reads as narrow
+	kept, _ := url.ParseQuery(r.console.Users.Preference(r.Request, r.choiceName())) // what is damaged reads as narrow
 	if len(kept) > 0 {
 		form = readScopeForm(kept)
 	}
@@ -213,7 +213,7 @@ func consent(r *request) error {
 	keepChoice(r)
 	form := readScopeForm(r.PostForm)
 	err := r.authenticate(r.Request)
-	if errors.Is(err, owner.ErrSignedOut) {
+	if errors.Is(err, user.ErrSignedOut) {
 		return r.sendToSignIn()
 	}
 	if err != nil {

@@ -24,34 +24,35 @@ func (r *request) newPassword() (string, error) {
 }
 
 func showSetUp(r *request) error {
-	user, err := r.console.Owner.LinkUser(r.FormValue("token"))
+	link, err := r.console.Users.LinkInfo(r.FormValue("token"))
 	if err != nil {
 		return err
 	}
-	return r.show("setup.html", user)
+	return r.show("setup.html", link)
 }
 
 func setUp(r *request) error {
-	token, user := r.FormValue("token"), r.PostFormValue("user")
-	if _, err := r.console.Owner.LinkUser(token); err != nil {
+	token := r.FormValue("token")
+	link, err := r.console.Users.LinkInfo(token)
+	if err != nil {
 		return err
+	}
+	if link.ChoosesName {
+		link.Name = r.PostFormValue("user")
 	}
 	password, err := r.newPassword()
 	if err == nil {
-		err = r.console.Owner.SetUp(r.Context(), token, user, password)
+		err = r.console.Users.SetUp(r.w, r.Request, token, link.Name, password)
 	}
 	if err != nil {
-		return r.withProblem(err).show("setup.html", user)
-	}
-	if err := r.console.Owner.Begin(r.w, r.Request); err != nil {
-		return err
+		return r.withProblem(err).show("setup.html", link)
 	}
 	return r.redirect(homePath)
 }
 
 func acceptInvitation(r *request) error {
-	if _, err := r.console.Owner.Authenticate(r.Request); err != nil {
-		if err := r.console.Owner.AcceptInvitation(r.w, r.Request, r.Query("token")); err != nil {
+	if _, err := r.console.Users.Authenticate(r.Request); err != nil {
+		if err := r.console.Users.Enter(r.w, r.Request, r.Query("token")); err != nil {
 			return err
 		}
 	}
@@ -72,23 +73,22 @@ func (r *request) next() string {
 }
 
 func showSignIn(r *request) error {
-	if _, err := r.console.Owner.Authenticate(r.Request); err == nil {
+	if _, err := r.console.Users.Authenticate(r.Request); err == nil {
 		return r.redirect(r.next())
 	}
 	return askToSignIn(r)
 }
 
 func askToSignIn(r *request) error {
-	account := r.console.Owner.Summary()
 	return r.show("signin.html", map[string]bool{
-		"HasOwner": account.User != "", "SecondFactor": account.SecondFactor,
-		"ForClient": strings.HasPrefix(r.next(), oauth.AuthorizePath),
+		"HasOwner": r.console.Users.IsSetUp(), "SecondFactor": r.console.Users.AsksForCode(),
+		"Several": r.console.Users.Len() > 1, "ForClient": strings.HasPrefix(r.next(), oauth.AuthorizePath),
 	})
 }
 
 func signIn(r *request) error {
 	form := r.PostForm
-	err := r.console.Owner.SignIn(r.w, r.Request, form.Get("user"), form.Get("password"), form.Get("code"))
+	err := r.console.Users.SignIn(r.w, r.Request, form.Get("user"), form.Get("password"), form.Get("code"))
 	if err != nil {
 		return askToSignIn(r.withProblem(err))
 	}
@@ -96,7 +96,7 @@ func signIn(r *request) error {
 }
 
 func signOut(r *request) error {
-	if err := r.console.Owner.SignOut(r.w, r.SignIn); err != nil {
+	if err := r.console.Users.SignOut(r.w, r.SignIn); err != nil {
 		return err
 	}
 	return r.redirect(signInPath)
@@ -128,7 +128,7 @@ func browserOf(userAgent string) string {
 func changePassword(r *request) error {
 	password, err := r.newPassword()
 	if err == nil {
-		err = r.console.Owner.ChangePassword(r.w, r.Request, r.SignIn, r.PostFormValue("password"), password)
+		err = r.console.Users.ChangePassword(r.w, r.Request, r.SignIn, r.PostFormValue("password"), password)
 	}
 	return r.reload(err, "Your password is changed, and every other browser is signed out.")
 }
@@ -138,7 +138,7 @@ func endSignIn(r *request) error {
 }
 
 func showSecondFactor(r *request) error {
-	key, err := r.console.Owner.NewSecondFactor(r.SignIn)
+	key, err := r.console.Users.NewSecondFactor(r.SignIn)
 	if r.PostForm.Has("key") { // the app already has that one
 		key, err = otp.NewKeyFromURL(r.PostFormValue("key"))
 	}
@@ -165,12 +165,12 @@ func enableSecondFactor(r *request) error {
 	if err != nil {
 		return errBadForm
 	}
-	err = r.console.Owner.EnableSecondFactor(r.Context(), r.SignIn, r.PostFormValue("password"), key.Secret(),
+	err = r.console.Users.EnableSecondFactor(r.Context(), r.SignIn, r.PostFormValue("password"), key.Secret(),
 		r.PostFormValue("code"))
 	return r.finish(err, accountPath, "The second factor is on.")
 }
 
 func disableSecondFactor(r *request) error {
-	err := r.console.Owner.DisableSecondFactor(r.Context(), r.SignIn, r.PostFormValue("password"))
+	err := r.console.Users.DisableSecondFactor(r.Context(), r.SignIn, r.PostFormValue("password"))
 	return r.reload(err, "The second factor is off.")
 }

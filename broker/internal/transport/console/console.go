@@ -20,7 +20,7 @@ import (
 	lru "github.com/hashicorp/golang-lru/v2"
 	"golang.org/x/sync/singleflight"
 
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
@@ -55,7 +55,7 @@ type Options struct {
 	Admin *admin.Service
 	Calls *call.Pipeline
 	// Owner signs browsers in, and keeps their cookies.
-	Owner              *owner.Account
+	Users              *user.Accounts
 	OAuth              *oauth.Server
 	Edge               *edge.Edge
 	Trend              *trend.Trend
@@ -99,9 +99,9 @@ func (c *Console) Register(mux *web.Mux) {
 		}
 	}
 	public("GET /{$}", showLanding)
-	public("GET "+owner.InvitationPath, acceptInvitation)
-	public("GET "+owner.SetUpPath, showSetUp)
-	public("POST "+owner.SetUpPath, setUp)
+	public("GET "+user.EntryPath, acceptInvitation)
+	public("GET "+user.SetUpPath, showSetUp)
+	public("POST "+user.SetUpPath, setUp)
 	public("GET "+signInPath, showSignIn)
 	public("POST "+signInPath, signIn)
 	public("POST "+oauth.AuthorizePath, consent)
@@ -174,7 +174,7 @@ type request struct {
 	w       http.ResponseWriter
 	console *Console
 	// SignIn and admin are nil on the pages that lead to a sign-in.
-	SignIn *owner.SignIn
+	SignIn *user.SignIn
 	admin  *admin.Session
 	// problem is shown above the page, from where the script moves it into a refused form.
 	problem error
@@ -215,7 +215,7 @@ func (r *request) readForm(limit int64) error {
 		return fault.New(fault.InvalidArgument,
 			"The form did not arrive whole, or is over %s.", humanize.IBytes(uint64(limit)))
 	}
-	return owner.CheckOrigin(r.Request)
+	return user.CheckOrigin(r.Request)
 }
 
 func anonymous(serve handler) handler {
@@ -230,7 +230,7 @@ func anonymous(serve handler) handler {
 func signedIn(serve handler) handler {
 	return func(r *request) error {
 		// Checked first too, so that no anonymous form is read.
-		if _, err := r.console.Owner.Authenticate(r.Request); errors.Is(err, owner.ErrSignedOut) {
+		if _, err := r.console.Users.Authenticate(r.Request); errors.Is(err, user.ErrSignedOut) {
 			return r.sendToSignIn()
 		}
 		if err := r.readForm(r.console.Limits.Bytes); err != nil {
@@ -245,7 +245,7 @@ func signedIn(serve handler) handler {
 
 // authenticate sets SignIn and admin from the cookies of from.
 func (r *request) authenticate(from *http.Request) error {
-	signIn, err := r.console.Owner.Authenticate(from)
+	signIn, err := r.console.Users.Authenticate(from)
 	if err != nil {
 		return err
 	}

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -76,7 +76,7 @@ func withNode(serve func(nodeRequest) error) handler {
 			if isForm {
 				return errBadForm
 			}
-			named = r.console.Owner.Preference(r.Request, nodePreference)
+			named = r.console.Users.Preference(r.Request, nodePreference)
 			if named == "" {
 				return r.redirect(n.Section + chooser)
 			}
@@ -89,7 +89,7 @@ func withNode(serve func(nodeRequest) error) handler {
 			return r.redirect(r.with("node", node.ID))
 		}
 		if !isForm && !r.isFragment() { // a tab that updates itself chooses nothing
-			r.console.Owner.SetPreference(r.w, nodePreference, node.ID, owner.BrowserTTL)
+			r.console.Users.SetPreference(r.w, nodePreference, node.ID, user.BrowserTTL)
 		}
 		n.Node = node
 		return serve(n)
@@ -113,7 +113,7 @@ func showChooser(r *request) error {
 	section := path.Dir(r.URL.Path)
 	return r.show("chooser.html", map[string]any{
 		"Nodes": r.listNodes(50), "Section": section, "AgentDockOnly": isForAgentDock(section),
-		"Chosen": r.console.Owner.Preference(r.Request, nodePreference),
+		"Chosen": r.console.Users.Preference(r.Request, nodePreference),
 	})
 }
 

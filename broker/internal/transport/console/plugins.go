@@ -17,7 +17,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -269,7 +269,7 @@ func (r *request) refusePluginForm(page pluginhost.Page, refusal error) error {
 
 func (r *request) fetchPluginPage(ctx context.Context, page pluginhost.Page) (got *recorder, err error) {
 	form := maps.Clone(r.PostForm)
-	form.Del(owner.CSRFField)
+	form.Del(user.CSRFField)
 	out := r.Clone(ctx)
 	if r.problem != nil { // the form is refused already
 		out.Method = http.MethodGet

@@ -20,7 +20,7 @@ import (
 	"golang.org/x/net/html"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
@@ -41,7 +41,7 @@ var commandHint = regexp.MustCompile(
 // templates has each page, by its file's name, with the frame and the parts that pages share.
 var templates = sync.OnceValue(func() map[string]*template.Template {
 	shared := template.Must(template.New("frame.html").Funcs(page.Funcs()).Funcs(template.FuncMap{
-		"shortestPassword": func() int { return owner.MinPassword },
+		"shortestPassword": func() int { return user.MinPassword },
 		"legible":          approval.Legible, "join": strings.Join, "milliseconds": milliseconds,
 		"segment": url.PathEscape, "static": staticURL, "clip": catalog.Clip, "browserOf": browserOf,
 	}).ParseFS(files, "pages/parts/*.html"))
@@ -129,7 +129,7 @@ func (r *request) protectForms(body *bytes.Buffer) []byte {
 		}
 		if kind == html.StartTagToken && postsHere(tokens) {
 			protected = fmt.Appendf(protected,
-				`<input type="hidden" name=%q value=%q>`, owner.CSRFField, r.SignIn.CSRFToken)
+				`<input type="hidden" name=%q value=%q>`, user.CSRFField, r.SignIn.CSRFToken)
 		}
 	}
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/pquerna/otp"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
-	"github.com/nexusd/nexusd/broker/internal/core/owner"
+	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
@@ -67,7 +67,7 @@ func TestTemplatesUseOnlyNamesThatExist(t *testing.T) {
 		view{}, activityRow{}, clientSetUp{}, nodeRequest{}, nodeList{}, nodePermission{}, object{}, state{},
 		summaryRegion{}, skillFile{}, credential{}, scopeForm{}, snippet{}, settingsForm{}, toolPage{}, rejectedTool{},
 		certificate{}, chart{}, admin.NewToken{}, admin.Pairing{}, approval.Call{}, audit.BrowseResult{},
-		owner.Summary{}, oauth.Request{}, pluginhost.Info{}, pluginhost.Offer{}, otp.Key{}, toolChange{},
+		user.Summary{}, oauth.Request{}, pluginhost.Info{}, pluginhost.Offer{}, otp.Key{}, toolChange{},
 		toolWarnings{}, previewedTool{}, admin.ToolPreview{}, admin.Job{}, approval.Allowance{},
 	} {
 		addNames(names, seen, reflect.TypeOf(shown))

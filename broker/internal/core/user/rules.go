@@ -1,0 +1,75 @@
+package user
+
+import (
+	"cmp"
+	"regexp"
+	"strings"
+	"unicode"
+
+	"golang.org/x/text/unicode/norm"
+
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/internal/fault"
+)
+
+// MaxUsers includes those who are invited or disabled.
+const MaxUsers = 500
+
+// checkRules judges a record that is about to be stored, and trims its name. It needs a.changing.
+func (a *Accounts) checkRules(next *record) (err error) {
+	before := a.get(next.ID)
+	if before.ID == "" && a.Len() >= MaxUsers {
+		return fault.New(fault.Conflict, "A broker has at most %d users. Remove one first.", MaxUsers)
+	}
+	if before.ID == "" || next.Name != before.Name {
+		if next.Name, err = a.checkName(next.ID, next.Name); err != nil {
+			return err
+		}
+	}
+	return cmp.Or(next.Role.Check(), a.keepAnAdmin(before, *next))
+}
+
+// administers leaves out an admin who is only invited, since their link may be lost.
+func (r record) administers() bool {
+	return !r.invited() && authz.Actor{User: r.User, Manages: true}.Allows(authz.Administer, "")
+}
+
+// keepAnAdmin takes the zero record for a user who is removed. It needs a.changing.
+func (a *Accounts) keepAnAdmin(before, next record) error {
+	if before.administers() && !next.administers() && len(a.where(record.administers)) == 1 {
+		return fault.New(fault.Conflict, "%q is the last admin, and cannot be removed, disabled or given another role. "+
+			"First make another user an admin. One who is only invited does not count.", before.Name)
+	}
+	return nil
+}
+
+var notInAddress = regexp.MustCompile(`[^\pL\p{Nd}._-]+`)
+
+// address is how a name stands in an agent@person address. Names that look the same have the same.
+func address(name string) string {
+	return notInAddress.ReplaceAllString(strings.ToLower(norm.NFKC.String(name)), "-")
+}
+
+// checkName returns the name, trimmed, if the user with this id may take it.
+func (a *Accounts) checkName(id, name string) (string, error) {
+	name, err := authn.CleanName(name, signInIDPrefix)
+	if err != nil {
+		return "", err
+	}
+	wanted := address(name)
+	random, hasPrefix := strings.CutPrefix(wanted, idPrefix)
+	other := a.first(func(r record) bool {
+		return r.ID != id && (strings.EqualFold(r.Name, name) || address(r.Name) == wanted)
+	})
+	switch {
+	case !strings.ContainsFunc(name, func(r rune) bool { return unicode.IsLetter(r) || unicode.IsDigit(r) }):
+		err = fault.New(fault.InvalidArgument, "A user's name must have a letter or a digit.")
+	case wanted == authz.FirstUser || hasPrefix && len(random) == len(authn.NewID("")):
+		err = fault.New(fault.InvalidArgument, "The name %q looks like an id; choose another.", name)
+	case other.ID != "":
+		err = fault.New(fault.Conflict, "A user is already named %q. Choose a name that differs in more than "+
+			"letter case or punctuation.", other.Name)
+	}
+	return name, fault.At("name", err)
+}
