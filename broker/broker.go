@@ -254,7 +254,7 @@ func (b *Broker) wireManagement() (err error) {
 		Plugins: b.plugins, Audit: b.audit, Trend: b.trend, Doctor: b.doctor.Run, PublicURL: b.URL(),
 		CAPin: b.edge.CAPin,
 	}
-	if err := management.FinishRemovals(b.lifetime); err != nil {
+	if err := management.FinishRemovals(b.lifetime, b.credentials.Local()); err != nil {
 		c.Log.Error().Err(err).Msg("cannot delete all that a removed user left; the next start tries again")
 	}
 	b.api = &api.API{

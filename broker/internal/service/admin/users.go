@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -167,19 +168,19 @@ func (s *Session) RemoveUser(ctx context.Context, idOrName string) (user.Info, e
 		return user.Info{}, err
 	}
 	// Admins who remove themselves have just cancelled their own request.
-	if err := s.parts.FinishRemovals(context.WithoutCancel(ctx)); err != nil {
+	if err := s.parts.FinishRemovals(context.WithoutCancel(ctx), s.actor); err != nil {
 		return found, fault.New(fault.Unavailable, "%q is removed and has no access, but not all of their nodes and "+
 			"data could be deleted. The broker tries again when it next starts. The cause: %v", found.Name, err)
 	}
 	return found, nil
 }
 
-// FinishRemovals deletes the nodes and the data of users who are removed. At a start, it completes what a crash cut off.
-func (s *Service) FinishRemovals(ctx context.Context) error {
-	return s.Users.FinishRemovals(func(removal user.Removal) error { return s.clearAfter(ctx, removal) })
+// FinishRemovals deletes the nodes and data of users who are removed. At a start, it completes what a crash cut off.
+func (s *Service) FinishRemovals(ctx context.Context, by *authn.Principal) error {
+	return s.Users.FinishRemovals(func(removal user.Removal) error { return s.clearAfter(ctx, by, removal) })
 }
 
 // clearAfter may run more than once for a removal.
-func (s *Service) clearAfter(_ context.Context, _ user.Removal) error {
-	return nil
+func (s *Service) clearAfter(_ context.Context, by *authn.Principal, removal user.Removal) error {
+	return s.Fleet.RemoveUser(by, removal.UserID, removal.HeirID)
 }
