@@ -258,27 +258,32 @@ func (s *Session) newEdit(parts *Service, token authn.Token, change ScopeChange)
 	if err != nil {
 		return nil, err
 	}
-	return func(scope *authz.ScopeSpec, expires *time.Time) (err error) {
-		if change.AllNodes || len(nodes) > 0 {
-			scope.Nodes = nodes
-		}
-		if change.AllTools || len(change.Tools) > 0 {
-			scope.Tools = change.Tools
-		}
-		if change.NoRates || len(change.Rates) > 0 {
-			scope.Rates = change.Rates
-		}
-		if change.ReadOnly != nil {
-			scope.ReadOnly = *change.ReadOnly
-		}
-		if change.Approve != nil {
-			scope.Approve = *change.Approve
-		}
-		scope.List = cmp.Or(change.List, scope.List)
-		if change.NeverExpires || !change.ExpiresAt.IsZero() {
-			*expires = change.ExpiresAt
-		}
-		scope.Permissions, err = parts.Plugins.ChangePermissions(*scope, change.Permissions, change.Without)
-		return cmp.Or(err, bounds.checkPermissions(change.Permissions))
+	return func(scope *authz.ScopeSpec, expires *time.Time) error {
+		return cmp.Or(change.apply(parts, nodes, scope, expires), bounds.checkPermissions(change.Permissions))
 	}, nil
+}
+
+// apply makes a change that has been checked. nodes are its Nodes, as selectors.
+func (c ScopeChange) apply(parts *Service, nodes []string, scope *authz.ScopeSpec, expires *time.Time) (err error) {
+	if c.AllNodes || len(nodes) > 0 {
+		scope.Nodes = nodes
+	}
+	if c.AllTools || len(c.Tools) > 0 {
+		scope.Tools = c.Tools
+	}
+	if c.NoRates || len(c.Rates) > 0 {
+		scope.Rates = c.Rates
+	}
+	if c.ReadOnly != nil {
+		scope.ReadOnly = *c.ReadOnly
+	}
+	if c.Approve != nil {
+		scope.Approve = *c.Approve
+	}
+	scope.List = cmp.Or(c.List, scope.List)
+	if c.NeverExpires || !c.ExpiresAt.IsZero() {
+		*expires = c.ExpiresAt
+	}
+	scope.Permissions, err = parts.Plugins.ChangePermissions(*scope, c.Permissions, c.Without)
+	return err
 }
