@@ -31,7 +31,7 @@ type setup struct {
 	requests map[string]call.Request
 }
 
-func newSetup(t *testing.T) setup {
+func newSetup(t testing.TB) setup {
 	s := setup{Broker: inmemory.New(t)}
 	s.node, s.link = s.AddNode("pi", "wipe", "read")
 	access := func(caller *authn.Principal) authz.Level { return caller.Scope().PluginAccess("notes", "wipe_notes") }
