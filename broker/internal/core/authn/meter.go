@@ -57,10 +57,11 @@ func (w window) wait(now, period int64, room int) (wait time.Duration) {
 // usage has a window for each unit of a rate, whichever of them are limited, so that an edit resets nothing.
 type usage map[string]window
 
-// meter counts the calls of a credential that has rate limits.
+// meter counts the calls of a credential, or a user, that has rate limits.
 type meter struct {
 	// unsaved is set while the store lacks some of the calls.
 	unsaved atomic.Bool
+	ofUser  bool
 
 	mu    sync.Mutex
 	usage usage
@@ -81,6 +82,12 @@ func (m *meter) charge(at time.Time, rates []authz.Rate, calls int) error {
 	if err := m.refusal(now, rates, calls); err != nil {
 		return err
 	}
+	m.add(now, calls)
+	return nil
+}
+
+// add needs m.mu.
+func (m *meter) add(now int64, calls int) {
 	if m.usage == nil {
 		m.usage = usage{}
 	}
@@ -88,18 +95,21 @@ func (m *meter) charge(at time.Time, rates []authz.Rate, calls int) error {
 		m.usage[unit] = m.usage[unit].add(now, period.Milliseconds(), calls)
 	}
 	m.unsaved.Store(true)
-	return nil
 }
 
 // refusal returns nil if the calls fit. It needs m.mu.
 func (m *meter) refusal(now int64, rates []authz.Rate, calls int) error {
 	m.expire(now)
+	whose := "credential"
+	if m.ofUser {
+		whose = "user"
+	}
 	var longest time.Duration
 	var reached authz.Rate
 	for _, rate := range rates {
 		if calls > rate.Calls {
-			return fault.New(fault.RateLimited, "This would make %d calls at once, and the credential's rate limit "+
-				"is %s. Nothing was run. Select at most %d nodes.", calls, rate, lowest(rates))
+			return fault.New(fault.RateLimited, "This would make %d calls at once, and the %s's rate limit "+
+				"is %s. Nothing was run. Select at most %d nodes.", calls, whose, rate, lowest(rates))
 		}
 		period := authz.Periods[rate.Unit].Milliseconds()
 		if wait := m.usage[rate.Unit].wait(now, period, rate.Calls-calls); wait > longest {
@@ -107,7 +117,7 @@ func (m *meter) refusal(now int64, rates []authz.Rate, calls int) error {
 		}
 	}
 	if longest > 0 {
-		return errRateReached(reached, calls, longest)
+		return errRateReached(whose, reached, calls, longest)
 	}
 	return nil
 }
@@ -116,13 +126,13 @@ func lowest(rates []authz.Rate) int {
 	return slices.MinFunc(rates, func(a, b authz.Rate) int { return a.Calls - b.Calls }).Calls
 }
 
-func errRateReached(rate authz.Rate, calls int, wait time.Duration) error {
+func errRateReached(whose string, rate authz.Rate, calls int, wait time.Duration) error {
 	wait = (wait + time.Second - 1).Truncate(time.Second)
 	err := fault.New(fault.RateLimited,
-		"This credential has reached its rate limit of %s. The call did not run. Try again in %v.", rate, wait)
+		"This %s has reached its rate limit of %s. The call did not run. Try again in %v.", whose, rate, wait)
 	if calls > 1 {
-		err = fault.New(fault.RateLimited, "This credential's rate limit of %s has no room for %d more calls. "+
-			"Nothing was run. Try again in %v, or select fewer nodes.", rate, calls, wait)
+		err = fault.New(fault.RateLimited, "This %s's rate limit of %s has no room for %d more calls. "+
+			"Nothing was run. Try again in %v, or select fewer nodes.", whose, rate, calls, wait)
 	}
 	err.RetryAfter = int(wait.Seconds())
 	return err

@@ -34,6 +34,9 @@ type Principal struct {
 	PrivateName bool
 	// Resource is the only endpoint that an OAuth grant opens. It is empty for any other credential.
 	Resource string
+	// Share is the name in which it holds its part of a limit: its ID, or for a member, who could otherwise multiply
+	// that part by making tokens, the user's.
+	Share string
 
 	valid  context.Context
 	limits atomic.Pointer[limits]
@@ -53,11 +56,14 @@ type limits struct {
 	delegated bool
 	rates     []authz.Rate
 	expires   time.Time
+	// userRates count for all of the user's credentials, on userMeter.
+	userRates []authz.Rate
+	userMeter *meter
 }
 
 // NewPrincipal returns a principal whose credential lasts until valid ends. Registry.Attach gives it a user.
 func NewPrincipal(valid context.Context, kind Kind, id, name string, scope authz.Scope) *Principal {
-	p := &Principal{Kind: kind, ID: id, Name: name, valid: valid}
+	p := &Principal{Kind: kind, ID: id, Name: name, Share: id, valid: valid}
 	p.limits.Store(&limits{granted: scope, scope: scope})
 	return p
 }
@@ -72,8 +78,10 @@ func (p *Principal) apply(token Token) {
 	})
 }
 
-func (p *Principal) actFor(user authz.User, delegated bool) {
-	p.change(func(next *limits) { next.user, next.delegated = &user, delegated })
+func (p *Principal) actFor(user authz.User, delegated bool, used *meter) {
+	p.change(func(next *limits) {
+		next.user, next.delegated, next.userRates, next.userMeter = &user, delegated, ratesOf(user), used
+	})
 }
 
 // change edits the limits. When it returns, all work that they do not allow is cancelled.
@@ -86,10 +94,15 @@ func (p *Principal) change(edit func(*limits)) {
 		next.scope = next.granted.Within(*next.user, next.delegated)
 	}
 	p.limits.Store(&next)
+	p.runChecks()
+	p.edited.Broadcast()
+}
+
+// runChecks needs p.mu.
+func (p *Principal) runChecks() {
 	for check := range p.checks {
 		(*check)()
 	}
-	p.edited.Broadcast()
 }
 
 func isOneServer(resource string) bool { return strings.HasPrefix(resource, "/nodes/") }
@@ -133,7 +146,7 @@ var (
 	errRevoked = fault.New(fault.Unauthorized,
 		"The credential was revoked, which cancelled this request. A call may have run in part.")
 	errEdited = fault.New(fault.Forbidden,
-		"The credential was edited and no longer allows this request, which was cancelled. "+
+		"The credential was edited, or its user's reach was, and no longer allows this request, which was cancelled. "+
 			"A call may have run in part.")
 )
 
@@ -168,7 +181,9 @@ func (p *Principal) addCheck(run func()) (remove func()) {
 func (p *Principal) BindWhile(ctx context.Context, allowed func() bool) (context.Context, context.CancelFunc) {
 	bound, unbind := p.Bind(ctx)
 	remove := p.addCheck(func() {
-		if !allowed() {
+		if p.revoked() {
+			bound.(*Binding).Cancel(errRevoked)
+		} else if !allowed() {
 			bound.(*Binding).Cancel(errEdited)
 		}
 	})

@@ -1,8 +1,10 @@
 package authn
 
 import (
+	"cmp"
 	"context"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -17,6 +19,8 @@ const (
 	saveUsageInterval = 5 * time.Second
 	// usageBatch records fit in one transaction.
 	usageBatch = 100
+
+	userUsageKeyPrefix = "usage/"
 )
 
 // RateUse is how much of a rate limit is used.
@@ -27,37 +31,93 @@ type RateUse struct {
 	Used int `json:"used"`
 }
 
-// HasRates reports whether the credential has a rate limit.
-func (p *Principal) HasRates() bool { return len(p.limits.Load().rates) > 0 }
-
-// Charge counts calls against the credential's rate limits. If they do not all fit, it counts none, and says when to
-// try again.
-func (p *Principal) Charge(calls int) error {
-	rates := p.limits.Load().rates
-	if len(rates) == 0 {
-		return nil
+func ratesOf(user authz.User) (rates []authz.Rate) {
+	if user.Bounded() {
+		rates, _ = authz.ParseRates(user.Reach.Rates) // checked when they were set
 	}
-	return p.meter.charge(time.Now(), rates, calls)
+	return rates
+}
+
+// HasRates reports whether the credential or its user has a rate limit.
+func (p *Principal) HasRates() bool {
+	current := p.limits.Load()
+	return len(current.rates) > 0 || len(current.userRates) > 0
+}
+
+// Charge counts calls against the rate limits of the credential and of its user. If they do not all fit in both, it
+// counts none, and says when to try again.
+func (p *Principal) Charge(calls int) error {
+	current := p.limits.Load()
+	chargeOwn := func() error {
+		if len(current.rates) == 0 {
+			return nil
+		}
+		return p.meter.charge(time.Now(), current.rates, calls)
+	}
+	shared := current.userMeter
+	if len(current.userRates) == 0 || shared == nil {
+		return chargeOwn()
+	}
+	shared.mu.Lock()
+	defer shared.mu.Unlock()
+	now := time.Now().UnixMilli()
+	if err := shared.refusal(now, current.userRates, calls); err != nil {
+		return err
+	}
+	if err := chargeOwn(); err != nil {
+		return err
+	}
+	shared.add(now, calls)
+	return nil
 }
 
 // CheckRoom returns what Charge would for one call, and counts nothing.
 func (p *Principal) CheckRoom() error {
-	p.meter.mu.Lock()
-	defer p.meter.mu.Unlock()
-	return p.meter.refusal(time.Now().UnixMilli(), p.limits.Load().rates, 1)
+	current := p.limits.Load()
+	return cmp.Or(current.userMeter.checkRoom(current.userRates), p.meter.checkRoom(current.rates))
+}
+
+// checkRoom takes a nil meter for one that is empty.
+func (m *meter) checkRoom(rates []authz.Rate) error {
+	if m == nil {
+		return nil
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.refusal(time.Now().UnixMilli(), rates, 1)
+}
+
+func (m *meter) use(rates []authz.Rate) (use []RateUse) {
+	if len(rates) == 0 {
+		return nil
+	}
+	used := m.snapshot(time.Now())
+	for _, rate := range rates {
+		use = append(use, RateUse{rate.String(), rate.Calls, used[rate.Unit].calls()})
+	}
+	return use
 }
 
 // describe returns the credential with its present use. It needs one of the Registry's locks.
 func (c *credential) describe() Grant {
 	grant := c.Grant
-	grant.User = c.principal.User().Name
-	if rates, _ := authz.ParseRates(c.Rates); len(rates) > 0 { // checked when they were set
-		used := c.principal.meter.snapshot(time.Now())
-		for _, rate := range rates {
-			grant.RateUse = append(grant.RateUse, RateUse{rate.String(), rate.Calls, used[rate.Unit].calls()})
-		}
-	}
+	rates, _ := authz.ParseRates(c.Rates) // checked when they were set
+	grant.RateUse = c.principal.meter.use(rates)
 	return grant
+}
+
+// UserRateUse returns how much of each of a user's rate limits their credentials have used together.
+func (r *Registry) UserRateUse(id string) []RateUse {
+	r.users.mu.Lock()
+	defer r.users.mu.Unlock()
+	return r.users.meters[id].use(ratesOf(r.users.byID[id]))
+}
+
+func (u *users) loadUsage(tx store.Tx) error {
+	return store.EachJSON(tx, userUsageKeyPrefix, func(key string, used usage) error {
+		u.meters[strings.TrimPrefix(key, userUsageKeyPrefix)] = &meter{ofUser: true, usage: used}
+		return nil
+	})
 }
 
 // KeepUsage stores the counts of rate limits from time to time, so that no call waits for the disk. Once ctx has ended,
@@ -76,17 +136,28 @@ func (r *Registry) KeepUsage(ctx context.Context, log zerolog.Logger) {
 func (r *Registry) saveUsage() error {
 	r.changing.Lock()
 	defer r.changing.Unlock()
-	var changed []*credential
+	type change struct {
+		meter *meter
+		write func(store.Tx) error
+	}
+	var changed []change
 	for _, c := range r.byID {
 		if c.principal.meter.unsaved.Load() {
-			changed = append(changed, c)
+			changed = append(changed, change{&c.principal.meter, func(tx store.Tx) error { return c.write(tx, c.record) }})
+		}
+	}
+	for id, m := range r.users.meters { // only a holder of r.changing writes to the map
+		if m.unsaved.Load() {
+			changed = append(changed, change{m, func(tx store.Tx) error {
+				return store.SetJSON(tx, userUsageKeyPrefix+id, m.snapshot(time.Now()))
+			}})
 		}
 	}
 	for batch := range slices.Chunk(changed, usageBatch) {
 		err := r.unaudited(func(tx store.Tx) error {
 			for _, c := range batch {
-				c.principal.meter.unsaved.Store(false)
-				if err := c.write(tx, c.record); err != nil {
+				c.meter.unsaved.Store(false)
+				if err := c.write(tx); err != nil {
 					return err
 				}
 			}
@@ -94,7 +165,7 @@ func (r *Registry) saveUsage() error {
 		})
 		if err != nil {
 			for _, c := range batch {
-				c.principal.meter.unsaved.Store(true)
+				c.meter.unsaved.Store(true)
 			}
 			return err
 		}

@@ -110,7 +110,13 @@ func Open(s store.Store, log *audit.Log, apiToken string) (*Registry, error) {
 		unaudited: store.Detached(s), audit: log, refreshKey: s.Keyring().Key("refresh tokens"),
 		local: NewPrincipal(ctx, Owner, LocalID, "owner (local)", authz.FullScope()),
 		byID:  map[string]*credential{}, byHash: map[Hash]*credential{},
-		users: users{byID: map[string]authz.User{}, attached: map[string]map[*Principal]context.CancelFunc{}},
+		users: users{
+			byID: map[string]authz.User{}, attached: map[string]map[*Principal]context.CancelFunc{},
+			meters: map[string]*meter{},
+		},
+	}
+	if err := s.View(ctx, r.users.loadUsage); err != nil {
+		return nil, err
 	}
 	r.Register(r.local)
 	if apiToken != "" {
@@ -156,6 +162,9 @@ func (r *Registry) index(c *credential, next *record) {
 func (r *Registry) save(c *credential, next record, update store.Updater) error {
 	next.LastUsed = c.usedAt()
 	if err := update(func(tx store.Tx) error { return c.write(tx, next) }); err != nil {
+		if r.byID[c.ID] != c { // it was new, and its user must not keep it
+			c.revoke()
+		}
 		return err
 	}
 	r.index(c, &next)

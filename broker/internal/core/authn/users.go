@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"reflect"
 	"slices"
 	"sync"
@@ -18,6 +19,8 @@ type users struct {
 	byID map[string]authz.User
 	// attached has the principals that act for each user, each with the function that revokes it.
 	attached map[string]map[*Principal]context.CancelFunc
+	// meters count the calls of the users who have rate limits.
+	meters map[string]*meter
 	// watchers needs the Registry's changing, in place of mu.
 	watchers []func(userID string)
 }
@@ -36,7 +39,7 @@ func (p *Principal) HolderFor(userID string) Holder {
 	case actor.Delegated: // so it cannot make one that reaches further than it does
 		return Holder{userID, p.ID}
 	case actor.User.ID != userID:
-		return Holder{userID, actor.User.ID}
+		return Holder{userID, cmp.Or(actor.User.ID, p.ID)}
 	}
 	return Holder{UserID: userID}
 }
@@ -50,7 +53,10 @@ func (r *Registry) Attach(p *Principal, holder Holder) *Principal {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	user, known := u.byID[holder.UserID]
-	p.actFor(user, holder.MadeBy != "")
+	p.actFor(user, holder.MadeBy != "", u.meters[user.ID])
+	if user.Bounded() {
+		p.Share = user.ID
+	}
 	if !known || user.Disabled {
 		revoke()
 		return p
@@ -62,7 +68,9 @@ func (r *Registry) Attach(p *Principal, holder Holder) *Principal {
 	context.AfterFunc(p.valid, func() {
 		u.mu.Lock()
 		defer u.mu.Unlock()
-		delete(u.attached[user.ID], p)
+		if delete(u.attached[user.ID], p); len(u.attached[user.ID]) == 0 {
+			delete(u.attached, user.ID)
+		}
 	})
 	return p
 }
@@ -91,7 +99,9 @@ func (r *Registry) SetUser(user authz.User) {
 		if !user.Disabled && c.principal.revoked() { // the user has been enabled, or loaded
 			next := c.record
 			next.Usage, next.LastUsed = c.usage(), c.usedAt()
-			r.index(r.newCredential(next), &next)
+			revived := r.newCredential(next)
+			revived.principal.meter.unsaved.Store(c.principal.meter.unsaved.Load())
+			r.index(revived, &next)
 		}
 	}
 }
@@ -106,7 +116,7 @@ func (r *Registry) RemoveUser(id string, update store.Updater) error {
 			key, _ := c.stored()
 			err = errors.Join(err, tx.Delete(key))
 		}
-		return err
+		return errors.Join(err, tx.Delete(userUsageKeyPrefix+id))
 	})
 	if err != nil {
 		return err
@@ -116,6 +126,25 @@ func (r *Registry) RemoveUser(id string, update store.Updater) error {
 	}
 	r.applyUser(id, nil)
 	return nil
+}
+
+// Recheck is for a change that takes something out of scopes without editing them, as when a node is unshared. When it
+// returns, the work that is no longer allowed is cancelled.
+func (r *Registry) Recheck() {
+	var all []*Principal
+	for _, p := range r.registered.Range {
+		all = append(all, p.(*Principal))
+	}
+	r.users.mu.Lock()
+	for _, ofUser := range r.users.attached {
+		all = slices.AppendSeq(all, maps.Keys(ofUser))
+	}
+	r.users.mu.Unlock()
+	for _, p := range all {
+		p.mu.Lock()
+		p.runChecks()
+		p.mu.Unlock()
+	}
 }
 
 // credentialsOf needs r.changing.
@@ -132,27 +161,33 @@ func (r *Registry) credentialsOf(userID string) (held []*credential) {
 func (r *Registry) applyUser(id string, next *authz.User) {
 	u := &r.users
 	u.mu.Lock()
-	if delete(u.byID, id); next != nil {
-		u.byID[id] = *next
+	user := u.byID[id]
+	if next == nil {
+		user.Disabled = true
+		delete(u.byID, id)
+		delete(u.meters, id)
+	} else {
+		user, u.byID[id], u.meters[id] = *next, *next, cmp.Or(u.meters[id], &meter{ofUser: true})
 	}
-	var staying []*Principal
+	var affected []*Principal
 	for p, revoke := range u.attached[id] {
-		if next == nil || next.Disabled {
+		if !p.revoked() { // one that is stays without rights when its user is enabled
+			affected = append(affected, p)
+		}
+		if user.Disabled {
 			revoke()
-		} else {
-			staying = append(staying, p)
 		}
 	}
-	host := u.hostUser()
+	host, used := u.hostUser(), u.meters[id]
 	u.mu.Unlock() // a principal's checks may ask for a user
-	for _, p := range staying {
-		if actor := p.Actor(); !reflect.DeepEqual(actor.User, *next) {
-			p.actFor(*next, actor.Delegated)
+	for _, p := range affected {
+		if actor := p.Actor(); !reflect.DeepEqual(actor.User, user) {
+			p.actFor(user, actor.Delegated, used)
 		}
 	}
 	for _, p := range []*Principal{r.local, r.api} {
 		if p != nil && !reflect.DeepEqual(p.User(), host) {
-			p.actFor(host, host.ID != authz.FirstUser)
+			p.actFor(host, host.ID != authz.FirstUser, nil)
 		}
 	}
 	for _, changed := range u.watchers {

@@ -117,12 +117,7 @@ type Scope struct {
 func FullScope() Scope { return Scope{allNodes: true, allTools: true} }
 
 // AllowsNode reports whether the node is in scope.
-func (s Scope) AllowsNode(node Node) bool {
-	if node.UserID == s.userID {
-		return s.selects(node)
-	}
-	return !node.Personal && s.selects(node) && (s.reach == nil || s.reach.selects(node))
-}
+func (s Scope) AllowsNode(node Node) bool { return s.UserReaches(node) && s.selects(node) }
 
 func (s *Scope) selects(node Node) bool {
 	return s.allNodes || slices.ContainsFunc(s.nodes, func(selector string) bool {

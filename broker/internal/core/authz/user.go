@@ -1,6 +1,9 @@
 package authz
 
 import (
+	"cmp"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/nexusd/nexusd/internal/fault"
@@ -48,6 +51,9 @@ func (u User) Acts() bool { return !u.Disabled && (u.Role == Admin || u.Role == 
 // SharesNodes reports whether a node that the user pairs is shared from the start.
 func (u User) SharesNodes() bool { return u.Role == Admin }
 
+// Bounded reports whether the user's Reach counts. Their credentials then have one share of each limit together.
+func (u User) Bounded() bool { return u.Role == Member }
+
 // Suspends reports whether a node of the user's is cut off. An admin's shared nodes are the team's, and work on.
 func (u User) Suspends(node Node) bool {
 	return u.ID == "" || u.Disabled && (node.Personal || !u.SharesNodes())
@@ -80,11 +86,19 @@ type Node struct {
 	Personal bool
 }
 
+// noScope allows nothing, not even the built-in tools.
+func noScope() Scope { return Scope{ReadOnly: true, excluded: []string{"*"}} }
+
+// OnlyNode returns the scope of a request that the broker passes to one node for nobody in particular.
+func OnlyNode(node Node) Scope {
+	return Scope{allTools: true, nodes: []string{node.ID}, userID: node.UserID}
+}
+
 // Within returns what a credential with this scope may use when it acts for user. A delegated credential is one that
 // someone else made for them.
 func (s Scope) Within(user User, delegated bool) Scope {
 	if !user.Acts() {
-		return Scope{ReadOnly: true}
+		return noScope()
 	}
 	s.userID, s.delegated = user.ID, delegated
 	if user.Role == Admin {
@@ -99,6 +113,10 @@ func (s Scope) Within(user User, delegated bool) Scope {
 	for _, permission := range own.Permissions {
 		if s.reach.covers(permission) {
 			s.Permissions = append(s.Permissions, permission)
+		} else if plugin, writes := strings.CutSuffix(permission, "."+WritePermission); writes {
+			if read := plugin + "." + ReadPermission; s.reach.covers(read) && !slices.Contains(own.Permissions, read) {
+				s.Permissions = append(s.Permissions, read)
+			}
 		}
 	}
 	return s
@@ -112,11 +130,22 @@ func (s *Scope) On(node Node) *Scope {
 	return s
 }
 
+// Widest returns the most that On returns for any node.
+func (s *Scope) Widest() *Scope { return cmp.Or(s.own, s) }
+
+// UserID returns the id of the user within whose rights the scope is, if there is one.
+func (s *Scope) UserID() string { return s.userID }
+
+// UserReaches reports whether any credential of the scope's user could reach a node.
+func (s *Scope) UserReaches(node Node) bool {
+	return node.UserID == s.userID || !node.Personal && (s.reach == nil || s.reach.selects(node))
+}
+
 // Private returns the scope that judges a plugin in which each user has data of their own.
 func (s *Scope) Private() *Scope {
 	switch {
 	case s.userID == "" || s.delegated:
-		return &Scope{ReadOnly: true}
+		return new(noScope())
 	case s.own != nil:
 		return s.own
 	}

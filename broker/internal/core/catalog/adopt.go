@@ -46,7 +46,7 @@ func (c *Catalog) Adopt(nodes [][]wire.Server) []*Set {
 				case all.byName[naming.Name] == nil:
 					tool.Listing = all.create(set, tool, listing)
 				case pass > firstKeeps:
-					tool.Listing = all.create(set, tool, listing.renamed(all.prefixedName(tool.Server, tool.Original)))
+					tool.Listing = all.create(set, tool, listing.renamed(all.prefixed(set, tool)))
 				}
 			}
 		}

@@ -50,13 +50,14 @@ func (s *Set) bindings() (all []binding) {
 // Bindings returns what Restore needs besides the node's manifest.
 func (s *Set) Bindings() []byte { return mcp.Encode(s.bindings()) }
 
-// Restore returns the Set that had these servers and Bindings.
-func (c *Catalog) Restore(servers []wire.Server, bindings []byte) (*Set, error) {
+// Restore returns the Set that had this space, and these servers and Bindings.
+func (c *Catalog) Restore(space string, servers []wire.Server, bindings []byte) (*Set, error) {
 	var past []binding
 	if err := json.Unmarshal(bindings, &past); err != nil {
 		return nil, fmt.Errorf("the names of its tools are damaged: %w", err)
 	}
 	set := c.check(servers)
+	set.space = space
 	c.bind(set, past)
 	return set, nil
 }
@@ -74,7 +75,8 @@ func (c *Catalog) bind(set *Set, past []binding) {
 			vacated[b.Listing] = b
 		}
 	}
-	all, unlock := c.lock()
+	_, unlock := c.lock()
+	all := c.in(set.space)
 	(&binder{all, set, byKey, held, vacated, map[string]bool{}}).assign()
 	set.absent = c.stillAbsent(set, past)
 	all.count(set, 1)
@@ -188,7 +190,7 @@ func (b *binder) moved(tool *Tool) *Listing {
 	case listing == nil:
 		return nil
 	case b.bound[listing.ID] > 1:
-		return b.create(b.set, tool, listing.renamed(b.prefixedName(tool.Server, tool.Original)))
+		return b.create(b.set, tool, listing.renamed(b.prefixed(b.set, tool)))
 	}
 	next := *listing
 	next.Identity = b.set.identity(tool)
@@ -205,9 +207,11 @@ func (b *binder) exact(tool *Tool) *Listing {
 
 func (b *binder) fitted(tool *Tool) *Listing {
 	if b.clashes(tool) {
-		return b.create(b.set, tool, &Listing{Naming: b.prefixedName(tool.Server, tool.Original)})
+		return b.create(b.set, tool, &Listing{Naming: b.prefixed(b.set, tool)})
 	}
-	return b.create(b.set, tool, &Listing{Naming: b.freeName(tool.Original)})
+	return b.create(b.set, tool, &Listing{Naming: b.freeName(b.set.identity(tool), tool.Original)})
 }
 
-func (b *binder) clashes(tool *Tool) bool { return b.taken(tool.Original) || b.ownNames[tool.Original] }
+func (b *binder) clashes(tool *Tool) bool {
+	return b.takenFor(b.set.identity(tool))(tool.Original) || b.ownNames[tool.Original]
+}

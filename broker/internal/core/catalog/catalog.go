@@ -41,7 +41,8 @@ type Catalog struct {
 	central     atomic.Pointer[map[string]Curation]
 
 	mu       sync.Mutex // held across a write to the store; no call or list needs it
-	listings listings
+	shared   *listings
+	personal map[string]*listings // by space
 }
 
 func (c *Catalog) reserved(name string) bool {
@@ -65,25 +66,26 @@ func (c *Catalog) definition(raw mcp.Raw) (*Definition, error) {
 	return definition, err
 }
 
-// lock returns the listings, and the function that unlocks them.
+// lock returns the shared listings, and the function that unlocks all listings.
 func (c *Catalog) lock() (*listings, func()) {
 	c.mu.Lock()
-	if c.listings.byID == nil {
-		c.listings = newListings(c.reserved)
+	if c.shared == nil {
+		c.shared, c.personal = newListings(c.reserved), map[string]*listings{}
 	}
-	return &c.listings, c.mu.Unlock
+	return c.shared, c.mu.Unlock
 }
 
 // Load reads what Save and Curate wrote. Restore or Adopt must follow for each node.
 func (c *Catalog) Load(tx store.Tx) error {
 	all, unlock := c.lock()
 	defer unlock()
-	*all = newListings(c.reserved)
+	*all = *newListings(c.reserved)
+	clear(c.personal)
 	central := map[string]Curation{}
 	defer c.central.Store(&central)
 	return errors.Join(
 		store.EachJSON(tx, listingKeyPrefix, func(_ string, listing *Listing) error {
-			all.index(listing)
+			c.in(listing.Space).index(listing)
 			return nil
 		}),
 		store.EachJSON(tx, curationKeyPrefix, func(key string, curation Curation) error {
@@ -95,8 +97,18 @@ func (c *Catalog) Load(tx store.Tx) error {
 
 // Save writes the listings that have changed. It must come before the write of a Set's Bindings.
 func (c *Catalog) Save(update store.Updater) error {
-	all, unlock := c.lock()
+	shared, unlock := c.lock()
 	defer unlock()
+	err := shared.save(update)
+	for space, all := range c.personal {
+		if err = cmp.Or(err, all.save(update)); len(all.byID)+len(all.bound)+len(all.unsaved) == 0 {
+			delete(c.personal, space)
+		}
+	}
+	return err
+}
+
+func (all *listings) save(update store.Updater) error {
 	for ids := range slices.Chunk(slices.Sorted(maps.Keys(all.unsaved)), listingsPerWrite) {
 		err := update(func(tx store.Tx) (err error) {
 			tx.Raise(store.Routine)
@@ -124,10 +136,11 @@ func saveListing(tx store.Tx, id uint64, listing *Listing) error {
 	return store.SetJSON(tx, key, listing)
 }
 
-// Build returns what a node offers now, in place of previous, which may be nil.
+// Build returns what a node offers now, in place of previous and in its space. previous may be nil.
 func (c *Catalog) Build(servers []wire.Server, previous *Set) *Set {
 	previous = cmp.Or(previous, &Set{})
 	set := c.check(servers)
+	set.space = previous.space
 	c.bind(set, previous.bindings())
 	c.Release(previous)
 	return set
@@ -135,8 +148,13 @@ func (c *Catalog) Build(servers []wire.Server, previous *Set) *Set {
 
 // Release is for the Set of a node that has been removed.
 func (c *Catalog) Release(set *Set) {
-	all, unlock := c.lock()
+	_, unlock := c.lock()
 	defer unlock()
+	all := c.in(set.space)
 	all.count(set, -1)
-	all.evict(maxUnused)
+	if set.space == "" {
+		all.evict(maxUnused)
+	} else {
+		all.evict(maxUnusedPersonal)
+	}
 }

@@ -101,7 +101,7 @@ func (c *Catalog) CurateCentral(name string, edit Edit, update store.Updater) er
 	return nil
 }
 
-// Curate changes the nodes' tool that is listed as name. Refresh must follow for each node.
+// Curate changes the shared nodes' tool that is listed as name. Refresh must follow for each node.
 func (c *Catalog) Curate(name string, edit Edit, update store.Updater) error {
 	all, unlock := c.lock()
 	defer unlock()
@@ -146,7 +146,7 @@ func (all *listings) rename(listing *Listing, name string) (changed []*Listing, 
 		return nil, fault.At("name",
 			fault.New(fault.InvalidArgument, "A tool can be renamed %d times at most.", maxRenames))
 	case holder != nil:
-		changed = append(changed, holder.renamed(all.prefixedName(holder.FirstServer, name)))
+		changed = append(changed, holder.renamed(all.prefixedName(holder.Identity, holder.FirstServer, name)))
 	}
 	return append(changed, listing.renamed(Naming{Name: name, Full: name})), nil
 }
@@ -158,8 +158,9 @@ func ErrNameTaken(name string) error {
 
 // Refresh returns a Set that has the present listings, which is set itself if it does.
 func (c *Catalog) Refresh(set *Set) *Set {
-	all, unlock := c.lock()
+	_, unlock := c.lock()
 	defer unlock()
+	all := c.in(set.space)
 	present := func(tool *Tool) *Listing { return cmp.Or(all.byID[tool.ID], tool.Listing) }
 	for tool := range set.All {
 		if present(tool) != tool.Listing {

@@ -36,7 +36,7 @@ func FuzzManifests(f *testing.F) {
 			}
 			mcp.Encode(announced) // as it is stored
 			set = catalog.Build(announced.Servers, set)
-			if _, err := catalog.Restore(announced.Servers, set.Bindings()); err != nil {
+			if _, err := catalog.Restore("", announced.Servers, set.Bindings()); err != nil {
 				t.Fatal(err)
 			}
 			for tool := range set.All {

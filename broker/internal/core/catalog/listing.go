@@ -18,6 +18,8 @@ const maxFullName = 256
 // another with the same ID replaces it.
 type Listing struct {
 	ID uint64 `json:"id"`
+	// Space is empty, unless it is for the personal nodes of the user with this id.
+	Space string `json:"space,omitempty"`
 	Naming
 	// Former has its earlier names, the oldest first.
 	Former []Naming `json:"former,omitempty"`
@@ -84,7 +86,7 @@ func (s *Set) identity(tool *Tool) string {
 	return fmt.Sprintf("%x", sum[:16])
 }
 
-// listings are all those of a broker.
+// listings are all those of one space.
 type listings struct {
 	byID       map[uint64]*Listing
 	byName     map[string]*Listing
@@ -94,15 +96,20 @@ type listings struct {
 	// bound counts the nodes that have or had each listing's tool, and offered those that have it.
 	bound, offered map[uint64]int
 	unsaved        map[uint64]bool
-	lastID         uint64
-	reserved       func(name string) bool
+
+	space string
+	// shared is nil for the shared nodes' own.
+	shared *listings
+	// lastID counts for all spaces, so that an id means one listing.
+	lastID   *uint64
+	reserved func(name string) bool
 }
 
-func newListings(reserved func(string) bool) listings {
-	return listings{
+func newListings(reserved func(string) bool) *listings {
+	return &listings{
 		byID: map[uint64]*Listing{}, byName: map[string]*Listing{}, byIdentity: map[string][]uint64{},
 		uses: map[string]int{}, bound: map[uint64]int{}, offered: map[uint64]int{}, unsaved: map[uint64]bool{},
-		reserved: reserved,
+		lastID: new(uint64), reserved: reserved,
 	}
 }
 
@@ -126,7 +133,7 @@ func (all *listings) index(listing *Listing) {
 	all.byID[listing.ID] = listing
 	all.byName[listing.Name] = listing
 	all.countNames(listing, 1)
-	all.lastID = max(all.lastID, listing.ID)
+	*all.lastID = max(*all.lastID, listing.ID)
 	same := all.byIdentity[listing.Identity]
 	at, _ := slices.BinarySearch(same, listing.ID)
 	all.byIdentity[listing.Identity] = slices.Insert(same, at, listing.ID)
@@ -156,22 +163,33 @@ func (all *listings) put(listing *Listing) *Listing {
 
 // create lists a tool under listing's names.
 func (all *listings) create(set *Set, tool *Tool, listing *Listing) *Listing {
-	listing.ID, listing.Identity, listing.FirstServer = all.lastID+1, set.identity(tool), Clip(tool.Server, maxName)
+	listing.ID, listing.Identity, listing.FirstServer = *all.lastID+1, set.identity(tool), Clip(tool.Server, maxName)
+	listing.Space = all.space
 	listing.Copy = listing.Copy || !listing.beganAs(tool.Original) && set.runsTwice(tool.Server)
 	return all.put(listing)
 }
 
-func (all *listings) taken(name string) bool { return all.uses[name] > 0 || all.reserved(name) }
+// takenFor returns a function that reports whether a tool with this identity cannot have a name.
+func (all *listings) takenFor(identity string) func(name string) bool {
+	return func(name string) bool {
+		return all.uses[name] > 0 || all.reserved(name) || all.sharedHolds(name, identity)
+	}
+}
 
 // prefixedName returns SERVER_TOOL, made free.
-func (all *listings) prefixedName(server, own string) Naming {
-	return all.freeName(serverPrefix(server) + own)
+func (all *listings) prefixedName(identity, server, own string) Naming {
+	return all.freeName(identity, serverPrefix(server)+own)
+}
+
+func (all *listings) prefixed(set *Set, tool *Tool) Naming {
+	return all.prefixedName(set.identity(tool), tool.Server, tool.Original)
 }
 
 // freeName fits a name to clients, and adds a hash if it is taken.
-func (all *listings) freeName(full string) Naming {
-	name := fitToolName(full, all.taken)
-	if all.taken(full) {
+func (all *listings) freeName(identity, full string) Naming {
+	taken := all.takenFor(identity)
+	name := fitToolName(full, taken)
+	if taken(full) {
 		full = name
 	}
 	return newNaming(name, full)

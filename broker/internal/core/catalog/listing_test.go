@@ -120,7 +120,7 @@ func TestNoAnnouncementOrRestartRenamesAnotherTool(t *testing.T) {
 		load()
 		for node, set := range sets {
 			if set != nil {
-				if again := must.Get(c.Restore(manifests[node], set.Bindings())); namesOf(again) != namesOf(set) {
+				if again := must.Get(c.Restore("", manifests[node], set.Bindings())); namesOf(again) != namesOf(set) {
 					t.Fatalf("%s became %s in a restart", namesOf(set), namesOf(again))
 				}
 			}
@@ -258,7 +258,7 @@ func TestAToolIsNeverLaxerThanAtAnyTimeSinceItWasAccepted(t *testing.T) {
 				manifest = nil
 				set = c.Build(nil, set)
 			},
-			"restart": func(*rapid.T) { set = must.Get(c.Restore(manifest, set.Bindings())) },
+			"restart": func(*rapid.T) { set = must.Get(c.Restore("", manifest, set.Bindings())) },
 			"accept": func(*rapid.T) {
 				if next := set.Accept(func(*Tool) bool { return true }); next != nil {
 					set, accepted, allowed = next, offered, level

@@ -88,6 +88,7 @@ type Set struct {
 	Shadowed []Tool
 	Views    []wire.View
 
+	space  string
 	absent []binding // of the tools that the node had before, the latest first
 }
 

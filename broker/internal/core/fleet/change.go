@@ -85,8 +85,20 @@ func (change Change) needs(stored *storedNode) authz.Action {
 	return authz.Change
 }
 
-// Apply makes a change, if by has the right to. Disabling a node closes its link before it returns.
+// Apply makes a change, if by has the right to. Before it returns, a disabled node's link is closed, and the
+// calls are cancelled whose callers have lost the node.
 func (n *Node) Apply(by *authn.Principal, change Change) error {
+	err := n.apply(by, change)
+	if err == nil && change.Shared != nil {
+		n.fleet.giveWay()
+	}
+	if err == nil && (change.Shared != nil || len(change.RemoveTags) > 0) {
+		n.fleet.opts.Users.Recheck()
+	}
+	return err
+}
+
+func (n *Node) apply(by *authn.Principal, change Change) error {
 	return n.edit(by.AuditRecord("node.change", change.summary()), func(stored *storedNode) (err error) {
 		actor := by.Actor()
 		if err := actor.Check(change.needs(stored), stored.UserID); err != nil {
@@ -157,7 +169,15 @@ func (n *Node) edit(record audit.Record, change func(*storedNode) error) error {
 func (n *Node) enforce(next *storedNode) {
 	was := n.stored.Load()
 	next.suspended = n.fleet.suspends(next.Record)
+	// In either order, nobody else sees the tools under their personal names.
+	if was.Personal && !next.Personal {
+		n.moveTools(next.Space())
+	}
 	n.fleet.index(n, next)
+	if next.Personal && !was.Personal {
+		n.fleet.unshared.Add(1)
+		n.moveTools(next.Space())
+	}
 	lost := slices.ContainsFunc(was.Permissions, func(name string) bool {
 		return !slices.Contains(next.Permissions, name)
 	})

@@ -42,6 +42,7 @@ type Fleet struct {
 
 	opts     Options
 	revision atomic.Uint64
+	unshared atomic.Uint64
 
 	nameMu  sync.Mutex // held across a write that takes or frees a name
 	mu      sync.RWMutex
@@ -68,6 +69,7 @@ func Open(opts Options) (*Fleet, error) {
 	if err != nil {
 		return nil, err
 	}
+	f.giveWay()
 	opts.Users.WatchUsers(f.followUser)
 	return f, opts.Catalog.Save(store.Detached(opts.Store))
 }
@@ -76,7 +78,7 @@ func (f *Fleet) add(stored *storedNode) *Node {
 	node := &Node{ID: stored.ID, fleet: f}
 	stored.suspended = f.suspends(stored.Record)
 	node.stored.Store(stored)
-	node.offer.Store(&Offer{Set: f.opts.Catalog.Build(nil, nil)})
+	node.offer.Store(&Offer{Set: f.opts.Catalog.Move(f.opts.Catalog.Build(nil, nil), stored.Space())})
 	node.Link = f.opts.NewLink(node)
 	f.index(node, stored)
 	return node
@@ -106,6 +108,9 @@ func (f *Fleet) bumpRevision() {
 
 // Revision rises with each change to a node's record or tools, but not as nodes come and go.
 func (f *Fleet) Revision() uint64 { return f.revision.Load() }
+
+// Unshared counts how often a node has stopped being shared.
+func (f *Fleet) Unshared() uint64 { return f.unshared.Load() }
 
 // Len counts the nodes.
 func (f *Fleet) Len() int {

@@ -93,9 +93,6 @@ func Selectors(nodes []string, find func(idOrName string) (*Node, error)) ([]str
 	return selectors, nil
 }
 
-// Selectors is the function of that name for shared nodes.
-func (f *Fleet) Selectors(nodes []string) ([]string, error) { return Selectors(nodes, f.Find) }
-
 // nameTaken reports whether another node keeps this one from having the record's name. A personal node does not take a
 // shared one's, which an admin could mistake it for.
 func (f *Fleet) nameTaken(record Record) bool {

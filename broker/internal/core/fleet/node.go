@@ -2,6 +2,7 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"sync"
@@ -52,6 +53,8 @@ type Queueing interface {
 
 // Caller is the side that waits for a call. Its fields are optional.
 type Caller struct {
+	// Share is that of the caller's principal. Without it, the call counts for its credential.
+	Share string
 	// Notify is called on the caller's goroutine. It gets whatever the node sends, so it must choose.
 	Notify wire.Notify
 	// Connection is for a call that runs on when its client has gone. Once this has
@@ -173,6 +176,9 @@ func (n *Node) Grant() (Record, context.Context) {
 	}
 	return n.Record(), n.grantCtx
 }
+
+// Share is the name in which the node holds its part of a limit. A user's personal nodes have one part together.
+func (n *Node) Share() string { return cmp.Or(n.stored.Load().Space(), n.ID) }
 
 // DeviceID is what the node called itself when it paired.
 func (n *Node) DeviceID() string { return n.stored.Load().DeviceID }

@@ -40,14 +40,16 @@ func (f *Fleet) loadOffers(tx store.Tx) error {
 			return err
 		}
 		bindings, err := tx.Get(bindingsKeyPrefix + node.ID)
-		if errors.Is(err, store.ErrNotFound) {
+		if errors.Is(err, store.ErrNotFound) && node.Record().Personal { // it has never linked
+			continue
+		} else if errors.Is(err, store.ErrNotFound) {
 			unnamed, manifests = append(unnamed, node), append(manifests, manifest)
 			servers = append(servers, manifest.Servers)
 			continue
 		} else if err != nil {
 			return err
 		}
-		set, err := f.opts.Catalog.Restore(manifest.Servers, bindings)
+		set, err := f.opts.Catalog.Restore(node.Record().Space(), manifest.Servers, bindings)
 		if err != nil {
 			return fmt.Errorf("the node %s: %w", node.ID, err)
 		}
@@ -61,6 +63,55 @@ func (f *Fleet) loadOffers(tx store.Tx) error {
 
 // Announce applies what a node says of itself, and keeps it for when the node is offline.
 func (n *Node) Announce(manifest wire.Manifest) error {
+	earlier := n.Offer()
+	err := n.announce(manifest)
+	if n.Offer() != earlier && !n.Record().Personal {
+		n.fleet.giveWay()
+	}
+	return err
+}
+
+// giveWay must follow each change of the shared tools' names, outside any node's writeMu.
+func (f *Fleet) giveWay() {
+	if f.opts.Catalog.GiveWay() {
+		f.saveNames()
+		f.refresh(func(record Record) bool { return record.Personal })
+	}
+}
+
+// saveNames leaves what it cannot write to the next save. A restart before that names the tools again.
+func (f *Fleet) saveNames() {
+	if err := f.opts.Catalog.Save(store.Detached(f.opts.Store)); err != nil {
+		f.opts.Log.Error().Err(err).Msg("cannot save the names of tools")
+	}
+}
+
+// refresh gives some nodes' tools their present names.
+func (f *Fleet) refresh(chosen func(Record) bool) {
+	for _, node := range f.Nodes() {
+		if chosen(node.Record()) {
+			node.writeMu.Lock()
+			node.replaceSet(f.opts.Catalog.Refresh(node.Offer().Set))
+			node.writeMu.Unlock()
+		}
+	}
+	f.bumpRevision()
+}
+
+// moveTools names the node's tools in another space. It needs n.writeMu.
+func (n *Node) moveTools(space string) {
+	f := n.fleet
+	set := f.opts.Catalog.Move(n.Offer().Set, space)
+	f.saveNames()
+	err := store.Detached(f.opts.Store)(func(tx store.Tx) error { return tx.Set(bindingsKeyPrefix+n.ID, set.Bindings()) })
+	if err != nil { // the old ones still say what was accepted
+		f.opts.Log.Error().Err(err).Str("node", n.Label()).Msg("cannot save the names of tools")
+	}
+	n.replaceSet(set)
+	f.bumpRevision()
+}
+
+func (n *Node) announce(manifest wire.Manifest) error {
 	n.writeMu.Lock()
 	defer n.writeMu.Unlock()
 	if n.stored.Load().removed {
@@ -92,7 +143,7 @@ func (n *Node) Announce(manifest wire.Manifest) error {
 	n.fleet.bumpRevision()
 	for _, tool := range set.Rejected {
 		if !tool.Central && !slices.Contains(earlier.Rejected, tool) {
-			n.fleet.opts.Log.Warn().Str("node", n.Record().Name).Str("server", tool.Server).Str("tool", tool.Tool).
+			n.fleet.opts.Log.Warn().Str("node", n.Label()).Str("server", tool.Server).Str("tool", tool.Tool).
 				Str("reason", tool.Reason).Msg("tool set aside")
 		}
 	}
@@ -149,7 +200,7 @@ func (f *Fleet) CentralCuration(name string) catalog.Curation {
 	return f.opts.Catalog.CentralCuration(name)
 }
 
-// Curate changes a tool, which is either a central one or the nodes'. When it returns, every call sees the change.
+// Curate changes a tool, which is either a central one or the shared nodes'. Every call sees that at once.
 func (f *Fleet) Curate(by *authn.Principal, name string, central bool, edit catalog.Edit) error {
 	record := by.AuditRecord("tool.change", edit.Summary())
 	record.Tool = name
@@ -160,12 +211,8 @@ func (f *Fleet) Curate(by *authn.Principal, name string, central bool, edit cata
 	if err := curate(name, edit, f.opts.Audit.Updater(record)); err != nil {
 		return err
 	}
-	for _, node := range f.Nodes() {
-		node.writeMu.Lock()
-		node.replaceSet(f.opts.Catalog.Refresh(node.Offer().Set))
-		node.writeMu.Unlock()
-	}
-	f.bumpRevision()
+	f.refresh(func(record Record) bool { return !record.Personal })
+	f.giveWay()
 	return nil
 }
 

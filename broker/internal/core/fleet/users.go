@@ -78,5 +78,6 @@ func (f *Fleet) RemoveUser(by *authn.Principal, userID, heirID string) error {
 			return err
 		}
 	}
-	return nil
+	f.opts.Catalog.Forget(userID)
+	return f.opts.Catalog.Save(store.Detached(f.opts.Store))
 }

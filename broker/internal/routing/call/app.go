@@ -23,13 +23,13 @@ type appTarget struct{}
 // appServers returns the servers that have a page for a tool that the caller may use there.
 func appServers(tools toolset.Set, uri string) []toolset.Endpoint {
 	servers := slices.Clone(tools.List(toolset.Endpoint{}).AppServers[uri])
-	if len(servers) > 0 || !hasScheme(uri, "ui") || !tools.Caller.Scope().AllowsAnyTool() {
+	if len(servers) > 0 || !hasScheme(uri, "ui") || !tools.Unnarrowed(nil) {
 		return servers
 	}
 	// An attached server announces no pages. They are among its resources.
 	for _, node := range tools.Nodes() {
 		for tool := range tools.Tools(node) {
-			if tool.View == uri && directory.Find(node, tool.Server).Resources {
+			if tool.View == uri && tools.Unnarrowed(node) && directory.Find(node, tool.Server).Resources {
 				servers = append(servers, toolset.Endpoint{Node: node, Server: tool.Server})
 				break
 			}

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/job"
@@ -63,11 +64,13 @@ func (t *copyTarget) authorize(c *state) (_ Permit, err error) {
 		return nil, err
 	}
 	c.record.Subject = t.from.Node.Record().Name
-	tools, from, to := c.tools, t.from, t.to
-	return func() bool {
-		return tools.InScope(from.Node, from.Tool) && tools.InScope(to.Node, to.Tool) &&
-			!tools.Caller.Scope().Excludes(toolset.CopyTool)
-	}, nil
+	from, to := nodePermit(c.tools, t.from.Node, t.from.Tool, false), nodePermit(c.tools, t.to.Node, t.to.Tool, false)
+	return copyPermit(c.caller, from, to), nil
+}
+
+// copyPermit joins the permits of a copy's two ends.
+func copyPermit(caller *authn.Principal, from, to Permit) Permit {
+	return func() bool { return from() && to() && !caller.Scope().Excludes(toolset.CopyTool) }
 }
 
 func (*copyTarget) approval(*state) (*approval.Call, error) { return nil, nil }

@@ -1,6 +1,7 @@
 package call
 
 import (
+	"cmp"
 	"context"
 	"reflect"
 	"slices"
@@ -23,12 +24,12 @@ func (p *Pipeline) track(c *state) error {
 		c.row.Authorized(job.Target{}, p.whileGuardsStay(c.permit)) // its stream can still be resumed
 		return nil
 	}
-	target := job.Target{NodeID: c.record.NodeID, Name: c.record.Node}
+	target := job.Target{NodeID: c.record.NodeID, Name: c.record.Node, UserID: userOf(c.node)}
 	private := false
 	switch t := c.target.(type) {
 	case Builtin:
 		if c.work == nil { // it may pass on any tool's results
-			c.permit, private = p.whileGuardsStay(whileScopeStays(c.caller)), true
+			c.permit, private = p.whileGuardsStay(p.whileScopeStays(c.caller)), true
 		}
 		if !c.Job.WantsTask() {
 			c.row.Authorized(target, c.permit)
@@ -39,7 +40,9 @@ func (p *Pipeline) track(c *state) error {
 		private = t.tool.Private
 	case *copyTarget:
 		target.Server, target.Tool = t.to.Tool.Server, t.to.Tool.Original
-		target.Source = &job.Target{NodeID: t.from.Node.ID, Server: t.from.Tool.Server, Tool: t.from.Tool.Original}
+		target.Source = &job.Target{
+			NodeID: t.from.Node.ID, UserID: userOf(t.from.Node), Server: t.from.Tool.Server, Tool: t.from.Tool.Original,
+		}
 	case nodeTarget:
 		if c.tool == nil {
 			c.reviewable = true // its row still has the target
@@ -63,9 +66,16 @@ func (p *Pipeline) track(c *state) error {
 }
 
 // whileScopeStays is the permit of a result that could hold anything that the caller's scope allows now.
-func whileScopeStays(caller *authn.Principal) Permit {
-	scope := caller.Scope()
-	return func() bool { return reflect.DeepEqual(caller.Scope(), scope) }
+func (p *Pipeline) whileScopeStays(caller *authn.Principal) Permit {
+	scope, unshared := caller.Scope(), p.Fleet.Unshared()
+	return func() bool { return p.Fleet.Unshared() == unshared && reflect.DeepEqual(caller.Scope(), scope) }
+}
+
+func userOf(node *fleet.Node) string {
+	if node == nil {
+		return ""
+	}
+	return node.Record().UserID
 }
 
 // progress reports to the call's job, which shows it to the client if that wants it.
@@ -115,17 +125,18 @@ func (p *Pipeline) Run(ctx context.Context, w job.Work) {
 	_, _ = p.run(&state{Request: request, ctx: ctx, caller: w.Caller, row: w.Row, work: &w}, w.Began) // the row has it
 }
 
-// Permit implements job.Runner. It finds the tool at each check, since a node may lack it for a while.
+// Permit implements job.Runner.
 func (p *Pipeline) Permit(w job.Work) func() bool {
-	caller, target, atServer := w.Caller, w.Target, w.Call.AtServer
-	allowsSource := permitAlways
-	if target.Source != nil {
-		allowsSource = p.Permit(job.Work{Caller: caller, Target: *target.Source})
+	permit := p.storedPermit(w.Caller, w.Target, w.Call.AtServer)
+	if source := w.Target.Source; source != nil {
+		return copyPermit(w.Caller, p.storedPermit(w.Caller, *source, false), permit)
 	}
+	return permit
+}
+
+// storedPermit finds the tool at each check, since a node may lack it for a while.
+func (p *Pipeline) storedPermit(caller *authn.Principal, target job.Target, atServer bool) Permit {
 	return func() bool {
-		if !allowsSource() || target.Source != nil && caller.Scope().Excludes(toolset.CopyTool) {
-			return false
-		}
 		tools := p.Tools.For(caller)
 		if target.NodeID == "" {
 			tool := tools.PluginTool("", target.Tool)
@@ -133,8 +144,9 @@ func (p *Pipeline) Permit(w job.Work) func() bool {
 			return tool != nil && tool.Permit(caller, target.Level)() && !slices.ContainsFunc(target.Permissions, lost)
 		}
 		node, _ := p.Fleet.Find(target.NodeID)
-		if node == nil {
-			return caller.Scope().AllowsOnNode(authz.Node{ID: target.NodeID}, nil)
+		if node == nil { // whether it was still shared when it was removed is not known
+			removed := authz.Node{ID: target.NodeID, UserID: cmp.Or(target.UserID, authz.FirstUser), Personal: true}
+			return caller.Scope().AllowsOnNode(removed, nil)
 		}
 		return nodePermit(tools, node, node.Offer().FindOriginal(target.Server, target.Tool), atServer)()
 	}

@@ -22,7 +22,7 @@ var uriMember = []byte(`"uri"`)
 
 // rewriteLinks makes the resources that a tool's or a prompt's result names readable on the caller's endpoint.
 func (p *Pipeline) rewriteLinks(c *state) error {
-	if !c.ReadsLinks || c.node == nil || !c.Endpoint.IsFleet() && c.caller.Scope().AllowsAnyTool() {
+	if !c.ReadsLinks || c.node == nil || !c.Endpoint.IsFleet() && c.tools.Unnarrowed(c.node) {
 		return nil
 	}
 	var list, serverName string
@@ -62,7 +62,7 @@ func (p *Pipeline) rewriteBlock(c *state, server directory.Server, block *mcp.Ob
 		if uri.Original = block.Text("uri"); uri.Original == "" || hasScheme(uri.Original, "data") {
 			return
 		}
-		if c.tool != nil && !c.caller.Scope().AllowsAnyTool() {
+		if c.tool != nil && !c.tools.Unnarrowed(c.node) {
 			uri = uri.Granted(p.LinkKey, c.caller.ID, c.tool.Original)
 		}
 		if !meansSomethingToClients(uri.Original) {

@@ -28,7 +28,7 @@ func (p *Pipeline) resolveMethod(c *state) target {
 
 // resolveAtServer passes a request on as it is, unless it is about the links that a narrowed caller may read.
 func (p *Pipeline) resolveAtServer(c *state, params mcp.Object) target {
-	narrowed := !c.caller.Scope().AllowsAnyTool()
+	narrowed := !c.tools.Unnarrowed(c.Endpoint.Node)
 	switch {
 	case !directory.Find(c.Endpoint.Node, c.Endpoint.Server).Resources:
 	case c.Method == mcp.ReadResource && (narrowed || c.isOwnLink(params.Text("uri"))):

@@ -24,7 +24,7 @@ type nodeTarget struct {
 }
 
 // resolveNode finds the tool on the node that the argument node_id names, or else on the only one that has it.
-func resolveNode(nodes *fleet.Fleet, c *state) nodeTarget {
+func resolveNode(c *state) nodeTarget {
 	var t nodeTarget
 	if given := c.args.Take(catalog.NodeID); c.Node != nil { // shared arguments are not parsed yet, and keep theirs
 		t.nodeID = c.Node.ID
@@ -33,7 +33,11 @@ func resolveNode(nodes *fleet.Fleet, c *state) nodeTarget {
 	} else if only := c.tools.OnlyProvider(c.Tool); only != nil {
 		t.nodeID = only.ID
 	}
-	if node, _ := nodes.Find(t.nodeID); node != nil {
+	node := c.Node
+	if node == nil {
+		node = c.tools.Find(t.nodeID)
+	}
+	if node != nil {
 		c.setNode(node)
 		if c.tool = node.Offer().Find(c.Tool); c.work != nil && c.work.Target.Tool != "" { // names may have moved
 			c.tool = node.Offer().FindOriginal(c.work.Target.Server, c.work.Target.Tool)
@@ -85,7 +89,7 @@ func (t nodeTarget) authorize(c *state) (Permit, error) {
 		if !c.tools.Sees(c.node) || !c.tools.MayUseAtServer(c.node, c.tool) {
 			return nil, toolset.ErrUnknownTool(c.Tool)
 		}
-	case !c.tools.Sees(c.node) || !c.tools.MayUse(c.tool):
+	case !c.tools.Sees(c.node) || !c.tools.MayUse(c.node, c.tool):
 		return nil, c.tools.Explain(c.Tool, t.nodeID, c.node)
 	}
 	return nodePermit(c.tools, c.node, c.tool, t.atServer), nil
@@ -197,5 +201,7 @@ func (p *Pipeline) send(c *state, first *wire.Call, requestState, responses mcp.
 }
 
 func (c *state) linkCaller() fleet.Caller {
-	return fleet.Caller{Notify: c.row.Notify, Connection: c.Connection, Memory: c.Memory, Recorder: c.row}
+	return fleet.Caller{
+		Share: c.caller.Share, Notify: c.row.Notify, Connection: c.Connection, Memory: c.Memory, Recorder: c.row,
+	}
 }

@@ -133,13 +133,13 @@ func (p *Pipeline) resolve(c *state) (err error) {
 	pluginTool := c.tools.PluginTool(c.Endpoint.Path, c.Tool)
 	switch {
 	case c.Runtime != nil:
-		c.target = resolveRuntime(p.Fleet, c)
+		c.target = resolveRuntime(c)
 	case c.Method != "":
 		c.target = p.resolveMethod(c)
 	case c.Endpoint.Node != nil:
 		c.target = resolveServer(c)
 	case c.sent() != nil:
-		c.target = resolveNode(p.Fleet, c)
+		c.target = resolveNode(c)
 	case c.work != nil && c.Tool == toolset.CopyTool:
 		c.target = resolveCopy(c)
 	case c.Endpoint.IsFleet() && p.builtins[c.Tool] != nil:
@@ -147,7 +147,7 @@ func (p *Pipeline) resolve(c *state) (err error) {
 	case pluginTool != nil || c.Endpoint.Path != "":
 		c.target = &pluginTarget{tool: pluginTool}
 	default:
-		c.target = resolveNode(p.Fleet, c)
+		c.target = resolveNode(c)
 	}
 	return nil
 }
@@ -174,7 +174,7 @@ func (p *Pipeline) reserve(c *state) (err error) {
 	if !c.SharesArguments {
 		return nil
 	}
-	c.argsMemory, err = p.ArgumentCopies.Wait(c.ctx, c.caller.ID, int64(len(c.Arguments)))
+	c.argsMemory, err = p.ArgumentCopies.Wait(c.ctx, c.caller.Share, int64(len(c.Arguments)))
 	if err != nil && c.sent() == nil {
 		return job.ErrNotStarted
 	} else if err != nil {

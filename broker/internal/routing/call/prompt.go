@@ -28,7 +28,7 @@ func (s promptSearch) on(p *Pipeline, c *state, nodeID string) (found []director
 	selected := s.ofProgram
 	if nodeID != "" {
 		nodeName, serverName, hasServer := strings.Cut(nodeID, "/")
-		node, _ := p.Fleet.Find(nodeName)
+		node := c.tools.Find(nodeName)
 		selected = slices.DeleteFunc(slices.Clone(selected), func(server directory.Server) bool {
 			return server.Node != node || hasServer && server.Name != serverName
 		})

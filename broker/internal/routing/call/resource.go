@@ -60,18 +60,17 @@ func (p *Pipeline) resolveResource(c *state, params mcp.Object) target {
 			strings.Join(alternatives, " ")))
 	}
 	t := readable[0]
-	t.nodeTarget = c.route(p.serverOf(t.uri), mcp.Member{Name: "uri", Value: mcp.Quote(t.uri.Original)})
+	t.nodeTarget = c.route(c.serverOf(t.uri), mcp.Member{Name: "uri", Value: mcp.Quote(t.uri.Original)})
 	return t
 }
 
-func (p *Pipeline) serverOf(uri resourceuri.URI) directory.Server {
-	node, _ := p.Fleet.Find(uri.Node)
-	return directory.Find(node, uri.Server)
+func (c *state) serverOf(uri resourceuri.URI) directory.Server {
+	return directory.Find(c.tools.Find(uri.Node), uri.Server)
 }
 
 // permitToRead allows a granted link for as long as the caller may use the tool that gave it.
 func (p *Pipeline) permitToRead(c *state, uri resourceuri.URI) Permit {
-	tools, server, isFleet := c.tools, p.serverOf(uri), c.Endpoint.IsFleet()
+	tools, server, isFleet := c.tools, c.serverOf(uri), c.Endpoint.IsFleet()
 	if uri.Grant == "" {
 		return func() bool { return server.Resources && tools.MayBrowse(server.Node) }
 	}
@@ -82,7 +81,7 @@ func (p *Pipeline) permitToRead(c *state, uri resourceuri.URI) Permit {
 		}
 		tool := server.Node.Offer().FindOriginal(server.Name, name)
 		if isFleet {
-			return tools.MayUse(tool)
+			return tools.MayUse(server.Node, tool)
 		}
 		return tools.MayUseAtServer(server.Node, tool)
 	}
@@ -116,7 +115,7 @@ func (t resourceTarget) dispatch(p *Pipeline, c *state) (mcp.Object, error) {
 func (p *Pipeline) resolveTemplateCompletion(c *state, params mcp.Object) target {
 	ref := params.Object("ref")
 	uri, _ := resourceuri.Parse(ref.Text("uri"))
-	server := p.serverOf(uri)
+	server := c.serverOf(uri)
 	switch {
 	case !server.Resources || !c.tools.MayBrowse(server.Node):
 		return refuse(mcp.Errorf(mcp.CodeInvalidParams,

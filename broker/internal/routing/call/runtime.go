@@ -37,18 +37,18 @@ func (p *Pipeline) CallRuntime(ctx context.Context, caller *authn.Principal, req
 // runtimeTarget serves only callers who may use all tools, since the runtime API describes and changes them all.
 type runtimeTarget struct{ node *fleet.Node }
 
-func resolveRuntime(nodes *fleet.Fleet, c *state) (t runtimeTarget) {
+func resolveRuntime(c *state) (t runtimeTarget) {
 	c.record.Action = cmp.Or(c.Runtime.Change, "node.request")
 	c.record.Subject = c.Runtime.Subject
 	if c.Runtime.Change == "" {
 		c.record.Subject = catalog.Clip(c.Runtime.Method, 16)
 	}
-	t.node, _ = nodes.Find(c.Runtime.Node)
+	t.node = c.tools.Find(c.Runtime.Node)
 	return t
 }
 
 func (t runtimeTarget) authorize(c *state) (Permit, error) {
-	if !c.caller.Scope().AllowsAnyTool() {
+	if !c.tools.Unnarrowed(t.node) {
 		return nil, fault.New(fault.Forbidden,
 			"A token that is narrowed to some tools, or to reading, makes no node requests.")
 	}

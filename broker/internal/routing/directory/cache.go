@@ -36,6 +36,8 @@ type list struct {
 	// expires is zero if the listing may be out of date.
 	expires time.Time
 	refresh *refresh
+	// share is the one for which the listing is counted.
+	share string
 }
 
 // refresh is a request for a list, which all who want that list share.
@@ -110,10 +112,15 @@ func (d *Directory) startRefresh(server Server, method string, l *list) *refresh
 	}
 	r := &refresh{began: time.Now(), done: make(chan struct{})}
 	l.refresh = r
+	space := server.Node.Record().Space()
+	if d.turns[space] == nil {
+		d.turns[space] = make(chan struct{}, maxAsking)
+	}
+	turns := d.turns[space]
 	started := d.workers.Go(func() {
 		defer close(r.done)
-		endTurn := sync.OnceFunc(func() { <-d.turns })
-		d.turns <- struct{}{}
+		endTurn := sync.OnceFunc(func() { <-turns })
+		turns <- struct{}{}
 		timer := time.AfterFunc(turnLength, endTurn)
 		defer timer.Stop()
 		defer endTurn()
@@ -136,8 +143,8 @@ func (d *Directory) keep(server Server, method string, l *list, fetched Listing)
 	}
 	l.listing.Problem = fetched.Problem
 	if fetched.Known {
-		d.kept.Release(server.Node.ID, earlier.size)
-		if !d.kept.Take(maxKept, server.Node.ID, fetched.size) {
+		d.kept.Release(l.share, earlier.size)
+		if l.share = server.Node.Share(); !d.kept.Take(maxKept, l.share, fetched.size) {
 			fetched = Listing{Problem: errNoRoom}
 		}
 		l.listing = fetched

@@ -5,6 +5,7 @@ package directory
 import (
 	"cmp"
 	"context"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -74,15 +75,15 @@ type Directory struct {
 	ctx     context.Context
 	stop    context.CancelFunc
 	workers group.Group
-	// turns has an element for each server that is being asked.
-	turns chan struct{}
 
 	mu       sync.Mutex
 	revision uint64
 	servers  []Server // replaced, never changed in place
 	byOffer  map[*fleet.Offer][]Server
 	states   map[Server]*serverState
-	kept     fair.Usage // the bytes of the listings, by node
+	kept     fair.Usage // the bytes of the listings, by share
+	// turns has an element for each server that is being asked, by its node's space.
+	turns map[string]chan struct{}
 
 	followers map[*follower]struct{}
 	// listening is set while there are followers, and until idle fires.
@@ -98,7 +99,7 @@ type serverState struct {
 
 // New returns a Directory, which must be closed.
 func New(nodes *fleet.Fleet, log zerolog.Logger) *Directory {
-	d := &Directory{fleet: nodes, turns: make(chan struct{}, maxAsking), followers: map[*follower]struct{}{}}
+	d := &Directory{fleet: nodes, turns: map[string]chan struct{}{}, followers: map[*follower]struct{}{}}
 	d.ctx, d.stop = context.WithCancel(log.WithContext(context.Background()))
 	return d
 }
@@ -152,12 +153,13 @@ func (d *Directory) update() {
 		}
 		delete(earlierStates, server)
 	}
-	for server, gone := range earlierStates {
+	for _, gone := range earlierStates {
 		gone.stopListener()
 		for _, l := range gone.lists {
-			d.kept.Release(server.Node.ID, l.listing.size)
+			d.kept.Release(l.share, l.listing.size)
 		}
 	}
+	maps.DeleteFunc(d.turns, func(_ string, turns chan struct{}) bool { return len(turns) == 0 })
 	d.updateListeners()
 }
 

@@ -17,6 +17,8 @@ type Target struct {
 	// The rest is set once the call is authorized. Server and Tool are the node's own names.
 	Server string `json:"server,omitempty"`
 	Tool   string `json:"tool,omitempty"`
+	// UserID is the node's.
+	UserID string `json:"user_id,omitempty"`
 	// Level and Permissions are what a plugin was told of the caller.
 	Level       authz.Level `json:"level,omitempty"`
 	Permissions []string    `json:"permissions,omitempty"`

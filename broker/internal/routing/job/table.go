@@ -67,7 +67,7 @@ type Table struct {
 
 	mu            sync.Mutex // never held across I/O
 	byID          map[string]*Job
-	byOwner       map[string][]*Job // the oldest first
+	byShare       map[string][]*Job // the oldest first
 	counts, sizes fair.Usage
 	forgotten     []*Job // those that are still on disk
 	stopping      bool
@@ -77,7 +77,7 @@ type Table struct {
 func Open(opts Options) *Table {
 	t := &Table{
 		opts: opts, sealer: opts.Store.Keyring().Sealer("jobs"), wake: make(chan struct{}, 1),
-		byID: map[string]*Job{}, byOwner: map[string][]*Job{}, unlinked: make(chan struct{}),
+		byID: map[string]*Job{}, byShare: map[string][]*Job{}, unlinked: make(chan struct{}),
 	}
 	t.ctx, t.stop = context.WithCancelCause(opts.Log.WithContext(context.Background()))
 	return t
@@ -146,7 +146,7 @@ func (t *Table) add(j *Job) error {
 		return nil
 	}
 	size := j.Call.size() + j.first.size()
-	if !t.evictFor(j.Owner, 1, size) {
+	if !t.evictFor(j.caller.Share, 1, size) {
 		return errTooMany
 	}
 	j.id = authn.NewID("job_")
@@ -158,8 +158,8 @@ func (t *Table) add(j *Job) error {
 // insert needs t.mu.
 func (t *Table) insert(j *Job, size int64) {
 	t.byID[j.id] = j
-	t.byOwner[j.Owner] = append(t.byOwner[j.Owner], j)
-	t.counts.Add(j.Owner, 1)
+	t.byShare[j.caller.Share] = append(t.byShare[j.caller.Share], j)
+	t.counts.Add(j.caller.Share, 1)
 	t.resize(j, size)
 }
 
@@ -167,7 +167,7 @@ func (t *Table) insert(j *Job, size int64) {
 func (t *Table) resize(j *Job, more int64) {
 	if j.id != "" && t.byID[j.id] == j {
 		j.size += more
-		t.sizes.Add(j.Owner, more)
+		t.sizes.Add(j.caller.Share, more)
 	}
 }
 
@@ -180,11 +180,11 @@ func (t *Table) forget(j *Job) {
 		return
 	}
 	t.resize(j, -j.size)
-	t.counts.Release(j.Owner, 1)
+	t.counts.Release(j.caller.Share, 1)
 	delete(t.byID, j.id)
-	t.byOwner[j.Owner] = slices.DeleteFunc(t.byOwner[j.Owner], func(other *Job) bool { return other == j })
-	if len(t.byOwner[j.Owner]) == 0 {
-		delete(t.byOwner, j.Owner)
+	t.byShare[j.caller.Share] = slices.DeleteFunc(t.byShare[j.caller.Share], func(other *Job) bool { return other == j })
+	if len(t.byShare[j.caller.Share]) == 0 {
+		delete(t.byShare, j.caller.Share)
 	}
 	if j.storage.recorded {
 		t.forgotten = append(t.forgotten, j)
@@ -209,6 +209,7 @@ func (j *Job) expired() bool {
 		return false
 	}
 	_, valid := j.table.opts.Credentials.Lookup(j.Owner)
+	valid = valid && j.caller.Valid() // its permits ask that principal, which enabling its user does not restore
 	age := time.Since(j.updated)
 	return j.storage.hasOwner && !valid || age > Retention || age > shortRetention && !j.listed()
 }
@@ -258,12 +259,12 @@ func (t *Table) List(owner string) (jobs []*Job) {
 }
 
 // Awaited returns the running jobs for whose outcome a legacy session's stream waits: all, or those of one request.
-func (t *Table) Awaited(owner, session string, requestID mcp.Raw) (jobs []*Job) {
+func (t *Table) Awaited(caller *authn.Principal, session string, requestID mcp.Raw) (jobs []*Job) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for _, j := range t.byOwner[owner] {
+	for _, j := range t.byShare[caller.Share] {
 		isRequest := j.Client.RequestID != nil && (requestID == nil || string(j.Client.RequestID) == string(requestID))
-		if isRequest && j.Client.Session == session && j.running > 0 && j.Kind == "" {
+		if isRequest && j.Owner == caller.ID && j.Client.Session == session && j.running > 0 && j.Kind == "" {
 			jobs = append(jobs, j)
 		}
 	}

@@ -15,7 +15,7 @@ import (
 // MayBrowse reports whether the caller may use a node's prompts and resources, as one that is narrowed to some tools,
 // or to reading, may not.
 func (s Set) MayBrowse(node *fleet.Node) bool {
-	return s.Caller.Scope().AllowsAnyTool() && s.Sees(node)
+	return s.Sees(node) && s.Unnarrowed(node)
 }
 
 // Servers returns those that the caller may browse, and that have the list for which a method asks.
@@ -36,7 +36,7 @@ func (s Set) MaySubscribe(uri string) bool {
 
 func (s Set) subscribable(text string) (server Endpoint, original string, ok bool) {
 	uri, ok := resourceuri.Parse(text)
-	node, _ := s.registry.opts.Fleet.Find(uri.Node)
+	node := s.Find(uri.Node)
 	ok = ok && uri.Grant == "" && s.MayBrowse(node) && directory.Find(node, uri.Server).Subscriptions
 	return Endpoint{Node: node, Server: uri.Server}, uri.Original, ok
 }

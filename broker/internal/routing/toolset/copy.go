@@ -24,7 +24,7 @@ func (s Set) CopyEnds(fromNode, toNode string) (from, to CopyEnd, err error) {
 }
 
 func (s Set) copyEnd(name, original, needs string) (CopyEnd, error) {
-	node, _ := s.registry.opts.Fleet.Find(name)
+	node := s.Find(name)
 	if !s.Sees(node) {
 		return CopyEnd{}, ErrUnknownNode(name)
 	}

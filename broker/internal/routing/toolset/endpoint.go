@@ -43,7 +43,7 @@ func (e Endpoint) ID() string {
 // never come up is unavailable, since a client keeps the capabilities that it is first told.
 func (s Set) FindServer(ctx context.Context, nodeName, name string) (Endpoint, error) {
 	nodes := s.registry.opts.Fleet
-	node, _ := nodes.Find(nodeName)
+	node := s.Find(nodeName)
 	endpoint := Endpoint{Node: node, Server: name}
 	var timeout <-chan time.Time
 	for {
@@ -78,7 +78,7 @@ func (s Set) HasServer(endpoint Endpoint) bool { return s.server(endpoint) != ni
 
 // server returns nil unless the endpoint is a server's, and the caller may use some of it.
 func (s Set) server(endpoint Endpoint) *catalog.Server {
-	if !s.Sees(endpoint.Node) || !s.Caller.Scope().AllowsAnyTool() && len(s.serverTools(endpoint)) == 0 {
+	if !s.Sees(endpoint.Node) || !s.Unnarrowed(endpoint.Node) && len(s.serverTools(endpoint)) == 0 {
 		return nil
 	}
 	servers := endpoint.Node.Offer().Servers
@@ -106,9 +106,9 @@ func (s Set) MayUseAtServer(node *fleet.Node, tool *catalog.Tool) bool {
 	case tool == nil || !tool.Available():
 		return false
 	case tool.Name != "" && s.PluginTool("", tool.Name) == nil:
-		return s.Caller.Scope().AllowsTool(tool)
+		return s.scopeOn(node).AllowsTool(tool)
 	}
-	return s.Caller.Scope().AllowsShadowedTool(tool) && (!node.Record().CallsBack() || s.mayCallBack(tool))
+	return s.scopeOn(node).AllowsShadowedTool(tool) && (!node.Record().CallsBack() || s.mayCallBack(tool))
 }
 
 // mayCallBack checks an AgentDock's copy of a central tool. The node answers it by calling the plugins back with its
@@ -154,7 +154,7 @@ func (s Set) Describe(endpoint Endpoint) Description {
 	if endpoint.IsFleet() {
 		d.Instructions = s.List(endpoint).instructions
 	}
-	if !s.Caller.Scope().AllowsAnyTool() {
+	if !s.Unnarrowed(endpoint.Node) {
 		if endpoint.IsFleet() || directory.Find(endpoint.Node, endpoint.Server).Resources {
 			d.Capabilities.Set("resources", mcp.Raw("{}"))
 		}
@@ -191,7 +191,7 @@ func (s Set) CheckMethod(endpoint Endpoint, method string) *mcp.Error {
 	switch {
 	case endpoint.Path != "":
 		return mcp.Errorf(mcp.CodeMethodNotFound, "This endpoint has no method %.100q. It serves tools only.", method)
-	case !s.Caller.Scope().AllowsAnyTool() || !endpoint.IsFleet() && s.server(endpoint) == nil:
+	case !s.Unnarrowed(endpoint.Node) || !endpoint.IsFleet() && s.server(endpoint) == nil:
 		return mcp.Errorf(mcp.CodeMethodNotFound,
 			"This endpoint has no method %.100q for a credential that is narrowed to some tools, or to reading.",
 			method)

@@ -126,7 +126,9 @@ func getOrAdd[K comparable, V any](values map[K]*V, key K) *V {
 func (all *inventory) addApps(s Set, node *fleet.Node) {
 	offer := node.Offer()
 	for _, app := range offer.Views {
-		at := slices.IndexFunc(offer.Tools, func(t catalog.Tool) bool { return t.View == app.URI && s.MayUse(&t) })
+		at := slices.IndexFunc(offer.Tools, func(t catalog.Tool) bool {
+			return t.View == app.URI && s.MayUse(node, &t)
+		})
 		isNew := all.appServers[app.URI] == nil
 		if at < 0 || isNew && len(all.apps) == maxApps {
 			continue

@@ -72,6 +72,30 @@ type Set struct {
 // For returns the caller's Set.
 func (r *Registry) For(caller *authn.Principal) Set { return Set{caller, r, r.plugins.Load()} }
 
+// Find returns the node that the caller means by an id or a name, if their user reaches it; or nil. The caller may
+// still not see it.
+func (s Set) Find(idOrName string) *fleet.Node {
+	scope := s.Caller.Scope()
+	node, _ := s.registry.opts.Fleet.FindFor(scope.UserID(), idOrName)
+	if node == nil || !scope.UserReaches(node.Record().Authz()) {
+		return nil
+	}
+	return node
+}
+
+// scopeOn returns the scope that judges a node's tools.
+func (s Set) scopeOn(node *fleet.Node) *authz.Scope {
+	return s.Caller.Scope().On(node.Record().Authz())
+}
+
+// Unnarrowed reports whether the caller's scope leaves a node's tools alone, or with nil, those of any node.
+func (s Set) Unnarrowed(node *fleet.Node) bool {
+	if node == nil {
+		return s.Caller.Scope().Widest().AllowsAnyTool()
+	}
+	return s.scopeOn(node).AllowsAnyTool()
+}
+
 // Sees reports whether a node exists, is enabled and is in the caller's scope.
 func (s Set) Sees(node *fleet.Node) bool {
 	if node == nil {
@@ -82,8 +106,8 @@ func (s Set) Sees(node *fleet.Node) bool {
 }
 
 // MayUse reports whether the caller may call a node's tool on /mcp, where a plugin's tool of that name hides it.
-func (s Set) MayUse(tool *catalog.Tool) bool {
-	return tool != nil && tool.Available() && s.Caller.Scope().AllowsTool(tool) && s.PluginTool("", tool.Name) == nil
+func (s Set) MayUse(node *fleet.Node, tool *catalog.Tool) bool {
+	return tool != nil && tool.Available() && s.scopeOn(node).AllowsTool(tool) && s.PluginTool("", tool.Name) == nil
 }
 
 // MayUseBuiltin reports whether the caller may call a built-in tool.
@@ -118,7 +142,7 @@ func (s Set) Tools(node *fleet.Node) iter.Seq[*catalog.Tool] {
 	return func(yield func(*catalog.Tool) bool) {
 		tools := node.Offer().Tools
 		for i := range tools {
-			if s.MayUse(&tools[i]) && !yield(&tools[i]) {
+			if s.MayUse(node, &tools[i]) && !yield(&tools[i]) {
 				return
 			}
 		}
@@ -149,7 +173,7 @@ func ErrUnknownNode(name string) *fault.Error {
 func (s Set) Explain(tool, nodeID string, node *fleet.Node) error {
 	providers := s.Providers(tool)
 	switch {
-	case s.Sees(node) && s.waitsForOwner(node.Offer().Find(tool)):
+	case s.Sees(node) && s.waitsForOwner(node, node.Offer().Find(tool)):
 		return fault.New(fault.UnknownTool,
 			"%s has changed on %q, and is withheld until the owner accepts the change.", tool, node.Record().Name)
 	case providers == nil:
@@ -166,8 +190,8 @@ func (s Set) Explain(tool, nodeID string, node *fleet.Node) error {
 	return fault.New(fault.NotFound, "The node %q does not have %s. %s", node.Record().Name, tool, providers)
 }
 
-func (s Set) waitsForOwner(tool *catalog.Tool) bool {
-	return tool != nil && tool.Withheld() && !tool.Hidden && s.Caller.Scope().AllowsTool(tool)
+func (s Set) waitsForOwner(node *fleet.Node, tool *catalog.Tool) bool {
+	return tool != nil && tool.Withheld() && !tool.Hidden && s.scopeOn(node).AllowsTool(tool)
 }
 
 // PluginTool is a central tool: one that a plugin serves for the whole fleet, and that takes no node_id.

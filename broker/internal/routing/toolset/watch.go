@@ -208,7 +208,7 @@ func (w *Watch) listen(ctx context.Context, from *source, wanted Subscription, t
 		onNotice := func(method string, params mcp.Raw) {
 			var accepted struct{ URIs []string }
 			switch {
-			case acknowledged && allowed(): // a node that loses a tag leaves the scope without an edit
+			case acknowledged && allowed():
 				w.forward(from, method, params)
 			case !acknowledged && method == mcp.Acknowledged && json.Unmarshal(params, &accepted) == nil:
 				acknowledged = true
@@ -218,7 +218,8 @@ func (w *Watch) listen(ctx context.Context, from *source, wanted Subscription, t
 				reportOnce(accepted.URIs, nil)
 			}
 		}
-		_, err := from.Node.Link.Call(bound, request, fleet.Caller{Notify: onNotice}) // it ends only by failing
+		// It ends only by failing.
+		_, err := from.Node.Link.Call(bound, request, fleet.Caller{Share: w.caller.Share, Notify: onNotice})
 		release()
 		if fault.Is(err, fault.NodeBusy) {
 			reportOnce(nil, err)

@@ -137,7 +137,7 @@ func (b builtins) selectNodes(tools toolset.Set, asked selectors) selection {
 	seen := map[string]bool{}
 	for _, text := range asked {
 		selector := normalize(text)
-		node, _ := b.pipeline.Fleet.Find(selector)
+		node := tools.Find(selector)
 		switch {
 		case seen[selector] || selector == everyNode || strings.HasPrefix(selector, authz.TagPrefix):
 		case tools.Sees(node):
@@ -186,7 +186,7 @@ func (b builtins) rowsFor(tools toolset.Set, in callInput) (rows []*job.Row, err
 	found := b.selectNodes(tools, in.Nodes)
 	hasRow := map[string]bool{} // by tag
 	for _, node := range found.nodes {
-		hasTool := tools.MayUse(node.Offer().Find(in.Tool)) || len(tools.ListedAs(node, in.Tool)) > 0
+		hasTool := tools.MayUse(node, node.Offer().Find(in.Tool)) || len(tools.ListedAs(node, in.Tool)) > 0
 		if hasTool || found.named[node] {
 			rows = append(rows, rowOn(node))
 		}

@@ -78,15 +78,18 @@ type warning struct {
 }
 
 // describeFleet is agentdock_context. It asks plugins, and nodes that describe themselves, all at once.
-func describeFleet(ctx context.Context, tools toolset.Set, _ call.Request, args mcp.Object) (mcp.Raw, error) {
+func (b builtins) describeFleet(
+	ctx context.Context, tools toolset.Set, _ call.Request, args mcp.Object,
+) (mcp.Raw, error) {
 	query, err := decode[contextQuery](toolset.ContextTool, args)
 	if err != nil {
 		return nil, err
 	}
 	for {
-		scope := tools.Caller.Scope()
+		scope, unshared := tools.Caller.Scope(), b.pipeline.Fleet.Unshared()
 		output := query.run(ctx, tools)
-		if scope == tools.Caller.Scope() { // or else the credential was edited during the wait
+		// The caller may have lost something during the wait.
+		if scope == tools.Caller.Scope() && unshared == b.pipeline.Fleet.Unshared() {
 			return output, nil
 		}
 	}
@@ -111,7 +114,7 @@ func (q contextQuery) run(ctx context.Context, tools toolset.Set) mcp.Raw {
 		entries = append(entries, entry)
 		// A node's own text may name tools that a narrowed caller does not see.
 		link, describes := node.Link.(fleet.SelfDescribing)
-		if describes && entry.Online && tools.Caller.Scope().AllowsAnyTool() {
+		if describes && entry.Online && tools.Unnarrowed(node) {
 			asking.Go(func() { entry.ask(ctx, link) })
 		}
 	}
@@ -142,7 +145,7 @@ func (q contextQuery) selects(tools toolset.Set, node *fleet.Node) bool {
 	}
 	filter := strings.TrimSpace(q.Filter)
 	if tool, isTool := strings.CutPrefix(filter, "tool:"); isTool {
-		return tools.MayUse(node.Offer().Find(tool))
+		return tools.MayUse(node, node.Offer().Find(tool))
 	}
 	filter = strings.ToLower(filter)
 	record := node.Record()
@@ -170,7 +173,7 @@ func describeNode(tools toolset.Set, node *fleet.Node) *nodeEntry {
 		}
 	}
 	if entry.Online {
-		entry.Context = describeServers(offer.Set, usable, tools.Caller.Scope().AllowsAnyTool())
+		entry.Context = describeServers(offer.Set, usable, tools.Unnarrowed(node))
 	} else {
 		entry.Error = "node is offline"
 	}

@@ -31,7 +31,7 @@ var inputs = func() map[string]*lenient.Schema {
 // Register adds the built-in tools to a pipeline.
 func Register(pipeline *call.Pipeline) {
 	b := builtins{pipeline}
-	b.add(toolset.ContextTool, describeFleet)
+	b.add(toolset.ContextTool, b.describeFleet)
 	b.add(toolset.SearchTool, b.search)
 	b.add(toolset.CallTool, b.call)
 	b.add(toolset.CopyTool, b.copy)
@@ -46,7 +46,9 @@ func (b builtins) add(name string, tool call.Builtin) {
 }
 
 // Definitions describes the built-in tools to a caller.
-func Definitions(caller *authn.Principal) []mcp.Object { return definitions(caller.Scope().ReadOnly) }
+func Definitions(caller *authn.Principal) []mcp.Object {
+	return definitions(caller.Scope().Widest().ReadOnly)
+}
 
 func definitions(readOnly bool) []mcp.Object {
 	search := "Search all nodes' tools and get their input schemas. Run them with " + toolset.CallTool + "."

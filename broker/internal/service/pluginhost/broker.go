@@ -76,7 +76,7 @@ func (b brokerView) Nodes(caller hostcore.Caller) (nodes []*pb.Node) {
 		record := node.Record()
 		offer := node.Offer()
 		for tool := range offer.All {
-			if tool.Name != "" && tools.MayUse(tool) {
+			if tool.Name != "" && tools.MayUse(node, tool) {
 				names = append(names, offer.PlainName(tool))
 			}
 		}

@@ -102,7 +102,7 @@ func (s *Server) receive(ctx context.Context, x *exchange) {
 	switch id := x.params.Get("requestId"); {
 	case x.modern():
 	case x.Method == mcp.Cancelled && id != nil && !s.inFlight.cancel(x.keyFor(id)):
-		if awaited := jobs.Awaited(x.caller.ID, x.session.Tag, id); len(awaited) == 1 { // of an earlier process
+		if awaited := jobs.Awaited(x.caller, x.session.Tag, id); len(awaited) == 1 { // of an earlier process
 			cancelJob(ctx, awaited[0])
 		}
 	case x.Method == "":

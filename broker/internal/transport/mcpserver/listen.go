@@ -184,7 +184,7 @@ func (s *Server) endSession(w http.ResponseWriter, r *http.Request, sess *sessio
 	key := sess.Key(s.endpoint.ID())
 	err := s.sessions.Delete(sess)
 	s.inFlight.endSession(sess.ID)
-	for _, j := range s.opts.Calls.Jobs.Awaited(sess.Caller.ID, sess.Tag, nil) {
+	for _, j := range s.opts.Calls.Jobs.Awaited(sess.Caller, sess.Tag, nil) {
 		cancelJob(r.Context(), j)
 	}
 	if open := s.streams.find(key); open != nil {
@@ -222,18 +222,18 @@ func (s *Server) openStream(
 	if earlier := all.byKey[key]; earlier != nil {
 		earlier.End()
 	}
-	if all.usage.Held(caller.ID) >= maxStreams {
+	if all.usage.Held(caller.Share) >= maxStreams {
 		return nil, nil, fault.New(fault.RateLimited,
 			"This credential has %d streams open, which is the limit.", maxStreams)
 	}
 	opened := s.tools(caller).Watch(ctx, s.endpoint, listed, notify)
 	all.byKey[key] = opened
-	all.usage.Add(caller.ID, 1)
+	all.usage.Add(caller.Share, 1)
 	return opened, func() {
 		opened.Close()
 		all.mu.Lock()
 		defer all.mu.Unlock()
-		all.usage.Release(caller.ID, 1)
+		all.usage.Release(caller.Share, 1)
 		if all.byKey[key] == opened {
 			delete(all.byKey, key)
 		}

@@ -183,7 +183,7 @@ func internalError(ctx context.Context, err error) *mcp.Error {
 func (s *Server) post(w http.ResponseWriter, r *http.Request, caller *authn.Principal) {
 	var requestMemory memory.Reservation
 	defer requestMemory.Release()
-	body, err := s.opts.Limits.Read(w, r, caller.ID, &requestMemory)
+	body, err := s.opts.Limits.Read(w, r, caller.Share, &requestMemory)
 	if err != nil {
 		refuseWith(w, r, err)
 		return
@@ -202,11 +202,11 @@ func (s *Server) post(w http.ResponseWriter, r *http.Request, caller *authn.Prin
 		w.WriteHeader(http.StatusAccepted)
 		return
 	}
-	if !s.unanswered.take(caller.ID, 1) {
+	if !s.unanswered.take(caller.Share, 1) {
 		refuseWith(w, r, errTooManyOpen)
 		return
 	}
-	defer s.unanswered.release(caller.ID, 1)
+	defer s.unanswered.release(caller.Share, 1)
 	if x.Method == "initialize" && !x.modern() {
 		begun := s.sessions.Begin(caller, x.version, relayable(x.params.Object("capabilities")))
 		begun.Listed.Store(s.tools(caller).List(s.endpoint).Digest)
@@ -260,11 +260,11 @@ func (s *Server) batch(w http.ResponseWriter, r *http.Request, caller *authn.Pri
 		w.WriteHeader(http.StatusAccepted)
 		return
 	}
-	if !s.unanswered.take(caller.ID, len(requests)) {
+	if !s.unanswered.take(caller.Share, len(requests)) {
 		refuseWith(w, r, errTooManyOpen)
 		return
 	}
-	defer s.unanswered.release(caller.ID, len(requests))
+	defer s.unanswered.release(caller.Share, len(requests))
 	out := newReply(w, r, s.opts.KeepAlive)
 	defer out.stop()
 	answers := make([]mcp.Raw, len(requests))

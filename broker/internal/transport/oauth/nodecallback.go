@@ -60,7 +60,7 @@ func NodeCallback(nodes *fleet.Fleet, calls *call.Pipeline) http.HandlerFunc {
 			return errNotAccepted
 		}
 		anonymous := authn.NewPrincipal(r.Context(), "public", "", "OAuth callback",
-			authz.ScopeSpec{Nodes: []string{node.ID}}.Scope())
+			authz.OnlyNode(node.Record().Authz()))
 		result, err := calls.CallRuntime(r.Context(), anonymous, call.RuntimeRequest{
 			Node: node.ID, Method: http.MethodPost, Target: "/internal/runtime/mcp/oauth/callback", Body: body,
 		})

@@ -1,6 +1,7 @@
 package agentdock
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"net/http"
@@ -24,7 +25,7 @@ const (
 
 // Call implements fleet.Link. The node is presented as an MCP server whose resources are its views.
 func (p *peer) Call(ctx context.Context, call wire.Call, caller fleet.Caller) (mcp.Raw, error) {
-	params := mcp.AsObject(call.Extra)
+	params, holder := mcp.AsObject(call.Extra), cmp.Or(caller.Share, call.Credential)
 	switch call.Method {
 	case "":
 		arguments := mcp.Object{{Name: "tool", Value: mcp.Quote(call.Tool)}, {Name: "arguments", Value: call.Arguments}}
@@ -32,10 +33,10 @@ func (p *peer) Call(ctx context.Context, call wire.Call, caller fleet.Caller) (m
 			return m.Name != "traceparent" && m.Name != "tracestate" || mcp.Kind(m.Value) != '"'
 		})
 		return p.invoke(ctx, &request{
-			credential: call.Credential, operation: callTool, arguments: arguments.JSON(), trace: trace, caller: caller,
+			credential: holder, operation: callTool, arguments: arguments.JSON(), trace: trace, caller: caller,
 		})
 	case mcp.ReadResource:
-		return p.readView(ctx, call.Credential, params.Text("uri"), caller)
+		return p.readView(ctx, holder, params.Text("uri"), caller)
 	case mcp.ListResources, mcp.ListTemplates:
 		return catalog.ListViews(call.Method, p.node.Offer().Views), nil
 	case mcp.Listen:

@@ -234,7 +234,7 @@ func (c *connection) readHello(reservation *memory.Reservation) (hello, error) {
 		return hello{}, err
 	}
 	data, err := io.ReadAll(memory.Reserving(message, wire.MaxManifest, func(size int64) bool {
-		return c.peer.hub.Manifests.TryGrow(reservation, c.peer.node.ID, size)
+		return c.peer.hub.Manifests.TryGrow(reservation, c.peer.node.Share(), size)
 	}))
 	if err != nil {
 		return hello{}, err

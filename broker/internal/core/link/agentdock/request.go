@@ -289,7 +289,7 @@ func (c *connection) reserve(reservation *memory.Reservation, id string, size in
 	c.mu.Unlock()
 	switch {
 	case id == "":
-		return hub.Manifests.TryGrow(reservation, c.peer.node.ID, size)
+		return hub.Manifests.TryGrow(reservation, c.peer.node.Share(), size)
 	case r == nil:
 		return false
 	case !r.countsAsCall(): // its download has reserved memory for a chunk

@@ -1,6 +1,7 @@
 package agentlink
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -49,8 +50,9 @@ type call struct {
 // Call implements fleet.Link.
 func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller) (mcp.Raw, error) {
 	c := &call{
-		peer: p, frame: wire.Frame{Kind: wire.KindCall, Payload: request.Encode()}, credential: request.Credential,
-		caller: caller, listener: request.Method == mcp.Listen, wake: make(chan struct{}, 1),
+		peer: p, frame: wire.Frame{Kind: wire.KindCall, Payload: request.Encode()},
+		credential: cmp.Or(caller.Share, request.Credential), caller: caller,
+		listener: request.Method == mcp.Listen, wake: make(chan struct{}, 1),
 	}
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)

@@ -60,7 +60,7 @@ func (c *connection) admitManifest(id uint64, size int64) bool {
 		return false
 	}
 	c.dropInbound(id) // one that the node withdrew
-	reservation, free := c.peer.hub.Manifests.Try(c.peer.node.ID, size)
+	reservation, free := c.peer.hub.Manifests.Try(c.peer.node.Share(), size)
 	if !free {
 		c.Goodbye(errManifestMemory)
 		return false
