@@ -141,6 +141,10 @@ func (s *Scope) UserReaches(node Node) bool {
 	return node.UserID == s.userID || !node.Personal && (s.reach == nil || s.reach.selects(node))
 }
 
+// RunsNode reports whether the scope's user may use a node's runtime API, which can add servers to it. A member's Reach
+// gives them only its tools.
+func (s *Scope) RunsNode(node Node) bool { return s.reach == nil || node.UserID == s.userID }
+
 // Private returns the scope that judges a plugin in which each user has data of their own.
 func (s *Scope) Private() *Scope {
 	switch {

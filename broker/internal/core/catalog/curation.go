@@ -101,10 +101,14 @@ func (c *Catalog) CurateCentral(name string, edit Edit, update store.Updater) er
 	return nil
 }
 
-// Curate changes the shared nodes' tool that is listed as name. Refresh must follow for each node.
-func (c *Catalog) Curate(name string, edit Edit, update store.Updater) error {
+// Curate changes the shared nodes' tool that is listed as name, or if they offer none, that of the curator's own space.
+// Refresh must follow for each node.
+func (c *Catalog) Curate(space, name string, edit Edit, update store.Updater) error {
 	all, unlock := c.lock()
 	defer unlock()
+	if own := c.personal[space]; own != nil && own.offers(name) && !all.offers(name) {
+		all = own
+	}
 	listing := all.byName[name]
 	if listing == nil {
 		return fault.New(fault.UnknownTool, `No tool is listed as %.128q. "nexusd tool list" shows them.`, name)
@@ -133,6 +137,11 @@ func (c *Catalog) Curate(name string, edit Edit, update store.Updater) error {
 	return nil
 }
 
+func (all *listings) offers(name string) bool {
+	listing := all.byName[name]
+	return listing != nil && all.offered[listing.ID] > 0
+}
+
 // rename returns the listings that change. One that has the name, but whose tool no node has now, gives way first.
 func (all *listings) rename(listing *Listing, name string) (changed []*Listing, err error) {
 	holder := all.byName[name]
@@ -140,7 +149,7 @@ func (all *listings) rename(listing *Listing, name string) (changed []*Listing, 
 	case name == "" || len(name) > maxListedName || invalidInName.MatchString(name):
 		return nil, fault.At("name", fault.New(fault.InvalidArgument,
 			"The name %.100q must be 1 to %d letters, digits, '_' or '-', in ASCII.", name, maxListedName))
-	case all.reserved(name) || holder != nil && all.offered[holder.ID] > 0:
+	case all.reserved(name) || all.offers(name) || all.sharedHolds(name, listing.Identity):
 		return nil, ErrNameTaken(name)
 	case len(listing.Former) >= maxRenames:
 		return nil, fault.At("name",

@@ -82,7 +82,7 @@ func TestAProgramThatChangesItsNameOnOneNodeTakesItsHistoryAlong(t *testing.T) {
 	c := &Catalog{MaxTools: 100}
 	old := servers(serverOf("fs", "old", "wipe"))
 	stays, moves := c.Build(old, nil), c.Build(old, nil)
-	must.Do(c.Curate("wipe", Edit{Hidden: new(true)}, noStore))
+	must.Do(c.Curate("", "wipe", Edit{Hidden: new(true)}, noStore))
 	before := time.Now()
 	moves = c.Build(servers(serverOf("fs", "new", "wipe")), moves)
 	tool := moves.Tools[0]
@@ -189,7 +189,7 @@ func TestRenaming(t *testing.T) {
 	c := &Catalog{MaxTools: 100, Reserved: []string{"fleet_call"}}
 	a, b := serverOf("a", "p", "wipe", "keep"), serverOf("b", "q", "wipe")
 	set := c.Build(servers(a, b), nil)
-	rename := func(from, to string) string { return fmt.Sprint(c.Curate(from, Edit{Name: &to}, noStore)) }
+	rename := func(from, to string) string { return fmt.Sprint(c.Curate("", from, Edit{Name: &to}, noStore)) }
 	for to, refusal := range map[string]string{
 		"wipe": "CONFLICT", "FLEET_CALL": "CONFLICT", "": "1 to 40", "a.b": "1 to 40",
 		strings.Repeat("n", 41): "1 to 40",
@@ -211,7 +211,7 @@ func TestRenaming(t *testing.T) {
 func TestUnusedNamesAreBounded(t *testing.T) {
 	c := &Catalog{MaxTools: 1000}
 	kept := c.Build(servers(serverOf("s", "p", "used", "curated")), nil)
-	must.Do(c.Curate("curated", Edit{Hidden: new(true)}, noStore))
+	must.Do(c.Curate("", "curated", Edit{Hidden: new(true)}, noStore))
 	c.Build(servers(serverOf("s", "p", "used")), nil)
 	c.Release(kept)
 	var set *Set
@@ -222,7 +222,7 @@ func TestUnusedNamesAreBounded(t *testing.T) {
 		}
 		set = c.Build(servers(serverOf("churn", "churn", tools...)), set)
 	}
-	all := c.listings
+	all := c.shared
 	if len(all.byID) > maxUnused+2001 || len(all.uses) != len(all.byID) || len(set.absent) != 1000 {
 		t.Errorf("%d listings, %d names and %d absent tools are kept", len(all.byID), len(all.uses), len(set.absent))
 	}

@@ -2,7 +2,6 @@
 package fleet
 
 import (
-	"cmp"
 	"context"
 	"crypto/sha256"
 	"sync"
@@ -178,7 +177,12 @@ func (n *Node) Grant() (Record, context.Context) {
 }
 
 // Share is the name in which the node holds its part of a limit. A user's personal nodes have one part together.
-func (n *Node) Share() string { return cmp.Or(n.stored.Load().Space(), n.ID) }
+func (n *Node) Share() string {
+	if stored := n.stored.Load(); stored != nil && stored.Personal {
+		return stored.UserID
+	}
+	return n.ID
+}
 
 // DeviceID is what the node called itself when it paired.
 func (n *Node) DeviceID() string { return n.stored.Load().DeviceID }

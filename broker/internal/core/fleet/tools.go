@@ -200,18 +200,21 @@ func (f *Fleet) CentralCuration(name string) catalog.Curation {
 	return f.opts.Catalog.CentralCuration(name)
 }
 
-// Curate changes a tool, which is either a central one or the shared nodes'. Every call sees that at once.
+// Curate changes a tool, which is either a central one or that of nodes which by reaches. Every call sees
+// that at once.
 func (f *Fleet) Curate(by *authn.Principal, name string, central bool, edit catalog.Edit) error {
 	record := by.AuditRecord("tool.change", edit.Summary())
 	record.Tool = name
-	curate := f.opts.Catalog.Curate
+	curate := func(name string, edit catalog.Edit, update store.Updater) error {
+		return f.opts.Catalog.Curate(by.User().ID, name, edit, update)
+	}
 	if central {
 		curate = f.opts.Catalog.CurateCentral
 	}
 	if err := curate(name, edit, f.opts.Audit.Updater(record)); err != nil {
 		return err
 	}
-	f.refresh(func(record Record) bool { return !record.Personal })
+	f.refresh(func(record Record) bool { return !record.Personal || record.UserID == by.User().ID })
 	f.giveWay()
 	return nil
 }
@@ -229,7 +232,9 @@ type ToolChange struct {
 func changeName(tool *catalog.Tool) string { return cmp.Or(tool.Name, tool.Original) }
 
 // ToolChanges lists the changes that have not been accepted, by name.
-func (f *Fleet) ToolChanges() []ToolChange { return ToolChangesOn(f.Nodes()) }
+func (f *Fleet) ToolChanges() []ToolChange {
+	return ToolChangesOn(slices.DeleteFunc(slices.Clone(f.Nodes()), func(n *Node) bool { return n.Record().Personal }))
+}
 
 // ToolChangesOn is ToolChanges for some nodes.
 func ToolChangesOn(nodes []*Node) (changes []ToolChange) {

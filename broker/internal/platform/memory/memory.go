@@ -3,6 +3,7 @@
 package memory
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -100,6 +101,7 @@ func (p *Pool) Wait(ctx context.Context, holder string, size int64) (r Reservati
 
 // TryGrow is Try for a message whose size shows as it arrives. On failure r stays as it is.
 func (p *Pool) TryGrow(r *Reservation, holder string, size int64) bool {
+	holder = cmp.Or(r.holder, holder) // what has begun stays with one holder
 	class, more := p.shortfall(r, size)
 	if more > 0 && !class.try(holder, r.in(class), more) {
 		return false
@@ -113,6 +115,7 @@ func (p *Pool) Grow(ctx context.Context, r *Reservation, holder string, size int
 	if p.TryGrow(r, holder, size) {
 		return nil
 	}
+	holder = cmp.Or(r.holder, holder)
 	class, more := p.shortfall(r, size)
 	if err := class.wait(ctx, holder, r.in(class), more); err != nil {
 		return err

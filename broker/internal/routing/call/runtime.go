@@ -52,17 +52,22 @@ func (t runtimeTarget) authorize(c *state) (Permit, error) {
 		return nil, fault.New(fault.Forbidden,
 			"A token that is narrowed to some tools, or to reading, makes no node requests.")
 	}
-	if c.caller.Kind != authn.Owner && strings.Contains(c.Runtime.Target, "/runtime/"+wire.LogsArea) {
-		return nil, fault.New(fault.Forbidden, "Only the owner reads a server's stderr.")
-	}
 	if strings.HasPrefix(c.Runtime.Target, wire.FilesPath) { // these trust the broker to have checked a link
 		return nil, fault.New(fault.Forbidden, "Files are reached only through the links that their tools give.")
 	}
 	if !c.tools.Sees(t.node) {
 		return nil, fault.New(fault.UnknownNode, "There is no node %.100q.", c.Runtime.Node)
 	}
-	c.setNode(t.node)
-	return nodePermit(c.tools, t.node, nil, false), nil
+	caller, node, inScope := c.caller, t.node, nodePermit(c.tools, t.node, nil, false)
+	if !caller.Scope().RunsNode(node.Record().Authz()) {
+		return nil, fault.New(fault.Forbidden, "Only an admin, or the node's own user, makes requests to its runtime.")
+	}
+	readsLog := strings.Contains(c.Runtime.Target, "/runtime/"+wire.LogsArea)
+	if readsLog && caller.Actor().CheckRuntime(node.Record().Authz()) != nil {
+		return nil, fault.New(fault.Forbidden, "A token cannot read a server's stderr. Sign in to do that.")
+	}
+	c.setNode(node)
+	return func() bool { return inScope() && caller.Scope().RunsNode(node.Record().Authz()) }, nil
 }
 
 func (runtimeTarget) approval(c *state) (*approval.Call, error) {

@@ -19,7 +19,7 @@ func (t *Table) checkResult(j *Job, size int64) *fault.Error {
 	return nil
 }
 
-// evictFor forgets ended jobs until the holder of a share may have this much more: others' only above their share, and its own
+// evictFor forgets ended jobs until a share has room for this much more: others' only above their part, and its own
 // only if that will do. It needs t.mu.
 func (t *Table) evictFor(share string, count, size int64) bool {
 	fitsWithout := func(freedCount, freedSize int64) bool {

@@ -83,7 +83,7 @@ func (s *Server) Read(ctx context.Context, by *authn.Principal, query url.Values
 	if document, err := url.Parse(c.ID); err == nil {
 		r.DocumentHost = document.Hostname()
 	}
-	r.Resource = s.resourceOf(query["resource"], fleetPath)
+	r.Resource = s.resourceOf(r.by.User().ID, query["resource"], fleetPath)
 	r.NodeID, r.Server, _ = endpointOf(r.Resource)
 	switch {
 	case query.Get("response_type") != string(oidc.ResponseTypeCode):
@@ -211,7 +211,7 @@ func (s *Server) CodeExchange(_ context.Context, r *op.ClientRequest[oidc.Access
 }
 
 func (s *Server) checkResource(indicators []string, grant authn.Grant) error {
-	if s.resourceOf(indicators, grant.Resource) != grant.Resource {
+	if s.resourceOf(grant.UserID, indicators, grant.Resource) != grant.Resource {
 		return errTarget()
 	}
 	return nil

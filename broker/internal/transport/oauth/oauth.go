@@ -133,13 +133,14 @@ func endpointOf(path string) (node, server string, ok bool) {
 	return "", "", len(segments) == 1 && segments[0] == "" || len(segments) == 2 && "/"+segments[1] == fleetPath
 }
 
-// resourceAt returns the canonical form of an endpoint's path, or "" if it has none.
-func (s *Server) resourceAt(path string) string {
+// resourceAt returns the canonical form of an endpoint's path, or "" if it has none. A node's name means what it does to
+// the user.
+func (s *Server) resourceAt(userID, path string) string {
 	name, server, ok := endpointOf(path)
 	if ok && name == "" {
 		return fleetPath
 	}
-	if node, _ := s.opts.Fleet.Find(name); ok && node != nil {
+	if node, _ := s.opts.Fleet.FindFor(userID, name); ok && node != nil {
 		return "/nodes/" + node.ID + "/" + url.PathEscape(server) + "/mcp"
 	}
 	return ""
@@ -156,7 +157,7 @@ func (s *Server) isOurs(u *url.URL) bool {
 
 // resourceOf reads a request's resource parameters, all of which must name the same endpoint. With none it returns
 // fallback.
-func (s *Server) resourceOf(indicators []string, fallback string) string {
+func (s *Server) resourceOf(userID string, indicators []string, fallback string) string {
 	resource := fallback
 	for i, text := range indicators {
 		u, err := url.Parse(text)
@@ -164,7 +165,7 @@ func (s *Server) resourceOf(indicators []string, fallback string) string {
 			return ""
 		}
 		earlier := resource
-		resource = s.resourceAt(u.EscapedPath())
+		resource = s.resourceAt(userID, u.EscapedPath())
 		if i > 0 && resource != earlier {
 			return ""
 		}
@@ -186,7 +187,7 @@ func (s *Server) originOf(r *http.Request) string {
 func (s *Server) Authenticate(w http.ResponseWriter, r *http.Request) *authn.Principal {
 	token := web.Bearer(r)
 	caller, err := s.opts.Credentials.AuthenticateMCP(token)
-	if err == nil && caller.Resource != "" && s.resourceAt(r.URL.EscapedPath()) != caller.Resource {
+	if err == nil && caller.Resource != "" && s.resourceAt(caller.User().ID, r.URL.EscapedPath()) != caller.Resource {
 		err = fault.New(fault.Unauthorized, "This access token was granted for another endpoint.")
 	}
 	if err == nil {
