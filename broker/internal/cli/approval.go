@@ -4,12 +4,14 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"strings"
 	"sync"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
@@ -73,6 +75,9 @@ func describeCall(call approval.Call) string {
 		text += fmt.Sprintf(" of the server %q", call.Server)
 	}
 	text += fmt.Sprintf(" on %s, for %q (%s)", cmp.Or(call.Node, "the broker"), call.Who, call.WhoID)
+	if call.UserID != "" && (call.UserID != authz.FirstUser || call.Withheld) {
+		text += " of " + call.User
+	}
 	if call.Via != "" {
 		text += " via " + call.Via
 	}
@@ -88,10 +93,14 @@ func printApprovals(c *Context, calls []approval.Call) {
 		if call.ClientLeft {
 			fate = "its client has left; dropped"
 		}
+		arguments := approval.Legible(call.Arguments)
+		if call.Withheld {
+			arguments = "Only the call's own user sees its arguments."
+		}
 		c.Printf("%s  %s; %s in %v\n  %s\n", call.ID, describeCall(call), fate,
-			time.Until(call.ExpiresAt).Round(time.Second), approval.Legible(call.Arguments))
+			time.Until(call.ExpiresAt).Round(time.Second), arguments)
 		for _, demand := range call.Demands {
-			c.Printf("  held by %s\n", cliutil.OneLine(demand.Guard+": "+demand.Reason))
+			c.Printf("  held by %s\n", cliutil.OneLine(strings.TrimSuffix(demand.Guard+": "+demand.Reason, ": ")))
 		}
 		if call.Extra != nil {
 			c.Printf("  with %s\n", approval.Legible(call.Extra))
@@ -112,12 +121,14 @@ func listAllowances(c *Context) ([]approval.Allowance, error) {
 }
 
 func describeAllowance(a approval.Allowance) string {
-	return describeCall(approval.Call{Who: a.Who, WhoID: a.WhoID, Tool: a.Tool, Node: a.Node, Server: a.Server})
+	return describeCall(approval.Call{
+		Who: a.Who, WhoID: a.WhoID, User: a.User, UserID: a.UserID, Tool: a.Tool, Node: a.Node, Server: a.Server,
+	})
 }
 
 func printAllowances(c *Context, allowances []approval.Allowance) {
 	header := []string{"ID", "WHO", "TOOL", "NODE", "SERVER", "ALLOWS", "USES", "UNTIL"}
-	PrintList(c, allowances, "There is no allowance.", header, func(a approval.Allowance) []string {
+	allowanceUsers.printList(c, allowances, "There is no allowance.", header, func(a approval.Allowance) []string {
 		allows := "any call"
 		if a.Once {
 			allows = "one identical call"

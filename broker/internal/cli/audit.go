@@ -34,7 +34,7 @@ func auditCommand() *cobra.Command {
 		}
 		query := url.Values{
 			"who": {q.Who}, "node": {q.Node}, "tool": {q.Tool}, "action": {q.Action}, "outcome": {q.Outcome},
-			"since": {q.Since.Format(time.RFC3339Nano)}, "limit": {strconv.Itoa(q.Limit)},
+			"since": {q.Since.Format(time.RFC3339Nano)}, "limit": {strconv.Itoa(q.Limit)}, "user": {c.userFlag()},
 		}
 		if follow {
 			return followAudit(c, query)
@@ -43,7 +43,9 @@ func auditCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return c.Print(page.Records, func() { PrintList(c, page.Records, "No record matches.", auditHeader, auditRow) })
+		return c.Print(page.Records, func() {
+			recordUsers.printList(c, page.Records, "No record matches.", auditHeader, auditRow)
+		})
 	})
 	cmd.Example = "  nexusd audit --who claude --since 2h\n  nexusd audit --outcome failed --follow"
 	cmd.Flags().StringVar(&q.Who, "who", "", "only this `credential`, by name or id")
@@ -54,11 +56,12 @@ func auditCommand() *cobra.Command {
 	cmd.Flags().StringVar(&since, "since", "", "only from this `time`: 2h or 7d ago, or a date")
 	cmd.Flags().IntVar(&q.Limit, "limit", 100, "how many records")
 	cmd.Flags().BoolVarP(&follow, "follow", "f", false, "go on to show new records; with --json, one on each line")
-	return cmd
+	return withUserFlag(cmd, "only what was done for this `user`, by name or id")
 }
 
 func followAudit(c *Context, query url.Values) error {
 	var widths termtext.Columns
+	row, hasUsers := auditRow, false
 	for header := auditHeader; c.Err() == nil; header = nil {
 		page, err := api.ListAudit.WithQuery(query).Call(c, c.Client)
 		if err != nil && c.Err() == nil {
@@ -69,7 +72,11 @@ func followAudit(c *Context, query url.Values) error {
 				c.Printf("%s\n", mcp.Encode(record))
 			}
 		} else {
-			widths.Print(c, Rows(page.Records, header, auditRow))
+			if !hasUsers && recordUsers.neededFor(page.Records) {
+				header, row = recordUsers.addTo(auditHeader, auditRow)
+				widths, hasUsers = termtext.Columns{}, true
+			}
+			widths.Print(c, Rows(page.Records, header, row))
 		}
 		query.Set("after", strconv.FormatInt(page.Cursor, 10))
 		query.Set("limit", strconv.Itoa(api.MaxAuditRecords))

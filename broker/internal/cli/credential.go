@@ -24,9 +24,9 @@ func tokenCommand() *cobra.Command {
 		"  nexusd token edit reader --all-nodes --expires never"
 	list := credentialsCommand("List the tokens, without their secrets", listTokens, printTokens)
 	revoke := Command("revoke TOKEN", "End a token, by id or name, with its open calls and download links",
-		Call(api.RevokeToken), func(c *Context, t authn.Token) { c.Printf("Revoked %q (%s).\n", t.Name, t.ID) })
+		callOfUser(api.RevokeToken), func(c *Context, t authn.Token) { c.Printf("Revoked %q (%s).\n", t.Name, t.ID) })
 	return cliutil.Group("token", "Make, list, edit and revoke the tokens of MCP clients",
-		tokenCreateCommand(), list, edit, revoke)
+		tokenCreateCommand(), list, withUserFlag(edit, whoseToken), withUserFlag(revoke, whoseToken))
 }
 
 func grantCommand() *cobra.Command {
@@ -40,7 +40,7 @@ func grantCommand() *cobra.Command {
 
 func tokenCreateCommand() *cobra.Command {
 	var flags scopeFlags
-	const short = "Make a token; without flags it reaches every tool on every node"
+	const short = "Make a token; without flags it reaches all that its user does"
 	cmd := Command("create NAME", short, func(c *Context) (admin.NewToken, error) {
 		expires, err := flags.read(c.Cmd)
 		if err != nil {
@@ -48,14 +48,18 @@ func tokenCreateCommand() *cobra.Command {
 		}
 		return api.CreateToken.Send(c, c.Client, admin.TokenRequest{
 			Name: c.Args[0], ScopeSpec: flags.ScopeSpec, Without: flags.without, ExpiresAt: expires,
+			User: c.userFlag(),
 		})
 	}, func(c *Context, token admin.NewToken) {
 		c.Printf("Made the token %q (%s). It is shown only now:\n\n  %s\n\n", token.Name, token.ID, token.Secret)
+		if token.MadeBy != "" {
+			c.Printf("It acts for %s, within their rights, and never reaches their private data.\n\n", token.User)
+		}
 		c.Printf("For an MCP client's configuration:\n\n%s\n", clientSnippet(token))
 	})
 	cmd.Example = "  nexusd token create claude\n  nexusd token create reader --node laptop --read-only --expires 30d"
 	flags.add(cmd)
-	return cmd
+	return withUserFlag(cmd, "make it for this `user`, within their rights")
 }
 
 func clientSnippet(token admin.NewToken) string {
@@ -97,7 +101,7 @@ func editCommand[T any](
 		if err != nil {
 			return err
 		}
-		edited, err := route.Send(c, c.Client, change, c.Args...)
+		edited, err := ofUser(c, route).Send(c, c.Client, change, c.Args...)
 		if err != nil {
 			return err
 		}
@@ -121,13 +125,13 @@ func listGrants(c *Context) ([]authn.Grant, error) {
 func printTokens(c *Context, tokens []authn.Token, nodes []fleet.Info) {
 	const ifEmpty = `There is no token yet. "nexusd token create NAME" makes one.`
 	header := []string{"NAME", "ID", "NODES", "TOOLS", "EXPIRES"}
-	PrintList(c, tokens, ifEmpty, header, func(token authn.Token) []string { return tokenRow(token, nodes) })
+	tokenUsers.printList(c, tokens, ifEmpty, header, func(t authn.Token) []string { return tokenRow(t, nodes) })
 }
 
 func printGrants(c *Context, grants []authn.Grant, nodes []fleet.Info) {
 	const ifEmpty = "There is no grant. A client gets one when you allow it on the consent page."
 	header := []string{"NAME", "ID", "NODES", "TOOLS", "EXPIRES", "LAST USED", "ENDPOINT", "REDIRECT"}
-	PrintList(c, grants, ifEmpty, header, func(grant authn.Grant) []string {
+	grantUsers.printList(c, grants, ifEmpty, header, func(grant authn.Grant) []string {
 		return append(tokenRow(grant.Token, nodes), LocalTime(grant.LastUsed), grant.Resource, grant.RedirectURI)
 	})
 }

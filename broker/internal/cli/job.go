@@ -25,7 +25,7 @@ func jobCommand() *cobra.Command {
 
 func printJobs(c *Context, jobs []admin.Job) {
 	header := []string{"HANDLE", "WHO", "TOOL", "NODE", "STATUS", "STARTED", "PROGRESS"}
-	PrintList(c, jobs, "No job is running.", header, func(j admin.Job) []string {
+	jobUsers.printList(c, jobs, "No job is running.", header, func(j admin.Job) []string {
 		progress := ""
 		if j.Progress != nil {
 			progress = j.Progress.String()

@@ -19,11 +19,12 @@ import (
 func pairCommand() *cobra.Command {
 	var request api.PairingRequest
 	cmd := Command("pair", "Make a one-time code that pairs a machine", func(c *Context) (admin.Pairing, error) {
+		request.User = c.userFlag()
 		return api.CreatePairingCode.Send(c, c.Client, request)
 	}, printPairing)
 	cmd.Flags().BoolVar(&request.Trust, "trust", false,
 		`let an AgentDock node rewrite shared data and use private notes, as "node allow --all" does`)
-	return cmd
+	return withUserFlag(cmd, "pair a node of this `user`")
 }
 
 func printPairing(c *Context, pairing admin.Pairing) {
@@ -44,6 +45,8 @@ func nodeCommand() *cobra.Command {
 	disable := func(c *Context) (fleet.Info, error) { return changeNode(c, fleet.Change{Enabled: new(false)}) }
 	enable := func(c *Context) (fleet.Info, error) { return changeNode(c, fleet.Change{Enabled: new(true)}) }
 	describe := func(c *Context) (fleet.Info, error) { return changeNode(c, fleet.Change{Description: &c.Args[1]}) }
+	share := func(c *Context) (fleet.Info, error) { return changeNode(c, fleet.Change{Shared: new(true)}) }
+	unshare := func(c *Context) (fleet.Info, error) { return changeNode(c, fleet.Change{Shared: new(false)}) }
 	return cliutil.Group("node", "List and manage nodes, by id or name", nodeAllowCommand(), nodeTagCommand(),
 		Command("list", "List the nodes, and what is wrong with their servers and tools", listNodes, printNodes),
 		Command("rename NODE NAME", "Rename a node", rename, printNodeAfter("Renamed to")),
@@ -52,6 +55,9 @@ func nodeCommand() *cobra.Command {
 		Command("disable NODE", "Close a node's link and hide it until it is enabled", disable,
 			printNodeAfter("Disabled")),
 		Command("enable NODE", "Let a disabled node link again", enable, printNodeAfter("Enabled")),
+		Command("share NODE", "Open a user's node to admins, and to members who have it in their reach", share,
+			printNodeAfter("Shared")),
+		Command("unshare NODE", "Leave a node to its own user alone", unshare, printNodeAfter("Stopped sharing")),
 		Command("remove NODE", "Close a node's link and forget it, with its device token", Call(api.RemoveNode),
 			printNodeAfter("Removed")),
 	)
@@ -106,7 +112,7 @@ func listNodes(c *Context) ([]fleet.Info, error) {
 
 func printNodes(c *Context, nodes []fleet.Info) {
 	header := []string{"NAME", "ID", "STATE", "LINK", "PLATFORM", "TOOLS", "TAGS", "ALLOWED"}
-	PrintList(c, nodes, `No node is paired yet. "nexusd pair" adds one.`, header, nodeRow)
+	nodeUsers.printList(c, nodes, `No node is paired yet. "nexusd pair" adds one.`, header, nodeRow)
 	var remarks []string
 	for _, node := range nodes {
 		remarks = append(remarks, nodeRemarks(node)...)
@@ -119,7 +125,9 @@ func printNodes(c *Context, nodes []fleet.Info) {
 func nodeRow(node fleet.Info) []string {
 	state := "offline"
 	var link string
-	if !node.Enabled {
+	if node.UserDisabled {
+		state = "user disabled"
+	} else if !node.Enabled {
 		state = "disabled"
 	} else if node.Online {
 		state = "online"

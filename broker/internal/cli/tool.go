@@ -40,8 +40,8 @@ func toolCommand() *cobra.Command {
 		Command("changes", "Show how tools' definitions differ from those that were accepted", listToolChanges,
 			printToolChanges),
 		acceptCommand(),
-		Command("preview CREDENTIAL", "Show the tools that a token (by id or name) or a grant (by id) is offered",
-			Call(api.PreviewTools), printPreview))
+		withUserFlag(Command("preview CREDENTIAL", "Show the tools that a token (by id or name) or a grant is offered",
+			callOfUser(api.PreviewTools), printPreview), whoseToken))
 }
 
 func listTools(c *Context) ([]admin.ToolInfo, error) {

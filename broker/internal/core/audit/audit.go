@@ -71,6 +71,9 @@ type Record struct {
 	// Private marks a Subject, and PrivateWho a Who, that is the private data of the record's user.
 	Private    bool `json:"private,omitzero"`
 	PrivateWho bool `json:"private_who,omitzero"`
+	// Share is the id of a user who is no admin. Their records take two shares of the log, one for management and one
+	// for the rest, so that neither many credentials nor many changes let them push out the records of others.
+	Share string `json:"-"`
 	// Listed is the tool of /mcp that an allowed call reached, by whatever name. Only observers see it.
 	Listed ToolKey `json:"-"`
 }

@@ -156,3 +156,21 @@ func TestAFailedChangeLeavesNeitherItselfNorARecord(t *testing.T) {
 		t.Errorf("%v, %v", err, missing)
 	}
 }
+
+func TestAMembersFloodDropsOnlyTheirOwnRecords(t *testing.T) {
+	l := openLog(t, storetest.New(t), 4<<10, 4<<10)
+	check(t, l.Commit(numbered("admin", 1), nil))
+	l.Add(numbered("token", 2))
+	for n := range 300 {
+		change, call := numbered("member", n), numbered(fmt.Sprint("token_", n), n)
+		change.Share, call.Share = "user_m", "user_m"
+		l.Add(call)
+		check(t, l.Commit(change, nil))
+	}
+	if kept := slices.Concat(recent(t, l, "admin"), recent(t, l, "token")); !slices.Equal(kept, []int{1, 2}) {
+		t.Errorf("the others have %v", kept)
+	}
+	if own := recent(t, l, "member"); len(own) == 0 || len(own) > 100 || own[len(own)-1] != 299 {
+		t.Errorf("the member has %v", own)
+	}
+}

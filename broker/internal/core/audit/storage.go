@@ -37,6 +37,10 @@ type entry struct {
 // holder names whose share of the log the record takes.
 func (e *entry) holder() string {
 	switch {
+	case e.Share != "" && e.management:
+		return e.Share + "." + management
+	case e.Share != "":
+		return e.Share
 	case e.management:
 		return management
 	case e.WhoID != "":

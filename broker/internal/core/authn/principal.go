@@ -130,11 +130,25 @@ func (p *Principal) Actor() authz.Actor {
 	}
 }
 
+// HiddenName stands for a Name that is private.
+const HiddenName = "(private)"
+
+// PublicName is the Name for others than its user.
+func (p *Principal) PublicName() string {
+	if p.PrivateName {
+		return HiddenName
+	}
+	return p.Name
+}
+
 // AuditRecord returns the record of an action of p's.
 func (p *Principal) AuditRecord(action, subject string) audit.Record {
 	record := audit.Record{Who: p.Name, WhoID: p.ID, PrivateWho: p.PrivateName, Action: action, Subject: subject}
 	if current := p.limits.Load(); current != nil && current.user != nil {
 		record.User, record.UserID = current.user.Name, current.user.ID
+		if !current.user.Administers() {
+			record.Share = current.user.ID
+		}
 	}
 	return record
 }

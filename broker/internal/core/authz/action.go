@@ -106,6 +106,9 @@ func (a Actor) Accepts(node Node) bool {
 	return a.CheckRuntime(node) == nil && (node.Personal || a.Allows(Administer, ""))
 }
 
+// Administers reports whether the user's role has the right to Administer.
+func (u User) Administers() bool { return u.Role == Admin }
+
 // CheckCalls refuses a user for whom no token, grant or node could do anything.
 func (u User) CheckCalls() error {
 	switch {

@@ -5,8 +5,11 @@ package event
 import (
 	"cmp"
 	"fmt"
+	"strconv"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
@@ -24,26 +27,41 @@ type Event struct {
 	Details map[string]string
 }
 
-// Call names a call. Credential is a name; Node is a name too, and empty unless the call runs on one node.
-type Call struct{ ID, Credential, Tool, Node string }
+// Call names a call. Credential, User and Node are names. Node is empty unless the call runs on one node, and User is
+// empty for the first user.
+type Call struct{ ID, Credential, User, Tool, Node string }
+
+// CallBy names a call as anyone may know of it.
+func CallBy(caller *authn.Principal, id, tool, node string) Call {
+	call := Call{ID: id, Credential: caller.PublicName(), Tool: tool, Node: node}
+	if user := caller.User(); user.ID != authz.FirstUser {
+		call.User = user.Name
+	}
+	return call
+}
 
 func (c Call) String() string {
-	if c.Node == "" {
-		return fmt.Sprintf("%q by %q", c.Tool, c.Credential)
+	by := strconv.Quote(c.Credential)
+	if c.User != "" {
+		by += " of " + c.User
 	}
-	return fmt.Sprintf("%q on %q by %q", c.Tool, c.Node, c.Credential)
+	if c.Node == "" {
+		return fmt.Sprintf("%q by %s", c.Tool, by)
+	}
+	return fmt.Sprintf("%q on %q by %s", c.Tool, c.Node, by)
 }
 
 func (c Call) details() map[string]string {
-	return map[string]string{"id": c.ID, "credential": c.Credential, "tool": c.Tool, "node": c.Node}
+	return map[string]string{"id": c.ID, "credential": c.Credential, "user": c.User, "tool": c.Tool, "node": c.Node}
 }
 
 // ApprovalWaiting is for a call that has begun to wait for the owner.
 func ApprovalWaiting(call Call) Event {
-	return Event{
-		Type: protocol.ApprovalWaiting, Path: "/console/activity", Details: call.details(),
-		Text: fmt.Sprintf("A call of %v waits for your approval.", call),
+	text := fmt.Sprintf("A call of %v waits for your approval.", call)
+	if call.User != "" {
+		text = fmt.Sprintf("A call of %v waits for approval.", call)
 	}
+	return Event{Type: protocol.ApprovalWaiting, Path: "/console/activity", Details: call.details(), Text: text}
 }
 
 // JobFinished is for a recorded call, a task or a handle that has ended. failure is an error's code, or empty.

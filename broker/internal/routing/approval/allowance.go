@@ -12,7 +12,7 @@ import (
 const (
 	onceTTL = 15 * time.Minute
 	toolTTL = time.Hour
-	// Past maxAllowances the oldest ends. Only the owner makes them, so credentials need no shares.
+	// Past maxAllowances a user's oldest ends. Only people make them, so credentials need no shares.
 	maxAllowances = 256
 )
 
@@ -89,7 +89,10 @@ func (q *Queue) grant(a *allowance) {
 		return
 	}
 	q.allowances = append(q.allowances, a)
-	q.allowances = slices.Delete(q.allowances, 0, max(len(q.allowances)-maxAllowances, 0))
+	others := func(other *allowance) bool { return other.UserID != a.UserID }
+	if own := slices.DeleteFunc(slices.Clone(q.allowances), others); len(own) > maxAllowances {
+		q.allowances = slices.DeleteFunc(q.allowances, func(other *allowance) bool { return other == own[0] })
+	}
 	for r := q.find(a.covers); r != nil && slices.Contains(q.allowances, a); r = q.find(a.covers) {
 		q.remove(r)
 		if !r.ClientLeft {

@@ -154,19 +154,27 @@ func (q *Queue) remove(r *request) (wasListed bool) {
 	return len(q.requests) < before
 }
 
-// fits reports whether r is within its credential's share, beside the other requests of its kind.
+// fits reports whether r is within its credential's share and its user's, beside the other requests of its kind.
 func (q *Queue) fits(r *request) bool {
-	var count, bytes fair.Usage
+	one, size := func(*request) int64 { return 1 }, (*request).size
+	if r.ClientLeft {
+		return q.within(r, maxLeft, one) && q.within(r, maxLeftBytes, size)
+	}
+	return q.within(r, maxCalls, one) && q.within(r, maxBytes, size)
+}
+
+// within lets a user's credentials share limit. Together they have less than twice that, which users share in turn.
+func (q *Queue) within(r *request, limit int64, measure func(*request) int64) bool {
+	var credentials, users fair.Usage
 	for _, other := range q.requests {
-		if other != r && other.ClientLeft == r.ClientLeft {
-			count.Add(other.WhoID, 1)
-			bytes.Add(other.WhoID, other.size())
+		if other == r || other.ClientLeft != r.ClientLeft {
+			continue
+		}
+		if users.Add(other.UserID, measure(other)); other.UserID == r.UserID {
+			credentials.Add(other.WhoID, measure(other))
 		}
 	}
-	if r.ClientLeft {
-		return count.Allows(maxLeft, r.WhoID, 1) && bytes.Allows(maxLeftBytes, r.WhoID, r.size())
-	}
-	return count.Allows(maxCalls, r.WhoID, 1) && bytes.Allows(maxBytes, r.WhoID, r.size())
+	return credentials.Allows(limit, r.WhoID, measure(r)) && users.Allows(2*limit, r.UserID, measure(r))
 }
 
 // mark keeps a listed request whose client has left, at the cost of its credential's oldest such requests.

@@ -158,7 +158,7 @@ func (q *Queue) admit(r *request) {
 
 // announce is for a request that is new to the list. A call that takes it over later is no news.
 func (q *Queue) announce(r *request) {
-	q.Events.Publish(event.ApprovalWaiting(event.Call{ID: r.ID, Credential: r.Who, Tool: r.Tool, Node: r.Node}))
+	q.Events.Publish(event.ApprovalWaiting(event.CallBy(r.Caller, r.ID, r.Tool, r.Node)))
 }
 
 // addLeft lists a request whose client has left already.

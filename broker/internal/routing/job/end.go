@@ -183,7 +183,7 @@ func (j *Job) end(rows []*Row, result mcp.Object, err error) {
 		if s.Kind == "" && s.Failure == fault.NotApproved && s.Counts[Succeeded] == 0 {
 			return // nothing ran, and the owner can still allow the request
 		}
-		call := event.Call{ID: s.Handle, Credential: s.Who, Tool: s.Tool, Node: s.Node}
+		call := event.CallBy(s.Caller, s.Handle, s.Tool, s.Node)
 		t.opts.Events.Publish(event.JobFinished(call, string(s.Failure)))
 	}
 }

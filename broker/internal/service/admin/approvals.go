@@ -10,18 +10,15 @@ import (
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-// privateName stands for the name of a credential that is another user's private data.
-const privateName = "(private)"
-
 // whose returns the id of the user to whom a caller's work belongs. A plugin's own is the first user's.
 func whose(caller *authn.Principal) string { return cmp.Or(caller.User().ID, authz.FirstUser) }
 
 // nameOf returns a caller's name as the actor may know it.
 func (s *Session) nameOf(caller *authn.Principal) string {
-	if caller.PrivateName && !s.Allows(authz.UsePrivate, whose(caller)) {
-		return privateName
+	if s.Allows(authz.UsePrivate, whose(caller)) {
+		return caller.Name
 	}
-	return caller.Name
+	return caller.PublicName()
 }
 
 // showCall takes out what only the call's own user sees. A guard's reason may quote the arguments.

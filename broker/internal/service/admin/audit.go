@@ -72,7 +72,7 @@ func hidePrivate(record *audit.Record) {
 		record.Subject = ""
 	}
 	if record.PrivateWho {
-		record.Who = privateName
+		record.Who = authn.HiddenName
 	}
 }
 

@@ -101,11 +101,12 @@ func (d *Doctor) Run(ctx context.Context, wait time.Duration) (diag.Report, erro
 	calling.Go(func() { nodes = callNodes(ctx, d.Fleet.Nodes(), wait) })
 	outside := d.checkPublicURL(ctx, p, wait)
 	calling.Wait()
+	shared := slices.DeleteFunc(slices.Clone(d.Fleet.Nodes()), func(n *fleet.Node) bool { return n.Record().Personal })
 	return diag.NewReport(
 		findings{d.describe(), checkCertificate(d.Network)}, outside,
 		findings{checkDisk(d.DataDir)}, checkClock(lastWrite(d.Audit), nodes.offsets),
 		checkPlugins(d.Plugins.List(), d.PluginQuota), nodes.findings(),
-		checkToolLists(d.Tools()), checkToolChanges(d.Fleet.ToolChanges()),
+		checkToolLists(d.Tools()), checkToolChanges(fleet.ToolChangesOn(shared)),
 	), ctx.Err()
 }
 

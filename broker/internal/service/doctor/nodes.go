@@ -173,7 +173,7 @@ func call(ctx context.Context, link fleet.Link, wait time.Duration) reply {
 }
 
 func (s *survey) add(node *fleet.Node, r reply) {
-	name := node.Record().Name
+	name := node.Label()
 	s.groups[r.condition].add(name, r.cause)
 	if r.skew != nil {
 		s.offsets = append(s.offsets, clockOffset{name, *r.skew})
@@ -187,6 +187,9 @@ func (s *survey) add(node *fleet.Node, r reply) {
 		return
 	}
 	s.slowest = max(s.slowest, r.took)
+	if node.Record().Personal { // its servers and tools are for its user to know
+		return
+	}
 	offer := node.Offer()
 	if i := slices.IndexFunc(offer.Servers, catalog.Server.Failing); i >= 0 {
 		server := offer.Servers[i]

@@ -54,7 +54,7 @@ var (
 	}
 	ChangeNode = Route[fleet.Change, fleet.Info]{
 		Pattern: "PATCH /v1/nodes/{node}", ID: "changeNode",
-		Summary: "Change a node's name, state, tags or permissions",
+		Summary: "Change a node's name, state, tags, permissions or sharing",
 		serve: func(r *request, change fleet.Change) (fleet.Info, error) {
 			return r.admin.ChangeNode(r.PathValue("node"), change)
 		},
