@@ -16,6 +16,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
@@ -78,8 +79,10 @@ func TestALargeFleetIsCalledWithinBoundsAndSummarized(t *testing.T) {
 		return err
 	}))
 	link := &fakeLink{}
+	users, err := authn.Open(db, nil, "")
+	must(t, err)
 	nodes, err := fleet.Open(fleet.Options{
-		Store: db, Catalog: &catalog.Catalog{}, NewLink: func(*fleet.Node) fleet.Link { return link },
+		Store: db, Users: users, Catalog: &catalog.Catalog{}, NewLink: func(*fleet.Node) fleet.Link { return link },
 	})
 	must(t, err)
 	expect(t, callNodes(t.Context(), nodes.Nodes(), time.Minute).findings()[0], diag.OK, "5000 of 5000 nodes")
