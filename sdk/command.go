@@ -28,6 +28,11 @@ type Command struct {
 	Aliases []string
 	// ReadOnly promises that the command changes nothing and reveals no secret. Any other is audited.
 	ReadOnly bool
+	// Members lets members run it too, if they have PLUGIN.write or the plugin is PerUser. PLUGIN.read is enough for
+	// one that is ReadOnly, or that OnlyReads.
+	Members bool
+	// OnlyReads is for a command that changes nothing, but reveals enough to be audited, such as an export.
+	OnlyReads bool
 	// Complete lists values for the shell, by an argument's placeholder, such as "ITEM", or a flag, such as "--list".
 	Complete Completions
 }
@@ -57,7 +62,7 @@ func (p *Plugin) AddCommandGroup(name, summary string) {
 	p.manifest.Commands = append(p.manifest.Commands, &pb.Command{Name: name, Summary: summary})
 }
 
-// AddCommand adds a command of nexusd. Its handler runs in the plugin, for the owner, and reaches the user
+// AddCommand adds a command of nexusd. Its handler runs in the plugin, for an admin or a member, and reaches the user
 // through the Terminal. Its error is printed, and makes the exit status 1.
 //
 // In is a struct. A field tagged arg:"NAME" is an argument; "[NAME]" is optional, and a slice repeats. A field tagged
@@ -67,7 +72,7 @@ func (p *Plugin) AddCommandGroup(name, summary string) {
 func AddCommand[In any](p *Plugin, c Command, handler func(context.Context, *Terminal, In) error) {
 	declared := &pb.Command{
 		Name: c.Name, Summary: c.Summary, Description: c.Description, Example: c.Example, Aliases: c.Aliases,
-		ReadOnly: c.ReadOnly,
+		ReadOnly: c.ReadOnly, Members: c.Members, OnlyReads: c.OnlyReads,
 	}
 	added := &command{complete: Completions{}}
 	fields := map[string][]int{}

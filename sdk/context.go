@@ -17,7 +17,10 @@ type CallerKind string
 
 // The kinds of caller.
 const (
-	OwnerCaller      CallerKind = protocol.Owner
+	// OwnerCaller is an admin in person: a sign-in, the API token or the local socket.
+	OwnerCaller CallerKind = protocol.Owner
+	// MemberCaller is a member's sign-in.
+	MemberCaller     CallerKind = protocol.Member
 	TokenCaller      CallerKind = protocol.Token
 	NodeCaller       CallerKind = protocol.Node
 	CredentialCaller CallerKind = protocol.Credential
@@ -35,7 +38,13 @@ type Caller struct {
 	Permissions []string
 	// CredentialKind is set for a CredentialCaller.
 	CredentialKind string
+	// User is the person for whom the caller acts. It is zero for the public, for a plugin, and for a credential that
+	// a plugin issued as itself.
+	User User
 }
+
+// IsPerson reports whether an admin or a member asks in person.
+func (c Caller) IsPerson() bool { return c.Kind == OwnerCaller || c.Kind == MemberCaller }
 
 // Has reports whether the caller has one of this plugin's permissions.
 func (c Caller) Has(permission string) bool { return slices.Contains(c.Permissions, permission) }
@@ -45,6 +54,7 @@ type call struct {
 	server   *server
 	caller   *pb.Caller
 	progress func([]byte)
+	userID   string // set by ForUser
 }
 
 type callKey struct{}
@@ -69,6 +79,7 @@ func CallerOf(ctx context.Context) Caller { return callerFrom(callOf(ctx).caller
 func callerFrom(c *pb.Caller) Caller {
 	return Caller{
 		CallerKind(c.GetKind()), c.GetId(), c.GetName(), c.GetReadOnly(), c.GetPermissions(), c.GetCredentialKind(),
+		userFrom(c.GetUser()),
 	}
 }
 
@@ -187,13 +198,15 @@ type Credential struct {
 	ID, Kind, Name string
 	// Secret is set only by IssueCredential. The broker keeps a hash.
 	Secret string
+	// User is whose it is. It stops working while they are disabled, and ends when they are removed.
+	User User
 }
 
 func credentialOf(c *pb.Credential) Credential {
-	return Credential{c.GetId(), c.GetKind(), c.GetName(), c.GetSecret()}
+	return Credential{c.GetId(), c.GetKind(), c.GetName(), c.GetSecret(), userFrom(c.GetUser())}
 }
 
-// IssueCredential makes a credential. The caller must be the owner, or the plugin itself.
+// IssueCredential makes a credential for the caller's user. The caller must be a person, or the plugin itself.
 func IssueCredential(ctx context.Context, kind, name string) (Credential, error) {
 	host, handle := hostOf(ctx)
 	issued, err := host.IssueCredential(ctx, &pb.CredentialRequest{Handle: handle, Kind: kind, Name: name})
@@ -208,14 +221,14 @@ func CheckCredential(ctx context.Context, kind, secret string) (Credential, erro
 	return credentialOf(found), protocol.Decode(ctx, err)
 }
 
-// RevokeCredential ends a credential and its open requests. The caller must be the owner, or the plugin itself.
+// RevokeCredential ends a credential and its open requests. The caller must be a person, or the plugin itself.
 func RevokeCredential(ctx context.Context, kind, id string) error {
 	host, handle := hostOf(ctx)
 	_, err := host.RevokeCredential(ctx, &pb.CredentialRequest{Handle: handle, Kind: kind, Id: id})
 	return protocol.Decode(ctx, err)
 }
 
-// Credentials lists those of one kind, by name.
+// Credentials lists those of one kind, by name. A member, and any user of a PerUser plugin, gets only their own.
 func Credentials(ctx context.Context, kind string) ([]Credential, error) {
 	host, handle := hostOf(ctx)
 	list, err := host.ListCredentials(ctx, &pb.CredentialRequest{Handle: handle, Kind: kind})

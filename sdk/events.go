@@ -28,6 +28,8 @@ type Event struct {
 	Time time.Time `json:"time"`
 	// Plugin is the plugin that published it, or empty for the broker.
 	Plugin string `json:"plugin,omitempty"`
+	// PrivateTo is set on an event of a PerUser plugin. Show it to nobody but the user with this id.
+	PrivateTo string `json:"private_to,omitempty"`
 	EventContent
 }
 
@@ -61,7 +63,7 @@ func (s *server) OnEvent(ctx context.Context, delivery *pb.EventDelivery) (*pb.E
 		for _, handler := range s.plugin.eventHandlers {
 			if protocol.MatchEvent(e.GetType(), handler.pattern) {
 				return handler.handle(ctx, Event{
-					e.GetId(), e.GetType(), time.UnixMilli(e.GetUnixMillis()).UTC(), e.GetPlugin(),
+					e.GetId(), e.GetType(), time.UnixMilli(e.GetUnixMillis()).UTC(), e.GetPlugin(), e.GetPrivateTo(),
 					EventContent{e.GetText(), e.GetPath(), e.GetDetails()},
 				})
 			}
@@ -72,7 +74,7 @@ func (s *server) OnEvent(ctx context.Context, delivery *pb.EventDelivery) (*pb.E
 
 // Subscribe narrows what OnEvent has declared to the types that also match one of these patterns, until the next
 // Subscribe or the end of this process. The broker spends nothing on events that no plugin wants.
-// The caller must be the owner, or the plugin itself.
+// The caller must be an admin, or the plugin itself.
 func Subscribe(ctx context.Context, patterns ...string) error {
 	host, handle := hostOf(ctx)
 	_, err := host.Subscribe(ctx, &pb.Subscription{Handle: handle, Patterns: patterns})
@@ -109,7 +111,7 @@ func Publish(ctx context.Context, name string, content EventContent) error {
 	}
 	_, err := host.Publish(ctx, &pb.Publication{
 		Handle: handle, Name: name, Text: strings.ToValidUTF8(content.Text, "\ufffd"), Path: content.Path,
-		Details: details,
+		Details: details, UserId: callOf(ctx).userID,
 	})
 	return protocol.Decode(ctx, err)
 }

@@ -121,7 +121,7 @@ func RequireOfNode(ctx context.Context, permission, act string) error {
 	}
 	// The id, because a node chooses its own name, and this is pasted into a shell.
 	return Errorf(Forbidden,
-		"This node may not %s. The owner can allow that, on the broker, with: nexusd node allow %s %s.%s",
+		"This node may not %s. That can be allowed, on the broker, with: nexusd node allow %s %s.%s",
 		act, caller.ID, callOf(ctx).server.plugin.manifest.GetName(), permission)
 }
 

@@ -8,7 +8,7 @@ import (
 	"github.com/nexusd/nexusd/internal/openapi"
 )
 
-// Operation describes one of the owner's routes, for the broker's OpenAPI description.
+// Operation describes a route that people call, for the broker's OpenAPI description.
 type Operation struct {
 	// Pattern is the method and the path, such as "GET /v1/todo/{id}".
 	Pattern string
@@ -18,6 +18,8 @@ type Operation struct {
 	Params []Param
 	// Required names the members that the body must have.
 	Required []string
+	// Members opens the route to the audience of that name. It is otherwise for admins.
+	Members bool
 }
 
 // Param is a parameter of a query. Its Type is that of a JSON schema, and a string by default.
@@ -26,13 +28,13 @@ type Param = openapi.Param
 // None is the body or the answer of an Operation that has none.
 type None = struct{}
 
-// AddOperation is Handle for the Owner, and describes the route. Body and Answer are the types of its JSON, None,
+// AddOperation is Handle for the Owner or for Members, and describes the route. Body and Answer are the types of its JSON, None,
 // or io.Reader for other bytes.
 func AddOperation[Body, Answer any](p *Plugin, op Operation, handler http.Handler) {
 	if !strings.Contains(op.Pattern, " /") || op.ID == "" {
 		panic("sdk: the operation " + op.Pattern + " needs a method, a path and an ID")
 	}
-	p.Handle(op.Pattern, handler, Owner)
+	p.Handle(op.Pattern, handler, people(op.Members))
 	p.operations = append(p.operations, openapi.Operation{
 		Pattern: op.Pattern, ID: op.ID, Summary: op.Summary, Tag: p.manifest.GetName(), Params: op.Params,
 		Required: op.Required, Body: describedType[Body](), Answer: describedType[Answer](), Status: http.StatusOK,

@@ -32,6 +32,10 @@ type Plugin struct {
 	Version     string
 	Description string
 
+	// PerUser gives each user storage, credentials and events of their own, which go when the user is removed. Every
+	// admin and member reaches theirs, and nobody else does. Work that has no user says whose it means with ForUser.
+	// Migrations run once for each user.
+	PerUser bool
 	// Uses is all that the plugin may reach beyond its own storage.
 	Uses Uses
 	// Migrations[n] turns stored data of format n into format n+1; only append to it. They run with nothing else of the
@@ -77,7 +81,7 @@ func New(name string) *Plugin {
 	}
 }
 
-// AddPermission declares a permission. The owner grants it to a token as PLUGIN.NAME.
+// AddPermission declares a permission. It is granted to a token or a member as PLUGIN.NAME.
 func (p *Plugin) AddPermission(name, description string) {
 	p.manifest.Permissions = append(p.manifest.Permissions, &pb.Permission{Name: name, Description: description})
 }
@@ -89,7 +93,7 @@ func (p *Plugin) AddStandardPermission(name, description string) {
 		&pb.Permission{Name: name, Description: description, Standard: true})
 }
 
-// AddNodePermission declares a permission that the owner grants to an AgentDock node,
+// AddNodePermission declares a permission that is granted to an AgentDock node,
 // with "nexusd node allow". Tokens cannot have it, unless it was declared for them first.
 func (p *Plugin) AddNodePermission(name, description string) {
 	for _, declared := range p.manifest.Permissions {
@@ -107,8 +111,11 @@ type Audience string
 
 // The audiences that the broker knows by itself.
 const (
-	// Owner is the API token, and the nexusd commands.
+	// Owner is an admin in person: a sign-in, the API token, or the local socket.
 	Owner Audience = protocol.Owner
+	// Members is Owner, and the sign-in of a member who has PLUGIN.write, or for GET and HEAD PLUGIN.read. In a PerUser
+	// plugin they need neither.
+	Members Audience = protocol.Member
 	// AgentDockNodes is the device token of an enabled AgentDock node.
 	AgentDockNodes Audience = protocol.Node
 	// Public is anyone at all.
@@ -120,6 +127,13 @@ const (
 func (p *Plugin) AddCredentialKind(kind string) Audience {
 	p.manifest.CredentialKinds = append(p.manifest.CredentialKinds, kind)
 	return Audience(protocol.Credential + ":" + kind)
+}
+
+func people(members bool) Audience {
+	if members {
+		return Members
+	}
+	return Owner
 }
 
 func audiences(first Audience, rest []Audience) []string {
@@ -149,13 +163,15 @@ type Page struct {
 	// SectionOf is the title of the page that this is a tab of, if any; that page need not
 	// exist. A title that starts with "Settings: " is listed under the console's settings.
 	SectionOf string
+	// Members opens the page to the audience of that name. It is otherwise for admins.
+	Members bool
 }
 
-// AddPage serves a page, and the paths below it, to the owner's browser. The handler
+// AddPage serves a page, and the paths below it, to a signed-in browser. The handler
 // answers with an HTML fragment or a redirect; the package page helps with both.
 func (p *Plugin) AddPage(page Page, handler http.Handler) {
-	p.Handle(page.Path, handler, Owner)
-	p.Handle(page.Path+"/", handler, Owner)
+	p.Handle(page.Path, handler, people(page.Members))
+	p.Handle(page.Path+"/", handler, people(page.Members))
 	p.manifest.Pages = append(p.manifest.Pages, &pb.Page{Path: page.Path, Title: page.Title, SectionOf: page.SectionOf})
 }
 
@@ -178,11 +194,11 @@ func panicIf(err error, what string) {
 	}
 }
 
-// Settings holds a plugin's current settings. The owner changes them with
+// Settings holds a plugin's current settings. An admin changes them with
 // "nexusd plugin config", and they apply without a restart.
 type Settings[T any] struct {
 	// Apply, if set, sees the settings before they count, at the start too. Its error refuses them and is shown to the
-	// owner. It must accept the defaults, since settings can be changed only once the plugin is installed.
+	// admin. It must accept the defaults, since settings can be changed only once the plugin is installed.
 	Apply func(T) error
 
 	current atomic.Pointer[T]
@@ -194,7 +210,7 @@ type Settings[T any] struct {
 func (s *Settings[T]) Get() T { return *s.current.Load() }
 
 // WarnWith has warn look at each change before it is made. warn returns a sentence if the change would
-// delete data or send it somewhere new, and the owner must then confirm it. Otherwise it returns "".
+// delete data or send it somewhere new, and the admin must then confirm it. Otherwise it returns "".
 func (s *Settings[T]) WarnWith(warn func(ctx context.Context, current, next T) (string, error)) {
 	AddMethod(s.plugin, protocol.SettingsWarningMethod, func(ctx context.Context, raw json.RawMessage) (string, error) {
 		next, err := s.decode(raw)

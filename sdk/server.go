@@ -80,6 +80,7 @@ func (p *Plugin) Manifest() *pb.Manifest {
 	manifest := proto.CloneOf(p.manifest)
 	manifest.Version = p.Version
 	manifest.Description = p.Description
+	manifest.PerUser = p.PerUser
 	manifest.OpenapiJson = openapi.Fragment(p.operations)
 	manifest.SharesContext = p.SharedContext != nil
 	manifest.StorageFormat = uint32(len(p.Migrations))
@@ -96,10 +97,8 @@ func (s *server) Start(ctx context.Context, request *pb.StartRequest) (*pb.Empty
 		return nil, err
 	}
 	return &pb.Empty{}, s.serve(ctx, call{caller: request.GetCaller()}, func(ctx context.Context) error {
-		for _, migrate := range s.plugin.Migrations[request.GetStoredFormat():] {
-			if err := migrate(ctx); err != nil {
-				return err
-			}
+		if err := s.plugin.migrate(ctx, s.plugin.Migrations[request.GetStoredFormat():]); err != nil {
+			return err
 		}
 		if s.plugin.Start == nil {
 			return nil

@@ -1,6 +1,7 @@
 package sdk
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -29,7 +30,7 @@ func Get(ctx context.Context, key string) (Entry, error) {
 	if err := protocol.CheckKeys(key); err != nil {
 		return Entry{}, err
 	}
-	entry, err := host.Get(ctx, &pb.GetRequest{Handle: handle, Key: key})
+	entry, err := host.Get(ctx, &pb.GetRequest{Handle: handle, Key: key, UserId: callOf(ctx).userID})
 	return entryOf(entry), protocol.Decode(ctx, err)
 }
 
@@ -74,7 +75,9 @@ func GetMany(ctx context.Context, keys ...string) iter.Seq2[Entry, error] {
 			return
 		}
 		for rest := keys; len(rest) > 0; {
-			page, err := host.GetMany(ctx, &pb.GetManyRequest{Handle: handle, Keys: rest[:min(len(rest), maxPage)]})
+			page, err := host.GetMany(ctx, &pb.GetManyRequest{
+				Handle: handle, Keys: rest[:min(len(rest), maxPage)], UserId: callOf(ctx).userID,
+			})
 			if err != nil {
 				yield(Entry{}, protocol.Decode(ctx, err))
 				return
@@ -109,6 +112,7 @@ func Scan(ctx context.Context, r Range) iter.Seq2[Entry, error] {
 		}
 		request := &pb.ScanRequest{
 			Handle: handle, Prefix: r.Prefix, After: r.After, Reverse: r.Reverse, KeysOnly: r.KeysOnly,
+			UserId: callOf(ctx).userID,
 		}
 		// Pages start small, since many loops want only the first few.
 		for request.Limit = 16; ; request.Limit = min(4*request.Limit, maxPage) {
@@ -136,6 +140,7 @@ type Op struct {
 	key       string
 	value     []byte
 	ifVersion *uint64
+	userID    string
 	err       error // from encoding the value; Apply returns it
 }
 
@@ -174,8 +179,10 @@ func Apply(ctx context.Context, ops ...Op) (version uint64, err error) {
 		if op.err != nil {
 			return 0, op.err
 		}
-		batch.Operations = append(batch.Operations,
-			&pb.Operation{Kind: op.kind, Key: op.key, Value: op.value, IfVersion: op.ifVersion})
+		batch.Operations = append(batch.Operations, &pb.Operation{
+			Kind: op.kind, Key: op.key, Value: op.value, IfVersion: op.ifVersion,
+			UserId: cmp.Or(op.userID, callOf(ctx).userID),
+		})
 	}
 	// The host checks too, but gRPC would refuse some of these first, and less clearly.
 	if err := protocol.CheckBatch(batch); err != nil {

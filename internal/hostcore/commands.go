@@ -230,12 +230,21 @@ func (d *Declaration) Command(start *pb.CommandStart) (*pb.Command, error) {
 	return nil, fault.New(fault.NotFound, "The plugin %s has no command %.100q.", d.GetName(), start.GetCommand())
 }
 
+// CommandFor is Command, if the caller may run it.
+func (d *Declaration) CommandFor(caller Caller, start *pb.CommandStart) (*pb.Command, error) {
+	c, err := d.Command(start)
+	if err != nil {
+		return nil, err
+	}
+	return c, d.admit(caller, c.GetMembers(), !c.GetReadOnly() && !c.GetOnlyReads() && start.GetComplete() == "")
+}
+
 // Terminal is the user's end of a command. It takes each output, and returns the reply if that is a request.
 type Terminal func(context.Context, *pb.CommandOutput) (*pb.LocalReply, error)
 
 // RunCommand runs a command until it ends, or has sent its exit to terminal.
 func (in *Instance) RunCommand(ctx context.Context, caller Caller, start *pb.CommandStart, terminal Terminal) error {
-	if _, err := in.Command(start); err != nil {
+	if _, err := in.CommandFor(caller, start); err != nil {
 		return err
 	}
 	return in.withHandle(ctx, caller, func(ctx context.Context, described *pb.Caller) error {

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"maps"
 	"net/http"
-	"path"
 	"regexp"
 	"slices"
 	"strings"
@@ -17,6 +16,7 @@ import (
 
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/openapi"
+	"github.com/nexusd/nexusd/internal/wildcard"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
@@ -88,11 +88,19 @@ func (d *Declaration) checkNames() error {
 		}
 	}
 	for _, pattern := range d.GetUses().GetTools() {
-		if _, err := path.Match(pattern, ""); err != nil {
+		if !wildcard.Valid(pattern) {
 			return fmt.Errorf("%.64q is not a tool name or pattern", pattern)
 		}
 	}
 	return nil
+}
+
+// FullPermissionNames returns the declared permissions as PLUGIN.NAME.
+func (d *Declaration) FullPermissionNames() (names []string) {
+	for _, name := range d.permissionNames() {
+		names = append(names, d.GetName()+"."+name)
+	}
+	return names
 }
 
 func (d *Declaration) permissionNames() (names []string) {
@@ -187,8 +195,8 @@ func (d *Declaration) addRoute(route *Route) (err error) {
 			pattern, d.GetName())
 	}
 	if len(route.Callers) == 0 || slices.ContainsFunc(route.Callers, d.unknownAudience) {
-		return fmt.Errorf("the route %.100q must name who may call it: owner, node, public, or a declared credential",
-			pattern)
+		return fmt.Errorf(
+			"the route %.100q must name who may call it: owner, member, node, public, or a declared credential", pattern)
 	}
 	defer func() { // it is how ServeMux reports a bad or conflicting pattern
 		if recover() != nil {
@@ -206,7 +214,7 @@ func (d *Declaration) unknownAudience(audience string) bool {
 	if kind, isCredential := strings.CutPrefix(audience, protocol.Credential+":"); isCredential {
 		return !slices.Contains(d.GetCredentialKinds(), kind)
 	}
-	return audience != protocol.Owner && audience != protocol.Node && audience != protocol.Public
+	return !slices.Contains([]string{protocol.Owner, protocol.Member, protocol.Node, protocol.Public}, audience)
 }
 
 // RoutePrefix returns the prefix that decides which plugin owns a path, or "" if it names none.
@@ -244,7 +252,8 @@ func (d *Declaration) PageOf(r *http.Request) *pb.Page {
 // Allows reports whether caller sees a tool, as far as the declaration decides.
 func (d *Declaration) Allows(caller Caller, tool *pb.Tool) bool {
 	mayRead := tool.GetAccess() == pb.Access_ACCESS_READS || tool.GetAccess() == pb.Access_ACCESS_PER_CALL
-	return (mayRead || !caller.ReadOnly) && (tool.GetPermission() == "" || d.granted(caller, tool.GetPermission()))
+	return !caller.Barred && (mayRead || !caller.ReadOnly) &&
+		(tool.GetPermission() == "" || d.granted(caller, tool.GetPermission()))
 }
 
 func (d *Declaration) isSelf(caller Caller) bool {
@@ -263,6 +272,9 @@ func (d *Declaration) granted(caller Caller, permission string) bool {
 	if holder == protocol.Token && permission == "read" { // for a token, write includes read
 		held = held || slices.Contains(caller.Permissions, d.GetName()+".write")
 	}
+	if caller.Kind == protocol.Member { // like an admin, whoever it is declared for
+		return held
+	}
 	// A grant can outlive the version that offered it to such a caller.
 	return held && d.CanGrant(holder, permission)
 }
@@ -275,10 +287,7 @@ func (d *Declaration) CanGrant(holder, name string) bool {
 }
 
 func (d *Declaration) usesTool(name string) bool {
-	return slices.ContainsFunc(d.GetUses().GetTools(), func(pattern string) bool {
-		matched, _ := path.Match(pattern, name) // checked by Declare
-		return matched
-	})
+	return slices.ContainsFunc(d.GetUses().GetTools(), func(pattern string) bool { return wildcard.Match(pattern, name) })
 }
 
 // checkOpenAPI keeps a plugin from describing another's routes. It comes after checkRoutes.

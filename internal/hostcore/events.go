@@ -3,13 +3,13 @@ package hostcore
 import (
 	"context"
 	"fmt"
-	"path"
 	"regexp"
 	"slices"
 	"strings"
 	"unicode"
 
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/wildcard"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
@@ -49,7 +49,7 @@ func checkEventPatterns(patterns []string) error {
 		return fmt.Errorf("it may listen for %d patterns of events", protocol.MaxEventPatterns)
 	}
 	for _, pattern := range patterns {
-		if _, err := path.Match(pattern, ""); err != nil || len(pattern) > maxToolName {
+		if !wildcard.Valid(pattern) || len(pattern) > maxToolName {
 			return fmt.Errorf("%.64q is not a type or pattern of events", pattern)
 		}
 	}
@@ -84,7 +84,7 @@ func (s hostServer) Subscribe(_ context.Context, request *pb.Subscription) (*pb.
 		return nil, err
 	}
 	if active.Kind != protocol.Owner && !s.in.isSelf(active.Caller) {
-		return nil, fault.New(fault.Forbidden, "Only the owner and the plugin itself can change what it listens for.")
+		return nil, fault.New(fault.Forbidden, "Only an admin and the plugin itself can change what it listens for.")
 	}
 	if err := checkEventPatterns(request.GetPatterns()); err != nil {
 		return nil, fault.New(fault.InvalidArgument, "The plugin cannot subscribe: %v.", err)
@@ -103,7 +103,12 @@ func (s hostServer) ListEventTypes(_ context.Context, request *pb.Handle) (*pb.E
 }
 
 func (s hostServer) Publish(_ context.Context, request *pb.Publication) (*pb.Empty, error) {
-	if _, err := s.lookup(request.GetHandle()); err != nil {
+	active, err := s.lookup(request.GetHandle())
+	if err != nil {
+		return nil, err
+	}
+	privateTo, err := s.userOf(active, request.GetUserId())
+	if err != nil {
 		return nil, err
 	}
 	isDeclared := func(t *pb.EventType) bool { return t.GetName() == request.GetName() }
@@ -121,7 +126,7 @@ func (s hostServer) Publish(_ context.Context, request *pb.Publication) (*pb.Emp
 	}
 	s.Broker.Publish(plainEvent(&pb.Event{
 		Type: s.in.GetName() + "." + request.GetName(), Plugin: s.in.GetName(),
-		Text: request.GetText(), Path: request.GetPath(), Details: request.GetDetails(),
+		Text: request.GetText(), Path: request.GetPath(), Details: request.GetDetails(), PrivateTo: privateTo,
 	}))
 	return &pb.Empty{}, nil
 }
@@ -131,6 +136,7 @@ func plainEvent(e *pb.Event) *pb.Event {
 	plain := &pb.Event{
 		Id: e.GetId(), Type: e.GetType(), Plugin: e.GetPlugin(), UnixMillis: e.GetUnixMillis(),
 		Text: plainLine(e.GetText(), maxEventText), Path: e.GetPath(), Details: map[string]string{},
+		PrivateTo: e.GetPrivateTo(),
 	}
 	for name, value := range e.GetDetails() {
 		if value != "" {

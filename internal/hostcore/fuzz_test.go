@@ -107,6 +107,10 @@ func (w strictBroker) Publish(e *pb.Event) {
 	}
 }
 
+func (strictBroker) User(string) *pb.User { return nil }
+
+func (strictBroker) Users() []*pb.User { return nil }
+
 func (strictBroker) PublishedTypes() []*pb.EventType { return nil }
 
 const testHandle = 7

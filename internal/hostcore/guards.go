@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wildcard"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
@@ -18,7 +19,6 @@ const (
 	maxGuards    = 16
 	maxSelectors = 256 // of one guard
 	maxReason    = 500
-	tagPrefix    = "tag:"
 )
 
 func (d *Declaration) checkGuards() error {
@@ -28,7 +28,7 @@ func (d *Declaration) checkGuards() error {
 	for _, g := range d.GetGuards() {
 		selectors := slices.Concat(g.GetTools(), g.GetNodes(), g.GetCredentials())
 		malformed := func(pattern string) bool { return !wildcard.Valid(pattern) || strings.HasPrefix(pattern, "!") }
-		isBlank := func(s string) bool { return s == "" || s == tagPrefix || s != strings.TrimSpace(s) }
+		isBlank := func(s string) bool { return s == "" || s == protocol.TagPrefix || s != strings.TrimSpace(s) }
 		isPattern := func(s string) bool { return strings.Contains(s, "*") }
 		var err error
 		switch {
@@ -78,7 +78,7 @@ func Watches(ctx context.Context, plugin string, g *pb.Guard, s *Subject) bool {
 		return s.Tool != "" && (wildcard.MatchFold(pattern, s.Tool) || wildcard.MatchFold(pattern, s.ListedAs))
 	}
 	isNode := func(selector string) bool {
-		if tag, isTag := strings.CutPrefix(strings.ToLower(selector), tagPrefix); isTag {
+		if tag, isTag := strings.CutPrefix(strings.ToLower(selector), protocol.TagPrefix); isTag {
 			return slices.Contains(s.Tags, tag)
 		}
 		return selector == s.NodeID || strings.EqualFold(selector, s.NodeName)
@@ -135,7 +135,7 @@ func checkVerdict(verdict *pb.Verdict, call *pb.GuardedCall, isAfter bool) (prob
 	case len(replacement) == 0:
 	case !isJSON(replacement) || bytes.TrimSpace(replacement)[0] != '{':
 		return "has a replacement that is not a JSON object"
-	case !isAfter && call.GetMethod() != protocol.CallTool:
+	case !isAfter && call.GetMethod() != mcp.CallTool:
 		return "changes the params of " + call.GetMethod() + ", and only a tool's arguments can be changed"
 	}
 	return ""

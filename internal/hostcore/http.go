@@ -19,7 +19,7 @@ import (
 )
 
 // AuthenticateRoute returns who presents secret at a route, and a context that ends when their credential does.
-// authenticateHost handles the audiences that only the host knows: the owner and nodes.
+// authenticateHost handles the audiences that only the host knows: people and nodes. AdmitRoute comes next.
 func (s *State) AuthenticateRoute(
 	route *Route, secret string, authenticateHost func(audience string) (Caller, bool),
 ) (Caller, context.Context, error) {
@@ -29,14 +29,28 @@ func (s *State) AuthenticateRoute(
 				return caller, valid, nil
 			}
 		} else if caller, ok := authenticateHost(audience); ok {
+			if route.isPublic() && (caller.Barred || caller.Kind == protocol.Member && !route.isForMembers()) {
+				continue // a credential must not close what is open to anyone
+			}
 			return caller, context.Background(), nil
 		}
 	}
-	if slices.Contains(route.Callers, protocol.Public) {
+	if route.isPublic() {
 		return Caller{Kind: protocol.Public, Name: protocol.Public}, context.Background(), nil
 	}
 	return Caller{}, nil, fault.New(fault.Unauthorized,
 		"This route needs a bearer token of: %s.", strings.Join(route.Callers, ", "))
+}
+
+func (r *Route) isPublic() bool { return slices.Contains(r.Callers, protocol.Public) }
+
+func (r *Route) isForMembers() bool { return slices.Contains(r.Callers, protocol.Member) }
+
+// AdmitRoute refuses an authenticated caller whose user may not make this request. A node, and a client of an
+// endpoint, also read with POST, so for them it is left to storage to refuse a write.
+func (d *Declaration) AdmitRoute(caller Caller, route *Route, method string) error {
+	reads := method == http.MethodGet || method == http.MethodHead
+	return d.admit(caller, route.isForMembers(), !reads && caller.Kind != protocol.Node && route.Endpoint == "")
 }
 
 // Headers that carry a credential, or that belong to one hop.
@@ -112,7 +126,7 @@ func writeHead(w http.ResponseWriter, first *pb.HttpResponse) error {
 		return fault.New(fault.InvalidResult, "The plugin answered with over 1 MiB of headers.")
 	}
 	protocol.AddHeaders(w.Header(), without(first.GetHeaders(), hopHeaders))
-	// The owner's sign-in counts on this origin.
+	// A sign-in counts on this origin.
 	w.Header().Del("Set-Cookie")
 	if w.Header().Get("Content-Security-Policy") == "" {
 		w.Header().Set("Content-Security-Policy", "sandbox")

@@ -78,6 +78,9 @@ func NewInstance(state *State, d *Declaration, conn grpc.ClientConnInterface) *I
 
 // withHandle runs call with a handle for caller, which expires when call returns.
 func (in *Instance) withHandle(ctx context.Context, caller Caller, call func(context.Context, *pb.Caller) error) error {
+	if caller.Barred {
+		return in.errBarred(caller)
+	}
 	chain := chainOf(ctx)
 	if chain.depth > maxDepth {
 		return fault.New(fault.Forbidden, "Plugins have called each other %d deep, which is the limit.", maxDepth)
@@ -91,6 +94,7 @@ func (in *Instance) withHandle(ctx context.Context, caller Caller, call func(con
 	sent.Handle, sent.Traceparent, sent.Tracestate = handle, trace.Parent, trace.State
 
 	callCtx, end := context.WithCancel(ctx)
+	caller.IsPrivate = in.GetPerUser()
 	in.mu.Lock()
 	in.calls[handle] = &activeCall{caller, callCtx, chain}
 	in.mu.Unlock()
@@ -105,7 +109,7 @@ func (in *Instance) withHandle(ctx context.Context, caller Caller, call func(con
 
 // describeCaller returns what the plugin may know of a caller.
 func (in *Instance) describeCaller(caller Caller) *pb.Caller {
-	sent := &pb.Caller{Kind: caller.Kind, Id: caller.ID, Name: caller.Name, ReadOnly: caller.ReadOnly}
+	sent := &pb.Caller{Kind: caller.Kind, Id: caller.ID, Name: caller.Name, ReadOnly: caller.ReadOnly, User: caller.User}
 	if caller.Issuer == in.GetName() {
 		sent.CredentialKind = caller.CredentialKind
 	}
@@ -121,7 +125,7 @@ func (in *Instance) Start(ctx context.Context, commit Updater) error {
 	if err := cmp.Or(err, encodeErr); err != nil {
 		return err
 	}
-	return in.state.migrate(in.GetStorageFormat(), commit, func(format uint32) error {
+	err = in.state.migrate(in.GetStorageFormat(), commit, func(format uint32) error {
 		return in.withHandle(ctx, in.state.Self, func(ctx context.Context, self *pb.Caller) error {
 			_, err := in.client.Start(ctx, &pb.StartRequest{
 				Caller: self, SettingsJson: settings, CacheDir: in.state.CacheDir, PublicUrl: in.state.PublicURL,
@@ -130,6 +134,10 @@ func (in *Instance) Start(ctx context.Context, commit Updater) error {
 			return optional(err)
 		})
 	})
+	if err == nil {
+		_ = in.state.notePerUser(in.GetPerUser()) // the start is committed, and the next batch notes it too
+	}
+	return err
 }
 
 // Run lets the plugin do its background work until ctx ends.

@@ -16,11 +16,18 @@ import (
 // Caller is who a plugin is working for.
 type Caller struct {
 	Kind, ID, Name string
-	ReadOnly       bool
-	// Permissions holds PLUGIN.NAME. The owner needs none.
+	// User is nil for a caller that acts for nobody. Delegated is set if someone else made its credential.
+	User      *pb.User
+	Delegated bool
+	ReadOnly  bool
+	// Barred is set if the host has decided that the caller does not reach this plugin.
+	Barred bool
+	// Permissions holds PLUGIN.NAME. An admin in person needs none.
 	Permissions []string
 	// Issuer and CredentialKind are set for the holder of a plugin's credential.
 	Issuer, CredentialKind string
+	// IsPrivate is set for Broker.Audit if the plugin is per-user.
+	IsPrivate bool
 	// UsesTool is set for Broker.CallTool. It holds a tool that calls other tools to the plugin's declaration.
 	UsesTool func(name string) bool
 	// Principal is the host's own notion of the caller.
@@ -30,6 +37,9 @@ type Caller struct {
 // Broker is the rest of the broker. It holds each caller to its scope; a
 // plugin's declaration has been checked by then. Its errors are *fault.Error.
 type Broker interface {
+	// User returns nil for a user who has been removed.
+	User(id string) *pb.User
+	Users() []*pb.User
 	Nodes(caller Caller) []*pb.Node
 	CallTool(ctx context.Context, caller Caller, tool string, arguments []byte) ([]byte, error)
 	RequestNode(ctx context.Context, caller Caller, request *pb.NodeRequest) ([]byte, error)
@@ -68,6 +78,8 @@ const (
 	dataPrefix       = "data/"
 	eventPrefix      = "event/"
 	undoPrefix       = "undo/"
+	userPrefix       = "user/" // and then ID/KEY, for all users but the first
+	userUndoPrefix   = "user-undo/"
 	credentialPrefix = "credential/" //nolint:gosec // the start of a key, not a credential
 )
 
@@ -91,6 +103,9 @@ type State struct {
 	StateOptions
 	sealer seal.Sealer
 	inbox  inbox
+
+	// migrating keeps an undoing from bringing back what RemoveUser has deleted.
+	migrating sync.Mutex
 
 	writers percaller.Semaphore
 	writing sync.Mutex // one change at a time, so that none conflicts

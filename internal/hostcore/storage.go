@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"maps"
 	"strings"
 
 	"github.com/nexusd/nexusd/internal/fault"
@@ -30,6 +31,42 @@ type header struct {
 	Format  uint32 `json:"format"`
 	// UsedBefore is set during a migration, whose writes can then be undone.
 	UsedBefore *int64 `json:"used_before,omitempty"`
+	// ByUser has the parts of Used that lie under userPrefix. The rest is the first user's if PerUser is set.
+	ByUser       map[string]int64 `json:"by_user,omitempty"`
+	ByUserBefore map[string]int64 `json:"by_user_before,omitempty"`
+	PerUser      bool             `json:"per_user,omitempty"`
+}
+
+// spaceOf returns the prefix of a user's keys, or for "" of shared ones.
+func spaceOf(userID string) string {
+	if userID == "" || userID == protocol.FirstUser {
+		return dataPrefix
+	}
+	return userPrefix + userID + "/"
+}
+
+func (h *header) usedBy(userID string) int64 {
+	if spaceOf(userID) != dataPrefix {
+		return h.ByUser[userID]
+	}
+	rest := h.Used
+	for _, used := range h.ByUser {
+		rest -= used
+	}
+	return rest
+}
+
+func (h *header) count(userID string, more int64) {
+	h.Used += more
+	if spaceOf(userID) == dataPrefix {
+		return
+	}
+	if h.ByUser == nil {
+		h.ByUser = map[string]int64{}
+	}
+	if h.ByUser[userID] += more; h.ByUser[userID] == 0 {
+		delete(h.ByUser, userID)
+	}
 }
 
 func readHeader(kv KV) (h header, err error) {
@@ -78,30 +115,39 @@ func costOf(key string, stored []byte) int64 {
 
 var errNoEntry = fault.New(fault.NotFound, "Nothing is stored under that key.")
 
-func (s *State) read(tx Tx, key string) (*pb.Entry, error) {
-	stored, err := tx.Get(dataPrefix + key)
+func (s *State) read(tx Tx, space, key string) (*pb.Entry, error) {
+	stored, err := tx.Get(space + key)
 	if err != nil || stored == nil {
 		return nil, cmp.Or[error](err, errNoEntry)
 	}
 	entry := &pb.Entry{Key: key, Version: versionOf(stored), Value: stored[entryPrefix:]}
 	if stored[entryPrefix-1] == 1 {
-		entry.Value, err = s.sealer.Open(entry.GetValue(), dataPrefix+key)
+		entry.Value, err = s.sealer.Open(entry.GetValue(), space+key)
 	}
 	return entry, err
 }
 
+type readRequest interface {
+	GetHandle() uint64
+	GetUserId() string
+}
+
 // view runs a read of these keys, for a call that is still active.
-func (s hostServer) view(handle uint64, keys []string, read func(Tx) error) error {
-	_, err := s.lookup(handle)
+func (s hostServer) view(request readRequest, keys []string, read func(tx Tx, space string) error) error {
+	active, err := s.lookup(request.GetHandle())
 	if err := cmp.Or(err, protocol.CheckKeys(keys...)); err != nil {
 		return err
 	}
-	return s.KV.View(read)
+	userID, err := s.userOf(active, request.GetUserId())
+	if err != nil {
+		return err
+	}
+	return s.KV.View(func(tx Tx) error { return read(tx, spaceOf(userID)) })
 }
 
 func (s hostServer) Get(_ context.Context, request *pb.GetRequest) (entry *pb.Entry, err error) {
-	err = s.view(request.GetHandle(), []string{request.GetKey()}, func(tx Tx) error {
-		entry, err = s.read(tx, request.GetKey())
+	err = s.view(request, []string{request.GetKey()}, func(tx Tx, space string) error {
+		entry, err = s.read(tx, space, request.GetKey())
 		return err
 	})
 	return entry, err
@@ -110,13 +156,13 @@ func (s hostServer) Get(_ context.Context, request *pb.GetRequest) (entry *pb.En
 func (s hostServer) GetMany(_ context.Context, request *pb.GetManyRequest) (*pb.ScanResponse, error) {
 	page := &pb.ScanResponse{}
 	size := 0
-	return page, s.view(request.GetHandle(), request.GetKeys(), func(tx Tx) error {
+	return page, s.view(request, request.GetKeys(), func(tx Tx, space string) error {
 		for _, key := range request.GetKeys() {
 			page.More = len(page.Entries) == pageEntries || size > pageBytes
 			if page.More {
 				break
 			}
-			entry, err := s.read(tx, key)
+			entry, err := s.read(tx, space, key)
 			if errors.Is(err, errNoEntry) {
 				entry = &pb.Entry{Key: key}
 			} else if err != nil {
@@ -131,22 +177,21 @@ func (s hostServer) GetMany(_ context.Context, request *pb.GetManyRequest) (*pb.
 
 func (s hostServer) Scan(_ context.Context, request *pb.ScanRequest) (*pb.ScanResponse, error) {
 	limit := int(min(cmp.Or(request.GetLimit(), pageEntries), pageEntries))
-	after := request.GetAfter()
-	if after != "" {
-		after = dataPrefix + after
-	}
 	page := &pb.ScanResponse{}
 	size := 0
-	return page, s.view(request.GetHandle(), []string{request.GetPrefix(), request.GetAfter()}, func(tx Tx) error {
-		prefix := dataPrefix + request.GetPrefix()
+	return page, s.view(request, []string{request.GetPrefix(), request.GetAfter()}, func(tx Tx, space string) error {
+		prefix, after := space+request.GetPrefix(), request.GetAfter()
+		if after != "" {
+			after = space + after
+		}
 		return tx.Scan(prefix, after, request.GetReverse(), func(key string) (more bool, err error) {
 			page.More = len(page.Entries) == limit || size > pageBytes
 			if page.More {
 				return false, nil
 			}
-			entry := &pb.Entry{Key: strings.TrimPrefix(key, dataPrefix)}
+			entry := &pb.Entry{Key: strings.TrimPrefix(key, space)}
 			if !request.GetKeysOnly() {
-				entry, err = s.read(tx, entry.GetKey())
+				entry, err = s.read(tx, space, entry.GetKey())
 			}
 			page.Entries = append(page.Entries, entry)
 			size += len(entry.GetValue())
@@ -161,11 +206,17 @@ func (s hostServer) Apply(ctx context.Context, batch *pb.Batch) (*pb.Applied, er
 		return nil, err
 	}
 	defer release()
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	// Under the lock, so that nothing lands in a removed user's storage after its deletion.
+	for _, op := range batch.GetOperations() {
+		if op.UserId, err = s.userOf(active, op.GetUserId()); err != nil {
+			return nil, err
+		}
+	}
 	if err := protocol.CheckBatch(batch); err != nil {
 		return nil, err
 	}
-	s.writing.Lock()
-	defer s.writing.Unlock()
 	// Checked again under the lock, so that no batch of a failed migration lands after its undoing.
 	if _, err := s.lookup(batch.GetHandle()); err != nil {
 		return nil, err
@@ -175,7 +226,8 @@ func (s hostServer) Apply(ctx context.Context, batch *pb.Batch) (*pb.Applied, er
 	}
 	applied := &pb.Applied{}
 	return applied, changeHeader(s.KV.Update, func(tx Tx, h *header) error {
-		before := h.Used
+		before := *h
+		before.ByUser = maps.Clone(h.ByUser)
 		h.Version++
 		applied.Version = h.Version
 		for _, op := range batch.GetOperations() {
@@ -183,17 +235,33 @@ func (s hostServer) Apply(ctx context.Context, batch *pb.Batch) (*pb.Applied, er
 				return err
 			}
 		}
-		if h.Used > s.Quota && h.Used > before {
-			return fault.New(fault.QuotaExceeded,
-				"The plugin %s would store more than its quota of %d bytes. Nothing was written. "+
-					"Delete some, or raise --plugin-quota.", s.Name, s.Quota)
-		}
-		return nil
+		return s.checkQuota(batch, &before, h)
 	})
 }
 
+func (s *State) checkQuota(batch *pb.Batch, before, after *header) error {
+	if after.Used > s.Quota && after.Used > before.Used {
+		return fault.New(fault.QuotaExceeded,
+			"The plugin %s would store more than its quota of %d bytes. Nothing was written. "+
+				"Delete some, or raise --plugin-quota.", s.Name, s.Quota)
+	}
+	for _, op := range batch.GetOperations() {
+		id := op.GetUserId()
+		// A migration that went past a share would keep the plugin from starting for everybody.
+		if id == "" || after.UsedBefore != nil {
+			continue
+		}
+		if held := after.usedBy(id); held > before.usedBy(id) && !s.withinShare(held, s.Quota-after.Used) {
+			return fault.New(fault.QuotaExceeded,
+				"A user would have more than their share of the storage of %s. Nothing was written. "+
+					"Delete some, or have an admin raise --plugin-quota.", s.Name)
+		}
+	}
+	return nil
+}
+
 func (s *State) applyOne(tx Tx, h *header, op *pb.Operation) error {
-	key := dataPrefix + op.GetKey()
+	key := spaceOf(op.GetUserId()) + op.GetKey()
 	old, err := tx.Get(key)
 	if err != nil {
 		return err
@@ -211,9 +279,12 @@ func (s *State) applyOne(tx Tx, h *header, op *pb.Operation) error {
 	case pb.Operation_KIND_PUT_SEALED:
 		stored = append(append(version, 1), s.sealer.Seal(op.GetValue(), key)...)
 	}
-	h.Used += costOf(op.GetKey(), stored) - costOf(op.GetKey(), old)
+	h.count(op.GetUserId(), costOf(op.GetKey(), stored)-costOf(op.GetKey(), old))
+	if id := op.GetUserId(); spaceOf(id) == dataPrefix {
+		h.PerUser = id != ""
+	}
 	if h.UsedBefore != nil {
-		err = saveUndo(tx, op.GetKey(), old)
+		err = saveUndo(tx, key, old)
 	}
 	return errors.Join(err, put(tx, key, stored))
 }
@@ -223,108 +294,4 @@ func put(tx Tx, key string, stored []byte) error {
 		return tx.Delete(key)
 	}
 	return tx.Set(key, stored)
-}
-
-// NeedsMigration reports whether a plugin of this format must migrate what is
-// stored. No other process of the plugin may run while it does.
-func (s *State) NeedsMigration(format uint32) (bool, error) {
-	h, err := readHeader(s.KV)
-	if err == nil && h.Used > 0 && h.Format > format {
-		err = fault.New(fault.Conflict,
-			"The stored data of %s has format %d, but this version knows only up to %d. "+
-				"Install a newer one, or remove the plugin with --purge.", s.Name, h.Format, format)
-	}
-	return h.Format != format, err
-}
-
-// StoredFormat returns the format of a plugin's data, and whether it has any.
-func StoredFormat(kv KV) (format uint32, hasData bool, err error) {
-	h, err := readHeader(kv)
-	return h.Format, h.Used > 0 || h.UsedBefore != nil && *h.UsedBefore > 0, err
-}
-
-// migrate runs start, which is given the stored format, as one transaction
-// however many batches it takes: each batch first saves what it replaces.
-func (s *State) migrate(format uint32, commit Updater, start func(stored uint32) error) error {
-	// The undoing of an earlier one may have failed, for instance on a full disk.
-	if err := s.recoverMigration(); err != nil {
-		return err
-	}
-	needed, err := s.NeedsMigration(format)
-	if err != nil {
-		return err
-	}
-	if !needed {
-		if err := start(format); err != nil {
-			return err
-		}
-		return commit(func(Tx) error { return nil })
-	}
-	var stored uint32
-	err = s.updateHeader(s.KV.Update, func(_ Tx, h *header) error {
-		stored = h.Format
-		h.UsedBefore = new(h.Used)
-		if h.Used == 0 {
-			stored = format // there is nothing to migrate
-		}
-		return nil
-	})
-	if err == nil {
-		err = start(stored)
-	}
-	if err == nil {
-		err = s.updateHeader(commit, func(_ Tx, h *header) error {
-			h.Format = format
-			h.UsedBefore = nil
-			return nil
-		})
-	}
-	if err != nil {
-		return errors.Join(err, s.recoverMigration())
-	}
-	_ = s.recoverMigration() // the migration is committed, and the next start deletes the copies that are left
-	return nil
-}
-
-func (s *State) updateHeader(update Updater, change func(Tx, *header) error) error {
-	s.writing.Lock()
-	defer s.writing.Unlock()
-	return changeHeader(update, change)
-}
-
-// saveUndo keeps what a key held before the migration, behind a byte that lets it be empty.
-func saveUndo(tx Tx, key string, old []byte) error {
-	if saved, err := tx.Get(undoPrefix + key); err != nil || saved != nil {
-		return err
-	}
-	return tx.Set(undoPrefix+key, append([]byte{0}, old...))
-}
-
-// recoverMigration undoes a migration that did not finish, and tidies up after one that
-// did. It can be cut short and repeated.
-func (s *State) recoverMigration() error {
-	s.writing.Lock()
-	defer s.writing.Unlock()
-	h, err := readHeader(s.KV)
-	if err != nil {
-		return err
-	}
-	if h.UsedBefore == nil {
-		return deleteEach(s.KV, undoPrefix, doNothing)
-	}
-	err = deleteEach(s.KV, undoPrefix, func(tx Tx, key string) error {
-		saved, err := tx.Get(key)
-		if err != nil {
-			return err
-		}
-		return put(tx, dataPrefix+strings.TrimPrefix(key, undoPrefix), saved[1:])
-	})
-	if err != nil {
-		return err
-	}
-	return changeHeader(s.KV.Update, func(_ Tx, h *header) error {
-		h.Used = *h.UsedBefore
-		h.UsedBefore = nil
-		return nil
-	})
 }

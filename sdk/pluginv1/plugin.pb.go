@@ -128,7 +128,7 @@ func (x Verdict_Decision) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Verdict_Decision.Descriptor instead.
 func (Verdict_Decision) EnumDescriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{17, 0}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{19, 0}
 }
 
 type Operation_Kind int32
@@ -181,7 +181,7 @@ func (x Operation_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Operation_Kind.Descriptor instead.
 func (Operation_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{29, 0}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{31, 0}
 }
 
 type LocalRequest_Kind int32
@@ -253,7 +253,7 @@ func (x LocalRequest_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use LocalRequest_Kind.Descriptor instead.
 func (LocalRequest_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{53, 0}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{55, 0}
 }
 
 type LocalFile_Kind int32
@@ -305,7 +305,7 @@ func (x LocalFile_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use LocalFile_Kind.Descriptor instead.
 func (LocalFile_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{55, 0}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{57, 0}
 }
 
 type Empty struct {
@@ -465,7 +465,10 @@ type Manifest struct {
 	// Its commands of nexusd. A group comes before the commands in it.
 	Commands []*Command `protobuf:"bytes,17,rep,name=commands,proto3" json:"commands,omitempty"`
 	// The "paths" and "components"."schemas" of an OpenAPI 3.1 document, for its own routes. Or empty.
-	OpenapiJson   []byte `protobuf:"bytes,18,opt,name=openapi_json,json=openapiJson,proto3" json:"openapi_json,omitempty"`
+	OpenapiJson []byte `protobuf:"bytes,18,opt,name=openapi_json,json=openapiJson,proto3" json:"openapi_json,omitempty"`
+	// Each user has storage, credentials and events of their own, which only they reach, and which go when they are
+	// removed. A request's user_id says whose are meant. It is empty for the caller's, and always in any other plugin.
+	PerUser       bool `protobuf:"varint,19,opt,name=per_user,json=perUser,proto3" json:"per_user,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -626,6 +629,13 @@ func (x *Manifest) GetOpenapiJson() []byte {
 	return nil
 }
 
+func (x *Manifest) GetPerUser() bool {
+	if x != nil {
+		return x.PerUser
+	}
+	return false
+}
+
 // Uses is all that a plugin may reach beyond its own storage.
 type Uses struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -780,7 +790,7 @@ type Route struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// "[METHOD ]/path", as Go's http.ServeMux reads it.
 	Pattern string `protobuf:"bytes,1,opt,name=pattern,proto3" json:"pattern,omitempty"`
-	// Of "owner", "node", "public" and "credential:KIND".
+	// Of "owner" (admins), "member" (admins and members), "node", "public" and "credential:KIND".
 	Callers       []string `protobuf:"bytes,2,rep,name=callers,proto3" json:"callers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -883,7 +893,7 @@ func (x *Endpoint) GetCallers() []string {
 	return nil
 }
 
-// Page gives one of the owner's routes, which answers with an HTML fragment, a place in the console.
+// Page gives a route of admins or members, which answers with an HTML fragment, a place in the console.
 type Page struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Path  string                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
@@ -1020,7 +1030,7 @@ type Caller struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Valid until the call that brought it ends.
 	Handle uint64 `protobuf:"fixed64,1,opt,name=handle,proto3" json:"handle,omitempty"`
-	// "owner", "token", "node", "credential", "public" or "plugin".
+	// "owner" (an admin in person), "member" (a member in person), "token", "node", "credential", "public" or "plugin".
 	Kind     string `protobuf:"bytes,2,opt,name=kind,proto3" json:"kind,omitempty"`
 	Id       string `protobuf:"bytes,3,opt,name=id,proto3" json:"id,omitempty"`
 	Name     string `protobuf:"bytes,4,opt,name=name,proto3" json:"name,omitempty"`
@@ -1029,8 +1039,10 @@ type Caller struct {
 	Permissions    []string `protobuf:"bytes,6,rep,name=permissions,proto3" json:"permissions,omitempty"`
 	CredentialKind string   `protobuf:"bytes,7,opt,name=credential_kind,json=credentialKind,proto3" json:"credential_kind,omitempty"`
 	// The W3C trace context of this call, if the broker exports traces. Calls made with the handle stay in the trace.
-	Traceparent   string `protobuf:"bytes,8,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
-	Tracestate    string `protobuf:"bytes,9,opt,name=tracestate,proto3" json:"tracestate,omitempty"`
+	Traceparent string `protobuf:"bytes,8,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	Tracestate  string `protobuf:"bytes,9,opt,name=tracestate,proto3" json:"tracestate,omitempty"`
+	// The person for whom the caller acts. The public, a plugin and a credential that it issued as itself have none.
+	User          *User `protobuf:"bytes,10,opt,name=user,proto3" json:"user,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1128,6 +1140,127 @@ func (x *Caller) GetTracestate() string {
 	return ""
 }
 
+func (x *Caller) GetUser() *User {
+	if x != nil {
+		return x.User
+	}
+	return nil
+}
+
+type User struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// It is never used again. That of the user whom a broker starts with is "user_first".
+	Id   string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// "admin", "member" or "auditor".
+	Role          string `protobuf:"bytes,3,opt,name=role,proto3" json:"role,omitempty"`
+	Disabled      bool   `protobuf:"varint,4,opt,name=disabled,proto3" json:"disabled,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *User) Reset() {
+	*x = User{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *User) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*User) ProtoMessage() {}
+
+func (x *User) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use User.ProtoReflect.Descriptor instead.
+func (*User) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *User) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *User) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *User) GetRole() string {
+	if x != nil {
+		return x.Role
+	}
+	return ""
+}
+
+func (x *User) GetDisabled() bool {
+	if x != nil {
+		return x.Disabled
+	}
+	return false
+}
+
+type UserList struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Users         []*User                `protobuf:"bytes,1,rep,name=users,proto3" json:"users,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UserList) Reset() {
+	*x = UserList{}
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UserList) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UserList) ProtoMessage() {}
+
+func (x *UserList) ProtoReflect() protoreflect.Message {
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UserList.ProtoReflect.Descriptor instead.
+func (*UserList) Descriptor() ([]byte, []int) {
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *UserList) GetUsers() []*User {
+	if x != nil {
+		return x.Users
+	}
+	return nil
+}
+
 type StartRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The plugin itself.
@@ -1146,7 +1279,7 @@ type StartRequest struct {
 
 func (x *StartRequest) Reset() {
 	*x = StartRequest{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[11]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1158,7 +1291,7 @@ func (x *StartRequest) String() string {
 func (*StartRequest) ProtoMessage() {}
 
 func (x *StartRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[11]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1171,7 +1304,7 @@ func (x *StartRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartRequest.ProtoReflect.Descriptor instead.
 func (*StartRequest) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{11}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *StartRequest) GetCaller() *Caller {
@@ -1228,7 +1361,7 @@ type ToolCall struct {
 
 func (x *ToolCall) Reset() {
 	*x = ToolCall{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[12]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1240,7 +1373,7 @@ func (x *ToolCall) String() string {
 func (*ToolCall) ProtoMessage() {}
 
 func (x *ToolCall) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[12]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1253,7 +1386,7 @@ func (x *ToolCall) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ToolCall.ProtoReflect.Descriptor instead.
 func (*ToolCall) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{12}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ToolCall) GetCaller() *Caller {
@@ -1297,7 +1430,7 @@ type ToolEvent struct {
 
 func (x *ToolEvent) Reset() {
 	*x = ToolEvent{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[13]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1309,7 +1442,7 @@ func (x *ToolEvent) String() string {
 func (*ToolEvent) ProtoMessage() {}
 
 func (x *ToolEvent) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[13]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1322,7 +1455,7 @@ func (x *ToolEvent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ToolEvent.ProtoReflect.Descriptor instead.
 func (*ToolEvent) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{13}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ToolEvent) GetEvent() isToolEvent_Event {
@@ -1377,7 +1510,7 @@ type Inspection struct {
 
 func (x *Inspection) Reset() {
 	*x = Inspection{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[14]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1389,7 +1522,7 @@ func (x *Inspection) String() string {
 func (*Inspection) ProtoMessage() {}
 
 func (x *Inspection) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[14]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1402,7 +1535,7 @@ func (x *Inspection) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Inspection.ProtoReflect.Descriptor instead.
 func (*Inspection) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{14}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Inspection) GetOnlyReads() bool {
@@ -1415,7 +1548,7 @@ func (x *Inspection) GetOnlyReads() bool {
 // Guard watches the calls that match all three of its lists, in any letter case. An empty list matches every call.
 type Guard struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Up to 32 small letters, digits and hyphens. The owner knows it as PLUGIN.NAME.
+	// Up to 32 small letters, digits and hyphens. Admins know it as PLUGIN.NAME.
 	Name        string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Description string `protobuf:"bytes,2,opt,name=description,proto3" json:"description,omitempty"`
 	// Patterns, in which * matches any characters. Without any, it also watches resources/read and prompts/get.
@@ -1433,7 +1566,7 @@ type Guard struct {
 
 func (x *Guard) Reset() {
 	*x = Guard{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[15]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1445,7 +1578,7 @@ func (x *Guard) String() string {
 func (*Guard) ProtoMessage() {}
 
 func (x *Guard) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[15]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1458,7 +1591,7 @@ func (x *Guard) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Guard.ProtoReflect.Descriptor instead.
 func (*Guard) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{15}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Guard) GetName() string {
@@ -1542,7 +1675,7 @@ type GuardedCall struct {
 
 func (x *GuardedCall) Reset() {
 	*x = GuardedCall{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[16]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1554,7 +1687,7 @@ func (x *GuardedCall) String() string {
 func (*GuardedCall) ProtoMessage() {}
 
 func (x *GuardedCall) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[16]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1567,7 +1700,7 @@ func (x *GuardedCall) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GuardedCall.ProtoReflect.Descriptor instead.
 func (*GuardedCall) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{16}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *GuardedCall) GetSelf() *Caller {
@@ -1678,7 +1811,7 @@ func (x *GuardedCall) GetProtocolError() bool {
 type Verdict struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Decision Verdict_Decision       `protobuf:"varint,1,opt,name=decision,proto3,enum=nexusd.plugin.v1.Verdict_Decision" json:"decision,omitempty"`
-	// The caller reads why a call is refused, and the owner why they are asked.
+	// The caller reads why a call is refused, and whoever approves why they are asked.
 	Reason string `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
 	// An object that replaces a tool's arguments, or after the call its result. Empty changes nothing.
 	ReplacementJson []byte `protobuf:"bytes,3,opt,name=replacement_json,json=replacementJson,proto3" json:"replacement_json,omitempty"`
@@ -1688,7 +1821,7 @@ type Verdict struct {
 
 func (x *Verdict) Reset() {
 	*x = Verdict{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[17]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1700,7 +1833,7 @@ func (x *Verdict) String() string {
 func (*Verdict) ProtoMessage() {}
 
 func (x *Verdict) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[17]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1713,7 +1846,7 @@ func (x *Verdict) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Verdict.ProtoReflect.Descriptor instead.
 func (*Verdict) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{17}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Verdict) GetDecision() Verdict_Decision {
@@ -1748,7 +1881,7 @@ type Invocation struct {
 
 func (x *Invocation) Reset() {
 	*x = Invocation{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[18]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1760,7 +1893,7 @@ func (x *Invocation) String() string {
 func (*Invocation) ProtoMessage() {}
 
 func (x *Invocation) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[18]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1773,7 +1906,7 @@ func (x *Invocation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Invocation.ProtoReflect.Descriptor instead.
 func (*Invocation) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{18}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Invocation) GetCaller() *Caller {
@@ -1807,7 +1940,7 @@ type Header struct {
 
 func (x *Header) Reset() {
 	*x = Header{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[19]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1819,7 +1952,7 @@ func (x *Header) String() string {
 func (*Header) ProtoMessage() {}
 
 func (x *Header) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[19]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1832,7 +1965,7 @@ func (x *Header) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Header.ProtoReflect.Descriptor instead.
 func (*Header) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{19}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Header) GetName() string {
@@ -1860,7 +1993,7 @@ type HttpRequest struct {
 
 func (x *HttpRequest) Reset() {
 	*x = HttpRequest{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[20]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1872,7 +2005,7 @@ func (x *HttpRequest) String() string {
 func (*HttpRequest) ProtoMessage() {}
 
 func (x *HttpRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[20]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1885,7 +2018,7 @@ func (x *HttpRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HttpRequest.ProtoReflect.Descriptor instead.
 func (*HttpRequest) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{20}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *HttpRequest) GetHead() *HttpRequest_Head {
@@ -1915,7 +2048,7 @@ type HttpResponse struct {
 
 func (x *HttpResponse) Reset() {
 	*x = HttpResponse{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[21]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1927,7 +2060,7 @@ func (x *HttpResponse) String() string {
 func (*HttpResponse) ProtoMessage() {}
 
 func (x *HttpResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[21]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1940,7 +2073,7 @@ func (x *HttpResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HttpResponse.ProtoReflect.Descriptor instead.
 func (*HttpResponse) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{21}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *HttpResponse) GetStatus() uint32 {
@@ -1973,7 +2106,7 @@ type Handle struct {
 
 func (x *Handle) Reset() {
 	*x = Handle{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[22]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1985,7 +2118,7 @@ func (x *Handle) String() string {
 func (*Handle) ProtoMessage() {}
 
 func (x *Handle) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[22]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1998,7 +2131,7 @@ func (x *Handle) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Handle.ProtoReflect.Descriptor instead.
 func (*Handle) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{22}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Handle) GetHandle() uint64 {
@@ -2012,13 +2145,14 @@ type GetRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Handle        uint64                 `protobuf:"fixed64,1,opt,name=handle,proto3" json:"handle,omitempty"`
 	Key           string                 `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	UserId        string                 `protobuf:"bytes,3,opt,name=user_id,json=userId,proto3" json:"user_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GetRequest) Reset() {
 	*x = GetRequest{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[23]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2030,7 +2164,7 @@ func (x *GetRequest) String() string {
 func (*GetRequest) ProtoMessage() {}
 
 func (x *GetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[23]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2043,7 +2177,7 @@ func (x *GetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetRequest.ProtoReflect.Descriptor instead.
 func (*GetRequest) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{23}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *GetRequest) GetHandle() uint64 {
@@ -2060,6 +2194,13 @@ func (x *GetRequest) GetKey() string {
 	return ""
 }
 
+func (x *GetRequest) GetUserId() string {
+	if x != nil {
+		return x.UserId
+	}
+	return ""
+}
+
 type Entry struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Key   string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
@@ -2072,7 +2213,7 @@ type Entry struct {
 
 func (x *Entry) Reset() {
 	*x = Entry{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[24]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2084,7 +2225,7 @@ func (x *Entry) String() string {
 func (*Entry) ProtoMessage() {}
 
 func (x *Entry) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[24]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2097,7 +2238,7 @@ func (x *Entry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Entry.ProtoReflect.Descriptor instead.
 func (*Entry) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{24}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Entry) GetKey() string {
@@ -2125,13 +2266,14 @@ type GetManyRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Handle        uint64                 `protobuf:"fixed64,1,opt,name=handle,proto3" json:"handle,omitempty"`
 	Keys          []string               `protobuf:"bytes,2,rep,name=keys,proto3" json:"keys,omitempty"`
+	UserId        string                 `protobuf:"bytes,3,opt,name=user_id,json=userId,proto3" json:"user_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GetManyRequest) Reset() {
 	*x = GetManyRequest{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[25]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2143,7 +2285,7 @@ func (x *GetManyRequest) String() string {
 func (*GetManyRequest) ProtoMessage() {}
 
 func (x *GetManyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[25]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2156,7 +2298,7 @@ func (x *GetManyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetManyRequest.ProtoReflect.Descriptor instead.
 func (*GetManyRequest) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{25}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *GetManyRequest) GetHandle() uint64 {
@@ -2173,6 +2315,13 @@ func (x *GetManyRequest) GetKeys() []string {
 	return nil
 }
 
+func (x *GetManyRequest) GetUserId() string {
+	if x != nil {
+		return x.UserId
+	}
+	return ""
+}
+
 type ScanRequest struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Handle uint64                 `protobuf:"fixed64,1,opt,name=handle,proto3" json:"handle,omitempty"`
@@ -2183,13 +2332,14 @@ type ScanRequest struct {
 	// The host may return fewer.
 	Limit         uint32 `protobuf:"varint,5,opt,name=limit,proto3" json:"limit,omitempty"`
 	KeysOnly      bool   `protobuf:"varint,6,opt,name=keys_only,json=keysOnly,proto3" json:"keys_only,omitempty"`
+	UserId        string `protobuf:"bytes,7,opt,name=user_id,json=userId,proto3" json:"user_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ScanRequest) Reset() {
 	*x = ScanRequest{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[26]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2201,7 +2351,7 @@ func (x *ScanRequest) String() string {
 func (*ScanRequest) ProtoMessage() {}
 
 func (x *ScanRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[26]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2214,7 +2364,7 @@ func (x *ScanRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ScanRequest.ProtoReflect.Descriptor instead.
 func (*ScanRequest) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{26}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *ScanRequest) GetHandle() uint64 {
@@ -2259,6 +2409,13 @@ func (x *ScanRequest) GetKeysOnly() bool {
 	return false
 }
 
+func (x *ScanRequest) GetUserId() string {
+	if x != nil {
+		return x.UserId
+	}
+	return ""
+}
+
 type ScanResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Entries       []*Entry               `protobuf:"bytes,1,rep,name=entries,proto3" json:"entries,omitempty"`
@@ -2269,7 +2426,7 @@ type ScanResponse struct {
 
 func (x *ScanResponse) Reset() {
 	*x = ScanResponse{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[27]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2281,7 +2438,7 @@ func (x *ScanResponse) String() string {
 func (*ScanResponse) ProtoMessage() {}
 
 func (x *ScanResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[27]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2294,7 +2451,7 @@ func (x *ScanResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ScanResponse.ProtoReflect.Descriptor instead.
 func (*ScanResponse) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{27}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *ScanResponse) GetEntries() []*Entry {
@@ -2321,7 +2478,7 @@ type Batch struct {
 
 func (x *Batch) Reset() {
 	*x = Batch{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[28]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2333,7 +2490,7 @@ func (x *Batch) String() string {
 func (*Batch) ProtoMessage() {}
 
 func (x *Batch) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[28]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2346,7 +2503,7 @@ func (x *Batch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Batch.ProtoReflect.Descriptor instead.
 func (*Batch) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{28}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *Batch) GetHandle() uint64 {
@@ -2370,13 +2527,14 @@ type Operation struct {
 	Value []byte                 `protobuf:"bytes,3,opt,name=value,proto3" json:"value,omitempty"`
 	// The batch fails with CONFLICT unless the key has this version. Zero means absent.
 	IfVersion     *uint64 `protobuf:"varint,4,opt,name=if_version,json=ifVersion,proto3,oneof" json:"if_version,omitempty"`
+	UserId        string  `protobuf:"bytes,5,opt,name=user_id,json=userId,proto3" json:"user_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Operation) Reset() {
 	*x = Operation{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[29]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2388,7 +2546,7 @@ func (x *Operation) String() string {
 func (*Operation) ProtoMessage() {}
 
 func (x *Operation) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[29]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2401,7 +2559,7 @@ func (x *Operation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Operation.ProtoReflect.Descriptor instead.
 func (*Operation) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{29}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *Operation) GetKind() Operation_Kind {
@@ -2432,6 +2590,13 @@ func (x *Operation) GetIfVersion() uint64 {
 	return 0
 }
 
+func (x *Operation) GetUserId() string {
+	if x != nil {
+		return x.UserId
+	}
+	return ""
+}
+
 type Applied struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Of every key that the batch put.
@@ -2442,7 +2607,7 @@ type Applied struct {
 
 func (x *Applied) Reset() {
 	*x = Applied{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[30]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2454,7 +2619,7 @@ func (x *Applied) String() string {
 func (*Applied) ProtoMessage() {}
 
 func (x *Applied) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[30]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2467,7 +2632,7 @@ func (x *Applied) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Applied.ProtoReflect.Descriptor instead.
 func (*Applied) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{30}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *Applied) GetVersion() uint64 {
@@ -2488,7 +2653,7 @@ type AuditRequest struct {
 
 func (x *AuditRequest) Reset() {
 	*x = AuditRequest{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[31]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2500,7 +2665,7 @@ func (x *AuditRequest) String() string {
 func (*AuditRequest) ProtoMessage() {}
 
 func (x *AuditRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[31]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2513,7 +2678,7 @@ func (x *AuditRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuditRequest.ProtoReflect.Descriptor instead.
 func (*AuditRequest) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{31}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *AuditRequest) GetHandle() uint64 {
@@ -2553,7 +2718,7 @@ type Node struct {
 
 func (x *Node) Reset() {
 	*x = Node{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[32]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2565,7 +2730,7 @@ func (x *Node) String() string {
 func (*Node) ProtoMessage() {}
 
 func (x *Node) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[32]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2578,7 +2743,7 @@ func (x *Node) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Node.ProtoReflect.Descriptor instead.
 func (*Node) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{32}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *Node) GetId() string {
@@ -2639,7 +2804,7 @@ type NodeList struct {
 
 func (x *NodeList) Reset() {
 	*x = NodeList{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[33]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2651,7 +2816,7 @@ func (x *NodeList) String() string {
 func (*NodeList) ProtoMessage() {}
 
 func (x *NodeList) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[33]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2664,7 +2829,7 @@ func (x *NodeList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeList.ProtoReflect.Descriptor instead.
 func (*NodeList) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{33}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *NodeList) GetNodes() []*Node {
@@ -2686,7 +2851,7 @@ type HostToolCall struct {
 
 func (x *HostToolCall) Reset() {
 	*x = HostToolCall{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[34]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2698,7 +2863,7 @@ func (x *HostToolCall) String() string {
 func (*HostToolCall) ProtoMessage() {}
 
 func (x *HostToolCall) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[34]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2711,7 +2876,7 @@ func (x *HostToolCall) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HostToolCall.ProtoReflect.Descriptor instead.
 func (*HostToolCall) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{34}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *HostToolCall) GetHandle() uint64 {
@@ -2749,7 +2914,7 @@ type NodeRequest struct {
 
 func (x *NodeRequest) Reset() {
 	*x = NodeRequest{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[35]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2761,7 +2926,7 @@ func (x *NodeRequest) String() string {
 func (*NodeRequest) ProtoMessage() {}
 
 func (x *NodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[35]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2774,7 +2939,7 @@ func (x *NodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeRequest.ProtoReflect.Descriptor instead.
 func (*NodeRequest) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{35}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *NodeRequest) GetHandle() uint64 {
@@ -2824,7 +2989,7 @@ type HostInvocation struct {
 
 func (x *HostInvocation) Reset() {
 	*x = HostInvocation{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[36]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2836,7 +3001,7 @@ func (x *HostInvocation) String() string {
 func (*HostInvocation) ProtoMessage() {}
 
 func (x *HostInvocation) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[36]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2849,7 +3014,7 @@ func (x *HostInvocation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HostInvocation.ProtoReflect.Descriptor instead.
 func (*HostInvocation) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{36}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *HostInvocation) GetHandle() uint64 {
@@ -2896,7 +3061,7 @@ type CredentialRequest struct {
 
 func (x *CredentialRequest) Reset() {
 	*x = CredentialRequest{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[37]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2908,7 +3073,7 @@ func (x *CredentialRequest) String() string {
 func (*CredentialRequest) ProtoMessage() {}
 
 func (x *CredentialRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[37]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2921,7 +3086,7 @@ func (x *CredentialRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CredentialRequest.ProtoReflect.Descriptor instead.
 func (*CredentialRequest) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{37}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *CredentialRequest) GetHandle() uint64 {
@@ -2965,14 +3130,16 @@ type Credential struct {
 	Kind  string                 `protobuf:"bytes,2,opt,name=kind,proto3" json:"kind,omitempty"`
 	Name  string                 `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
 	// Only in the answer of IssueCredential.
-	Secret        string `protobuf:"bytes,4,opt,name=secret,proto3" json:"secret,omitempty"`
+	Secret string `protobuf:"bytes,4,opt,name=secret,proto3" json:"secret,omitempty"`
+	// Whose it is, unless the plugin issued it as itself.
+	User          *User `protobuf:"bytes,5,opt,name=user,proto3" json:"user,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Credential) Reset() {
 	*x = Credential{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[38]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2984,7 +3151,7 @@ func (x *Credential) String() string {
 func (*Credential) ProtoMessage() {}
 
 func (x *Credential) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[38]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2997,7 +3164,7 @@ func (x *Credential) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Credential.ProtoReflect.Descriptor instead.
 func (*Credential) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{38}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *Credential) GetId() string {
@@ -3028,6 +3195,13 @@ func (x *Credential) GetSecret() string {
 	return ""
 }
 
+func (x *Credential) GetUser() *User {
+	if x != nil {
+		return x.User
+	}
+	return nil
+}
+
 type CredentialList struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Credentials   []*Credential          `protobuf:"bytes,1,rep,name=credentials,proto3" json:"credentials,omitempty"`
@@ -3037,7 +3211,7 @@ type CredentialList struct {
 
 func (x *CredentialList) Reset() {
 	*x = CredentialList{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[39]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3049,7 +3223,7 @@ func (x *CredentialList) String() string {
 func (*CredentialList) ProtoMessage() {}
 
 func (x *CredentialList) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[39]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3062,7 +3236,7 @@ func (x *CredentialList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CredentialList.ProtoReflect.Descriptor instead.
 func (*CredentialList) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{39}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *CredentialList) GetCredentials() []*Credential {
@@ -3082,7 +3256,7 @@ type EventType struct {
 
 func (x *EventType) Reset() {
 	*x = EventType{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[40]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3094,7 +3268,7 @@ func (x *EventType) String() string {
 func (*EventType) ProtoMessage() {}
 
 func (x *EventType) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[40]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3107,7 +3281,7 @@ func (x *EventType) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EventType.ProtoReflect.Descriptor instead.
 func (*EventType) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{40}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *EventType) GetName() string {
@@ -3133,7 +3307,7 @@ type EventTypeList struct {
 
 func (x *EventTypeList) Reset() {
 	*x = EventTypeList{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[41]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3145,7 +3319,7 @@ func (x *EventTypeList) String() string {
 func (*EventTypeList) ProtoMessage() {}
 
 func (x *EventTypeList) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[41]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3158,7 +3332,7 @@ func (x *EventTypeList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EventTypeList.ProtoReflect.Descriptor instead.
 func (*EventTypeList) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{41}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *EventTypeList) GetTypes() []*EventType {
@@ -3180,15 +3354,17 @@ type Event struct {
 	// One line of plain text.
 	Text string `protobuf:"bytes,5,opt,name=text,proto3" json:"text,omitempty"`
 	// A page behind public_url, or empty.
-	Path          string            `protobuf:"bytes,6,opt,name=path,proto3" json:"path,omitempty"`
-	Details       map[string]string `protobuf:"bytes,7,rep,name=details,proto3" json:"details,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Path    string            `protobuf:"bytes,6,opt,name=path,proto3" json:"path,omitempty"`
+	Details map[string]string `protobuf:"bytes,7,rep,name=details,proto3" json:"details,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// If this is set, the event is private to the user with this id, and must be shown to nobody else.
+	PrivateTo     string `protobuf:"bytes,8,opt,name=private_to,json=privateTo,proto3" json:"private_to,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[42]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3200,7 +3376,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[42]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3213,7 +3389,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{42}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *Event) GetId() string {
@@ -3265,6 +3441,13 @@ func (x *Event) GetDetails() map[string]string {
 	return nil
 }
 
+func (x *Event) GetPrivateTo() string {
+	if x != nil {
+		return x.PrivateTo
+	}
+	return ""
+}
+
 type EventDelivery struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The plugin itself.
@@ -3276,7 +3459,7 @@ type EventDelivery struct {
 
 func (x *EventDelivery) Reset() {
 	*x = EventDelivery{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[43]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3288,7 +3471,7 @@ func (x *EventDelivery) String() string {
 func (*EventDelivery) ProtoMessage() {}
 
 func (x *EventDelivery) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[43]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3301,7 +3484,7 @@ func (x *EventDelivery) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EventDelivery.ProtoReflect.Descriptor instead.
 func (*EventDelivery) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{43}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *EventDelivery) GetCaller() *Caller {
@@ -3326,13 +3509,14 @@ type Publication struct {
 	Text          string            `protobuf:"bytes,3,opt,name=text,proto3" json:"text,omitempty"`
 	Path          string            `protobuf:"bytes,4,opt,name=path,proto3" json:"path,omitempty"`
 	Details       map[string]string `protobuf:"bytes,5,rep,name=details,proto3" json:"details,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	UserId        string            `protobuf:"bytes,6,opt,name=user_id,json=userId,proto3" json:"user_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Publication) Reset() {
 	*x = Publication{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[44]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3344,7 +3528,7 @@ func (x *Publication) String() string {
 func (*Publication) ProtoMessage() {}
 
 func (x *Publication) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[44]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3357,7 +3541,7 @@ func (x *Publication) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Publication.ProtoReflect.Descriptor instead.
 func (*Publication) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{44}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *Publication) GetHandle() uint64 {
@@ -3395,6 +3579,13 @@ func (x *Publication) GetDetails() map[string]string {
 	return nil
 }
 
+func (x *Publication) GetUserId() string {
+	if x != nil {
+		return x.UserId
+	}
+	return ""
+}
+
 type Subscription struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Handle        uint64                 `protobuf:"fixed64,1,opt,name=handle,proto3" json:"handle,omitempty"`
@@ -3405,7 +3596,7 @@ type Subscription struct {
 
 func (x *Subscription) Reset() {
 	*x = Subscription{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[45]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3417,7 +3608,7 @@ func (x *Subscription) String() string {
 func (*Subscription) ProtoMessage() {}
 
 func (x *Subscription) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[45]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3430,7 +3621,7 @@ func (x *Subscription) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Subscription.ProtoReflect.Descriptor instead.
 func (*Subscription) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{45}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *Subscription) GetHandle() uint64 {
@@ -3461,14 +3652,18 @@ type Command struct {
 	Arguments []*Parameter `protobuf:"bytes,6,rep,name=arguments,proto3" json:"arguments,omitempty"`
 	Flags     []*Parameter `protobuf:"bytes,7,rep,name=flags,proto3" json:"flags,omitempty"`
 	// It changes and reveals nothing, so the host does not audit it.
-	ReadOnly      bool `protobuf:"varint,8,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	ReadOnly bool `protobuf:"varint,8,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	// Members may run it too. One who may only read the plugin's data needs read_only or only_reads.
+	Members bool `protobuf:"varint,9,opt,name=members,proto3" json:"members,omitempty"`
+	// It changes nothing, but is audited.
+	OnlyReads     bool `protobuf:"varint,10,opt,name=only_reads,json=onlyReads,proto3" json:"only_reads,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Command) Reset() {
 	*x = Command{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[46]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3480,7 +3675,7 @@ func (x *Command) String() string {
 func (*Command) ProtoMessage() {}
 
 func (x *Command) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[46]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3493,7 +3688,7 @@ func (x *Command) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command.ProtoReflect.Descriptor instead.
 func (*Command) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{46}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *Command) GetName() string {
@@ -3552,6 +3747,20 @@ func (x *Command) GetReadOnly() bool {
 	return false
 }
 
+func (x *Command) GetMembers() bool {
+	if x != nil {
+		return x.Members
+	}
+	return false
+}
+
+func (x *Command) GetOnlyReads() bool {
+	if x != nil {
+		return x.OnlyReads
+	}
+	return false
+}
+
 // Parameter is an argument or a flag.
 type Parameter struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -3579,7 +3788,7 @@ type Parameter struct {
 
 func (x *Parameter) Reset() {
 	*x = Parameter{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[47]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3591,7 +3800,7 @@ func (x *Parameter) String() string {
 func (*Parameter) ProtoMessage() {}
 
 func (x *Parameter) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[47]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3604,7 +3813,7 @@ func (x *Parameter) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Parameter.ProtoReflect.Descriptor instead.
 func (*Parameter) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{47}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *Parameter) GetName() string {
@@ -3690,7 +3899,7 @@ type CommandInput struct {
 
 func (x *CommandInput) Reset() {
 	*x = CommandInput{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[48]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3702,7 +3911,7 @@ func (x *CommandInput) String() string {
 func (*CommandInput) ProtoMessage() {}
 
 func (x *CommandInput) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[48]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3715,7 +3924,7 @@ func (x *CommandInput) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CommandInput.ProtoReflect.Descriptor instead.
 func (*CommandInput) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{48}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *CommandInput) GetInput() isCommandInput_Input {
@@ -3779,7 +3988,7 @@ type CommandStart struct {
 
 func (x *CommandStart) Reset() {
 	*x = CommandStart{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[49]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3791,7 +4000,7 @@ func (x *CommandStart) String() string {
 func (*CommandStart) ProtoMessage() {}
 
 func (x *CommandStart) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[49]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3804,7 +4013,7 @@ func (x *CommandStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CommandStart.ProtoReflect.Descriptor instead.
 func (*CommandStart) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{49}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *CommandStart) GetCaller() *Caller {
@@ -3859,7 +4068,7 @@ type UtcOffset struct {
 
 func (x *UtcOffset) Reset() {
 	*x = UtcOffset{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[50]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3871,7 +4080,7 @@ func (x *UtcOffset) String() string {
 func (*UtcOffset) ProtoMessage() {}
 
 func (x *UtcOffset) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[50]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3884,7 +4093,7 @@ func (x *UtcOffset) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UtcOffset.ProtoReflect.Descriptor instead.
 func (*UtcOffset) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{50}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *UtcOffset) GetSinceUnix() int64 {
@@ -3919,7 +4128,7 @@ type CommandOutput struct {
 
 func (x *CommandOutput) Reset() {
 	*x = CommandOutput{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[51]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3931,7 +4140,7 @@ func (x *CommandOutput) String() string {
 func (*CommandOutput) ProtoMessage() {}
 
 func (x *CommandOutput) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[51]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3944,7 +4153,7 @@ func (x *CommandOutput) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CommandOutput.ProtoReflect.Descriptor instead.
 func (*CommandOutput) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{51}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{53}
 }
 
 func (x *CommandOutput) GetOutput() isCommandOutput_Output {
@@ -4064,7 +4273,7 @@ type CommandExit struct {
 
 func (x *CommandExit) Reset() {
 	*x = CommandExit{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[52]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4076,7 +4285,7 @@ func (x *CommandExit) String() string {
 func (*CommandExit) ProtoMessage() {}
 
 func (x *CommandExit) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[52]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4089,7 +4298,7 @@ func (x *CommandExit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CommandExit.ProtoReflect.Descriptor instead.
 func (*CommandExit) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{52}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *CommandExit) GetStatus() uint32 {
@@ -4126,7 +4335,7 @@ type LocalRequest struct {
 
 func (x *LocalRequest) Reset() {
 	*x = LocalRequest{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[53]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4138,7 +4347,7 @@ func (x *LocalRequest) String() string {
 func (*LocalRequest) ProtoMessage() {}
 
 func (x *LocalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[53]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4151,7 +4360,7 @@ func (x *LocalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalRequest.ProtoReflect.Descriptor instead.
 func (*LocalRequest) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{53}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{55}
 }
 
 func (x *LocalRequest) GetKind() LocalRequest_Kind {
@@ -4223,7 +4432,7 @@ type LocalReply struct {
 
 func (x *LocalReply) Reset() {
 	*x = LocalReply{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[54]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4235,7 +4444,7 @@ func (x *LocalReply) String() string {
 func (*LocalReply) ProtoMessage() {}
 
 func (x *LocalReply) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[54]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4248,7 +4457,7 @@ func (x *LocalReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalReply.ProtoReflect.Descriptor instead.
 func (*LocalReply) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{54}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{56}
 }
 
 func (x *LocalReply) GetData() []byte {
@@ -4305,7 +4514,7 @@ type LocalFile struct {
 
 func (x *LocalFile) Reset() {
 	*x = LocalFile{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[55]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[57]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4317,7 +4526,7 @@ func (x *LocalFile) String() string {
 func (*LocalFile) ProtoMessage() {}
 
 func (x *LocalFile) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[55]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[57]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4330,7 +4539,7 @@ func (x *LocalFile) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LocalFile.ProtoReflect.Descriptor instead.
 func (*LocalFile) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{55}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{57}
 }
 
 func (x *LocalFile) GetName() []byte {
@@ -4378,7 +4587,7 @@ type HttpRequest_Head struct {
 
 func (x *HttpRequest_Head) Reset() {
 	*x = HttpRequest_Head{}
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[56]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[58]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4390,7 +4599,7 @@ func (x *HttpRequest_Head) String() string {
 func (*HttpRequest_Head) ProtoMessage() {}
 
 func (x *HttpRequest_Head) ProtoReflect() protoreflect.Message {
-	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[56]
+	mi := &file_sdk_pluginv1_plugin_proto_msgTypes[58]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4403,7 +4612,7 @@ func (x *HttpRequest_Head) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HttpRequest_Head.ProtoReflect.Descriptor instead.
 func (*HttpRequest_Head) Descriptor() ([]byte, []int) {
-	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{20, 0}
+	return file_sdk_pluginv1_plugin_proto_rawDescGZIP(), []int{22, 0}
 }
 
 func (x *HttpRequest_Head) GetCaller() *Caller {
@@ -4459,7 +4668,7 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"value_json\x18\x01 \x01(\fR\tvalueJson\"5\n" +
 	"\x05Error\x12\x12\n" +
 	"\x04code\x18\x01 \x01(\tR\x04code\x12\x18\n" +
-	"\amessage\x18\x02 \x01(\tR\amessage\"\x9b\x06\n" +
+	"\amessage\x18\x02 \x01(\tR\amessage\"\xb6\x06\n" +
 	"\bManifest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\tR\aversion\x12 \n" +
@@ -4480,7 +4689,8 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"eventTypes\x12/\n" +
 	"\x06guards\x18\x10 \x03(\v2\x17.nexusd.plugin.v1.GuardR\x06guards\x125\n" +
 	"\bcommands\x18\x11 \x03(\v2\x19.nexusd.plugin.v1.CommandR\bcommands\x12!\n" +
-	"\fopenapi_json\x18\x12 \x01(\fR\vopenapiJson\"s\n" +
+	"\fopenapi_json\x18\x12 \x01(\fR\vopenapiJson\x12\x19\n" +
+	"\bper_user\x18\x13 \x01(\bR\aperUser\"s\n" +
 	"\x04Uses\x12\x14\n" +
 	"\x05tools\x18\x01 \x03(\tR\x05tools\x12\x18\n" +
 	"\aplugins\x18\x02 \x03(\tR\aplugins\x12#\n" +
@@ -4510,7 +4720,7 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
 	"\vdescription\x18\x02 \x01(\tR\vdescription\x12\x1a\n" +
 	"\bstandard\x18\x03 \x01(\bR\bstandard\x12\x18\n" +
-	"\aholders\x18\x04 \x03(\tR\aholders\"\x82\x02\n" +
+	"\aholders\x18\x04 \x03(\tR\aholders\"\xae\x02\n" +
 	"\x06Caller\x12\x16\n" +
 	"\x06handle\x18\x01 \x01(\x06R\x06handle\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x0e\n" +
@@ -4522,7 +4732,16 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\vtraceparent\x18\b \x01(\tR\vtraceparent\x12\x1e\n" +
 	"\n" +
 	"tracestate\x18\t \x01(\tR\n" +
-	"tracestate\"\xe4\x01\n" +
+	"tracestate\x12*\n" +
+	"\x04user\x18\n" +
+	" \x01(\v2\x16.nexusd.plugin.v1.UserR\x04user\"Z\n" +
+	"\x04User\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
+	"\x04role\x18\x03 \x01(\tR\x04role\x12\x1a\n" +
+	"\bdisabled\x18\x04 \x01(\bR\bdisabled\"8\n" +
+	"\bUserList\x12,\n" +
+	"\x05users\x18\x01 \x03(\v2\x16.nexusd.plugin.v1.UserR\x05users\"\xe4\x01\n" +
 	"\fStartRequest\x120\n" +
 	"\x06caller\x18\x01 \x01(\v2\x18.nexusd.plugin.v1.CallerR\x06caller\x12#\n" +
 	"\rsettings_json\x18\x02 \x01(\fR\fsettingsJson\x12\x1b\n" +
@@ -4605,25 +4824,28 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\aheaders\x18\x02 \x03(\v2\x18.nexusd.plugin.v1.HeaderR\aheaders\x12\x12\n" +
 	"\x04body\x18\x03 \x01(\fR\x04body\" \n" +
 	"\x06Handle\x12\x16\n" +
-	"\x06handle\x18\x01 \x01(\x06R\x06handle\"6\n" +
+	"\x06handle\x18\x01 \x01(\x06R\x06handle\"O\n" +
 	"\n" +
 	"GetRequest\x12\x16\n" +
 	"\x06handle\x18\x01 \x01(\x06R\x06handle\x12\x10\n" +
-	"\x03key\x18\x02 \x01(\tR\x03key\"I\n" +
+	"\x03key\x18\x02 \x01(\tR\x03key\x12\x17\n" +
+	"\auser_id\x18\x03 \x01(\tR\x06userId\"I\n" +
 	"\x05Entry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value\x12\x18\n" +
-	"\aversion\x18\x03 \x01(\x04R\aversion\"<\n" +
+	"\aversion\x18\x03 \x01(\x04R\aversion\"U\n" +
 	"\x0eGetManyRequest\x12\x16\n" +
 	"\x06handle\x18\x01 \x01(\x06R\x06handle\x12\x12\n" +
-	"\x04keys\x18\x02 \x03(\tR\x04keys\"\xa0\x01\n" +
+	"\x04keys\x18\x02 \x03(\tR\x04keys\x12\x17\n" +
+	"\auser_id\x18\x03 \x01(\tR\x06userId\"\xb9\x01\n" +
 	"\vScanRequest\x12\x16\n" +
 	"\x06handle\x18\x01 \x01(\x06R\x06handle\x12\x16\n" +
 	"\x06prefix\x18\x02 \x01(\tR\x06prefix\x12\x14\n" +
 	"\x05after\x18\x03 \x01(\tR\x05after\x12\x18\n" +
 	"\areverse\x18\x04 \x01(\bR\areverse\x12\x14\n" +
 	"\x05limit\x18\x05 \x01(\rR\x05limit\x12\x1b\n" +
-	"\tkeys_only\x18\x06 \x01(\bR\bkeysOnly\"U\n" +
+	"\tkeys_only\x18\x06 \x01(\bR\bkeysOnly\x12\x17\n" +
+	"\auser_id\x18\a \x01(\tR\x06userId\"U\n" +
 	"\fScanResponse\x121\n" +
 	"\aentries\x18\x01 \x03(\v2\x17.nexusd.plugin.v1.EntryR\aentries\x12\x12\n" +
 	"\x04more\x18\x02 \x01(\bR\x04more\"\\\n" +
@@ -4631,13 +4853,14 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x06handle\x18\x01 \x01(\x06R\x06handle\x12;\n" +
 	"\n" +
 	"operations\x18\x02 \x03(\v2\x1b.nexusd.plugin.v1.OperationR\n" +
-	"operations\"\xe8\x01\n" +
+	"operations\"\x81\x02\n" +
 	"\tOperation\x124\n" +
 	"\x04kind\x18\x01 \x01(\x0e2 .nexusd.plugin.v1.Operation.KindR\x04kind\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x03 \x01(\fR\x05value\x12\"\n" +
 	"\n" +
-	"if_version\x18\x04 \x01(\x04H\x00R\tifVersion\x88\x01\x01\"J\n" +
+	"if_version\x18\x04 \x01(\x04H\x00R\tifVersion\x88\x01\x01\x12\x17\n" +
+	"\auser_id\x18\x05 \x01(\tR\x06userId\"J\n" +
 	"\x04Kind\x12\x0e\n" +
 	"\n" +
 	"KIND_CHECK\x10\x00\x12\f\n" +
@@ -4682,20 +4905,21 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x12\n" +
 	"\x04name\x18\x03 \x01(\tR\x04name\x12\x16\n" +
 	"\x06secret\x18\x04 \x01(\tR\x06secret\x12\x0e\n" +
-	"\x02id\x18\x05 \x01(\tR\x02id\"\\\n" +
+	"\x02id\x18\x05 \x01(\tR\x02id\"\x88\x01\n" +
 	"\n" +
 	"Credential\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x12\n" +
 	"\x04name\x18\x03 \x01(\tR\x04name\x12\x16\n" +
-	"\x06secret\x18\x04 \x01(\tR\x06secret\"P\n" +
+	"\x06secret\x18\x04 \x01(\tR\x06secret\x12*\n" +
+	"\x04user\x18\x05 \x01(\v2\x16.nexusd.plugin.v1.UserR\x04user\"P\n" +
 	"\x0eCredentialList\x12>\n" +
 	"\vcredentials\x18\x01 \x03(\v2\x1c.nexusd.plugin.v1.CredentialR\vcredentials\"A\n" +
 	"\tEventType\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
 	"\vdescription\x18\x02 \x01(\tR\vdescription\"B\n" +
 	"\rEventTypeList\x121\n" +
-	"\x05types\x18\x01 \x03(\v2\x1b.nexusd.plugin.v1.EventTypeR\x05types\"\x88\x02\n" +
+	"\x05types\x18\x01 \x03(\v2\x1b.nexusd.plugin.v1.EventTypeR\x05types\"\xa7\x02\n" +
 	"\x05Event\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04type\x18\x02 \x01(\tR\x04type\x12\x1f\n" +
@@ -4704,25 +4928,28 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x06plugin\x18\x04 \x01(\tR\x06plugin\x12\x12\n" +
 	"\x04text\x18\x05 \x01(\tR\x04text\x12\x12\n" +
 	"\x04path\x18\x06 \x01(\tR\x04path\x12>\n" +
-	"\adetails\x18\a \x03(\v2$.nexusd.plugin.v1.Event.DetailsEntryR\adetails\x1a:\n" +
+	"\adetails\x18\a \x03(\v2$.nexusd.plugin.v1.Event.DetailsEntryR\adetails\x12\x1d\n" +
+	"\n" +
+	"private_to\x18\b \x01(\tR\tprivateTo\x1a:\n" +
 	"\fDetailsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"p\n" +
 	"\rEventDelivery\x120\n" +
 	"\x06caller\x18\x01 \x01(\v2\x18.nexusd.plugin.v1.CallerR\x06caller\x12-\n" +
-	"\x05event\x18\x02 \x01(\v2\x17.nexusd.plugin.v1.EventR\x05event\"\xe3\x01\n" +
+	"\x05event\x18\x02 \x01(\v2\x17.nexusd.plugin.v1.EventR\x05event\"\xfc\x01\n" +
 	"\vPublication\x12\x16\n" +
 	"\x06handle\x18\x01 \x01(\x06R\x06handle\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
 	"\x04text\x18\x03 \x01(\tR\x04text\x12\x12\n" +
 	"\x04path\x18\x04 \x01(\tR\x04path\x12D\n" +
-	"\adetails\x18\x05 \x03(\v2*.nexusd.plugin.v1.Publication.DetailsEntryR\adetails\x1a:\n" +
+	"\adetails\x18\x05 \x03(\v2*.nexusd.plugin.v1.Publication.DetailsEntryR\adetails\x12\x17\n" +
+	"\auser_id\x18\x06 \x01(\tR\x06userId\x1a:\n" +
 	"\fDetailsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"B\n" +
 	"\fSubscription\x12\x16\n" +
 	"\x06handle\x18\x01 \x01(\x06R\x06handle\x12\x1a\n" +
-	"\bpatterns\x18\x02 \x03(\tR\bpatterns\"\x98\x02\n" +
+	"\bpatterns\x18\x02 \x03(\tR\bpatterns\"\xd1\x02\n" +
 	"\aCommand\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\asummary\x18\x02 \x01(\tR\asummary\x12 \n" +
@@ -4731,7 +4958,11 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\aaliases\x18\x05 \x03(\tR\aaliases\x129\n" +
 	"\targuments\x18\x06 \x03(\v2\x1b.nexusd.plugin.v1.ParameterR\targuments\x121\n" +
 	"\x05flags\x18\a \x03(\v2\x1b.nexusd.plugin.v1.ParameterR\x05flags\x12\x1b\n" +
-	"\tread_only\x18\b \x01(\bR\breadOnly\"\x9c\x02\n" +
+	"\tread_only\x18\b \x01(\bR\breadOnly\x12\x18\n" +
+	"\amembers\x18\t \x01(\bR\amembers\x12\x1d\n" +
+	"\n" +
+	"only_reads\x18\n" +
+	" \x01(\bR\tonlyReads\"\x9c\x02\n" +
 	"\tParameter\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04type\x18\x02 \x01(\tR\x04type\x12 \n" +
@@ -4828,7 +5059,7 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\aOnEvent\x12\x1f.nexusd.plugin.v1.EventDelivery\x1a\x17.nexusd.plugin.v1.Empty\x12F\n" +
 	"\n" +
 	"BeforeCall\x12\x1d.nexusd.plugin.v1.GuardedCall\x1a\x19.nexusd.plugin.v1.Verdict\x12E\n" +
-	"\tAfterCall\x12\x1d.nexusd.plugin.v1.GuardedCall\x1a\x19.nexusd.plugin.v1.Verdict2\x9b\t\n" +
+	"\tAfterCall\x12\x1d.nexusd.plugin.v1.GuardedCall\x1a\x19.nexusd.plugin.v1.Verdict2\xde\t\n" +
 	"\x04Host\x12<\n" +
 	"\x03Get\x12\x1c.nexusd.plugin.v1.GetRequest\x1a\x17.nexusd.plugin.v1.Entry\x12K\n" +
 	"\aGetMany\x12 .nexusd.plugin.v1.GetManyRequest\x1a\x1e.nexusd.plugin.v1.ScanResponse\x12E\n" +
@@ -4845,7 +5076,8 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x0fListCredentials\x12#.nexusd.plugin.v1.CredentialRequest\x1a .nexusd.plugin.v1.CredentialList\x12A\n" +
 	"\aPublish\x12\x1d.nexusd.plugin.v1.Publication\x1a\x17.nexusd.plugin.v1.Empty\x12D\n" +
 	"\tSubscribe\x12\x1e.nexusd.plugin.v1.Subscription\x1a\x17.nexusd.plugin.v1.Empty\x12K\n" +
-	"\x0eListEventTypes\x12\x18.nexusd.plugin.v1.Handle\x1a\x1f.nexusd.plugin.v1.EventTypeListB.Z,github.com/nexusd/nexusd/sdk/pluginv1b\x06proto3"
+	"\x0eListEventTypes\x12\x18.nexusd.plugin.v1.Handle\x1a\x1f.nexusd.plugin.v1.EventTypeList\x12A\n" +
+	"\tListUsers\x12\x18.nexusd.plugin.v1.Handle\x1a\x1a.nexusd.plugin.v1.UserListB.Z,github.com/nexusd/nexusd/sdk/pluginv1b\x06proto3"
 
 var (
 	file_sdk_pluginv1_plugin_proto_rawDescOnce sync.Once
@@ -4860,7 +5092,7 @@ func file_sdk_pluginv1_plugin_proto_rawDescGZIP() []byte {
 }
 
 var file_sdk_pluginv1_plugin_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
-var file_sdk_pluginv1_plugin_proto_msgTypes = make([]protoimpl.MessageInfo, 59)
+var file_sdk_pluginv1_plugin_proto_msgTypes = make([]protoimpl.MessageInfo, 61)
 var file_sdk_pluginv1_plugin_proto_goTypes = []any{
 	(Access)(0),               // 0: nexusd.plugin.v1.Access
 	(Verdict_Decision)(0),     // 1: nexusd.plugin.v1.Verdict.Decision
@@ -4878,54 +5110,56 @@ var file_sdk_pluginv1_plugin_proto_goTypes = []any{
 	(*Page)(nil),              // 13: nexusd.plugin.v1.Page
 	(*Permission)(nil),        // 14: nexusd.plugin.v1.Permission
 	(*Caller)(nil),            // 15: nexusd.plugin.v1.Caller
-	(*StartRequest)(nil),      // 16: nexusd.plugin.v1.StartRequest
-	(*ToolCall)(nil),          // 17: nexusd.plugin.v1.ToolCall
-	(*ToolEvent)(nil),         // 18: nexusd.plugin.v1.ToolEvent
-	(*Inspection)(nil),        // 19: nexusd.plugin.v1.Inspection
-	(*Guard)(nil),             // 20: nexusd.plugin.v1.Guard
-	(*GuardedCall)(nil),       // 21: nexusd.plugin.v1.GuardedCall
-	(*Verdict)(nil),           // 22: nexusd.plugin.v1.Verdict
-	(*Invocation)(nil),        // 23: nexusd.plugin.v1.Invocation
-	(*Header)(nil),            // 24: nexusd.plugin.v1.Header
-	(*HttpRequest)(nil),       // 25: nexusd.plugin.v1.HttpRequest
-	(*HttpResponse)(nil),      // 26: nexusd.plugin.v1.HttpResponse
-	(*Handle)(nil),            // 27: nexusd.plugin.v1.Handle
-	(*GetRequest)(nil),        // 28: nexusd.plugin.v1.GetRequest
-	(*Entry)(nil),             // 29: nexusd.plugin.v1.Entry
-	(*GetManyRequest)(nil),    // 30: nexusd.plugin.v1.GetManyRequest
-	(*ScanRequest)(nil),       // 31: nexusd.plugin.v1.ScanRequest
-	(*ScanResponse)(nil),      // 32: nexusd.plugin.v1.ScanResponse
-	(*Batch)(nil),             // 33: nexusd.plugin.v1.Batch
-	(*Operation)(nil),         // 34: nexusd.plugin.v1.Operation
-	(*Applied)(nil),           // 35: nexusd.plugin.v1.Applied
-	(*AuditRequest)(nil),      // 36: nexusd.plugin.v1.AuditRequest
-	(*Node)(nil),              // 37: nexusd.plugin.v1.Node
-	(*NodeList)(nil),          // 38: nexusd.plugin.v1.NodeList
-	(*HostToolCall)(nil),      // 39: nexusd.plugin.v1.HostToolCall
-	(*NodeRequest)(nil),       // 40: nexusd.plugin.v1.NodeRequest
-	(*HostInvocation)(nil),    // 41: nexusd.plugin.v1.HostInvocation
-	(*CredentialRequest)(nil), // 42: nexusd.plugin.v1.CredentialRequest
-	(*Credential)(nil),        // 43: nexusd.plugin.v1.Credential
-	(*CredentialList)(nil),    // 44: nexusd.plugin.v1.CredentialList
-	(*EventType)(nil),         // 45: nexusd.plugin.v1.EventType
-	(*EventTypeList)(nil),     // 46: nexusd.plugin.v1.EventTypeList
-	(*Event)(nil),             // 47: nexusd.plugin.v1.Event
-	(*EventDelivery)(nil),     // 48: nexusd.plugin.v1.EventDelivery
-	(*Publication)(nil),       // 49: nexusd.plugin.v1.Publication
-	(*Subscription)(nil),      // 50: nexusd.plugin.v1.Subscription
-	(*Command)(nil),           // 51: nexusd.plugin.v1.Command
-	(*Parameter)(nil),         // 52: nexusd.plugin.v1.Parameter
-	(*CommandInput)(nil),      // 53: nexusd.plugin.v1.CommandInput
-	(*CommandStart)(nil),      // 54: nexusd.plugin.v1.CommandStart
-	(*UtcOffset)(nil),         // 55: nexusd.plugin.v1.UtcOffset
-	(*CommandOutput)(nil),     // 56: nexusd.plugin.v1.CommandOutput
-	(*CommandExit)(nil),       // 57: nexusd.plugin.v1.CommandExit
-	(*LocalRequest)(nil),      // 58: nexusd.plugin.v1.LocalRequest
-	(*LocalReply)(nil),        // 59: nexusd.plugin.v1.LocalReply
-	(*LocalFile)(nil),         // 60: nexusd.plugin.v1.LocalFile
-	(*HttpRequest_Head)(nil),  // 61: nexusd.plugin.v1.HttpRequest.Head
-	nil,                       // 62: nexusd.plugin.v1.Event.DetailsEntry
-	nil,                       // 63: nexusd.plugin.v1.Publication.DetailsEntry
+	(*User)(nil),              // 16: nexusd.plugin.v1.User
+	(*UserList)(nil),          // 17: nexusd.plugin.v1.UserList
+	(*StartRequest)(nil),      // 18: nexusd.plugin.v1.StartRequest
+	(*ToolCall)(nil),          // 19: nexusd.plugin.v1.ToolCall
+	(*ToolEvent)(nil),         // 20: nexusd.plugin.v1.ToolEvent
+	(*Inspection)(nil),        // 21: nexusd.plugin.v1.Inspection
+	(*Guard)(nil),             // 22: nexusd.plugin.v1.Guard
+	(*GuardedCall)(nil),       // 23: nexusd.plugin.v1.GuardedCall
+	(*Verdict)(nil),           // 24: nexusd.plugin.v1.Verdict
+	(*Invocation)(nil),        // 25: nexusd.plugin.v1.Invocation
+	(*Header)(nil),            // 26: nexusd.plugin.v1.Header
+	(*HttpRequest)(nil),       // 27: nexusd.plugin.v1.HttpRequest
+	(*HttpResponse)(nil),      // 28: nexusd.plugin.v1.HttpResponse
+	(*Handle)(nil),            // 29: nexusd.plugin.v1.Handle
+	(*GetRequest)(nil),        // 30: nexusd.plugin.v1.GetRequest
+	(*Entry)(nil),             // 31: nexusd.plugin.v1.Entry
+	(*GetManyRequest)(nil),    // 32: nexusd.plugin.v1.GetManyRequest
+	(*ScanRequest)(nil),       // 33: nexusd.plugin.v1.ScanRequest
+	(*ScanResponse)(nil),      // 34: nexusd.plugin.v1.ScanResponse
+	(*Batch)(nil),             // 35: nexusd.plugin.v1.Batch
+	(*Operation)(nil),         // 36: nexusd.plugin.v1.Operation
+	(*Applied)(nil),           // 37: nexusd.plugin.v1.Applied
+	(*AuditRequest)(nil),      // 38: nexusd.plugin.v1.AuditRequest
+	(*Node)(nil),              // 39: nexusd.plugin.v1.Node
+	(*NodeList)(nil),          // 40: nexusd.plugin.v1.NodeList
+	(*HostToolCall)(nil),      // 41: nexusd.plugin.v1.HostToolCall
+	(*NodeRequest)(nil),       // 42: nexusd.plugin.v1.NodeRequest
+	(*HostInvocation)(nil),    // 43: nexusd.plugin.v1.HostInvocation
+	(*CredentialRequest)(nil), // 44: nexusd.plugin.v1.CredentialRequest
+	(*Credential)(nil),        // 45: nexusd.plugin.v1.Credential
+	(*CredentialList)(nil),    // 46: nexusd.plugin.v1.CredentialList
+	(*EventType)(nil),         // 47: nexusd.plugin.v1.EventType
+	(*EventTypeList)(nil),     // 48: nexusd.plugin.v1.EventTypeList
+	(*Event)(nil),             // 49: nexusd.plugin.v1.Event
+	(*EventDelivery)(nil),     // 50: nexusd.plugin.v1.EventDelivery
+	(*Publication)(nil),       // 51: nexusd.plugin.v1.Publication
+	(*Subscription)(nil),      // 52: nexusd.plugin.v1.Subscription
+	(*Command)(nil),           // 53: nexusd.plugin.v1.Command
+	(*Parameter)(nil),         // 54: nexusd.plugin.v1.Parameter
+	(*CommandInput)(nil),      // 55: nexusd.plugin.v1.CommandInput
+	(*CommandStart)(nil),      // 56: nexusd.plugin.v1.CommandStart
+	(*UtcOffset)(nil),         // 57: nexusd.plugin.v1.UtcOffset
+	(*CommandOutput)(nil),     // 58: nexusd.plugin.v1.CommandOutput
+	(*CommandExit)(nil),       // 59: nexusd.plugin.v1.CommandExit
+	(*LocalRequest)(nil),      // 60: nexusd.plugin.v1.LocalRequest
+	(*LocalReply)(nil),        // 61: nexusd.plugin.v1.LocalReply
+	(*LocalFile)(nil),         // 62: nexusd.plugin.v1.LocalFile
+	(*HttpRequest_Head)(nil),  // 63: nexusd.plugin.v1.HttpRequest.Head
+	nil,                       // 64: nexusd.plugin.v1.Event.DetailsEntry
+	nil,                       // 65: nexusd.plugin.v1.Publication.DetailsEntry
 }
 var file_sdk_pluginv1_plugin_proto_depIdxs = []int32{
 	10, // 0: nexusd.plugin.v1.Manifest.tools:type_name -> nexusd.plugin.v1.Tool
@@ -4934,109 +5168,114 @@ var file_sdk_pluginv1_plugin_proto_depIdxs = []int32{
 	13, // 3: nexusd.plugin.v1.Manifest.pages:type_name -> nexusd.plugin.v1.Page
 	14, // 4: nexusd.plugin.v1.Manifest.permissions:type_name -> nexusd.plugin.v1.Permission
 	9,  // 5: nexusd.plugin.v1.Manifest.uses:type_name -> nexusd.plugin.v1.Uses
-	45, // 6: nexusd.plugin.v1.Manifest.event_types:type_name -> nexusd.plugin.v1.EventType
-	20, // 7: nexusd.plugin.v1.Manifest.guards:type_name -> nexusd.plugin.v1.Guard
-	51, // 8: nexusd.plugin.v1.Manifest.commands:type_name -> nexusd.plugin.v1.Command
+	47, // 6: nexusd.plugin.v1.Manifest.event_types:type_name -> nexusd.plugin.v1.EventType
+	22, // 7: nexusd.plugin.v1.Manifest.guards:type_name -> nexusd.plugin.v1.Guard
+	53, // 8: nexusd.plugin.v1.Manifest.commands:type_name -> nexusd.plugin.v1.Command
 	0,  // 9: nexusd.plugin.v1.Tool.access:type_name -> nexusd.plugin.v1.Access
-	15, // 10: nexusd.plugin.v1.StartRequest.caller:type_name -> nexusd.plugin.v1.Caller
-	15, // 11: nexusd.plugin.v1.ToolCall.caller:type_name -> nexusd.plugin.v1.Caller
-	15, // 12: nexusd.plugin.v1.GuardedCall.self:type_name -> nexusd.plugin.v1.Caller
-	15, // 13: nexusd.plugin.v1.GuardedCall.caller:type_name -> nexusd.plugin.v1.Caller
-	37, // 14: nexusd.plugin.v1.GuardedCall.node:type_name -> nexusd.plugin.v1.Node
-	1,  // 15: nexusd.plugin.v1.Verdict.decision:type_name -> nexusd.plugin.v1.Verdict.Decision
-	15, // 16: nexusd.plugin.v1.Invocation.caller:type_name -> nexusd.plugin.v1.Caller
-	61, // 17: nexusd.plugin.v1.HttpRequest.head:type_name -> nexusd.plugin.v1.HttpRequest.Head
-	24, // 18: nexusd.plugin.v1.HttpResponse.headers:type_name -> nexusd.plugin.v1.Header
-	29, // 19: nexusd.plugin.v1.ScanResponse.entries:type_name -> nexusd.plugin.v1.Entry
-	34, // 20: nexusd.plugin.v1.Batch.operations:type_name -> nexusd.plugin.v1.Operation
-	2,  // 21: nexusd.plugin.v1.Operation.kind:type_name -> nexusd.plugin.v1.Operation.Kind
-	37, // 22: nexusd.plugin.v1.NodeList.nodes:type_name -> nexusd.plugin.v1.Node
-	43, // 23: nexusd.plugin.v1.CredentialList.credentials:type_name -> nexusd.plugin.v1.Credential
-	45, // 24: nexusd.plugin.v1.EventTypeList.types:type_name -> nexusd.plugin.v1.EventType
-	62, // 25: nexusd.plugin.v1.Event.details:type_name -> nexusd.plugin.v1.Event.DetailsEntry
-	15, // 26: nexusd.plugin.v1.EventDelivery.caller:type_name -> nexusd.plugin.v1.Caller
-	47, // 27: nexusd.plugin.v1.EventDelivery.event:type_name -> nexusd.plugin.v1.Event
-	63, // 28: nexusd.plugin.v1.Publication.details:type_name -> nexusd.plugin.v1.Publication.DetailsEntry
-	52, // 29: nexusd.plugin.v1.Command.arguments:type_name -> nexusd.plugin.v1.Parameter
-	52, // 30: nexusd.plugin.v1.Command.flags:type_name -> nexusd.plugin.v1.Parameter
-	54, // 31: nexusd.plugin.v1.CommandInput.start:type_name -> nexusd.plugin.v1.CommandStart
-	59, // 32: nexusd.plugin.v1.CommandInput.reply:type_name -> nexusd.plugin.v1.LocalReply
-	15, // 33: nexusd.plugin.v1.CommandStart.caller:type_name -> nexusd.plugin.v1.Caller
-	55, // 34: nexusd.plugin.v1.CommandStart.time_zone:type_name -> nexusd.plugin.v1.UtcOffset
-	58, // 35: nexusd.plugin.v1.CommandOutput.request:type_name -> nexusd.plugin.v1.LocalRequest
-	5,  // 36: nexusd.plugin.v1.CommandOutput.until_interrupted:type_name -> nexusd.plugin.v1.Empty
-	57, // 37: nexusd.plugin.v1.CommandOutput.exit:type_name -> nexusd.plugin.v1.CommandExit
-	3,  // 38: nexusd.plugin.v1.LocalRequest.kind:type_name -> nexusd.plugin.v1.LocalRequest.Kind
-	58, // 39: nexusd.plugin.v1.LocalRequest.batch:type_name -> nexusd.plugin.v1.LocalRequest
-	60, // 40: nexusd.plugin.v1.LocalReply.files:type_name -> nexusd.plugin.v1.LocalFile
-	7,  // 41: nexusd.plugin.v1.LocalReply.error:type_name -> nexusd.plugin.v1.Error
-	59, // 42: nexusd.plugin.v1.LocalReply.batch:type_name -> nexusd.plugin.v1.LocalReply
-	4,  // 43: nexusd.plugin.v1.LocalFile.kind:type_name -> nexusd.plugin.v1.LocalFile.Kind
-	15, // 44: nexusd.plugin.v1.HttpRequest.Head.caller:type_name -> nexusd.plugin.v1.Caller
-	24, // 45: nexusd.plugin.v1.HttpRequest.Head.headers:type_name -> nexusd.plugin.v1.Header
-	5,  // 46: nexusd.plugin.v1.Plugin.Describe:input_type -> nexusd.plugin.v1.Empty
-	16, // 47: nexusd.plugin.v1.Plugin.Start:input_type -> nexusd.plugin.v1.StartRequest
-	15, // 48: nexusd.plugin.v1.Plugin.Run:input_type -> nexusd.plugin.v1.Caller
-	6,  // 49: nexusd.plugin.v1.Plugin.Configure:input_type -> nexusd.plugin.v1.Json
-	17, // 50: nexusd.plugin.v1.Plugin.CallTool:input_type -> nexusd.plugin.v1.ToolCall
-	17, // 51: nexusd.plugin.v1.Plugin.Inspect:input_type -> nexusd.plugin.v1.ToolCall
-	15, // 52: nexusd.plugin.v1.Plugin.SharedContext:input_type -> nexusd.plugin.v1.Caller
-	23, // 53: nexusd.plugin.v1.Plugin.Invoke:input_type -> nexusd.plugin.v1.Invocation
-	25, // 54: nexusd.plugin.v1.Plugin.ServeHttp:input_type -> nexusd.plugin.v1.HttpRequest
-	53, // 55: nexusd.plugin.v1.Plugin.RunCommand:input_type -> nexusd.plugin.v1.CommandInput
-	48, // 56: nexusd.plugin.v1.Plugin.OnEvent:input_type -> nexusd.plugin.v1.EventDelivery
-	21, // 57: nexusd.plugin.v1.Plugin.BeforeCall:input_type -> nexusd.plugin.v1.GuardedCall
-	21, // 58: nexusd.plugin.v1.Plugin.AfterCall:input_type -> nexusd.plugin.v1.GuardedCall
-	28, // 59: nexusd.plugin.v1.Host.Get:input_type -> nexusd.plugin.v1.GetRequest
-	30, // 60: nexusd.plugin.v1.Host.GetMany:input_type -> nexusd.plugin.v1.GetManyRequest
-	31, // 61: nexusd.plugin.v1.Host.Scan:input_type -> nexusd.plugin.v1.ScanRequest
-	33, // 62: nexusd.plugin.v1.Host.Apply:input_type -> nexusd.plugin.v1.Batch
-	36, // 63: nexusd.plugin.v1.Host.Audit:input_type -> nexusd.plugin.v1.AuditRequest
-	27, // 64: nexusd.plugin.v1.Host.ListNodes:input_type -> nexusd.plugin.v1.Handle
-	39, // 65: nexusd.plugin.v1.Host.CallTool:input_type -> nexusd.plugin.v1.HostToolCall
-	40, // 66: nexusd.plugin.v1.Host.RequestNode:input_type -> nexusd.plugin.v1.NodeRequest
-	41, // 67: nexusd.plugin.v1.Host.Invoke:input_type -> nexusd.plugin.v1.HostInvocation
-	42, // 68: nexusd.plugin.v1.Host.IssueCredential:input_type -> nexusd.plugin.v1.CredentialRequest
-	42, // 69: nexusd.plugin.v1.Host.CheckCredential:input_type -> nexusd.plugin.v1.CredentialRequest
-	42, // 70: nexusd.plugin.v1.Host.RevokeCredential:input_type -> nexusd.plugin.v1.CredentialRequest
-	42, // 71: nexusd.plugin.v1.Host.ListCredentials:input_type -> nexusd.plugin.v1.CredentialRequest
-	49, // 72: nexusd.plugin.v1.Host.Publish:input_type -> nexusd.plugin.v1.Publication
-	50, // 73: nexusd.plugin.v1.Host.Subscribe:input_type -> nexusd.plugin.v1.Subscription
-	27, // 74: nexusd.plugin.v1.Host.ListEventTypes:input_type -> nexusd.plugin.v1.Handle
-	8,  // 75: nexusd.plugin.v1.Plugin.Describe:output_type -> nexusd.plugin.v1.Manifest
-	5,  // 76: nexusd.plugin.v1.Plugin.Start:output_type -> nexusd.plugin.v1.Empty
-	5,  // 77: nexusd.plugin.v1.Plugin.Run:output_type -> nexusd.plugin.v1.Empty
-	5,  // 78: nexusd.plugin.v1.Plugin.Configure:output_type -> nexusd.plugin.v1.Empty
-	18, // 79: nexusd.plugin.v1.Plugin.CallTool:output_type -> nexusd.plugin.v1.ToolEvent
-	19, // 80: nexusd.plugin.v1.Plugin.Inspect:output_type -> nexusd.plugin.v1.Inspection
-	6,  // 81: nexusd.plugin.v1.Plugin.SharedContext:output_type -> nexusd.plugin.v1.Json
-	6,  // 82: nexusd.plugin.v1.Plugin.Invoke:output_type -> nexusd.plugin.v1.Json
-	26, // 83: nexusd.plugin.v1.Plugin.ServeHttp:output_type -> nexusd.plugin.v1.HttpResponse
-	56, // 84: nexusd.plugin.v1.Plugin.RunCommand:output_type -> nexusd.plugin.v1.CommandOutput
-	5,  // 85: nexusd.plugin.v1.Plugin.OnEvent:output_type -> nexusd.plugin.v1.Empty
-	22, // 86: nexusd.plugin.v1.Plugin.BeforeCall:output_type -> nexusd.plugin.v1.Verdict
-	22, // 87: nexusd.plugin.v1.Plugin.AfterCall:output_type -> nexusd.plugin.v1.Verdict
-	29, // 88: nexusd.plugin.v1.Host.Get:output_type -> nexusd.plugin.v1.Entry
-	32, // 89: nexusd.plugin.v1.Host.GetMany:output_type -> nexusd.plugin.v1.ScanResponse
-	32, // 90: nexusd.plugin.v1.Host.Scan:output_type -> nexusd.plugin.v1.ScanResponse
-	35, // 91: nexusd.plugin.v1.Host.Apply:output_type -> nexusd.plugin.v1.Applied
-	5,  // 92: nexusd.plugin.v1.Host.Audit:output_type -> nexusd.plugin.v1.Empty
-	38, // 93: nexusd.plugin.v1.Host.ListNodes:output_type -> nexusd.plugin.v1.NodeList
-	6,  // 94: nexusd.plugin.v1.Host.CallTool:output_type -> nexusd.plugin.v1.Json
-	6,  // 95: nexusd.plugin.v1.Host.RequestNode:output_type -> nexusd.plugin.v1.Json
-	6,  // 96: nexusd.plugin.v1.Host.Invoke:output_type -> nexusd.plugin.v1.Json
-	43, // 97: nexusd.plugin.v1.Host.IssueCredential:output_type -> nexusd.plugin.v1.Credential
-	43, // 98: nexusd.plugin.v1.Host.CheckCredential:output_type -> nexusd.plugin.v1.Credential
-	43, // 99: nexusd.plugin.v1.Host.RevokeCredential:output_type -> nexusd.plugin.v1.Credential
-	44, // 100: nexusd.plugin.v1.Host.ListCredentials:output_type -> nexusd.plugin.v1.CredentialList
-	5,  // 101: nexusd.plugin.v1.Host.Publish:output_type -> nexusd.plugin.v1.Empty
-	5,  // 102: nexusd.plugin.v1.Host.Subscribe:output_type -> nexusd.plugin.v1.Empty
-	46, // 103: nexusd.plugin.v1.Host.ListEventTypes:output_type -> nexusd.plugin.v1.EventTypeList
-	75, // [75:104] is the sub-list for method output_type
-	46, // [46:75] is the sub-list for method input_type
-	46, // [46:46] is the sub-list for extension type_name
-	46, // [46:46] is the sub-list for extension extendee
-	0,  // [0:46] is the sub-list for field type_name
+	16, // 10: nexusd.plugin.v1.Caller.user:type_name -> nexusd.plugin.v1.User
+	16, // 11: nexusd.plugin.v1.UserList.users:type_name -> nexusd.plugin.v1.User
+	15, // 12: nexusd.plugin.v1.StartRequest.caller:type_name -> nexusd.plugin.v1.Caller
+	15, // 13: nexusd.plugin.v1.ToolCall.caller:type_name -> nexusd.plugin.v1.Caller
+	15, // 14: nexusd.plugin.v1.GuardedCall.self:type_name -> nexusd.plugin.v1.Caller
+	15, // 15: nexusd.plugin.v1.GuardedCall.caller:type_name -> nexusd.plugin.v1.Caller
+	39, // 16: nexusd.plugin.v1.GuardedCall.node:type_name -> nexusd.plugin.v1.Node
+	1,  // 17: nexusd.plugin.v1.Verdict.decision:type_name -> nexusd.plugin.v1.Verdict.Decision
+	15, // 18: nexusd.plugin.v1.Invocation.caller:type_name -> nexusd.plugin.v1.Caller
+	63, // 19: nexusd.plugin.v1.HttpRequest.head:type_name -> nexusd.plugin.v1.HttpRequest.Head
+	26, // 20: nexusd.plugin.v1.HttpResponse.headers:type_name -> nexusd.plugin.v1.Header
+	31, // 21: nexusd.plugin.v1.ScanResponse.entries:type_name -> nexusd.plugin.v1.Entry
+	36, // 22: nexusd.plugin.v1.Batch.operations:type_name -> nexusd.plugin.v1.Operation
+	2,  // 23: nexusd.plugin.v1.Operation.kind:type_name -> nexusd.plugin.v1.Operation.Kind
+	39, // 24: nexusd.plugin.v1.NodeList.nodes:type_name -> nexusd.plugin.v1.Node
+	16, // 25: nexusd.plugin.v1.Credential.user:type_name -> nexusd.plugin.v1.User
+	45, // 26: nexusd.plugin.v1.CredentialList.credentials:type_name -> nexusd.plugin.v1.Credential
+	47, // 27: nexusd.plugin.v1.EventTypeList.types:type_name -> nexusd.plugin.v1.EventType
+	64, // 28: nexusd.plugin.v1.Event.details:type_name -> nexusd.plugin.v1.Event.DetailsEntry
+	15, // 29: nexusd.plugin.v1.EventDelivery.caller:type_name -> nexusd.plugin.v1.Caller
+	49, // 30: nexusd.plugin.v1.EventDelivery.event:type_name -> nexusd.plugin.v1.Event
+	65, // 31: nexusd.plugin.v1.Publication.details:type_name -> nexusd.plugin.v1.Publication.DetailsEntry
+	54, // 32: nexusd.plugin.v1.Command.arguments:type_name -> nexusd.plugin.v1.Parameter
+	54, // 33: nexusd.plugin.v1.Command.flags:type_name -> nexusd.plugin.v1.Parameter
+	56, // 34: nexusd.plugin.v1.CommandInput.start:type_name -> nexusd.plugin.v1.CommandStart
+	61, // 35: nexusd.plugin.v1.CommandInput.reply:type_name -> nexusd.plugin.v1.LocalReply
+	15, // 36: nexusd.plugin.v1.CommandStart.caller:type_name -> nexusd.plugin.v1.Caller
+	57, // 37: nexusd.plugin.v1.CommandStart.time_zone:type_name -> nexusd.plugin.v1.UtcOffset
+	60, // 38: nexusd.plugin.v1.CommandOutput.request:type_name -> nexusd.plugin.v1.LocalRequest
+	5,  // 39: nexusd.plugin.v1.CommandOutput.until_interrupted:type_name -> nexusd.plugin.v1.Empty
+	59, // 40: nexusd.plugin.v1.CommandOutput.exit:type_name -> nexusd.plugin.v1.CommandExit
+	3,  // 41: nexusd.plugin.v1.LocalRequest.kind:type_name -> nexusd.plugin.v1.LocalRequest.Kind
+	60, // 42: nexusd.plugin.v1.LocalRequest.batch:type_name -> nexusd.plugin.v1.LocalRequest
+	62, // 43: nexusd.plugin.v1.LocalReply.files:type_name -> nexusd.plugin.v1.LocalFile
+	7,  // 44: nexusd.plugin.v1.LocalReply.error:type_name -> nexusd.plugin.v1.Error
+	61, // 45: nexusd.plugin.v1.LocalReply.batch:type_name -> nexusd.plugin.v1.LocalReply
+	4,  // 46: nexusd.plugin.v1.LocalFile.kind:type_name -> nexusd.plugin.v1.LocalFile.Kind
+	15, // 47: nexusd.plugin.v1.HttpRequest.Head.caller:type_name -> nexusd.plugin.v1.Caller
+	26, // 48: nexusd.plugin.v1.HttpRequest.Head.headers:type_name -> nexusd.plugin.v1.Header
+	5,  // 49: nexusd.plugin.v1.Plugin.Describe:input_type -> nexusd.plugin.v1.Empty
+	18, // 50: nexusd.plugin.v1.Plugin.Start:input_type -> nexusd.plugin.v1.StartRequest
+	15, // 51: nexusd.plugin.v1.Plugin.Run:input_type -> nexusd.plugin.v1.Caller
+	6,  // 52: nexusd.plugin.v1.Plugin.Configure:input_type -> nexusd.plugin.v1.Json
+	19, // 53: nexusd.plugin.v1.Plugin.CallTool:input_type -> nexusd.plugin.v1.ToolCall
+	19, // 54: nexusd.plugin.v1.Plugin.Inspect:input_type -> nexusd.plugin.v1.ToolCall
+	15, // 55: nexusd.plugin.v1.Plugin.SharedContext:input_type -> nexusd.plugin.v1.Caller
+	25, // 56: nexusd.plugin.v1.Plugin.Invoke:input_type -> nexusd.plugin.v1.Invocation
+	27, // 57: nexusd.plugin.v1.Plugin.ServeHttp:input_type -> nexusd.plugin.v1.HttpRequest
+	55, // 58: nexusd.plugin.v1.Plugin.RunCommand:input_type -> nexusd.plugin.v1.CommandInput
+	50, // 59: nexusd.plugin.v1.Plugin.OnEvent:input_type -> nexusd.plugin.v1.EventDelivery
+	23, // 60: nexusd.plugin.v1.Plugin.BeforeCall:input_type -> nexusd.plugin.v1.GuardedCall
+	23, // 61: nexusd.plugin.v1.Plugin.AfterCall:input_type -> nexusd.plugin.v1.GuardedCall
+	30, // 62: nexusd.plugin.v1.Host.Get:input_type -> nexusd.plugin.v1.GetRequest
+	32, // 63: nexusd.plugin.v1.Host.GetMany:input_type -> nexusd.plugin.v1.GetManyRequest
+	33, // 64: nexusd.plugin.v1.Host.Scan:input_type -> nexusd.plugin.v1.ScanRequest
+	35, // 65: nexusd.plugin.v1.Host.Apply:input_type -> nexusd.plugin.v1.Batch
+	38, // 66: nexusd.plugin.v1.Host.Audit:input_type -> nexusd.plugin.v1.AuditRequest
+	29, // 67: nexusd.plugin.v1.Host.ListNodes:input_type -> nexusd.plugin.v1.Handle
+	41, // 68: nexusd.plugin.v1.Host.CallTool:input_type -> nexusd.plugin.v1.HostToolCall
+	42, // 69: nexusd.plugin.v1.Host.RequestNode:input_type -> nexusd.plugin.v1.NodeRequest
+	43, // 70: nexusd.plugin.v1.Host.Invoke:input_type -> nexusd.plugin.v1.HostInvocation
+	44, // 71: nexusd.plugin.v1.Host.IssueCredential:input_type -> nexusd.plugin.v1.CredentialRequest
+	44, // 72: nexusd.plugin.v1.Host.CheckCredential:input_type -> nexusd.plugin.v1.CredentialRequest
+	44, // 73: nexusd.plugin.v1.Host.RevokeCredential:input_type -> nexusd.plugin.v1.CredentialRequest
+	44, // 74: nexusd.plugin.v1.Host.ListCredentials:input_type -> nexusd.plugin.v1.CredentialRequest
+	51, // 75: nexusd.plugin.v1.Host.Publish:input_type -> nexusd.plugin.v1.Publication
+	52, // 76: nexusd.plugin.v1.Host.Subscribe:input_type -> nexusd.plugin.v1.Subscription
+	29, // 77: nexusd.plugin.v1.Host.ListEventTypes:input_type -> nexusd.plugin.v1.Handle
+	29, // 78: nexusd.plugin.v1.Host.ListUsers:input_type -> nexusd.plugin.v1.Handle
+	8,  // 79: nexusd.plugin.v1.Plugin.Describe:output_type -> nexusd.plugin.v1.Manifest
+	5,  // 80: nexusd.plugin.v1.Plugin.Start:output_type -> nexusd.plugin.v1.Empty
+	5,  // 81: nexusd.plugin.v1.Plugin.Run:output_type -> nexusd.plugin.v1.Empty
+	5,  // 82: nexusd.plugin.v1.Plugin.Configure:output_type -> nexusd.plugin.v1.Empty
+	20, // 83: nexusd.plugin.v1.Plugin.CallTool:output_type -> nexusd.plugin.v1.ToolEvent
+	21, // 84: nexusd.plugin.v1.Plugin.Inspect:output_type -> nexusd.plugin.v1.Inspection
+	6,  // 85: nexusd.plugin.v1.Plugin.SharedContext:output_type -> nexusd.plugin.v1.Json
+	6,  // 86: nexusd.plugin.v1.Plugin.Invoke:output_type -> nexusd.plugin.v1.Json
+	28, // 87: nexusd.plugin.v1.Plugin.ServeHttp:output_type -> nexusd.plugin.v1.HttpResponse
+	58, // 88: nexusd.plugin.v1.Plugin.RunCommand:output_type -> nexusd.plugin.v1.CommandOutput
+	5,  // 89: nexusd.plugin.v1.Plugin.OnEvent:output_type -> nexusd.plugin.v1.Empty
+	24, // 90: nexusd.plugin.v1.Plugin.BeforeCall:output_type -> nexusd.plugin.v1.Verdict
+	24, // 91: nexusd.plugin.v1.Plugin.AfterCall:output_type -> nexusd.plugin.v1.Verdict
+	31, // 92: nexusd.plugin.v1.Host.Get:output_type -> nexusd.plugin.v1.Entry
+	34, // 93: nexusd.plugin.v1.Host.GetMany:output_type -> nexusd.plugin.v1.ScanResponse
+	34, // 94: nexusd.plugin.v1.Host.Scan:output_type -> nexusd.plugin.v1.ScanResponse
+	37, // 95: nexusd.plugin.v1.Host.Apply:output_type -> nexusd.plugin.v1.Applied
+	5,  // 96: nexusd.plugin.v1.Host.Audit:output_type -> nexusd.plugin.v1.Empty
+	40, // 97: nexusd.plugin.v1.Host.ListNodes:output_type -> nexusd.plugin.v1.NodeList
+	6,  // 98: nexusd.plugin.v1.Host.CallTool:output_type -> nexusd.plugin.v1.Json
+	6,  // 99: nexusd.plugin.v1.Host.RequestNode:output_type -> nexusd.plugin.v1.Json
+	6,  // 100: nexusd.plugin.v1.Host.Invoke:output_type -> nexusd.plugin.v1.Json
+	45, // 101: nexusd.plugin.v1.Host.IssueCredential:output_type -> nexusd.plugin.v1.Credential
+	45, // 102: nexusd.plugin.v1.Host.CheckCredential:output_type -> nexusd.plugin.v1.Credential
+	45, // 103: nexusd.plugin.v1.Host.RevokeCredential:output_type -> nexusd.plugin.v1.Credential
+	46, // 104: nexusd.plugin.v1.Host.ListCredentials:output_type -> nexusd.plugin.v1.CredentialList
+	5,  // 105: nexusd.plugin.v1.Host.Publish:output_type -> nexusd.plugin.v1.Empty
+	5,  // 106: nexusd.plugin.v1.Host.Subscribe:output_type -> nexusd.plugin.v1.Empty
+	48, // 107: nexusd.plugin.v1.Host.ListEventTypes:output_type -> nexusd.plugin.v1.EventTypeList
+	17, // 108: nexusd.plugin.v1.Host.ListUsers:output_type -> nexusd.plugin.v1.UserList
+	79, // [79:109] is the sub-list for method output_type
+	49, // [49:79] is the sub-list for method input_type
+	49, // [49:49] is the sub-list for extension type_name
+	49, // [49:49] is the sub-list for extension extendee
+	0,  // [0:49] is the sub-list for field type_name
 }
 
 func init() { file_sdk_pluginv1_plugin_proto_init() }
@@ -5044,16 +5283,16 @@ func file_sdk_pluginv1_plugin_proto_init() {
 	if File_sdk_pluginv1_plugin_proto != nil {
 		return
 	}
-	file_sdk_pluginv1_plugin_proto_msgTypes[13].OneofWrappers = []any{
+	file_sdk_pluginv1_plugin_proto_msgTypes[15].OneofWrappers = []any{
 		(*ToolEvent_ProgressJson)(nil),
 		(*ToolEvent_ResultJson)(nil),
 	}
-	file_sdk_pluginv1_plugin_proto_msgTypes[29].OneofWrappers = []any{}
-	file_sdk_pluginv1_plugin_proto_msgTypes[48].OneofWrappers = []any{
+	file_sdk_pluginv1_plugin_proto_msgTypes[31].OneofWrappers = []any{}
+	file_sdk_pluginv1_plugin_proto_msgTypes[50].OneofWrappers = []any{
 		(*CommandInput_Start)(nil),
 		(*CommandInput_Reply)(nil),
 	}
-	file_sdk_pluginv1_plugin_proto_msgTypes[51].OneofWrappers = []any{
+	file_sdk_pluginv1_plugin_proto_msgTypes[53].OneofWrappers = []any{
 		(*CommandOutput_Stdout)(nil),
 		(*CommandOutput_Stderr)(nil),
 		(*CommandOutput_ProgressJson)(nil),
@@ -5067,7 +5306,7 @@ func file_sdk_pluginv1_plugin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sdk_pluginv1_plugin_proto_rawDesc), len(file_sdk_pluginv1_plugin_proto_rawDesc)),
 			NumEnums:      5,
-			NumMessages:   59,
+			NumMessages:   61,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -617,6 +617,7 @@ const (
 	Host_Publish_FullMethodName          = "/nexusd.plugin.v1.Host/Publish"
 	Host_Subscribe_FullMethodName        = "/nexusd.plugin.v1.Host/Subscribe"
 	Host_ListEventTypes_FullMethodName   = "/nexusd.plugin.v1.Host/ListEventTypes"
+	Host_ListUsers_FullMethodName        = "/nexusd.plugin.v1.Host/ListUsers"
 )
 
 // HostClient is the client API for Host service.
@@ -648,6 +649,8 @@ type HostClient interface {
 	Subscribe(ctx context.Context, in *Subscription, opts ...grpc.CallOption) (*Empty, error)
 	// ListEventTypes returns, by their full names, the types that Uses names.
 	ListEventTypes(ctx context.Context, in *Handle, opts ...grpc.CallOption) (*EventTypeList, error)
+	// ListUsers returns the broker's users, by name.
+	ListUsers(ctx context.Context, in *Handle, opts ...grpc.CallOption) (*UserList, error)
 }
 
 type hostClient struct {
@@ -818,6 +821,16 @@ func (c *hostClient) ListEventTypes(ctx context.Context, in *Handle, opts ...grp
 	return out, nil
 }
 
+func (c *hostClient) ListUsers(ctx context.Context, in *Handle, opts ...grpc.CallOption) (*UserList, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(UserList)
+	err := c.cc.Invoke(ctx, Host_ListUsers_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // HostServer is the server API for Host service.
 // All implementations must embed UnimplementedHostServer
 // for forward compatibility.
@@ -847,6 +860,8 @@ type HostServer interface {
 	Subscribe(context.Context, *Subscription) (*Empty, error)
 	// ListEventTypes returns, by their full names, the types that Uses names.
 	ListEventTypes(context.Context, *Handle) (*EventTypeList, error)
+	// ListUsers returns the broker's users, by name.
+	ListUsers(context.Context, *Handle) (*UserList, error)
 	mustEmbedUnimplementedHostServer()
 }
 
@@ -904,6 +919,9 @@ func (UnimplementedHostServer) Subscribe(context.Context, *Subscription) (*Empty
 }
 func (UnimplementedHostServer) ListEventTypes(context.Context, *Handle) (*EventTypeList, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListEventTypes not implemented")
+}
+func (UnimplementedHostServer) ListUsers(context.Context, *Handle) (*UserList, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListUsers not implemented")
 }
 func (UnimplementedHostServer) mustEmbedUnimplementedHostServer() {}
 func (UnimplementedHostServer) testEmbeddedByValue()              {}
@@ -1214,6 +1232,24 @@ func _Host_ListEventTypes_Handler(srv interface{}, ctx context.Context, dec func
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Host_ListUsers_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Handle)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(HostServer).ListUsers(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Host_ListUsers_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(HostServer).ListUsers(ctx, req.(*Handle))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // Host_ServiceDesc is the grpc.ServiceDesc for Host service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -1284,6 +1320,10 @@ var Host_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListEventTypes",
 			Handler:    _Host_ListEventTypes_Handler,
+		},
+		{
+			MethodName: "ListUsers",
+			Handler:    _Host_ListUsers_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

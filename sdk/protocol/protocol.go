@@ -38,8 +38,12 @@ const (
 	// SettingsTestMethod is another such method. It tries settings without applying them, and answers with a sentence
 	// about what worked, or fails.
 	SettingsTestMethod = "nexus-settings-test"
-	// CallTool is the method of a GuardedCall that calls a tool.
-	CallTool = "tools/call"
+	// TagPrefix marks a node selector that names a tag.
+	TagPrefix = "tag:"
+	// UnknownUser is the code of a request for the data of a user who has been removed.
+	UnknownUser = "UNKNOWN_USER"
+	// FirstUser is the id of the user that every broker starts with.
+	FirstUser = "user_first"
 	// Both ends are on one machine, so a fixed window is enough, and avoids gRPC's pings to estimate bandwidth.
 	window = 1 << 20
 	// maxErrorMessage bounds an error's message. A status travels in a header, and the peer hangs up on a huge one.
@@ -54,6 +58,7 @@ func Handshake() plugin.HandshakeConfig {
 // The kinds of Caller.
 const (
 	Owner      = "owner"
+	Member     = "member"
 	Token      = "token"
 	Node       = "node"
 	Credential = "credential"
@@ -132,16 +137,17 @@ func CheckKeys(keys ...string) error {
 
 // CheckBatch refuses a batch that is past a limit, or names a key twice.
 func CheckBatch(batch *pb.Batch) error {
-	seen, size := map[string]bool{}, 0
+	seen, size := map[[2]string]bool{}, 0
 	for _, op := range batch.GetOperations() {
 		if err := CheckKeys(op.GetKey()); err != nil {
 			return err
 		}
-		if op.GetKey() == "" || seen[op.GetKey()] || pb.Operation_Kind_name[int32(op.GetKind())] == "" {
+		place := [2]string{op.GetUserId(), op.GetKey()}
+		if op.GetKey() == "" || seen[place] || pb.Operation_Kind_name[int32(op.GetKind())] == "" {
 			return fault.New(fault.InvalidArgument,
 				"Each operation of a batch needs a known kind, and a key of its own that is not empty.")
 		}
-		seen[op.GetKey()] = true
+		seen[place] = true
 		size += len(op.GetValue())
 		if len(op.GetValue()) > MaxValue || size > MaxBatch || len(seen) > MaxOperations {
 			return fault.New(fault.RequestTooLarge,

@@ -81,7 +81,12 @@ func (b fakeBroker) findNode(idOrName string) (Node, error) {
 func (b fakeBroker) CallTool(ctx context.Context, caller hostcore.Caller, tool string, args []byte) ([]byte, error) {
 	if !slices.ContainsFunc(b.fleet(), func(n Node) bool { return slices.Contains(n.usable(caller), tool) }) {
 		onMCP := func(t *pb.Tool) bool { return t.GetName() == tool && t.GetEndpoint() == "" }
-		return b.host.callPlugin(ctx, caller, onMCP, args, nil)
+		known := func(p *installed) hostcore.Caller {
+			next := b.host.within(caller, p)
+			next.Barred = next.Barred || p.GetPerUser() && caller.User == nil
+			return next
+		}
+		return b.host.callPlugin(ctx, known, onMCP, args, nil)
 	}
 	var members map[string]json.RawMessage
 	var nodeID string
@@ -122,7 +127,7 @@ func (b fakeBroker) RequestNode(_ context.Context, caller hostcore.Caller, reque
 
 func (b fakeBroker) Invoke(ctx context.Context, c hostcore.Caller, plugin, method string, in []byte) ([]byte, error) {
 	if p := b.host.find(plugin); p != nil {
-		return p.Invoke(ctx, c, method, in)
+		return p.Invoke(ctx, b.host.invoking(c, p), method, in)
 	}
 	return nil, fault.New(fault.PluginUnavailable, "The plugin %s is not installed.", plugin)
 }

@@ -20,7 +20,7 @@ type Output struct {
 	Status         int
 }
 
-// Run runs a plugin's command as the owner. args are the words after "nexusd", and paths among them are real ones.
+// Run runs a plugin's command in person. args are the words after "nexusd", and paths among them are real ones.
 func (h *Host) Run(args ...string) Output {
 	return h.RunContext(h.t.Context(), strings.NewReader(""), args...)
 }
@@ -47,7 +47,8 @@ func (h *Host) RunContext(ctx context.Context, stdin io.Reader, args ...string) 
 type commandHost struct{ host *Host }
 
 func (c commandHost) Run(ctx context.Context, plugin string, start *pb.CommandStart, t hostcore.Terminal) error {
-	return c.host.mustFind(plugin).RunCommand(ctx, Owner.known(), start, t)
+	p := c.host.mustFind(plugin)
+	return p.RunCommand(ctx, c.host.known(c.host.signIn(), p), start, t)
 }
 
 func (commandHost) ReadSecret(cmd *cobra.Command, _ string) (string, error) {

@@ -49,7 +49,7 @@ func (h *Host) queueEvent(e sdk.Event) {
 		}
 		if _, err := p.state.AddEvents([]*pb.Event{{
 			Id: e.ID, Type: e.Type, UnixMillis: e.Time.UnixMilli(), Plugin: e.Plugin,
-			Text: e.Text, Path: e.Path, Details: e.Details,
+			Text: e.Text, Path: e.Path, Details: e.Details, PrivateTo: e.PrivateTo,
 		}}); err != nil {
 			h.t.Error(err)
 		}
@@ -59,6 +59,7 @@ func (h *Host) queueEvent(e sdk.Event) {
 func (b fakeBroker) Publish(published *pb.Event) {
 	content := sdk.EventContent{Text: published.GetText(), Path: published.GetPath(), Details: published.GetDetails()}
 	e := stamped(sdk.Event{Type: published.GetType(), Plugin: published.GetPlugin(), EventContent: content})
+	e.PrivateTo = published.GetPrivateTo()
 	b.host.queueEvent(e)
 	b.host.mu.Lock()
 	defer b.host.mu.Unlock()

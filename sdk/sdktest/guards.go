@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 
 	"github.com/nexusd/nexusd/internal/hostcore"
+	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/sdk"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
@@ -39,18 +40,22 @@ func (h *Host) Judge(plugin, guard string, call sdk.Call) (Verdict, error) {
 	if declared == nil {
 		h.t.Fatalf("the plugin %s has no guard named %q", plugin, guard)
 	}
-	caller := Owner.known()
+	caller := h.known(Owner, p)
 	if who := call.Caller; who.Kind != "" || who.Name != "" {
 		caller = hostcore.Caller{
 			Kind: cmp.Or(string(who.Kind), protocol.Token), ID: who.ID, Name: who.Name, ReadOnly: who.ReadOnly,
 		}
+		caller.User = h.user(sdk.FirstUser).message()
 		for _, permission := range who.Permissions {
 			caller.Permissions = append(caller.Permissions, plugin+"."+permission)
 		}
 	}
+	if call.Caller.User != (sdk.User{}) {
+		caller.User = (&user{User: call.Caller.User}).message()
+	}
 	node := call.Node
 	request := &pb.GuardedCall{
-		Guard: guard, Via: call.Via, Method: cmp.Or(call.Method, protocol.CallTool), Tool: call.Tool,
+		Guard: guard, Via: call.Via, Method: cmp.Or(call.Method, mcp.CallTool), Tool: call.Tool,
 		ListedAs: cmp.Or(call.ListedAs, call.Tool), Server: call.Server, Plugin: call.Plugin, ReadOnly: call.ReadOnly,
 		Destructive: call.Destructive, ArgumentsJson: call.Arguments, ResultJson: call.Result,
 		ProtocolError: call.ProtocolError,

@@ -38,14 +38,21 @@ const (
 
 // Host is a broker with no processes, disk or nodes. It stops with its test.
 type Host struct {
-	// URL is where the plugins' routes are served. OwnerToken opens the owner's.
+	// URL is where the plugins' routes are served. OwnerToken opens those of admins.
 	URL string
 	// Quota is each plugin's, from its first Install on. Zero means the broker's default.
 	Quota int64
 
+	*world
+	as Caller // see As
+}
+
+// world is what a Host shares with those that As returns.
+type world struct {
 	t testing.TB
 
 	mu      sync.Mutex
+	users   map[string]*user
 	plugins map[string]*installed
 	nodes   []Node
 	audit   []string
@@ -62,7 +69,8 @@ type installed struct {
 // New returns a host with these plugins installed.
 func New(t testing.TB, plugins ...*sdk.Plugin) *Host {
 	t.Helper()
-	h := &Host{t: t, plugins: map[string]*installed{}}
+	h := &Host{world: &world{t: t, plugins: map[string]*installed{}, users: map[string]*user{}}}
+	h.SetUser(sdk.User{ID: sdk.FirstUser, Name: "admin", Role: sdk.Admin})
 	server := httptest.NewServer(http.HandlerFunc(h.serveHTTP))
 	h.URL = server.URL
 	t.TempDir() // the first call sets when all are removed, which must be after the plugins have stopped
@@ -189,7 +197,11 @@ func (h *Host) all() []*installed {
 
 // Caller is who makes a call.
 type Caller struct {
-	// Token is the name of an MCP token. Empty means the owner.
+	// UserID says for whom the caller acts. Empty means sdk.FirstUser.
+	UserID string
+	// Delegated is set if someone else made the credential for that user.
+	Delegated bool
+	// Token is the name of an MCP token. Empty means the user in person.
 	Token string
 	// Credential is instead the secret of one that the tool's plugin has issued.
 	Credential string
@@ -200,17 +212,8 @@ type Caller struct {
 	Progress func(done, total float64, message string)
 }
 
-// Owner may do everything.
+// Owner is the first user, an admin, in person.
 var Owner = Caller{}
-
-func (c Caller) known() hostcore.Caller {
-	if c.Token == "" {
-		return hostcore.Caller{Kind: protocol.Owner, ID: "local", Name: "owner"}
-	}
-	return hostcore.Caller{
-		Kind: protocol.Token, ID: "token_" + c.Token, Name: c.Token, ReadOnly: c.ReadOnly, Permissions: c.Permissions,
-	}
-}
 
 // Call calls a tool of any plugin and endpoint. sdk.Code gives an error's code.
 func (h *Host) Call(caller Caller, tool string, arguments any) (sdk.Result, error) {
@@ -236,11 +239,13 @@ func (h *Host) CallContext(ctx context.Context, caller Caller, tool string, argu
 			}
 		}
 	}
-	known := caller.known()
+	known := func(p *installed) hostcore.Caller { return h.known(caller, p) }
 	if caller.Credential != "" {
-		if known, err = h.credentialCaller(caller.Credential); err != nil {
+		holder, err := h.credentialCaller(caller.Credential)
+		if err != nil {
 			return result, err
 		}
+		known = func(p *installed) hostcore.Caller { return h.within(holder, p) }
 	}
 	raw, err := h.callPlugin(ctx, known, func(t *pb.Tool) bool { return t.GetName() == tool }, encoded, progress)
 	if err == nil {
@@ -261,14 +266,15 @@ func (h *Host) credentialCaller(secret string) (hostcore.Caller, error) {
 }
 
 func (h *Host) callPlugin(
-	ctx context.Context, caller hostcore.Caller, wanted func(*pb.Tool) bool, arguments []byte, progress func([]byte),
+	ctx context.Context, caller func(*installed) hostcore.Caller, wanted func(*pb.Tool) bool, arguments []byte,
+	progress func([]byte),
 ) ([]byte, error) {
 	if string(arguments) == "null" {
 		arguments = []byte("{}")
 	}
 	for _, p := range h.all() {
 		if i := slices.IndexFunc(p.GetTools(), wanted); i >= 0 {
-			return p.CallTool(ctx, caller, p.GetTools()[i].GetName(), arguments, progress)
+			return p.CallTool(ctx, caller(p), p.GetTools()[i].GetName(), arguments, progress)
 		}
 	}
 	return nil, fault.New(fault.UnknownTool, "There is no tool of that name.")
@@ -285,11 +291,12 @@ func (h *Host) mustFind(plugin string) *installed {
 
 // SharedContext returns a plugin's part of agentdock_context's "shared".
 func (h *Host) SharedContext(caller Caller, plugin string) (json.RawMessage, error) {
-	return h.mustFind(plugin).SharedContext(h.t.Context(), caller.known())
+	p := h.mustFind(plugin)
+	return p.SharedContext(h.t.Context(), h.known(caller, p))
 }
 
-// Configure changes settings as the owner would; nil resets one. It returns what
-// the owner then sees, in which a secret shows only whether it is set.
+// Configure changes settings as an admin would; nil resets one. It returns what
+// they then see, in which a secret shows only whether it is set.
 func (h *Host) Configure(plugin string, changes map[string]any) (map[string]json.RawMessage, error) {
 	p := h.mustFind(plugin)
 	encoded, err := encodeEach(changes)

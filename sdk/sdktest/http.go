@@ -24,7 +24,7 @@ type Page struct {
 	Target, Notice string
 }
 
-// Visit gets a page as the owner. With fields, which are alternating names and values, it posts them as a form.
+// Visit gets a page in person. With fields, which are alternating names and values, it posts them as a form.
 func (h *Host) Visit(target string, fields ...string) Page {
 	h.t.Helper()
 	method, form := http.MethodGet, url.Values{}
@@ -33,7 +33,7 @@ func (h *Host) Visit(target string, fields ...string) Page {
 		form.Add(fields[i], fields[i+1])
 	}
 	header := http.Header{
-		"Authorization": {"Bearer " + OwnerToken}, "Content-Type": {"application/x-www-form-urlencoded"},
+		"Authorization": {"Bearer " + h.Token()}, "Content-Type": {"application/x-www-form-urlencoded"},
 	}
 	//nolint:bodyclose // send closes it
 	resp, body := h.send(http.DefaultClient.Do, method, target, header, form.Encode())
@@ -58,7 +58,7 @@ func NodeToken(name string, permissions ...string) string {
 func (h *Host) CallBack(request, body string, permissions ...string) (status int, answer string) {
 	h.t.Helper()
 	method, target, _ := strings.Cut(request, " ")
-	header := http.Header{"Authorization": {"Bearer " + NodeToken("dock", permissions...)}}
+	header := http.Header{"Authorization": {"Bearer " + NodeToken("dock", permissions...) + ":" + h.as.holder()}}
 	// RoundTrip, because a node follows no redirect.
 	//nolint:bodyclose // send closes it
 	resp, answer := h.send(http.DefaultTransport.RoundTrip, method, target, header, body)
@@ -81,8 +81,21 @@ func (h *Host) send(
 	return resp, string(answer)
 }
 
-// OwnerToken is the bearer token that opens the owner's routes at Host.URL.
+// OwnerToken is the bearer token of the first user at Host.URL.
 const OwnerToken = "sdktest-owner"
+
+// bearer returns the person or the node whose token this is.
+func (h *Host) bearer(secret string, p *installed) (hostcore.Caller, bool) {
+	holder, known := strings.CutPrefix(secret, signInPrefix)
+	caller := h.known(parseHolder(holder), p)
+	if rest, isNode := strings.CutPrefix(secret, nodeTokenPrefix); isNode {
+		parts := append(strings.SplitN(rest, ":", 3), "", "")
+		caller, known = h.known(parseHolder(parts[2]), p), true
+		caller.Kind, caller.ID, caller.Name = protocol.Node, "node_"+parts[0], parts[0]
+		caller.Permissions = strings.Fields(parts[1])
+	}
+	return caller, (known || secret == OwnerToken) && !caller.User.GetDisabled()
+}
 
 func (h *Host) serveHTTP(w http.ResponseWriter, r *http.Request) {
 	plugins := h.all()
@@ -101,16 +114,17 @@ func (h *Host) serveHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	secret := strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")
 	caller, valid, err := p.state.AuthenticateRoute(route, secret, func(audience string) (hostcore.Caller, bool) {
-		if rest, isNode := strings.CutPrefix(secret, nodeTokenPrefix); isNode {
-			name, permissions, _ := strings.Cut(rest, ":")
-			node := hostcore.Caller{Kind: protocol.Node, ID: "node_" + name, Name: name}
-			node.Permissions = strings.Fields(permissions)
-			return node, audience == protocol.Node
-		}
-		return Owner.known(), audience == protocol.Owner && secret == OwnerToken
+		caller, known := h.bearer(secret, p)
+		isPerson := audience == protocol.Owner || audience == protocol.Member
+		return caller, known && (caller.Kind == audience || isPerson && caller.Kind != protocol.Node)
 	})
 	if err != nil {
 		http.Error(w, err.Error(), http.StatusUnauthorized)
+		return
+	}
+	caller = h.within(caller, p)
+	if err := p.AdmitRoute(caller, route, r.Method); err != nil {
+		sdk.WriteError(w, err)
 		return
 	}
 	if route.Endpoint != "" {
@@ -120,6 +134,9 @@ func (h *Host) serveHTTP(w http.ResponseWriter, r *http.Request) {
 	ctx, cancel := context.WithCancel(r.Context())
 	defer cancel()
 	defer context.AfterFunc(valid, cancel)()
+	if u := h.user(caller.User.GetId()); u != nil {
+		defer context.AfterFunc(u.active, cancel)()
+	}
 	r = r.WithContext(ctx)
 	r.Body = http.MaxBytesReader(w, r.Body, maxRequest)
 	err = p.Relay(w, r, caller, func(part []byte) error {

@@ -68,6 +68,15 @@ func NewPrincipal(valid context.Context, kind Kind, id, name string, scope authz
 	return p
 }
 
+// AnyAdmin returns a principal that is shown what any admin is. It is for listing tools, and can call nothing.
+func AnyAdmin() *Principal {
+	ended, end := context.WithCancel(context.Background())
+	end()
+	p := NewPrincipal(ended, Owner, "", "", authz.FullScope())
+	p.actFor(authz.User{ID: "any admin", Role: authz.Admin}, false, nil)
+	return p
+}
+
 // apply gives the principal a token's limits.
 func (p *Principal) apply(token Token) {
 	p.change(func(next *limits) {

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"reflect"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
@@ -88,6 +89,15 @@ func (r *Registry) WatchUsers(changed func(userID string)) {
 	r.changing.Lock()
 	defer r.changing.Unlock()
 	r.users.watchers = append(r.users.watchers, changed)
+}
+
+// Users lists the users by name.
+func (r *Registry) Users() []authz.User {
+	r.users.mu.Lock()
+	defer r.users.mu.Unlock()
+	return slices.SortedFunc(maps.Values(r.users.byID), func(a, b authz.User) int {
+		return cmp.Compare(strings.ToLower(a.Name), strings.ToLower(b.Name))
+	})
 }
 
 // SetUser puts a user's rights in force. When it returns, all work that they do not allow is cancelled.

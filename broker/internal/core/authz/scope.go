@@ -10,11 +10,12 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wildcard"
+	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 const (
 	// TagPrefix marks a node selector that names a tag.
-	TagPrefix = "tag:"
+	TagPrefix = protocol.TagPrefix
 	// exclusionPrefix marks a tool pattern that excludes.
 	exclusionPrefix = "!"
 	// anyNode is the selector of a Reach that has all nodes.

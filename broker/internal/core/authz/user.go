@@ -7,10 +7,11 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 // FirstUser is the id of the user that every broker starts with. A stored record that names no user is theirs.
-const FirstUser = "user_first"
+const FirstUser = protocol.FirstUser
 
 // Role says what a user may manage, and whether a Reach limits their calls.
 type Role string

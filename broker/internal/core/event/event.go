@@ -25,6 +25,8 @@ type Event struct {
 	Text, Path string
 	// Details has names and ids for a program. Empty values are left out.
 	Details map[string]string
+	// PrivateTo, if set, is the id of the only user who may be shown it.
+	PrivateTo string
 }
 
 // Call names a call. Credential, User and Node are names. Node is empty unless the call runs on one node, and User is

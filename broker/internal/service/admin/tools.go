@@ -69,7 +69,7 @@ func (s *Session) viewer() *authn.Principal {
 	if s.Allows(authz.Change, s.User().ID) {
 		return s.actor
 	}
-	return authn.NewPrincipal(context.Background(), authn.MCPToken, "shared", "", authz.FullScope())
+	return authn.AnyAdmin()
 }
 
 // Tools lists the actor's tools of /mcp, also those that are withheld. Those that are hidden, and the counts of

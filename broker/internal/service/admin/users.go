@@ -3,6 +3,7 @@ package admin
 import (
 	"cmp"
 	"context"
+	"errors"
 	"reflect"
 	"time"
 
@@ -193,6 +194,7 @@ func (s *Service) FinishRemovals(ctx context.Context, by *authn.Principal) error
 }
 
 // clearAfter may run more than once for a removal.
-func (s *Service) clearAfter(_ context.Context, by *authn.Principal, removal user.Removal) error {
-	return s.Fleet.RemoveUser(by, removal.UserID, removal.HeirID)
+func (s *Service) clearAfter(ctx context.Context, by *authn.Principal, removal user.Removal) error {
+	return errors.Join(s.Fleet.RemoveUser(by, removal.UserID, removal.HeirID),
+		s.Plugins.RemoveUser(ctx, removal.UserID))
 }

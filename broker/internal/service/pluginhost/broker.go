@@ -8,7 +8,6 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
-	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
@@ -19,22 +18,6 @@ import (
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
-
-func callerOf(p *authn.Principal) hostcore.Caller {
-	return hostcore.Caller{
-		Kind: string(p.Kind), ID: p.ID, Name: p.Name, ReadOnly: p.Scope().ReadOnly, Permissions: p.Scope().Permissions,
-		Issuer: p.Issuer, CredentialKind: p.CredentialKind, Principal: p,
-	}
-}
-
-// callerAt is callerOf as a plugin sees someone who reaches it at this level.
-func callerAt(p *authn.Principal, level authz.Level) hostcore.Caller {
-	caller := callerOf(p)
-	caller.ReadOnly = level < authz.WriteAccess
-	return caller
-}
-
-func principalOf(c hostcore.Caller) *authn.Principal { return c.Principal.(*authn.Principal) }
 
 // brokerView is the broker as one plugin reaches it: by the same path as any caller.
 type brokerView struct{ *plugin }
@@ -113,18 +96,29 @@ func (b brokerView) Invoke(
 	if p == nil {
 		return nil, fault.New(fault.PluginUnavailable, "The plugin %s is not installed.", plugin)
 	}
-	invoke := func(in *hostcore.Instance) ([]byte, error) { return in.Invoke(ctx, caller, method, input) }
+	invoke := func(in *hostcore.Instance) ([]byte, error) {
+		principal, next := principalOf(caller), callerOf(principalOf(caller), in.Declaration)
+		// Shared data needs no permission here, since the plugin that asks has declared it.
+		next.ReadOnly = caller.ReadOnly
+		next.Barred = in.GetPerUser() && principal != p.self &&
+			principal.Actor().PluginAccess(plugin, true) == authz.NoAccess
+		return in.Invoke(ctx, next, method, input)
+	}
 	return b.limited(caller, input, func() ([]byte, error) { return p.call(ctx, caller.ID, invoke) })
 }
 
-func (b brokerView) Audit(by hostcore.Caller, action, subject string, change func(hostcore.Tx) error) error {
-	opts := &b.host.opts
-	commit := opts.Audit.CommitActivity
+// commitFor returns the way to audit a caller durably. Only an admin's records count against no share of the log.
+func (h *Host) commitFor(by hostcore.Caller) func(audit.Record, func(store.Tx) error) error {
 	if by.Kind == protocol.Owner {
-		commit = opts.Audit.Commit
+		return h.opts.Audit.Commit
 	}
-	entry := audit.Record{Who: by.Name, WhoID: by.ID, Via: b.name, Action: b.name + "." + action, Subject: subject}
-	return commit(entry, storageOf(opts.Store, b.name).within(change))
+	return h.opts.Audit.CommitActivity
+}
+
+func (b brokerView) Audit(by hostcore.Caller, action, subject string, change func(hostcore.Tx) error) error {
+	entry := principalOf(by).AuditRecord(b.name+"."+action, subject)
+	entry.Via, entry.Private = b.name, by.IsPrivate
+	return b.host.commitFor(by)(entry, storageOf(b.host.opts.Store, b.name).within(change))
 }
 
 // storage is the part of the store under one plugin's prefix. A name has no
@@ -134,7 +128,9 @@ type storage struct {
 	prefix string
 }
 
-func storageOf(db store.Store, name string) storage { return storage{db, "plugin-data/" + name + "/"} }
+const dataKeyPrefix = "plugin-data/"
+
+func storageOf(db store.Store, name string) storage { return storage{db, dataKeyPrefix + name + "/"} }
 
 func (s storage) View(read func(hostcore.Tx) error) error {
 	return s.store.View(context.Background(), s.within(read))

@@ -107,7 +107,7 @@ func (h *Host) checkNotLeftOut(plugin, command string) error {
 var errCommandCancelled = fault.New(fault.PluginUnavailable,
 	"The plugin was stopped or replaced during the command, which may have done part of its work.")
 
-// RunCommand runs one of a plugin's commands for the owner, and audits it first unless it only reads.
+// RunCommand runs one of a plugin's commands for a person, and audits it first unless it only reads.
 func (h *Host) RunCommand(
 	ctx context.Context, by *authn.Principal, name string, start *pb.CommandStart, terminal hostcore.Terminal,
 ) error {
@@ -126,19 +126,22 @@ func (h *Host) RunCommand(
 		return err
 	}
 	defer process.release(requestWork)
-	command, err := process.instance.Command(start)
+	caller := routeCaller(by, process.instance.Declaration)
+	command, err := process.instance.CommandFor(caller, start)
 	if err == nil && !command.GetReadOnly() && start.GetComplete() == "" {
 		record := by.AuditRecord("command."+p.name, command.GetName())
 		record.Outcome = audit.Received
-		err = h.opts.Audit.Commit(record, nil)
+		err = h.commitFor(caller)(record, nil)
 	}
 	if err != nil {
 		return err
 	}
+	ctx, release := bind(ctx, caller, process.instance.Declaration)
+	defer release()
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer context.AfterFunc(process.requests, func() { cancel(errCommandCancelled) })()
-	return process.instance.RunCommand(ctx, callerOf(by), start, terminal)
+	return process.instance.RunCommand(ctx, caller, start, terminal)
 }
 
 // OpenAPI returns what the plugins say of their routes. The bundled ones come first, so that their names stay.

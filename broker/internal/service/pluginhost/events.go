@@ -40,7 +40,7 @@ func (p *plugin) accept(events []event.Event) {
 		if p.hears(e.Type) {
 			heard = append(heard, &pb.Event{
 				Id: e.ID, Type: e.Type, UnixMillis: e.Time.UnixMilli(), Plugin: e.Plugin,
-				Text: e.Text, Path: e.Path, Details: e.Details,
+				Text: e.Text, Path: e.Path, Details: e.Details, PrivateTo: e.PrivateTo,
 			})
 		}
 	}
@@ -56,6 +56,7 @@ func (p *plugin) accept(events []event.Event) {
 func (b brokerView) Publish(e *pb.Event) {
 	b.host.opts.Events.Publish(event.Event{
 		Type: e.GetType(), Plugin: e.GetPlugin(), Text: e.GetText(), Path: e.GetPath(), Details: e.GetDetails(),
+		PrivateTo: e.GetPrivateTo(),
 	})
 }
 

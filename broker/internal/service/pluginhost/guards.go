@@ -174,7 +174,7 @@ func (p *plugin) judge(timeout time.Duration) call.Judge {
 		defer cancel(nil)
 		defer time.AfterFunc(timeout, func() { cancel(late) }).Stop()
 		_, err = p.call(limited, caller.ID, func(in *hostcore.Instance) (_ []byte, err error) {
-			verdict, err = in.Judge(limited, callerOf(caller), call)
+			verdict, err = in.Judge(limited, callerOf(caller, in.Declaration), call)
 			return nil, err
 		})
 		limits, replacement := p.host.opts.Requests, verdict.GetReplacementJson()

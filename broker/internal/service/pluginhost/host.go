@@ -85,6 +85,7 @@ type Host struct {
 	byPrefix atomic.Pointer[map[string]*plugin] // by route prefix; likewise
 
 	guardPolicies atomic.Pointer[[]GuardPolicy]
+	attached      attached
 }
 
 // record is the durable part of an installed plugin.
@@ -161,15 +162,18 @@ func (h *Host) newPlugin(name string) (p *plugin, err error) {
 	p = &plugin{host: h, name: name, log: h.opts.Log.With().Str("plugin", name).Logger(), changed: make(chan struct{})}
 	var installed context.Context
 	installed, p.uninstall = context.WithCancel(h.ctx)
-	self := authn.NewPrincipal(installed, protocol.Plugin, "plugin_"+name, name, authz.FullScope())
-	h.opts.Credentials.Register(self)
+	p.self = authn.NewPrincipal(installed, protocol.Plugin, "plugin_"+name, name, authz.FullScope())
+	h.opts.Credentials.Register(p.self)
 	p.state, err = hostcore.OpenState(hostcore.StateOptions{
 		Name: name, KV: storageOf(h.opts.Store, name), Broker: brokerView{p},
-		Key: h.opts.Store.Keyring().Key("plugin " + name), Quota: h.opts.Quota, Self: callerOf(self),
+		Key: h.keyOf(name), Quota: h.opts.Quota,
+		Self:     hostcore.Caller{Kind: protocol.Plugin, ID: p.self.ID, Name: name, Principal: p.self},
 		CacheDir: h.cacheDir(name), PublicURL: h.opts.PublicURL, OwnCA: h.opts.OwnCA,
 	})
 	return p, err
 }
+
+func (h *Host) keyOf(name string) []byte { return h.opts.Store.Keyring().Key("plugin " + name) }
 
 func (h *Host) cacheDir(name string) string { return filepath.Join(h.opts.DataDir, "cache", name) }
 
@@ -251,8 +255,10 @@ type Info struct {
 	// State is starting, running, migrating, restarting, crash_loop, disabled or not_installed.
 	State string `json:"state"`
 	// PID is zero unless a process takes calls.
-	PID       int    `json:"pid"`
-	Bundled   bool   `json:"bundled"`
+	PID     int  `json:"pid"`
+	Bundled bool `json:"bundled"`
+	// PerUser is set if each user has data of their own in it.
+	PerUser   bool   `json:"per_user"`
 	SHA256    string `json:"sha256,omitempty"`
 	Restarts  int    `json:"restarts"`
 	LastError string `json:"last_error,omitempty"`
@@ -304,7 +310,7 @@ func orEmpty[T any](list []T) []T { return append([]T{}, list...) }
 func (v *version) info() Info {
 	info := Info{
 		Name: v.GetName(), Version: v.GetVersion(), Description: v.GetDescription(), Bundled: v.bundled != nil,
-		SHA256: v.sha256, Tools: []string{}, Log: []string{}, Uses: v.GetUses(),
+		PerUser: v.GetPerUser(), SHA256: v.sha256, Tools: []string{}, Log: []string{}, Uses: v.GetUses(),
 		Routes: orEmpty(v.GetRoutes()), Endpoints: orEmpty(v.GetEndpoints()), Pages: orEmpty(v.GetPages()),
 		Permissions: v.allPermissions(), Events: orEmpty(v.PublishedTypes()),
 		Commands: orEmpty(hostcore.TopLevelNames(v.GetCommands())),

@@ -166,13 +166,19 @@ func mcpTools(m *pb.Manifest) []*pb.Tool {
 	return slices.DeleteFunc(slices.Clone(m.GetTools()), func(tool *pb.Tool) bool { return tool.GetEndpoint() != "" })
 }
 
+func (v *version) scopeOf(caller *authn.Principal) *authz.Scope {
+	return caller.Scope().ForPlugin(v.GetPerUser())
+}
+
 // toolAccess returns how far a caller may use a tool, by its scope and by what the plugin declares.
 func (v *version) toolAccess(caller *authn.Principal, tool *pb.Tool) authz.Level {
-	level := authz.WriteAccess // an endpoint takes no MCP token, and its own callers have no scope
+	var level authz.Level
 	if tool.GetEndpoint() == "" {
-		level = caller.Scope().PluginAccess(v.GetName(), tool.GetName())
+		level = v.scopeOf(caller).PluginAccess(v.GetName(), tool.GetName())
+	} else { // an endpoint takes no MCP token, and its own callers have no scope
+		level = routeAccess(caller, v.Declaration)
 	}
-	if level == authz.NoAccess || !v.Allows(callerAt(caller, level), tool) {
+	if level == authz.NoAccess || !v.Allows(callerAt(caller, v.Declaration, level), tool) {
 		return authz.NoAccess
 	}
 	return level
@@ -180,7 +186,7 @@ func (v *version) toolAccess(caller *authn.Principal, tool *pb.Tool) authz.Level
 
 // contextAccess returns the level at which a caller gets the plugin's part of the context.
 func (v *version) contextAccess(caller *authn.Principal) (level authz.Level) {
-	scope := caller.Scope()
+	scope := v.scopeOf(caller)
 	offered := mcpTools(v.Manifest)
 	if len(offered) == 0 {
 		return scope.PluginAccess(v.GetName(), "")
@@ -188,7 +194,7 @@ func (v *version) contextAccess(caller *authn.Principal) (level authz.Level) {
 	for _, tool := range offered {
 		level = max(level, v.toolAccess(caller, tool))
 		// PLUGIN.read gives the context also if every tool writes, but not if each is withheld for another reason.
-		if !scope.Excludes(tool.GetName()) && v.Allows(callerAt(caller, authz.WriteAccess), tool) {
+		if !scope.Excludes(tool.GetName()) && v.Allows(callerAt(caller, v.Declaration, authz.WriteAccess), tool) {
 			level = max(level, min(scope.PermittedAccess(v.GetName()), authz.ReadAccess))
 		}
 	}
@@ -200,12 +206,8 @@ func (v *version) permit(caller *authn.Principal, tool *pb.Tool, level authz.Lev
 	if level == authz.NoAccess || tool.GetAccess() == pb.Access_ACCESS_READS {
 		level = authz.ReadAccess
 	}
-	had := caller.Scope().Permissions
+	told := callerAt(caller, v.Declaration, level)
 	return func() bool {
-		lost := slices.ContainsFunc(had, func(held string) bool {
-			name, own := strings.CutPrefix(held, v.GetName()+".")
-			return own && v.declares(name) && !slices.Contains(caller.Scope().Permissions, held)
-		})
-		return !lost && v.toolAccess(caller, tool) >= level
+		return v.toolAccess(caller, tool) >= level && v.Covers(callerAt(caller, v.Declaration, level), told)
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/rs/zerolog"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -39,6 +40,7 @@ type plugin struct {
 	log       zerolog.Logger
 	history   history
 	state     *hostcore.State
+	self      *authn.Principal
 	uninstall context.CancelFunc
 	version   atomic.Pointer[version]
 	// started is set once a process has got ready.
@@ -205,7 +207,7 @@ func (p *plugin) acquire(ctx context.Context, kind workKind) (*process, error) {
 
 func (p *plugin) unavailable() error {
 	return fault.New(fault.PluginUnavailable,
-		`The plugin %s is not running, so nothing was run. The owner sees why in "nexusd plugin list".`, p.name)
+		`The plugin %s is not running, so nothing was run. An admin sees why in "nexusd plugin list".`, p.name)
 }
 
 // call runs one call on the current process, and never again on another.

@@ -1,6 +1,7 @@
 package pluginhost
 
 import (
+	"cmp"
 	"context"
 	"net/http"
 	"strings"
@@ -89,7 +90,7 @@ func (p *plugin) pluginTool(v *version, declared *pb.Tool) *toolset.PluginTool {
 				report = func(params []byte) { progress(params) }
 			}
 			return p.call(ctx, caller.ID, func(in *hostcore.Instance) ([]byte, error) {
-				return in.CallTool(ctx, callerAt(caller, level), declared.GetName(), arguments, report)
+				return in.CallTool(ctx, callerAt(caller, in.Declaration, level), declared.GetName(), arguments, report)
 			})
 		},
 	}
@@ -97,7 +98,7 @@ func (p *plugin) pluginTool(v *version, declared *pb.Tool) *toolset.PluginTool {
 
 func (p *plugin) sharedContext(ctx context.Context, caller *authn.Principal, level authz.Level) (mcp.Raw, error) {
 	part, err := p.call(ctx, caller.ID, func(in *hostcore.Instance) ([]byte, error) {
-		return in.SharedContext(ctx, callerAt(caller, level))
+		return in.SharedContext(ctx, callerAt(caller, in.Declaration, level))
 	})
 	const enclosing = 2 // levels of the result that holds it, which would otherwise fail as a whole
 	if err == nil && bounds.DeeperThan(part, p.host.opts.Requests.Depth-enclosing) {
@@ -158,11 +159,11 @@ func (h *Host) IsEndpoint(r *http.Request) bool {
 	return route != nil && route.Endpoint != ""
 }
 
-// Authenticator returns the owner, if a request is theirs.
+// Authenticator returns the person whose request it is.
 type Authenticator = func(*http.Request) (*authn.Principal, error)
 
 // Routes serves the route prefixes that plugins own, and leaves all others to next.
-// owner authenticates the owner's requests. frame, unless it is nil, takes those for pages, and calls ServePage.
+// owner authenticates people. frame, unless it is nil, takes those for pages, and calls ServePage.
 func (h *Host) Routes(
 	owner Authenticator, frame func(http.ResponseWriter, *http.Request, Page), next http.Handler,
 ) http.Handler {
@@ -173,8 +174,11 @@ func (h *Host) Routes(
 		}
 		if p == nil {
 			next.ServeHTTP(w, r)
-		} else if page := p.version.Load().PageOf(r); page != nil && frame != nil {
-			frame(w, r, Page{page, p.name})
+			return
+		}
+		v := p.version.Load()
+		if page := v.PageOf(r); page != nil && frame != nil {
+			frame(w, r, Page{page, p.name, v.Declaration})
 		} else if err := p.serveHTTP(w, r, owner); err != nil {
 			web.Error(w, r, err)
 		}
@@ -199,8 +203,12 @@ func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner Authent
 		notFound.ServeHTTP(w, r)
 		return nil
 	}
-	caller, err := p.authenticate(r, route, owner)
-	switch {
+	caller, err := p.authenticate(r, declaration, route, owner)
+	if err != nil {
+		return err
+	}
+	told := routeCaller(caller, declaration)
+	switch err := declaration.AdmitRoute(told, route, r.Method); {
 	case err != nil:
 		return err
 	case route.Endpoint != "":
@@ -215,7 +223,7 @@ func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner Authent
 	}
 	defer p.requests.end(caller.ID)
 
-	ctx, unbind := caller.Bind(r.Context())
+	ctx, unbind := bind(r.Context(), told, declaration)
 	defer unbind()
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
@@ -227,24 +235,22 @@ func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner Authent
 	if err := p.host.opts.Requests.Admit(w, r, caller.ID, &reservation, cancel); err != nil {
 		return err
 	}
-	if err := p.audit(r, route, caller); err != nil {
+	if err := p.audit(r, route, told); err != nil {
 		return err
 	}
 	r.Body = http.MaxBytesReader(w, r.Body, p.host.opts.Requests.Bytes)
-	return process.instance.Relay(w, r, callerOf(caller), func(part []byte) error { return web.Flush(w, r, part) })
+	return process.instance.Relay(w, r, told, func(part []byte) error { return web.Flush(w, r, part) })
 }
 
-// audit records a node's request, and durably any change that the owner asks for, so that no plugin can forget to.
-func (p *plugin) audit(r *http.Request, route *hostcore.Route, caller *authn.Principal) error {
-	record := audit.Record{
-		Time: time.Now(), Who: caller.Name, WhoID: caller.ID, Action: "route." + p.name, Subject: route.Pattern,
-		Outcome: audit.Received,
-	}
+// audit records a node's request, and durably any change that a person asks for, so that no plugin can forget to.
+func (p *plugin) audit(r *http.Request, route *hostcore.Route, caller hostcore.Caller) error {
+	record := principalOf(caller).AuditRecord("route."+p.name, route.Pattern)
+	record.Time, record.Outcome = time.Now(), audit.Received
 	switch {
 	case caller.Kind == protocol.Node:
 		p.host.opts.Audit.Add(record)
-	case caller.Kind == authn.Owner && r.Method != http.MethodGet && r.Method != http.MethodHead:
-		return p.host.opts.Audit.Commit(record, nil)
+	case caller.IsPerson() && r.Method != http.MethodGet && r.Method != http.MethodHead:
+		return p.host.commitFor(caller)(record, nil)
 	}
 	return nil
 }
@@ -256,50 +262,19 @@ var errNoCallback = fault.New(fault.NotFound,
 var errRequestCancelled = fault.New(fault.PluginUnavailable,
 	"The plugin was stopped or replaced during the request, which may have taken effect.")
 
-func (p *plugin) authenticate(r *http.Request, route *hostcore.Route, owner Authenticator) (*authn.Principal, error) {
-	secret := web.Bearer(r)
-	caller, valid, err := p.state.AuthenticateRoute(route, secret, func(audience string) (hostcore.Caller, bool) {
-		switch audience {
-		case protocol.Owner:
-			if principal, err := owner(r); err == nil {
-				return callerOf(principal), true
-			}
-		case protocol.Node:
-			if principal := p.host.nodePrincipal(secret); principal != nil {
-				return callerOf(principal), true
-			}
-		}
-		return hostcore.Caller{}, false
-	})
-	if err != nil {
-		return nil, err
-	}
-	if caller.Principal != nil {
-		return principalOf(caller), nil
-	}
-	principal := authn.NewPrincipal(valid, authn.Kind(caller.Kind), caller.ID, caller.Name, authz.Scope{})
-	principal.Issuer, principal.CredentialKind = caller.Issuer, caller.CredentialKind
-	return principal, nil
-}
-
-// nodePrincipal returns the node that may call back with this device token, or nil.
-func (h *Host) nodePrincipal(secret string) *authn.Principal {
-	node, err := h.opts.Fleet.Authenticate(secret)
-	if err != nil {
-		return nil
-	}
-	record, valid := node.Grant()
-	if !record.Enabled || !record.CallsBack() {
-		return nil
-	}
-	scope := authz.Scope{Permissions: record.Permissions}
-	return authn.NewPrincipal(valid, protocol.Node, record.ID, record.Name, scope)
-}
-
 // Page is a plugin's page of the console.
 type Page struct {
 	*pb.Page
 	Plugin string
+
+	declaration *hostcore.Declaration
+}
+
+// OpensFor reports whether a person may open the page.
+func (page Page) OpensFor(person *authn.Principal) bool { return page.admit(person) == nil }
+
+func (page Page) admit(person *authn.Principal) error {
+	return page.declaration.AdmitPage(routeCaller(person, page.declaration), page.Page)
 }
 
 // DataVersion grows with each batch that a plugin writes.
@@ -314,8 +289,9 @@ func (h *Host) DataVersion(name string) (uint64, error) {
 // Pages lists those of all plugins, running or not.
 func (h *Host) Pages() (pages []Page) {
 	for _, p := range h.sorted() {
-		for _, page := range p.version.Load().GetPages() {
-			pages = append(pages, Page{page, p.name})
+		v := p.version.Load()
+		for _, page := range v.GetPages() {
+			pages = append(pages, Page{page, p.name, v.Declaration})
 		}
 	}
 	return pages
@@ -324,7 +300,7 @@ func (h *Host) Pages() (pages []Page) {
 // ServePage passes the request for a page to its plugin. It does not wait for one that is not running.
 func (h *Host) ServePage(w http.ResponseWriter, r *http.Request, page Page, owner *authn.Principal) error {
 	p, err := h.find(page.Plugin)
-	if err != nil {
+	if err := cmp.Or(err, page.admit(owner)); err != nil {
 		return err
 	}
 	p.mu.Lock()
