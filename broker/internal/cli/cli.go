@@ -57,7 +57,8 @@ func Main(p Program) {
 		p.serveCommand(), p.demoCommand(), p.openAPICommand(), healthCommand(), doctorCommand(), auditCommand(),
 		pairCommand(), nodeCommand(), taskCommand(), skillCommand(), mcpCommand(), toolCommand(), callCommand(),
 		copyCommand(),
-		pluginCommand(), adminCommand(), tokenCommand(), grantCommand(), approvalCommand(), jobCommand(),
+		pluginCommand(), adminCommand(), userCommand(), tokenCommand(), grantCommand(), approvalCommand(),
+		jobCommand(),
 		guardCommand(),
 		backupCommand(), restoreCommand(), archiveServiceCommand(),
 	)
@@ -134,7 +135,8 @@ func completionSources(root *cobra.Command) map[string]cliutil.Names {
 	all := Completions{
 		"NODE": nodes, "--node": nodes, "TOKEN": tokens, "--who": tokens, "TOOL": tools, "--tool": tools,
 		"PLUGIN": Names(api.ListPlugins, "plugins"), "GRANT": grantIDs, "GUARD": Names(api.ListGuards, "guards"),
-		"CREDENTIAL":   func(c *Context) []string { return append(tokens(c), grantIDs(c)...) },
+		"CREDENTIAL": func(c *Context) []string { return append(tokens(c), grantIDs(c)...) },
+		"USER":       Names(api.ListUsers, "users"), "--user": Names(api.ListUsers, "users"),
 		"--permission": permissionNames, "--without": permissionNames,
 		"SERVER": func(c *Context) []string { // its node is the first argument, if there is one
 			return Names(api.GetNode, "servers", c.Args[:min(len(c.Args), 1)]...)(c)
@@ -143,6 +145,7 @@ func completionSources(root *cobra.Command) map[string]cliutil.Names {
 	sources := map[string]cliutil.Names{
 		"--lang":      cliutil.OneOf(scaffold.Go, scaffold.Python),
 		"--log-level": cliutil.LogLevels, "--list": cliutil.OneOf(authz.FullList, authz.CompactList),
+		"--role":       cliutil.OneOf(string(authz.Admin), string(authz.Member), string(authz.Auditor)),
 		"--on-failure": cliutil.OneOf(pluginhost.RefuseOnFailure, pluginhost.AllowOnFailure),
 	}
 	for placeholder, list := range all {

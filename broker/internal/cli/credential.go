@@ -94,6 +94,9 @@ func editCommand[T any](
 	var flags scopeFlags
 	cmd := Action(use, short, func(c *Context) error {
 		change, err := flags.change(c.Cmd)
+		if err == nil && change.IsZero() {
+			err = errNoFlag(c.Cmd)
+		}
 		if err != nil {
 			return err
 		}
@@ -136,27 +139,37 @@ func printGrants(c *Context, grants []authn.Grant, nodes []fleet.Info) {
 	})
 }
 
-func tokenRow(token authn.Token, known []fleet.Info) []string {
+// nodeNames joins a scope's selectors, with names in place of the ids that are known.
+func nodeNames(selectors []string, known []fleet.Info) string {
 	var nodes []string
-	for _, selector := range token.Nodes {
+	for _, selector := range selectors {
 		if i := slices.IndexFunc(known, func(node fleet.Info) bool { return node.ID == selector }); i >= 0 {
 			selector = known[i].Name
 		}
 		nodes = append(nodes, selector)
 	}
-	tools := cmp.Or(strings.Join(token.Tools, ","), "all")
-	if token.ReadOnly {
+	return strings.Join(nodes, ",")
+}
+
+func describeTools(scope authz.ScopeSpec) string {
+	tools := cmp.Or(strings.Join(scope.Tools, ","), "all")
+	if scope.ReadOnly {
 		tools += " (read-only)"
 	}
-	if token.Approve {
+	if scope.Approve {
 		tools += " (with approval)"
 	}
-	if token.List == authz.CompactList {
+	if scope.List == authz.CompactList {
 		tools += " (compact list)"
 	}
-	for _, permission := range token.Permissions {
+	for _, permission := range scope.Permissions {
 		tools += " +" + permission
 	}
+	return tools
+}
+
+func tokenRow(token authn.Token, known []fleet.Info) []string {
+	tools := describeTools(token.ScopeSpec)
 	for _, use := range token.RateUse {
 		tools += fmt.Sprintf(" (%d of %s)", use.Used, use.Rate)
 	}
@@ -166,7 +179,7 @@ func tokenRow(token authn.Token, known []fleet.Info) []string {
 	} else if token.ExpiresAt.Before(time.Now()) {
 		expires += " (expired)"
 	}
-	return []string{token.Name, token.ID, cmp.Or(strings.Join(nodes, ","), "all"), tools, expires}
+	return []string{token.Name, token.ID, cmp.Or(nodeNames(token.Nodes, known), "all"), tools, expires}
 }
 
 // never is the value of --expires for no expiry.
@@ -247,8 +260,9 @@ func (f *scopeFlags) change(cmd *cobra.Command) (admin.ScopeChange, error) {
 	if cmd.Flags().Changed("approve") {
 		change.Approve = &f.Approve
 	}
-	if err == nil && change.IsZero() {
-		err = errors.New("no flag says what to change; see " + cmd.CommandPath() + " --help")
-	}
 	return change, err
+}
+
+func errNoFlag(cmd *cobra.Command) error {
+	return errors.New("no flag says what to change; see " + cmd.CommandPath() + " --help")
 }

@@ -19,32 +19,60 @@ import (
 )
 
 func adminCommand() *cobra.Command {
-	signIns := Command("sign-ins", "List the browsers that are signed in", signInsFrom(api.GetOwner), printSignIns)
-	signOut := Command("sign-out ID", "End one sign-in", signInsFrom(api.EndSignIn),
-		func(c *Context, _ []user.SignInInfo) { c.Println("That browser is signed out.") })
-	return cliutil.Group("admin", "Set up or recover the owner's account, and end its sign-ins", signIns, signOut,
-		resetCommand("init", "Print a link on which to choose the owner's password"),
-		resetCommand("recover", "Print a link that replaces the password, the second factor and all sign-ins"))
-}
-
-func signInsFrom(route api.Route[api.None, user.Summary]) Fetch[[]user.SignInInfo] {
-	return func(c *Context) ([]user.SignInInfo, error) {
-		account, err := route.Call(c, c.Client, c.Args...)
+	signIns := Command("sign-ins", "List the sign-ins", listSignIns, printSignIns)
+	signOut := Command("sign-out ID", "End one sign-in", func(c *Context) ([]user.SignInInfo, error) {
+		account, err := api.EndSignIn.Call(c, c.Client, c.Args...)
 		return account.SignIns, err
-	}
+	}, func(c *Context, _ []user.SignInInfo) { c.Println("That browser is signed out.") })
+	return cliutil.Group("admin", "Set up the first account, recover an account, and end sign-ins", signIns, signOut,
+		resetCommand("init", "Print a link on which to choose the first admin's password"),
+		resetCommand("recover", "Print a link that replaces a password, its second factor and its sign-ins"))
 }
 
-func printSignIns(c *Context, signIns []user.SignInInfo) {
-	header := []string{"ID", "SINCE", "LAST SEEN", "ADDRESS", "BROWSER"}
-	PrintList(c, signIns, "No browser is signed in.", header, func(s user.SignInInfo) []string {
-		return []string{s.ID, LocalTime(s.CreatedAt), LocalTime(s.LastSeen), s.Address, s.UserAgent}
+// listedSignIn names its user if the list is of several.
+type listedSignIn struct {
+	user.SignInInfo
+	User string `json:"user,omitempty"`
+}
+
+func listSignIns(c *Context) ([]listedSignIn, error) {
+	users, err := listUsers(c)
+	return signInsOf(users), err
+}
+
+func signInsOf(users []user.Info) []listedSignIn {
+	listed := []listedSignIn{}
+	for _, u := range users {
+		if len(users) == 1 {
+			u.Name = ""
+		}
+		for _, s := range u.SignIns {
+			listed = append(listed, listedSignIn{s, u.Name})
+		}
+	}
+	return listed
+}
+
+func printSignIns(c *Context, signIns []listedSignIn) {
+	header := []string{"USER", "ID", "SINCE", "LAST SEEN", "ADDRESS", "BROWSER"}
+	from := 1
+	if len(signIns) > 0 && signIns[0].User != "" {
+		from = 0
+	}
+	PrintList(c, signIns, "No browser is signed in.", header[from:], func(s listedSignIn) []string {
+		return []string{s.User, s.ID, LocalTime(s.CreatedAt), LocalTime(s.LastSeen), s.Address, s.UserAgent}[from:]
 	})
 }
 
 func resetCommand(name, short string) *cobra.Command {
 	var fromStdin bool
+	var account string
 	cmd := Command(name+" [USER]", short, func(c *Context) (link user.Link, err error) {
-		reset := user.Reset{User: strings.Join(c.Args, ""), Recover: name == "recover"}
+		reset := user.Reset{User: strings.Join(c.Args, ""), Account: account, Recover: name == "recover"}
+		// An unset shell variable must not reset the first admin.
+		if c.Cmd.Flags().Changed("user") && (account == "" || len(c.Args) > 0) {
+			return link, errors.New("--user takes the name of one user, in place of the argument")
+		}
 		if fromStdin {
 			if reset.Password, err = readPassword(c.Cmd.InOrStdin()); err != nil {
 				return link, err
@@ -60,13 +88,17 @@ func resetCommand(name, short string) *cobra.Command {
 		return link, err
 	}, func(c *Context, link user.Link) {
 		if fromStdin {
-			c.Println("The owner's password is set.")
+			c.Printf("The password of %q is set.\n", link.User)
 		} else {
-			printSetUpLink(c, "With the broker running, open this link, and choose a password:", link)
+			printSetUpLink(c, fmt.Sprintf("With the broker running, open this link, and choose a password for %q:",
+				link.User), link)
 		}
 	})
 	cmd.Flags().BoolVar(&fromStdin, "password-stdin", false,
 		"set the password that standard input holds, in place of a link")
+	if name == "recover" {
+		cmd.Flags().StringVar(&account, "user", "", "the `user` to recover, by id or name; the default is the first admin")
+	}
 	return cmd
 }
 

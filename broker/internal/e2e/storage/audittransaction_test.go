@@ -81,8 +81,8 @@ func TestEachChangeSharesATransactionWithItsRecord(t *testing.T) {
 		"node.pair: node/.* pairing/": 1, "node.change: node/": 1,
 		"node.remove: bindings/.* manifest/.* node/": 1,
 
-		"owner.init: owner": 1, "owner.sign_in: owner": 1, "owner.sign_out: owner": 1, "owner.link: owner": 1,
-		"owner.recover: owner": 1, "grant.consent: client/": 1, "grant.create: grant/": 1, "grant.revoke: grant/": 1,
+		"owner.init: user/": 1, "owner.sign_in: user/": 1, "owner.sign_out: user/": 1, "owner.link: user/": 1,
+		"owner.recover: user/": 1, "grant.consent: client/": 1, "grant.create: grant/": 1, "grant.revoke: grant/": 1,
 		"plugin.install: plugin/": 2, "plugin.config: plugin-data/alpha/settings": 1, "plugin.restart: plugin/alpha": 1,
 		"plugin.disable: plugin/alpha": 1, "plugin.enable: plugin/alpha": 1, "plugin.remove: plugin/beta": 1,
 		"plugin.purge: plugin/alpha": 1, "alpha.credential.(issue|revoke): plugin-data/alpha/credential/": 2,

@@ -119,7 +119,7 @@ func TestTheNewestArchiveHasEveryKindOfKey(t *testing.T) {
 		check.Equal(t, "a key like "+kind, slices.ContainsFunc(keys, regexp.MustCompile(kind).MatchString), true)
 	}
 	for _, kind := range []string{
-		"^node/", "^token/", "^owner", "^plugin-data/[^/]+/undo/", "^plugin-data/vector/data/([^/]+)?/item/",
+		"^node/", "^token/", "^user/", "^plugin-data/[^/]+/undo/", "^plugin-data/vector/data/([^/]+)?/item/",
 	} {
 		check.Equal(t, "the search of the source finds "+kind, kinds[kind] != "", true)
 	}
@@ -154,7 +154,7 @@ func postpone(dataDir string) {
 	inJSON := func(_ string, value []byte) []byte { return year.ReplaceAll(value, []byte(`"21$1`)) }
 	jobs := db.Keyring().Sealer("jobs")
 	changes := map[string]func(key string, value []byte) []byte{
-		"owner": inJSON, "grant/": inJSON, "client/": inJSON, "pairing/": inJSON, "trend/": inJSON,
+		"user/": inJSON, "grant/": inJSON, "client/": inJSON, "pairing/": inJSON, "trend/": inJSON,
 		"plugin-data/notify/data/notice/": inJSON,
 		job.KeyPrefix: func(key string, sealed []byte) []byte {
 			return jobs.Seal(inJSON(key, must.Get(jobs.Open(sealed, key))), key)
