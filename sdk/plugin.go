@@ -234,7 +234,8 @@ func (s *Settings[T]) TestWith(test func(ctx context.Context, typed T) (string, 
 }
 
 // AddSettings gives the plugin settings. T is a struct, described as a tool's input is. A field tagged secret:"true",
-// and any setting that holds one, can be written but is never shown.
+// and any setting that holds one, can be written but is never shown. One tagged first_user:"true" concerns the
+// first user's private data, and no other admin can change it.
 func AddSettings[T any](p *Plugin, defaults T) *Settings[T] {
 	schema, err := schemaOf[T](forInput)
 	panicIf(err, "the settings")
@@ -249,6 +250,9 @@ func AddSettings[T any](p *Plugin, defaults T) *Settings[T] {
 		name = cmp.Or(name, field.Name)
 		if property := schema.Properties[name]; property != nil {
 			property.WriteOnly = holdsSecret(field)
+			if field.Tag.Get("first_user") == "true" {
+				property.Extra = map[string]any{protocol.FirstUserKeyword: true}
+			}
 			if !property.WriteOnly {
 				property.Default = byName[name]
 			}

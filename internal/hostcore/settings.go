@@ -15,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/schemacheck"
+	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 const maxSettings = 256 << 10
@@ -109,6 +110,12 @@ func (s *State) Configure(
 		return err
 	}
 	return save(func(tx Tx) error { return tx.Set(settingsKey, s.sealer.Seal(whole, settingsKey)) })
+}
+
+// IsFirstUsers reports whether a setting concerns the first user's private data.
+func (d *Declaration) IsFirstUsers(setting string) bool {
+	property := d.settings.Schema().Properties[setting]
+	return property != nil && property.Extra[protocol.FirstUserKeyword] == true
 }
 
 func (d *Declaration) checkSetting(name string, raw json.RawMessage) error {

@@ -29,25 +29,26 @@ type (
 )
 
 func (h handlers) addChatCommands(p *sdk.Plugin, complete sdk.Completions) {
-	p.AddCommandGroup("chat", "Talk to your agents; a THREAD is an agent's name, a group's, AGENT+AGENT, or an id")
-	sdk.AddCommand(p, sdk.Command{
+	p.AddCommandGroup("chat",
+		"Talk to your agents; a THREAD is an agent's name, a group's, AGENT+AGENT, AGENT@PERSON, or an id")
+	addCommand(p, sdk.Command{
 		Name: "chat send", Summary: "Send a message; without TEXT, what standard input holds", Complete: complete,
 		Example: "  nexusd chat send claude 'Are the tests green?'\n  nexusd chat send reviewers < plan.md",
 	}, h.sendCommand)
-	sdk.AddCommand(p, sdk.Command{
+	addCommand(p, sdk.Command{
 		Name: "chat read", Summary: "Show a thread's latest messages, and mark them as read", Complete: complete,
 	}, h.readCommand)
-	sdk.AddCommand(p, sdk.Command{
+	addCommand(p, sdk.Command{
 		Name: "chat list", Summary: "List the threads, the latest activity first", Aliases: []string{"ls"},
 		ReadOnly: true,
 	}, sdk.Show(func(ctx context.Context, _ none) ([]Thread, error) { return h.chat.Threads(ctx, chat.Owner()) },
 		printThreads))
-	sdk.AddCommand(p, sdk.Command{
+	addCommand(p, sdk.Command{
 		Name: "chat group", Summary: "Make a thread in which you and these agents see each other", Complete: complete,
 	}, sdk.Show(func(ctx context.Context, in groupArgs) (Thread, error) {
 		return h.chat.CreateGroup(ctx, in.Name, append([]string{in.First}, in.Others...))
 	}, func(t *sdk.Terminal, group Thread) { t.Printf("Made the group %q (%s).\n", group.Name, group.ID) }))
-	sdk.AddCommand(p, sdk.Command{Name: "chat delete", Summary: "Delete a thread and its messages", Complete: complete},
+	addCommand(p, sdk.Command{Name: "chat delete", Summary: "Delete a thread and its messages", Complete: complete},
 		sdk.Show(func(ctx context.Context, in threadArgs) (Thread, error) {
 			return h.chat.DeleteThread(ctx, in.Thread)
 		}, func(t *sdk.Terminal, thread Thread) { t.Printf("Deleted %q (%s).\n", thread.Name, thread.ID) }))

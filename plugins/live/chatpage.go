@@ -20,6 +20,8 @@ type chatView struct {
 	// Open is nil on the list's own page, and when the thread is Gone.
 	Open *transcript
 	Gone bool
+	// Alone hides what concerns other people.
+	Alone bool
 	// UnreadElsewhere is shown on a phone, where the list of threads is hidden.
 	UnreadElsewhere int
 	// Next is the address that answers when this page is out of date.
@@ -32,6 +34,9 @@ func (h handlers) chatView(r *http.Request) (chatView, error) {
 	view := chatView{Typed: page.Text(r, "text"), SendKey: rand.Text()}
 	version, err := h.awaitChange(r)
 	if err != nil {
+		return view, err
+	}
+	if view.Alone, err = h.chat.Alone(r.Context()); err != nil {
 		return view, err
 	}
 	path := chatPage
@@ -58,13 +63,18 @@ func (h handlers) chatView(r *http.Request) (chatView, error) {
 	return view, err
 }
 
-func (h handlers) sendMessage(w http.ResponseWriter, r *http.Request) error {
-	draft := Draft{Thread: r.PathValue("thread"), Text: page.Text(r, "text")}
+// draftOf completes a draft from a form.
+func draftOf(r *http.Request, draft Draft) Draft {
+	draft.Text = page.Text(r, "text")
 	// Without the script a form keeps its key, and after Back it may hold another text.
 	if key := r.PostFormValue("send_key"); key != "" {
-		draft.IdempotencyKey = key + draft.Text
+		draft.IdempotencyKey = key + draft.To + draft.Text
 	}
-	sent, err := h.chat.Send(r.Context(), chat.Owner(), draft)
+	return draft
+}
+
+func (h handlers) sendMessage(w http.ResponseWriter, r *http.Request) error {
+	sent, err := h.chat.Send(r.Context(), chat.Owner(), draftOf(r, Draft{Thread: r.PathValue("thread")}))
 	return done(w, threadPage(sent.Thread), "", err)
 }
 
@@ -156,8 +166,11 @@ type line struct {
 // Next is the "before" of the page that ends with this line.
 func (l line) Next() uint64 { return l.ID + 1 }
 
-// AllRevoked reports whether all of the thread's agents have been revoked.
-func (t transcript) AllRevoked() bool {
+// Deserted reports whether all of the thread's agents have been revoked, or either side of a shared one is gone.
+func (t transcript) Deserted() bool {
+	if t.Kind == chat.Shared {
+		return slices.ContainsFunc(t.Members, func(member Agent) bool { return member.Presence == chat.Revoked })
+	}
 	return !slices.ContainsFunc(t.Members, func(member Agent) bool { return member.Presence != chat.Revoked })
 }
 

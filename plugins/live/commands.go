@@ -20,7 +20,14 @@ func (h handlers) addCommands(p *sdk.Plugin) {
 	}
 	h.addAgentCommands(p, complete)
 	h.addChatCommands(p, complete)
+	h.addPeopleCommands(p, complete)
 	h.addVaultCommands(p, complete)
+}
+
+// addCommand adds a command that each user may run, on their own chat.
+func addCommand[In any](p *sdk.Plugin, c sdk.Command, run func(context.Context, *sdk.Terminal, In) error) {
+	c.Members = true
+	sdk.AddCommand(p, c, run)
 }
 
 func (h handlers) agentNames(ctx context.Context) (names []string, err error) {
@@ -61,23 +68,23 @@ type (
 
 func (h handlers) addAgentCommands(p *sdk.Plugin, complete sdk.Completions) {
 	p.AddCommandGroup("agent", "Connect running agents, to chat with them")
-	sdk.AddCommand(p, sdk.Command{
+	addCommand(p, sdk.Command{
 		Name: "agent create", Summary: "Make an agent, and print the prompt that connects it",
 		Example: "  nexusd agent create claude-laptop",
 	}, sdk.Show(func(ctx context.Context, in newAgentArgs) (Invitation, error) {
 		return enroller(h.chat.CreateAgent).invite(ctx, in.Name)
 	}, printInvitation))
-	sdk.AddCommand(p, sdk.Command{
+	addCommand(p, sdk.Command{
 		Name: "agent list", Summary: "List the agents, and whether they are listening", Aliases: []string{"ls"},
 		ReadOnly: true,
 	}, sdk.Show(func(ctx context.Context, _ none) ([]Agent, error) { return h.chat.Agents(ctx) }, printAgents))
-	sdk.AddCommand(p, sdk.Command{
+	addCommand(p, sdk.Command{
 		Name: "agent rekey", Summary: "End an agent's key, and print a prompt with a new one; its threads stay",
 		Complete: complete,
 	}, sdk.Show(func(ctx context.Context, in agentArgs) (Invitation, error) {
 		return enroller(h.chat.Rekey).invite(ctx, in.Agent)
 	}, printInvitation))
-	sdk.AddCommand(p, sdk.Command{
+	addCommand(p, sdk.Command{
 		Name: "agent revoke", Summary: "End an agent, by name or id; you keep its threads", Complete: complete,
 	}, sdk.Show(func(ctx context.Context, in agentArgs) (Agent, error) { return h.chat.Revoke(ctx, in.Agent) },
 		func(t *sdk.Terminal, agent Agent) { t.Printf("Revoked %s (%s).\n", agent.Name, agent.ID) }))
@@ -108,17 +115,17 @@ type keyArgs struct {
 
 func (h handlers) addVaultCommands(p *sdk.Plugin, complete sdk.Completions) {
 	p.AddCommandGroup("vault", "Store keys that your agents may use; no value is ever shown again")
-	sdk.AddCommand(p, sdk.Command{
+	addCommand(p, sdk.Command{
 		Name: "vault set", Complete: complete,
 		Summary: "Store what standard input holds; a new key is for all agents, and a replaced one keeps its own",
 		Example: "  nexusd vault set GEMINI_API_KEY\n  nexusd vault set deploy-token --agent claude < token.txt\n" +
 			"  nexusd vault set deploy-token --keep-value --add-agent codex",
 	}, h.setKey)
-	sdk.AddCommand(p, sdk.Command{
+	addCommand(p, sdk.Command{
 		Name: "vault remove", Summary: "Delete a key", Aliases: []string{"rm"}, Complete: complete,
 	}, sdk.Show(func(ctx context.Context, in keyArgs) (VaultEntry, error) { return h.chat.RemoveSecret(ctx, in.Key) },
 		func(t *sdk.Terminal, entry VaultEntry) { t.Printf("Removed %q.\n", entry.Name) }))
-	sdk.AddCommand(p, sdk.Command{
+	addCommand(p, sdk.Command{
 		Name: "vault list", Summary: "List the keys, without their values", Aliases: []string{"ls"}, ReadOnly: true,
 	}, sdk.Show(func(ctx context.Context, _ none) ([]VaultEntry, error) { return h.chat.Vault(ctx) }, printVault))
 }

@@ -1,4 +1,4 @@
-// Package live is the bundled plugin through which the owner talks to running
+// Package live is the bundled plugin through which each user talks to their running
 // agents, and lends them keys. docs/guides/live.md is its manual.
 package live
 
@@ -20,7 +20,7 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-// What the owner's routes take and answer.
+// What a user's routes take and answer.
 type (
 	// Agent is an agent and its presence.
 	Agent = chat.Agent
@@ -38,6 +38,12 @@ type (
 	VaultEntry = chat.VaultEntry
 	// VaultChange stores or changes one.
 	VaultChange = chat.VaultChange
+	// Contact is another person who is allowed or stopped.
+	Contact = chat.Contact
+	// Contacts lists them.
+	Contacts = chat.Contacts
+	// Allowance says whom a person may write to.
+	Allowance = chat.Allowance
 )
 
 // Invitation is an agent with its key and connect prompt, which are shown only this once.
@@ -208,7 +214,7 @@ func (h handlers) addTools(p *sdk.Plugin) {
 	p.AddEndpoint(endpoint, h.chat.KeyHolders)
 	addTool(h, p, sdk.Tool{
 		Name: "send_message", Harmless: true,
-		Description: "Send a message to your owner or to another of their agents. " +
+		Description: "Send a message to your owner, to another of their agents, or to an address that allows it. " +
 			"To reply, give the from and thread of the message that you answer.",
 	}, h.chat.Send)
 	addTool(h, p, sdk.Tool{

@@ -9,13 +9,14 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-// The paths of the owner's routes.
+// The paths of the routes by which a user manages their own chat.
 const (
 	AgentsPath   = "/v1/agents"
 	VaultPath    = "/v1/vault"
 	ThreadsPath  = "/v1/chat/threads"
 	MessagesPath = "/v1/chat/messages"
 	ChangesPath  = "/v1/chat/changes"
+	PeoplePath   = "/v1/chat/people"
 )
 
 // The bodies of those routes. They are aliases, because OpenAPI would give a named type a schema of its own.
@@ -40,8 +41,9 @@ type (
 	}
 )
 
-// operation adds one of the owner's routes, which its handler's types describe.
+// operation adds one of those routes, which its handler's types describe.
 func operation[In, Out any](p *sdk.Plugin, op sdk.Operation, handler func(*http.Request, In) (Out, error)) {
+	op.Members = true
 	sdk.AddOperation[In, Out](p, op, route(func(r *http.Request, in In) (any, error) { return handler(r, in) }))
 }
 
@@ -88,6 +90,7 @@ func (h handlers) addOwnerRoutes(p *sdk.Plugin) {
 	}, byPathValue("name", h.chat.RemoveSecret))
 
 	h.addChatRoutes(p)
+	h.addPeopleRoutes(p)
 }
 
 func (h handlers) addChatRoutes(p *sdk.Plugin) {
@@ -122,7 +125,7 @@ func (h handlers) addChatRoutes(p *sdk.Plugin) {
 		return h.chat.MarkRead(r.Context(), r.PathValue("thread"), in.Through)
 	})
 	operation(p, sdk.Operation{
-		Pattern: "POST " + MessagesPath, ID: "sendMessage", Summary: "Send a message as the owner",
+		Pattern: "POST " + MessagesPath, ID: "sendMessage", Summary: "Send a message as yourself",
 		Required: []string{"text"},
 	}, func(r *http.Request, in Draft) (Receipt, error) { return h.chat.Send(r.Context(), chat.Owner(), in) })
 	operation(p, sdk.Operation{

@@ -25,7 +25,7 @@ const (
 var pageFiles embed.FS
 
 var templates = page.Parse(pageFiles, "pages/*.html",
-	template.FuncMap{"threadPage": threadPage, "plainPreview": plainPreview})
+	template.FuncMap{"threadPage": threadPage, "plainPreview": plainPreview, "mayWriteTo": mayWriteTo})
 
 func threadPage(idOrName string) string { return chatPage + "/chat/" + url.PathEscape(idOrName) }
 
@@ -48,6 +48,8 @@ func (h handlers) addPages(p *sdk.Plugin) {
 	add(chatPage+"/chat/{thread}", show("chat.html", h.chatView),
 		actions{"send": h.sendMessage, "add-key": h.lendKey, "lend-key": h.lendKey, "delete": h.deleteThread})
 	add(chatPage+"/group", show("group.html", h.groupView), actions{"create": h.makeGroup})
+	add(peoplePage, show("people.html", h.peopleView),
+		actions{"allow": h.allowPerson, "stop": h.stopPerson, "write": h.writeToAddress})
 	add(agentsPage, h.showAgents, actions{
 		"create": showInvitation(h.chat.CreateAgent), "rekey": showInvitation(h.chat.Rekey), "revoke": h.revokeAgent,
 	})
@@ -57,9 +59,9 @@ func (h handlers) addPages(p *sdk.Plugin) {
 	routes.Handle("/", page.Handler(func(http.ResponseWriter, *http.Request) error {
 		return sdk.Errorf(sdk.NotFound, "The console has no such page.")
 	}))
-	p.AddPage(sdk.Page{Path: chatPage, Title: "Live"}, routes)
-	p.AddPage(sdk.Page{Path: agentsPage, Title: "Agents", SectionOf: "Live"}, routes)
-	p.AddPage(sdk.Page{Path: vaultPage, Title: "Vault", SectionOf: "Live"}, routes)
+	p.AddPage(sdk.Page{Path: chatPage, Title: "Live", Members: true}, routes)
+	p.AddPage(sdk.Page{Path: agentsPage, Title: "Agents", SectionOf: "Live", Members: true}, routes)
+	p.AddPage(sdk.Page{Path: vaultPage, Title: "Vault", SectionOf: "Live", Members: true}, routes)
 }
 
 // show returns a page that renders a template with what load returns.

@@ -12,17 +12,20 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-func addCommands(p *sdk.Plugin, v *vault) {
-	p.AddCommandGroup("notes", "Export the private notes, or show their key")
+func addCommands(p *sdk.Plugin, all *vaults) {
+	p.AddCommandGroup("notes", "Export your private notes, or show their key")
 	sdk.AddCommand(p, sdk.Command{
 		Name: "notes export", Summary: "Write all notes to a new file, as a tar archive encrypted with age",
 		Example: "  nexusd notes export notes.tar.age --recipient age1...\n" +
 			"  age --decrypt -i key.txt notes.tar.age | tar -x",
-	}, v.exportCommand)
+		Members: true,
+	}, func(ctx context.Context, t *sdk.Terminal, in exportArgs) error {
+		return all.of(ctx).exportCommand(ctx, t, in)
+	})
 	sdk.AddCommand(p, sdk.Command{
 		Name: "notes identity", Summary: "Print the secret key that opens the notes and their exports",
-		Example: "  (umask 077; nexusd notes identity > notes-key.txt)",
-	}, sdk.Show(v.revealIdentity, func(t *sdk.Terminal, key Identity) {
+		Example: "  (umask 077; nexusd notes identity > notes-key.txt)", Members: true,
+	}, sdk.Show(own(all, (*vault).revealIdentity), func(t *sdk.Terminal, key Identity) {
 		t.Printf("# public key: %s\n%s\n", key.Recipient, key.Identity)
 	}))
 }

@@ -18,7 +18,7 @@ import (
 
 const (
 	maxRecipients = 32
-	// exportedKey is there from an export to the stored key until the owner is shown that key.
+	// exportedKey is there from an export to the stored key until its user is shown that key.
 	exportedKey = "exported"
 )
 
@@ -160,7 +160,10 @@ func warnAboutKeyLoss(ctx context.Context, current, next settings) (string, erro
 	if current.IdentityFile != "" || next.IdentityFile == "" {
 		return "", nil
 	}
-	exported, err := getOptional(ctx, exportedKey)
+	exported, err := getOptional(sdk.ForUser(ctx, sdk.FirstUser), exportedKey)
+	if sdk.Code(err) == sdk.UnknownUser {
+		return "", nil
+	}
 	if err != nil || exported.Version == 0 {
 		return "", err
 	}

@@ -37,7 +37,10 @@ type answer struct {
 
 type fixture struct {
 	*sdktest.Host
-	t     testing.TB
+	t      testing.TB
+	caller sdktest.Caller
+	vaults *vaults
+	// vault is the first user's.
 	vault *vault
 	// jobs are run by the tool "inside".
 	jobs chan func(context.Context) error
@@ -51,8 +54,9 @@ func newFixture(t testing.TB) *fixture {
 }
 
 func (f *fixture) restart(background bool) {
-	f.vault = newVault()
-	p := pluginOf(f.vault)
+	f.vaults = newVaults()
+	f.vault = f.vaults.first
+	p := pluginOf(f.vaults)
 	if !background {
 		p.Run = nil
 	}
@@ -66,7 +70,7 @@ func (f *fixture) restart(background bool) {
 func (f *fixture) inside(job func(context.Context) error) {
 	f.t.Helper()
 	f.jobs <- job
-	_, err := f.Call(sdktest.Owner, "inside", nil)
+	_, err := f.Call(f.caller, "inside", nil)
 	equal(f.t, err, nil)
 }
 
@@ -86,7 +90,7 @@ func (f *fixture) stored() map[string]string {
 
 func (f *fixture) do(arguments args) (a answer) {
 	f.t.Helper()
-	result, err := f.Call(sdktest.Owner, toolName, arguments)
+	result, err := f.Call(f.caller, toolName, arguments)
 	equal(f.t, err, nil)
 	equal(f.t, json.Unmarshal(result.Structured, &a), nil)
 	return a
@@ -95,7 +99,7 @@ func (f *fixture) do(arguments args) (a answer) {
 // refuses returns the error's text.
 func (f *fixture) refuses(arguments args, code string) string {
 	f.t.Helper()
-	_, err := f.Call(sdktest.Owner, toolName, arguments)
+	_, err := f.Call(f.caller, toolName, arguments)
 	equal(f.t, sdk.Code(err), code)
 	return err.Error()
 }
@@ -122,7 +126,7 @@ func (f *fixture) setIdentityFile(path string) error {
 
 func (f *fixture) post(path, body string) (status int, answer string, err error) {
 	request := must(http.NewRequestWithContext(f.t.Context(), http.MethodPost, f.URL+path, strings.NewReader(body)))
-	request.Header.Set("Authorization", "Bearer "+sdktest.OwnerToken)
+	request.Header.Set("Authorization", "Bearer "+f.Token())
 	response, err := http.DefaultClient.Do(request)
 	if err != nil {
 		return 0, "", err

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"encoding/binary"
 	"encoding/json"
 	"maps"
 	"slices"
@@ -202,6 +203,15 @@ type note struct {
 
 func newNote(id string, k key, m metadata) *note {
 	return &note{metadata: m, id: id, key: k, searchable: searchableOf(m)}
+}
+
+// stamp stands for the version in a form. The version itself counts the writes of all users.
+func (n *note) stamp() uint64 {
+	if n.version == 0 {
+		return 0
+	}
+	digest := n.key.receiptSecret().digest("version", binary.BigEndian.AppendUint64(nil, n.version))
+	return binary.BigEndian.Uint64(digest) | 1
 }
 
 // unsealNote gives a note with damaged metadata a path, at which its text can still be read, exported or deleted.

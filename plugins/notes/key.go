@@ -64,7 +64,7 @@ func readIdentityFile(path string) ([]key, error) {
 	}
 	if err != nil {
 		return nil, sdk.Errorf(codeIdentityInvalid, "The notes plugin's identity_file cannot be read: %v. "+
-			"No note was changed. The owner must put the file in place, or correct the setting.", err)
+			"No note was changed. The file must be put in place, or the setting corrected.", err)
 	}
 	keys := parseKeys(string(text))
 	if keys == nil {
@@ -92,18 +92,17 @@ func (k key) decrypt(sealed []byte) ([]byte, error) {
 
 // watchKey moves the notes to the external key whenever that may have changed, and at the
 // start, which finishes a move that a crash cut short.
-func (v *vault) watchKey(ctx context.Context) error {
+func (v *vault) watchKey(ctx context.Context) {
 	for v.keyChanged.Wait(ctx) {
 		if *v.identityFile.Load() == "" {
 			continue
 		}
-		if moved, err := v.rekey(ctx); err != nil && ctx.Err() == nil {
+		if moved, err := v.rekey(ctx); err != nil && ctx.Err() == nil && sdk.Code(err) != sdk.UnknownUser {
 			sdk.Log(ctx).Error("the notes cannot be brought under the key of identity_file", "error", err.Error())
 		} else if moved > 0 {
-			sdk.Log(ctx).Info("notes were encrypted again, to the key of identity_file", "count", moved)
+			sdk.Log(ctx).Info("notes were encrypted again, to the key of identity_file")
 		}
 	}
-	return nil
 }
 
 // rekey encrypts to the first key every note that is under another, and only then
@@ -126,7 +125,7 @@ func (v *vault) rekey(ctx context.Context) (moved int, err error) {
 }
 
 // reencrypt takes as many of notes as fit one batch. It fails for a lost text only when no other
-// note is left, and so the old key stays until the owner has dealt with that.
+// note is left, and so the old key stays until its user has dealt with that.
 func reencrypt(ctx context.Context, notes []*note, to key) (c change, err error) {
 	var lost error
 	size := 0

@@ -1,4 +1,4 @@
-// Package notes is the bundled plugin for private notes, which it stores only in
+// Package notes is the bundled plugin for each user's private notes, which it stores only in
 // encrypted form. docs/guides/notes.md is its manual.
 //
 // No error, log line, audit record, link or storage key of this package may hold a
@@ -40,47 +40,49 @@ const (
 )
 
 type settings struct {
-	IdentityFile string `json:"identity_file" jsonschema:"Absolute path of an age-keygen file outside the data directory. All notes are encrypted again to its first key."`
+	IdentityFile string `json:"identity_file" first_user:"true" jsonschema:"Absolute path of an age-keygen file outside the data directory. The first user's notes are encrypted again to its first key."`
 }
 
 // New returns the plugin.
-func New() *sdk.Plugin { return pluginOf(newVault()) }
+func New() *sdk.Plugin { return pluginOf(newVaults()) }
 
-func pluginOf(v *vault) *sdk.Plugin {
+func pluginOf(all *vaults) *sdk.Plugin {
 	p := sdk.New("notes")
 	p.Description = "Private notes, encrypted with age."
+	p.PerUser = true
 	p.AddStandardPermission(permission, permissionDescription)
 	p.AddNodePermission(permission, permissionDescription)
 	configured := sdk.AddSettings(p, settings{})
-	configured.Apply = v.configure
+	configured.Apply = all.configure
 	configured.WarnWith(warnAboutKeyLoss)
 	p.Start = func(context.Context) error {
-		v.started.Store(true)
+		all.started.Store(true)
 		return nil
 	}
-	p.Run = v.watchKey
-	addCallbacks(p, v)
-	addTool(p, v)
-	addRoutes(p, v)
-	addCommands(p, v)
-	addPages(p, v)
+	p.Run = all.run
+	addCallbacks(p, all)
+	addTool(p, all)
+	addRoutes(p, all)
+	addCommands(p, all)
+	addPages(p, all)
 	return p
 }
 
-// ImportPath takes the owner's POST of an ImportRequest.
+// ImportPath takes a user's POST of an ImportRequest.
 const ImportPath = "/v1/notes/import"
 
-func addRoutes(p *sdk.Plugin, v *vault) {
+func addRoutes(p *sdk.Plugin, all *vaults) {
 	sdk.AddOperation[sdk.None, Identity](p, sdk.Operation{
 		Pattern: "POST /v1/notes/identity", ID: "revealNotesIdentity", Summary: "Reveal the notes' own age key",
-	}, sdk.JSON(v.revealIdentity))
+		Members: true,
+	}, sdk.JSON(own(all, (*vault).revealIdentity)))
 	sdk.AddOperation[ImportRequest, ImportAnswer](p, sdk.Operation{
 		Pattern: "POST " + ImportPath, ID: "importNote", Summary: "Import one note",
-		Required: []string{"path", "content"},
-	}, sdk.JSON(v.importNote))
+		Required: []string{"path", "content"}, Members: true,
+	}, sdk.JSON(own(all, (*vault).importNote)))
 	sdk.AddOperation[ExportRequest, io.Reader](p, sdk.Operation{
-		Pattern: "POST /v1/notes/export", ID: "exportNotes", Summary: "Export all notes, encrypted",
-	}, http.HandlerFunc(v.serveExport))
+		Pattern: "POST /v1/notes/export", ID: "exportNotes", Summary: "Export all notes, encrypted", Members: true,
+	}, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { all.of(r.Context()).serveExport(w, r) }))
 }
 
 const toolDescription = "Encrypted private notes, only for passwords, keys and other secrets, or on request. " +
@@ -105,7 +107,7 @@ type input struct {
 	StatusAction      string   `json:"status_action,omitempty" jsonschema:"check or list"`
 	Offset            int      `json:"offset,omitempty"`
 	MaintenanceAction string   `json:"maintenance_action,omitempty" jsonschema:"init or sync-encrypted"`
-	// seen, unless zero, is the version that the editor was opened at, which must still be the note's.
+	// seen, unless zero, is the stamp that the editor was opened at, which must still be the note's.
 	seen uint64
 }
 
@@ -114,13 +116,13 @@ func (in input) OnlyReads() bool {
 	return in.Action == "search" || in.Action == "read" || in.Action == "status"
 }
 
-func addTool(p *sdk.Plugin, v *vault) {
+func addTool(p *sdk.Plugin, all *vaults) {
 	sdk.AddTool(p, sdk.Tool{
 		Name: toolName, Description: toolDescription, Permission: permission, Local: true,
 		Lenient: true, AtOnce: 4, // each has many copies of a note, which may be 1 MiB
 		// The vault checks status_action and maintenance_action, which have error codes of their own.
 		Choices: map[string][]string{"action": actions},
-	}, v.runAction)
+	}, own(all, (*vault).runAction))
 }
 
 // envelope starts every result.
@@ -158,7 +160,7 @@ var callbackStatuses = map[string]int{
 }
 
 // addCallbacks translates the requests of AgentDock nodes. docs/reference/callbacks.md lists them.
-func addCallbacks(p *sdk.Plugin, v *vault) {
+func addCallbacks(p *sdk.Plugin, all *vaults) {
 	for _, action := range actions {
 		serve := func(r *http.Request, in input) (any, error) {
 			if err := sdk.RequireOfNode(r.Context(), permission, "use private notes"); err != nil {
@@ -166,7 +168,7 @@ func addCallbacks(p *sdk.Plugin, v *vault) {
 			}
 			// Here the path names the action, and "action" its variant.
 			in.Action, in.StatusAction, in.MaintenanceAction = action, in.Action, in.Action
-			out, err := v.runAction(r.Context(), in)
+			out, err := all.of(r.Context()).runAction(r.Context(), in)
 			if err != nil {
 				return nil, err
 			}

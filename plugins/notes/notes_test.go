@@ -191,8 +191,21 @@ func TestOverlappingProcessesAgree(t *testing.T) {
 	equal(t, f.do(args{"action": "status"}).NotesCount, 19)
 }
 
-func BenchmarkAmong5000(b *testing.B) {
+func BenchmarkAmong5000(b *testing.B) { benchmarkOperations(b, newFixture(b)) }
+
+// BenchmarkAmong50People gives each of the others 100 notes.
+func BenchmarkAmong50People(b *testing.B) {
 	f := newFixture(b)
+	for i := range 49 {
+		other := f.as(f.AddUser(fmt.Sprint("person", i), sdk.Member))
+		for n := range 100 {
+			other.do(writingOf(fmt.Sprint(n, ".md"), strings.Repeat("text ", 400), nil))
+		}
+	}
+	benchmarkOperations(b, f)
+}
+
+func benchmarkOperations(b *testing.B, f *fixture) {
 	text := strings.Repeat("text ", 400)
 	for i := range 5000 {
 		f.do(writingOf("", text, args{

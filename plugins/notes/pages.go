@@ -23,13 +23,16 @@ var pageFiles embed.FS
 var templates = page.Parse(pageFiles, "pages/*.html", nil)
 
 // Only a POST can bring a note's text, so no link, prefetch or reload of a list does.
-func addPages(p *sdk.Plugin, v *vault) {
-	p.AddPage(sdk.Page{Path: listPage, Title: "Private notes"}, page.Routes(map[string]page.Handler{
-		"GET " + listPage:            v.showList,
+func addPages(p *sdk.Plugin, all *vaults) {
+	own := func(method func(*vault, http.ResponseWriter, *http.Request) error) page.Handler {
+		return func(w http.ResponseWriter, r *http.Request) error { return method(all.of(r.Context()), w, r) }
+	}
+	p.AddPage(sdk.Page{Path: listPage, Title: "Private notes", Members: true}, page.Routes(map[string]page.Handler{
+		"GET " + listPage:            own((*vault).showList),
 		"GET " + listPage + "/new":   showNew,
-		"POST " + listPage + "/new":  v.submitEditor,
-		"GET " + listPage + "/{id}":  v.serveNote,
-		"POST " + listPage + "/{id}": v.serveNote,
+		"POST " + listPage + "/new":  own((*vault).submitEditor),
+		"GET " + listPage + "/{id}":  own((*vault).serveNote),
+		"POST " + listPage + "/{id}": own((*vault).serveNote),
 	}))
 }
 
@@ -42,14 +45,17 @@ type listView struct {
 	Pager page.Pager
 	// Cut says that the search has found as many as it returns.
 	Cut bool
+	// ChoosesKey says that identity_file is the reader's to set.
+	ChoosesKey bool
 }
 
 func (v *vault) showList(w http.ResponseWriter, r *http.Request) (err error) {
 	ctx := r.Context()
 	view := listView{Query: oneLine(r.FormValue("q"))}
+	view.ChoosesKey = sdk.UserID(ctx) == sdk.FirstUser && sdk.CallerOf(ctx).Kind == sdk.OwnerCaller
 	view.report, err = v.status(ctx, "check", 0)
 	if sdk.Code(err) == codeIdentityInvalid {
-		return templates.ShowProblem(w, "locked.html", nil, err)
+		return templates.ShowProblem(w, "locked.html", view, err)
 	}
 	if err != nil {
 		return err
@@ -85,7 +91,7 @@ func (v *vault) byID(ctx context.Context, id string) (*note, error) {
 type noteView struct {
 	Note    summary
 	Damaged bool
-	// Revealed is nil until the owner asks.
+	// Revealed is nil until the user asks.
 	Revealed *editor
 }
 
@@ -119,7 +125,7 @@ type editor struct {
 	// Others is the rest of the front matter, as YAML.
 	Others string
 	Seen   uint64
-	// Refused means that the form holds unsaved text. Outdated means that the owner has not seen the version in Seen.
+	// Refused means that the form holds unsaved text. Outdated means that the user has not seen the version in Seen.
 	Refused, Outdated bool
 }
 
@@ -136,7 +142,7 @@ func (v *vault) reveal(ctx context.Context, n *note) (*editor, error) {
 	}
 	e := &editor{
 		ID: n.id, Title: m.Title, Summary: m.Summary, Tags: strings.Join(m.Tags, tagSeparator), Text: body,
-		Seen: read.version,
+		Seen: read.stamp,
 	}
 	for _, name := range leadingFields {
 		if name != "type" || fields.isWhole() {
@@ -218,7 +224,7 @@ func (v *vault) submitEditor(w http.ResponseWriter, r *http.Request) (err error)
 	case codeMetadataInvalid:
 		err = page.At("others", err)
 	case codeChanged:
-		e.Seen, e.Outdated = old.version, true
+		e.Seen, e.Outdated = old.stamp(), true
 	case sdk.NotFound:
 		e.ID = ""
 		e.Seen = 0

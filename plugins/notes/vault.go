@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"path/filepath"
 	"sync"
 	"sync/atomic"
 
@@ -15,10 +14,9 @@ import (
 	"github.com/nexusd/nexusd/sdk/wakeup"
 )
 
-// vault holds the rules. The tool and the routes only translate.
+// vault holds the rules of one user's notes. The tool and the routes only translate.
 type vault struct {
 	identityFile atomic.Pointer[string]
-	started      atomic.Bool
 	// keyChanged wakes watchKey.
 	keyChanged wakeup.Signal
 
@@ -31,22 +29,6 @@ func newVault() *vault {
 	v := &vault{keyChanged: wakeup.New()}
 	v.identityFile.Store(new(""))
 	return v
-}
-
-// configure refuses a file that cannot be used, except at the start: a plugin that
-// did not start could not say what is wrong, nor be given a better setting.
-func (v *vault) configure(s settings) error {
-	if s.IdentityFile != "" && v.started.Load() {
-		if !filepath.IsAbs(s.IdentityFile) {
-			return sdk.Invalidf("identity_file must be an absolute path on the broker's host.")
-		}
-		if _, err := readIdentityFile(s.IdentityFile); err != nil {
-			return err
-		}
-	}
-	v.identityFile.Store(&s.IdentityFile)
-	v.keyChanged.Notify()
-	return nil
 }
 
 // externalKeys reads the file each time, so that taking it away locks the notes at once.
@@ -95,7 +77,7 @@ func (v *vault) refresh(ctx context.Context) (*index, error) {
 			}
 			return nil, sdk.Errorf(codeIdentityInvalid,
 				"Notes are encrypted to the key whose public half starts with %.*s, which the broker does not have. "+
-					"No note was changed. The owner must set the notes plugin's identity_file to a file that holds it.",
+					"No note was changed. The notes plugin's identity_file must name a file that holds it.",
 				labelLength, x.missingKey)
 		}
 		if x, err = loadIndex(ctx, head.Version, external, x); err != nil {
@@ -217,7 +199,7 @@ type noteContent struct {
 	Truncated      bool   `json:"truncated"`
 	SizeBytes      int    `json:"size_bytes"`
 	ContainsSecret bool   `json:"contains_secret"`
-	version        uint64
+	stamp          uint64
 }
 
 // read audits the access before it returns the note.
@@ -242,7 +224,7 @@ func (v *vault) read(ctx context.Context, path string, maxBytes int) (noteConten
 	content := textutil.Truncate(string(document), maxBytes)
 	e := envelopeOf(ctx, "read")
 	truncated := len(content) < len(document)
-	return noteContent{e, n.reference(), content, truncated, len(document), n.ContainsSecret, n.version}, nil
+	return noteContent{e, n.reference(), content, truncated, len(document), n.ContainsSecret, n.stamp()}, nil
 }
 
 type writeReceipt struct {
@@ -272,7 +254,7 @@ func (v *vault) write(ctx context.Context, in input) (w writeReceipt, err error)
 		if d.title != "" {
 			d.path = d.freePath(x, in.Overwrite)
 		}
-		if old := x.byPath[d.path]; in.seen != 0 && (old == nil || old.version != in.seen) {
+		if old := x.byPath[d.path]; in.seen != 0 && (old == nil || old.stamp() != in.seen) {
 			return c, sdk.Errorf(codeChanged, "The note has changed since you opened it, so nothing was saved.")
 		}
 		id, previous, err := resolveTarget(ctx, x, d.path, in.Overwrite)

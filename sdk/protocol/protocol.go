@@ -207,3 +207,6 @@ func Decode(ctx context.Context, err error) error {
 		return fault.New(fault.Failed, "The plugin failed: %.1000s", failure.Message())
 	}
 }
+
+// FirstUserKeyword, if true in a setting's schema, keeps all but the first user from changing that setting.
+const FirstUserKeyword = "x-first-user"

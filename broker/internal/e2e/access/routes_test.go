@@ -230,7 +230,7 @@ func TestEachCredentialOpensOnlyItsOwnRoutes(t *testing.T) {
 // bundledRules say who may call the bundled plugins' routes. The first that matches a pattern counts.
 var bundledRules = []struct{ pattern, callers string }{
 	{`POST /v1/recall/(import|export|purge)`, "owner"},
-	{`[A-Z]+ /v1/(vector|notes|notify|workflow/import|evolution)(/.*)?`, "owner"},
+	{`[A-Z]+ /v1/(vector|notify|workflow/import|evolution)(/.*)?`, "owner"},
 	{
 		`(GET|POST) /v1/recall|(GET|DELETE) /v1/recall/\{path\.\.\.\}|POST /v1/recall/(search|preview|context-index)`,
 		"node",
@@ -242,7 +242,7 @@ var bundledRules = []struct{ pattern, callers string }{
 	},
 	{`POST /v1/private-notes/(search|read|write|delete|status|maintenance)`, "node"},
 	{`POST /internal/recall/lifecycle/(query|transition)`, "node owner"},
-	{`[A-Z]+ /v1/(agents|chat|vault)(/.*)?`, "owner"},
+	{`[A-Z]+ /v1/(notes|agents|chat|vault)(/.*)?`, "member"},
 	{`GET /api/agents/(me|events|vault|vault/pull/\{name\.\.\.\})|POST /api/agents/presence`, "credential:agent-key"},
 }
 

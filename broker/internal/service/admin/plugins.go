@@ -118,6 +118,9 @@ func (s *Session) ChangeSettings(ctx context.Context, plugin string, changes map
 	if err != nil {
 		return err
 	}
+	if err := parts.Plugins.CheckFirstUsers(s.actor, plugin, changes); err != nil {
+		return err
+	}
 	if !confirmed {
 		if err := parts.Plugins.CheckSettings(ctx, plugin, changes); err != nil {
 			return err
@@ -139,6 +142,9 @@ func (s *Session) TestSettings(
 ) (report string, err error) {
 	parts, err := s.open(authz.Administer, "")
 	if err != nil {
+		return "", err
+	}
+	if err := parts.Plugins.CheckFirstUsers(s.actor, plugin, changes); err != nil {
 		return "", err
 	}
 	if !confirmed {

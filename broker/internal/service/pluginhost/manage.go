@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
@@ -174,6 +175,21 @@ func (h *Host) Settings(name string) (hostcore.Settings, error) {
 		return hostcore.Settings{}, err
 	}
 	return p.state.Settings(p.version.Load().Declaration)
+}
+
+// CheckFirstUsers refuses another admin a change to the settings that concern the first user's private data.
+func (h *Host) CheckFirstUsers(by *authn.Principal, name string, changes map[string]mcp.Raw) error {
+	p, err := h.find(name)
+	if err != nil {
+		return err
+	}
+	for setting := range changes {
+		if p.version.Load().IsFirstUsers(setting) && !by.Actor().Allows(authz.UsePrivate, authz.FirstUser) {
+			return fault.At(setting, fault.New(fault.Forbidden,
+				"The setting %s concerns the first user's private data, so only they can change it.", setting))
+		}
+	}
+	return nil
 }
 
 // Configure changes settings. A running plugin applies or refuses them first; one

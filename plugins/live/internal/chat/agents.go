@@ -25,7 +25,7 @@ type Member struct {
 
 const owner = "owner"
 
-// Owner is a member of every thread.
+// Owner is the person whose chat it is, and a member of each of its threads.
 func Owner() Member { return Member{owner, owner} }
 
 // Agent is an agent as others see it.
@@ -50,8 +50,8 @@ type agentRecord struct {
 	CreatedAt time.Time `json:"created_at"`
 }
 
-func (s *Service) describe(record agentRecord) Agent {
-	presence, seen := s.presence.presenceOf(record.ID)
+func (s *Service) describe(ctx context.Context, record agentRecord) Agent {
+	presence, seen := s.home(ctx).presence.presenceOf(record.ID)
 	return Agent{record.Member, presence, record.CreatedAt, seen}
 }
 
@@ -99,7 +99,7 @@ func (s *Service) Caller(ctx context.Context) (Member, error) {
 	if err != nil || caller.CredentialKind != keyKind || caller.ID != record.KeyID {
 		return Member{}, cmp.Or(err, errNoAgent)
 	}
-	s.presence.touch(record.ID)
+	s.home(ctx).presence.touch(record.ID)
 	return record.Member, nil
 }
 
@@ -108,7 +108,7 @@ func (s *Service) Agents(ctx context.Context) ([]Agent, error) {
 	records, err := loadAll[agentRecord](ctx, agentPrefix)
 	agents := []Agent{}
 	for _, record := range records {
-		agents = append(agents, s.describe(record))
+		agents = append(agents, s.describe(ctx, record))
 	}
 	return agents, err
 }
@@ -116,7 +116,7 @@ func (s *Service) Agents(ctx context.Context) ([]Agent, error) {
 // Agent returns one, by name or id.
 func (s *Service) Agent(ctx context.Context, nameOrID string) (Agent, error) {
 	record, err := findAgent(ctx, nameOrID)
-	return s.describe(record), err
+	return s.describe(ctx, record), err
 }
 
 // CreateAgent makes an agent and its key.
@@ -173,8 +173,8 @@ func (s *Service) enrol(ctx context.Context, find func(*change) (agentRecord, er
 		_ = revokeKey(ctx, key.ID) // nobody has seen it, and it opens nothing
 		return Enrolment{}, err
 	}
-	s.presence.forget(record.ID) // whoever was heard from had the earlier key
-	return Enrolment{s.describe(record), key.Secret}, revokeKey(ctx, earlier)
+	s.home(ctx).presence.forget(record.ID) // whoever was heard from had the earlier key
+	return Enrolment{s.describe(ctx, record), key.Secret}, revokeKey(ctx, earlier)
 }
 
 func revokeKey(ctx context.Context, id string) error {
@@ -201,8 +201,8 @@ func (s *Service) Revoke(ctx context.Context, nameOrID string) (Agent, error) {
 		return revokeKey(ctx, record.KeyID)
 	})
 	if err == nil {
-		s.presence.forget(record.ID)
-		s.limiters.Delete(record.ID)
+		s.home(ctx).presence.forget(record.ID)
+		s.home(ctx).limiters.Delete(record.ID)
 	}
 	return Agent{Member: record.Member, Presence: Revoked, CreatedAt: record.CreatedAt}, err
 }

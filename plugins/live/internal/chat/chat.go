@@ -1,5 +1,7 @@
 // Package chat has the rules of live agents: their keys and presence, threads, messages and the vault. Storage is the
 // only truth; memory holds only open polls and rate limiters.
+//
+// Each user has a chat of their own, whose owner they are. A context says whose is meant.
 package chat
 
 import (
@@ -9,13 +11,10 @@ import (
 	"encoding/json"
 	"fmt"
 	"iter"
-	"maps"
 	"slices"
 	"strings"
 	"sync"
 	"time"
-
-	"golang.org/x/time/rate"
 
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/wakeup"
@@ -41,8 +40,8 @@ type settings struct {
 	LoopCap      int `json:"loop_cap" jsonschema:"how many messages agents may send each other in a thread before the owner has to speak"`
 	PerMinute    int `json:"per_minute" jsonschema:"how many messages and vault pulls one agent may make in a minute"`
 	KeepDays     int `json:"keep_days" jsonschema:"how many days a message is kept"`
-	KeepMessages int `json:"keep_messages" jsonschema:"how many messages are kept, in all threads together"`
-	KeepMiB      int `json:"keep_mib" jsonschema:"how many MiB of messages are kept"`
+	KeepMessages int `json:"keep_messages" jsonschema:"how many messages each person keeps, in all threads together"`
+	KeepMiB      int `json:"keep_mib" jsonschema:"how many MiB of messages each person keeps"`
 }
 
 // Service is one process's view of the chat. Methods that take no Member are for the owner
@@ -54,46 +53,31 @@ type Service struct {
 	plugin   string
 	now      func() time.Time
 	settings *sdk.Settings[settings]
-	presence *presenceTracker
-	// limiters has a *rate.Limiter for each agent, by id.
-	limiters sync.Map
+	homes    sync.Map // of *home, by user id
 	trimDue  wakeup.Signal
 	// replaced is closed when another process takes over. After that, nothing wakes this one's polls.
 	replaced chan struct{}
-	// writing serializes this process's changes, so that they do not conflict with each other.
-	writing sync.Mutex
 }
 
 // Attach gives p the chat's credentials, settings and background work.
 func Attach(p *sdk.Plugin, now func() time.Time) *Service {
+	p.PerUser = true
 	s := &Service{
 		KeyHolders: p.AddCredentialKind(keyKind), plugin: p.Manifest().GetName(), now: now,
 		settings: sdk.AddSettings(p,
 			settings{LoopCap: 20, PerMinute: 600, KeepDays: 90, KeepMessages: 100_000, KeepMiB: 256}),
-		presence: newPresenceTracker(), trimDue: wakeup.New(), replaced: make(chan struct{}),
+		trimDue: wakeup.New(), replaced: make(chan struct{}),
 	}
 	s.settings.Apply = checkSettings
 	s.settings.WarnWith(s.warnAboutDeletion)
 	p.Uses.Plugins = append(p.Uses.Plugins, s.plugin)
-	sdk.AddMethod(p, wakeMethod, func(_ context.Context, agents []string) (struct{}, error) {
-		s.presence.wake(agents)
+	sdk.AddMethod(p, wakeMethod, func(_ context.Context, w waking) (struct{}, error) {
+		s.wake(w)
 		return struct{}{}, nil
 	})
-	p.AddEventType(messageEvent, "A live agent has written to you, or in a group.")
+	p.AddEventType(messageEvent, "A live agent or another person has written to you, or an agent in a group.")
 	p.Run = s.run
 	return s
-}
-
-// run deletes old messages until another process takes over.
-func (s *Service) run(ctx context.Context) error {
-	defer close(s.replaced)
-	for ctx.Err() == nil {
-		if err := s.trim(ctx); err != nil && ctx.Err() == nil {
-			sdk.Log(ctx).Error("cannot delete old messages", "error", err)
-		}
-		s.trimDue.WaitFor(ctx, trimInterval)
-	}
-	return nil
 }
 
 func checkSettings(set settings) error {
@@ -106,23 +90,36 @@ func checkSettings(set settings) error {
 	return nil
 }
 
-// announce wakes these agents' polls, and all who wait for any change. It goes through
+// waking names polls to wake.
+type waking struct {
+	User   string   `json:"user"`
+	Agents []string `json:"agents"`
+}
+
+func (s *Service) wake(w waking) {
+	if h, known := s.homes.Load(w.User); known {
+		h.(*home).presence.wake(w.Agents)
+	}
+}
+
+// announce wakes these agents' polls, and their owner's wait for any change. It goes through
 // the broker, because during a restart the polls are in another process than the write.
 func (s *Service) announce(ctx context.Context, agents ...string) {
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
-	if sdk.Invoke(ctx, s.plugin, wakeMethod, agents, nil) != nil { // as when the caller has left
-		s.presence.wake(agents)
+	w := waking{sdk.UserID(ctx), agents}
+	if sdk.Invoke(ctx, s.plugin, wakeMethod, w, nil) != nil { // as when the caller has left
+		s.wake(w)
 	}
 }
 
 // AwaitChange returns a version of all that the owner sees, once it differs from
 // since, or else after wait. Ask for a version first and read then, and no change is missed.
 func (s *Service) AwaitChange(ctx context.Context, since string, wait time.Duration) (version string, err error) {
-	version, changed := s.presence.version()
+	version, changed := s.home(ctx).presence.version()
 	if version == since {
 		_, err = s.await(ctx, changed, time.After(min(wait, MaxWait)))
-		version, _ = s.presence.version()
+		version, _ = s.home(ctx).presence.version()
 	}
 	return version, err
 }
@@ -150,18 +147,12 @@ func (s *Service) await(ctx context.Context, signal <-chan struct{}, timeout <-c
 }
 
 // checkRate limits an agent's requests that write to disk. Refused ones count too, because they are audited.
-func (s *Service) checkRate(member Member) error {
+func (s *Service) checkRate(ctx context.Context, member Member) error {
 	if member == Owner() {
 		return nil
 	}
 	perMinute := s.settings.Get().PerMinute
-	limiter := rate.NewLimiter(rate.Limit(perMinute)/60, perMinute)
-	if known, found := s.limiters.LoadOrStore(member.ID, limiter); found && known.(*rate.Limiter).Burst() == perMinute {
-		limiter = known.(*rate.Limiter)
-	} else if found { // the setting has changed
-		s.limiters.Store(member.ID, limiter)
-	}
-	if !limiter.AllowN(s.now(), 1) {
+	if !s.home(ctx).allow(member.ID, perMinute, s.now()) {
 		return sdk.Errorf(sdk.RateLimited, "An agent may make %d messages and vault pulls a minute, "+
 			"so this one was refused. Wait, and then try again.", perMinute)
 	}
@@ -174,9 +165,11 @@ const (
 	threadPrefix  = "thread/"
 	messagePrefix = "message/"
 	vaultPrefix   = "vault/"
+	contactPrefix = "contact/"
 )
 
 func agentKey(name string) string          { return agentPrefix + strings.ToLower(name) }
+func contactKey(user string) string        { return contactPrefix + user }
 func mailboxKey(agent string) string       { return "mailbox/" + agent }
 func threadKey(id string) string           { return threadPrefix + id }
 func vaultKey(name string) string          { return vaultPrefix + digest(strings.ToLower(name)) }
@@ -224,48 +217,6 @@ type head struct {
 	Agents   int    `json:"agents"`
 	Groups   int    `json:"groups"`
 	Secrets  int    `json:"secrets"`
-}
-
-// change is a transaction that is being built.
-type change struct {
-	head
-	ops map[string]sdk.Op
-	// wake has the agents whose polls should look again.
-	wake []string
-}
-
-func (c *change) put(key string, value any) { c.ops[key] = sdk.PutJSON(key, value) }
-
-func (c *change) remove(key string) { c.ops[key] = sdk.Delete(key) }
-
-// transact applies what build has gathered, and starts again if another process wrote first.
-func (s *Service) transact(ctx context.Context, build func(*change) error) error {
-	c, err := s.commit(ctx, build)
-	if err != nil || len(c.ops) == 0 {
-		return err
-	}
-	s.announce(ctx, c.wake...)
-	if s.overLimits(c.head) {
-		s.trimDue.Notify()
-	}
-	return nil
-}
-
-// commit waits for its write even if the caller leaves, or the write could succeed without being announced.
-func (s *Service) commit(ctx context.Context, build func(*change) error) (c *change, err error) {
-	s.writing.Lock()
-	defer s.writing.Unlock()
-	_, err = sdk.Update(context.WithoutCancel(ctx), func() ([]sdk.Op, error) {
-		before, version, err := sdk.GetJSON[head](ctx, headKey)
-		if err != nil {
-			return nil, err
-		}
-		c = &change{head: before, ops: map[string]sdk.Op{}}
-		if err := build(c); err != nil || len(c.ops) == 0 {
-			return nil, err
-		}
-		c.ops[headKey] = sdk.PutJSON(headKey, c.head).IfVersion(version)
-		return slices.Collect(maps.Values(c.ops)), nil
-	})
-	return c, err
+	// Shared counts the threads with each other person, by user id.
+	Shared map[string]int `json:"shared,omitempty"`
 }

@@ -20,6 +20,8 @@ const (
 	Offline    Presence = "offline"
 	// Revoked is a member of a thread who is no agent any more.
 	Revoked Presence = "revoked"
+	// Unknown is another person, or their agent, whose presence is theirs alone to see.
+	Unknown Presence = "unknown"
 )
 
 const (
@@ -30,7 +32,7 @@ const (
 	maxPolls = 1024
 )
 
-// presenceTracker knows which agents are connected to this process, and wakes polls and watchers.
+// presenceTracker knows which of one user's agents are connected to this process, and wakes polls and watchers.
 type presenceTracker struct {
 	// bootID distinguishes this process's versions from another's.
 	bootID string

@@ -24,16 +24,22 @@ const (
 type Message struct {
 	ID     uint64 `json:"id"`
 	Thread string `json:"thread"`
-	// From is "owner", or an agent's name.
-	From string    `json:"from"`
-	Text string    `json:"text"`
-	At   time.Time `json:"at"`
+	// From is "owner", an agent's name, or the address of another person or their agent.
+	From string `json:"from"`
+	// Person is set if it comes from another person or their agent, and names that person.
+	Person string    `json:"person,omitempty"`
+	Text   string    `json:"text"`
+	At     time.Time `json:"at"`
 	// Needs are the keys that its markers ask for. Only the owner is told.
 	Needs []Need `json:"needs,omitempty"`
 }
 
-func (m messageRecord) message() Message {
-	return Message{ID: m.ID, Thread: m.Thread, From: m.From.Name, Text: m.Text, At: m.At}
+func (m messageRecord) message(t threadRecord, people directory) Message {
+	shown := Message{ID: m.ID, Thread: m.Thread, From: people.label(t, m.From.Name), Text: m.Text, At: m.At}
+	if m.From.isGuest() {
+		shown.Person = people.otherPerson(t)
+	}
+	return shown
 }
 
 // Span selects a part of a thread. The zero Span is its latest messages.
@@ -50,6 +56,8 @@ type Page struct {
 	Messages []Message `json:"messages"`
 	// More means that there are older ones, or newer ones if After was given.
 	More bool `json:"more"`
+	// Caution tells an agent that the thread is shared with another person.
+	Caution string `json:"caution,omitempty"`
 }
 
 // History reads a thread that reader is in. It marks nothing as read.
@@ -71,10 +79,17 @@ func (s *Service) History(ctx context.Context, reader Member, idOrName string, s
 	if err != nil {
 		return Page{}, err
 	}
-	page := Page{t.ID, []Message{}, more}
+	people, err := directoryFor(ctx, t)
+	if err != nil {
+		return Page{}, err
+	}
+	page := Page{Thread: t.ID, Messages: []Message{}, More: more}
+	if reader != Owner() {
+		page.Caution = people.caution(t)
+	}
 	for _, m := range records {
-		shown := m.message()
-		if reader == Owner() && m.From != Owner() {
+		shown := m.message(t, people)
+		if reader == Owner() && m.mayAskForKeys(t) {
 			if shown.Needs, err = needsOf(ctx, m); err != nil {
 				return Page{}, err
 			}
@@ -196,11 +211,13 @@ type Event struct {
 	Group string `json:"group,omitempty"`
 	// Members are the thread's agents, if it has more than one.
 	Members []string `json:"members,omitempty"`
+	// Caution says that the thread is shared with another person.
+	Caution string `json:"caution,omitempty"`
 }
 
 // Events returns an agent's next messages, waiting for one if need be.
 func (s *Service) Events(ctx context.Context, agent Member, poll Poll) (Batch, error) {
-	mail, closePoll, err := s.presence.openPoll(agent.ID)
+	mail, closePoll, err := s.home(ctx).presence.openPoll(agent.ID)
 	if err != nil {
 		return Batch{}, err
 	}
@@ -240,13 +257,20 @@ func (box *mailbox) take(ctx context.Context, agent Member, poll Poll) (Batch, e
 	}
 	batch := Batch{Cursor: after, Events: []Event{}, Missed: box.Dropped > after && len(records) > 0}
 	var t threadRecord
+	var people directory
 	for _, m := range records {
 		if t.ID != m.Thread {
 			if t, _, err = sdk.GetJSON[threadRecord](ctx, threadKey(m.Thread)); err != nil {
 				return Batch{}, err
 			}
+			if people, err = directoryFor(ctx, t); err != nil {
+				return Batch{}, err
+			}
 		}
-		batch.Events = append(batch.Events, eventOf(m, t))
+		if t.ID == "" && m.From.isGuest() { // deleted meanwhile; it must not come without its caution
+			continue
+		}
+		batch.Events = append(batch.Events, eventOf(m, t, people))
 		batch.Cursor = m.ID
 		if m.ID <= box.Given {
 			batch.Redelivered++
@@ -260,13 +284,15 @@ func (box *mailbox) take(ctx context.Context, agent Member, poll Poll) (Batch, e
 	return batch, nil
 }
 
-func eventOf(m messageRecord, t threadRecord) Event {
-	event := Event{Message: m.message()}
+func eventOf(m messageRecord, t threadRecord, people directory) Event {
+	event := Event{Message: m.message(t, people), Caution: people.caution(t)}
 	if t.Kind == Group {
 		event.Group = t.Name
 	}
 	if len(t.Members) > 1 {
-		event.Members = namesOf(t.Members)
+		for _, member := range t.Members {
+			event.Members = append(event.Members, people.label(t, member.Name))
+		}
 	}
 	return event
 }

@@ -68,9 +68,19 @@ func (s *Service) largest(threads []threadRecord, h head) *threadRecord {
 	if h.Messages > s.settings.Get().KeepMessages {
 		size = func(t *threadRecord) int64 { return int64(t.Messages) }
 	}
+	// The threads with one other person count together, or that person could spread a flood over many.
+	withPerson := map[string]int64{}
+	for i := range threads {
+		if user := threads[i].otherUser(); user != "" {
+			withPerson[user] += size(&threads[i])
+		}
+	}
+	weight := func(t *threadRecord) int64 { return max(size(t), withPerson[t.otherUser()]) }
 	largest := &threadRecord{}
 	for i := range threads {
-		if t := &threads[i]; cmp.Or(cmp.Compare(size(t), size(largest)), largest.ActiveAt.Compare(t.ActiveAt)) > 0 {
+		t := &threads[i]
+		if cmp.Or(cmp.Compare(weight(t), weight(largest)), cmp.Compare(size(t), size(largest)),
+			largest.ActiveAt.Compare(t.ActiveAt)) > 0 {
 			largest = t
 		}
 	}
@@ -78,6 +88,7 @@ func (s *Service) largest(threads []threadRecord, h head) *threadRecord {
 }
 
 // DeleteThread deletes a thread with its messages, also those that no agent has got yet.
+// Another person keeps their copy of a shared one.
 func (s *Service) DeleteThread(ctx context.Context, idOrName string) (Thread, error) {
 	t, err := findThread(ctx, Owner(), idOrName)
 	for more := true; more && err == nil; {
@@ -162,6 +173,9 @@ func (e eraser) updateThread(ctx context.Context, m messageRecord, size int64) (
 	e.threads[m.Thread] = t
 	if t.Last == nil && t.Kind != Group {
 		e.remove(threadKey(m.Thread))
+		if t.Kind == Shared {
+			e.forgetShared(t)
+		}
 	} else {
 		e.put(threadKey(m.Thread), t)
 	}
@@ -175,6 +189,11 @@ func (s *Service) warnAboutDeletion(ctx context.Context, current, next settings)
 	if err := checkSettings(next); err != nil || !lowered {
 		return "", err
 	}
+	users, err := sdk.Users(ctx)
+	if err != nil || len(users) != 1 { // a count, or the lack of a warning, would tell an admin of others' messages
+		return "These settings delete each person's messages beyond the new limits, read or not. There is no undo.", err
+	}
+	ctx = sdk.ForUser(ctx, users[0].ID)
 	stored, _, err := sdk.GetJSON[head](ctx, headKey)
 	if err != nil {
 		return "", err

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 	"unicode/utf8"
 
@@ -23,7 +24,7 @@ const MaxText = 256 << 10
 
 // Draft is a message to send. It needs To, Thread or both.
 type Draft struct {
-	To             string `json:"to,omitempty" jsonschema:"owner, or an agent's name; for a reply, the message's from"`
+	To             string `json:"to,omitempty" jsonschema:"owner, an agent's name, or another person's AGENT@PERSON or self@PERSON; for a reply, the message's from"`
 	Text           string `json:"text" jsonschema:"the message, in Markdown; never a key or another secret"`
 	Thread         string `json:"thread,omitempty" jsonschema:"for a reply, the message's thread, all of whose members get it; without one, your own thread with the recipient"`
 	IdempotencyKey string `json:"idempotency_key,omitempty" jsonschema:"any text; no second message of yours with the same key is sent, so repeating a call is safe"`
@@ -67,10 +68,15 @@ func (m messageRecord) entries() (values map[string][]byte, size int64) {
 	return values, size
 }
 
-func (m messageRecord) preview() *Preview {
+// mayAskForKeys reports whether its markers count. In a shared thread the other person could have dictated them.
+func (m messageRecord) mayAskForKeys(t threadRecord) bool {
+	return m.From != Owner() && t.Kind != Shared
+}
+
+func (m messageRecord) preview(t threadRecord) *Preview {
 	const length = 120
 	text := m.Text
-	if needed, rest := SplitMarkers(text); len(needed) > 0 && m.From != Owner() {
+	if needed, rest := SplitMarkers(text); len(needed) > 0 && m.mayAskForKeys(t) {
 		text = "Needs " + strings.Join(needed, ", ") + ". " + rest
 	}
 	start := []rune(strings.Join(strings.Fields(text), " "))
@@ -97,12 +103,12 @@ func (d Draft) check() error {
 func (s *Service) Send(ctx context.Context, from Member, d Draft) (receipt Receipt, err error) {
 	d.To = strings.TrimSpace(d.To)
 	d.Thread = strings.TrimSpace(d.Thread)
-	if err := cmp.Or(d.check(), s.checkRate(from)); err != nil {
+	if err := cmp.Or(d.check(), s.checkRate(ctx, from)); err != nil {
 		return receipt, err
 	}
 	// A repeat of what was sent is answered as such, even if it would be refused by now.
 	leak := checkForSecrets(ctx, from, d.Text)
-	var kind Kind
+	checkRateToOthers := sync.OnceValue(func() error { return s.checkRateToOthers(ctx) })
 	err = s.transact(ctx, func(c *change) error {
 		t, err := threadFor(ctx, from, d)
 		if err != nil {
@@ -118,22 +124,50 @@ func (s *Service) Send(ctx context.Context, from Member, d Draft) (receipt Recei
 		if leak != nil {
 			return leak
 		}
-		receipt, kind = Receipt{ID: m.ID, Thread: t.ID}, t.Kind
+		receipt = Receipt{ID: m.ID, Thread: t.ID}
+		if t.Kind == Shared {
+			if err := checkRateToOthers(); err != nil {
+				return err
+			}
+			return s.postShared(ctx, c, t, m)
+		}
+		if from != Owner() && t.Kind != Pair {
+			c.notice = &notice{from.Name, receipt}
+		}
 		return s.post(ctx, c, t, m)
 	})
-	if err == nil && !receipt.Duplicate && from != Owner() && kind != Pair {
-		announce(ctx, from, receipt)
-	}
 	return receipt, err
+}
+
+// checkRateToOthers limits all that one person and their agents send to other people.
+func (s *Service) checkRateToOthers(ctx context.Context) error {
+	if perMinute := s.settings.Get().PerMinute; !s.home(ctx).allow("others", perMinute, s.now()) {
+		return sdk.Errorf(sdk.RateLimited, "A person and their agents may send %d messages a minute to other people, "+
+			"so this one was refused. Wait, and then try again.", perMinute)
+	}
+	return nil
 }
 
 const messageEvent = "message"
 
-// announce says that there is a message for the owner, and nothing of its text. The message stands even if that fails.
-func announce(ctx context.Context, from Member, receipt Receipt) {
+// notice says that there is a message for the owner, and nothing of its text.
+type notice struct {
+	from string
+	Receipt
+}
+
+// publish does nothing for nil. The message stands even if it fails.
+func (n *notice) publish(ctx context.Context) {
+	if n == nil {
+		return
+	}
+	text := fmt.Sprintf("The agent %q has sent a message.", n.from)
+	if isAddress(n.from) {
+		text = n.from + " has sent a message."
+	}
 	err := sdk.Publish(ctx, messageEvent, sdk.EventContent{
-		Text: fmt.Sprintf("The agent %q has sent a message.", from.Name), Path: "/live/chat/" + receipt.Thread,
-		Details: map[string]string{"agent": from.Name, "thread": receipt.Thread, "id": fmt.Sprint(receipt.ID)},
+		Text: text, Path: "/live/chat/" + n.Thread,
+		Details: map[string]string{"agent": n.from, "thread": n.Thread, "id": fmt.Sprint(n.ID)},
 	})
 	if err != nil && ctx.Err() == nil {
 		sdk.Log(ctx).Warn("cannot publish the event of a message", "error", err)
@@ -141,25 +175,26 @@ func announce(ctx context.Context, from Member, receipt Receipt) {
 }
 
 func threadFor(ctx context.Context, from Member, d Draft) (threadRecord, error) {
-	to := Owner()
-	if d.To != "" && !strings.EqualFold(d.To, owner) {
-		agent, err := findAgent(ctx, d.To)
-		if err != nil {
-			return threadRecord{}, err
-		}
-		to = agent.Member
-	}
-	if d.Thread != "" {
+	to, err := findRecipient(ctx, d.To)
+	switch {
+	case err != nil:
+		return threadRecord{}, err
+	case d.Thread != "":
 		t, err := findThread(ctx, from, d.Thread)
-		if err == nil && !t.admits(to) {
-			err = sdk.Invalidf("%s is not in this thread. Leave the thread out to write to them.", to.Name)
+		if d.To == "" && isAddress(d.Thread) && t.Kind != Group && (err == nil || sdk.Code(err) == sdk.NotFound) {
+			return threadFor(ctx, from, Draft{To: d.Thread}) // an address names its thread, as an agent's name does
+		}
+		if err == nil && !to.isIn(t) {
+			err = sdk.Invalidf("%.140s is not in this thread. Leave the thread out to write to them, or leave out "+
+				"\"to\" to write to the thread.", cmp.Or(to.address, to.Name))
 		}
 		return t, err
-	}
-	if to == from {
+	case to.address != "":
+		return threadWith(ctx, from, to)
+	case to.Member == from:
 		return threadRecord{}, sdk.Invalidf("You are %s. Name another recipient.", from.Name)
 	}
-	return threadOf(ctx, slices.DeleteFunc([]Member{from, to}, func(m Member) bool { return m == Owner() })...)
+	return threadOf(ctx, slices.DeleteFunc([]Member{from, to.Member}, func(m Member) bool { return m == Owner() })...)
 }
 
 func earlierReceipt(ctx context.Context, m messageRecord) (Receipt, error) {
@@ -187,22 +222,22 @@ func (s *Service) post(ctx context.Context, c *change, t threadRecord, m message
 		}
 	}
 	switch {
-	case m.From == Owner() && len(members) == 0:
+	case m.From == Owner() && len(members) == 0 && (t.Kind != Shared || t.host() != Owner()):
 		return sdk.Errorf(sdk.Conflict, "No agent is left in this thread, so nothing was sent.")
-	case m.From == Owner():
+	case m.From.isPerson():
 		t.Streak = 0
 	case s.halted(t):
 		return sdk.Errorf(LoopHalted,
 			"Agents have sent %d messages in this thread since the owner spoke, so it is halted until they write in "+
 				"it. Nothing was sent. Do not try again; if the matter cannot wait, write to owner, with no thread.",
 			t.Streak)
-	case len(m.Recipients) > 0:
+	case len(m.Recipients) > 0 || t.Kind == Shared && t.host() == m.From && !t.guest().isPerson():
 		t.Streak++
 	}
 	if m.From != Owner() {
 		t.Unread++
 	}
-	t.Last = m.preview()
+	t.Last = m.preview(t)
 	t.ActiveAt = m.At
 	values, size := m.entries()
 	t.Messages++
@@ -222,7 +257,7 @@ func (s *Service) post(ctx context.Context, c *change, t threadRecord, m message
 const minDistinctiveLength = 8
 
 // checkForSecrets refuses, and audits, a text that holds an agent key, or a vault value that its sender may use.
-// A refusal for any other value would confirm a guess at it.
+// A refusal for any other value, such as one of the recipient's, would confirm a guess at it.
 func checkForSecrets(ctx context.Context, from Member, text string) error {
 	refuse := func(subject, what string) error {
 		return cmp.Or(sdk.Audit(ctx, "message.refuse", subject), sdk.Errorf(SecretInMessage,

@@ -33,18 +33,22 @@ const (
 	Pair Kind = "pair"
 	// Group has the agents that the owner chose.
 	Group Kind = "group"
+	// Shared has the owner or one of their agents, and another person or one of theirs.
+	Shared Kind = "shared"
 )
 
 // Thread is a conversation.
 type Thread struct {
 	ID   string `json:"id"`
 	Kind Kind   `json:"kind"`
-	// Name is the agent's, the two of a pair joined by "+", or the group's.
+	// Name is the agent's, the two of a pair joined by "+", or the group's. A guest's name is their address.
 	Name    string  `json:"name"`
 	Members []Agent `json:"members"`
+	// Person is the other one in a shared thread.
+	Person string `json:"person,omitempty"`
 	// Halted means that its agents cannot write until the owner has.
 	Halted bool `json:"halted"`
-	// Unread counts the agents' messages that the owner has not marked as read.
+	// Unread counts the others' messages that the owner has not marked as read.
 	Unread   int       `json:"unread"`
 	ActiveAt time.Time `json:"active_at"`
 	Last     *Preview  `json:"last,omitempty"`
@@ -71,6 +75,10 @@ type threadRecord struct {
 	// Messages and Bytes are its share of the head's.
 	Messages int   `json:"messages"`
 	Bytes    int64 `json:"bytes"`
+	// Began says that the owner's side began a shared thread, and so may be answered.
+	Began bool `json:"began,omitempty"`
+	// Handle is the other person's as of the last message, for when they are removed.
+	Handle string `json:"handle,omitempty"`
 }
 
 // threadID follows from what makes a thread unique, so none needs an index.
@@ -88,7 +96,7 @@ func (s *Service) halted(t threadRecord) bool {
 }
 
 // show returns threads as the API has them, the latest activity first. A member who is not among agents was revoked.
-func (s *Service) show(agents []Agent, records ...threadRecord) []Thread {
+func (s *Service) show(agents []Agent, people directory, records ...threadRecord) []Thread {
 	byID := map[string]Agent{}
 	for _, agent := range agents {
 		byID[agent.ID] = agent
@@ -99,7 +107,11 @@ func (s *Service) show(agents []Agent, records ...threadRecord) []Thread {
 		for _, member := range t.Members {
 			members = append(members, cmp.Or(byID[member.ID], Agent{Member: member, Presence: Revoked}))
 		}
-		threads = append(threads, Thread{t.ID, t.Kind, t.Name, members, s.halted(t), t.Unread, t.ActiveAt, t.Last})
+		shown := Thread{t.ID, t.Kind, t.Name, members, "", s.halted(t), t.Unread, t.ActiveAt, t.Last}
+		if t.Kind == Shared {
+			people.showGuest(t, &shown)
+		}
+		threads = append(threads, shown)
 	}
 	slices.SortStableFunc(threads, func(a, b Thread) int { return b.ActiveAt.Compare(a.ActiveAt) })
 	return threads
@@ -149,6 +161,11 @@ func anyThread(ctx context.Context, idOrName string) (threadRecord, error) {
 			return t, err
 		}
 	}
+	if sdk.Code(notAgents) == sdk.NotFound && strings.Contains(idOrName, "@") {
+		if t, err := sharedByName(ctx, idOrName); err != nil || t.ID != "" {
+			return t, err
+		}
+	}
 	if strings.HasPrefix(idOrName, threadIDPrefix) { // an agent's own thread lasts as long as it does
 		for agent, err := range scan[agentRecord](ctx, agentPrefix) {
 			if t := newThread(agent.Member); err != nil || t.ID == idOrName {
@@ -175,7 +192,8 @@ func (s *Service) Threads(ctx context.Context, reader Member) ([]Thread, error) 
 	agents, errAgents := s.Agents(ctx)
 	records, errThreads := loadAll[threadRecord](ctx, threadPrefix)
 	records = slices.DeleteFunc(records, func(t threadRecord) bool { return !t.admits(reader) })
-	return s.show(agents, records...), cmp.Or(errAgents, errThreads)
+	people, errPeople := directoryFor(ctx, records...)
+	return s.show(agents, people, records...), cmp.Or(errAgents, errThreads, errPeople)
 }
 
 // Conversations is Threads for the owner, plus an empty thread for each agent that has none yet.
@@ -192,7 +210,8 @@ func (s *Service) Conversations(ctx context.Context) ([]Thread, error) {
 			records = append(records, t)
 		}
 	}
-	return s.show(agents, records...), cmp.Or(errAgents, errThreads)
+	people, errPeople := directoryFor(ctx, records...)
+	return s.show(agents, people, records...), cmp.Or(errAgents, errThreads, errPeople)
 }
 
 // Thread returns one by id or name. That of an agent is found before its first message too.
@@ -205,8 +224,9 @@ func (s *Service) shown(ctx context.Context, t threadRecord, err error) (Thread,
 	if err != nil {
 		return Thread{}, err
 	}
-	agents, err := s.Agents(ctx)
-	return s.show(agents, t)[0], err
+	agents, errAgents := s.Agents(ctx)
+	people, errPeople := directoryFor(ctx, t)
+	return s.show(agents, people, t)[0], cmp.Or(errAgents, errPeople)
 }
 
 // CreateGroup makes a thread in which the owner and these agents all see each other.
@@ -239,7 +259,7 @@ func (s *Service) CreateGroup(ctx context.Context, name string, agents []string)
 	return s.shown(ctx, t, err)
 }
 
-// FirstUnread returns the id of the first message of an agent that the owner has not read, or zero.
+// FirstUnread returns the id of the first message of another that the owner has not read, or zero.
 func (s *Service) FirstUnread(ctx context.Context, idOrName string) (uint64, error) {
 	t, err := findThread(ctx, Owner(), idOrName)
 	if err != nil {

@@ -204,7 +204,7 @@ func (s *Service) Pull(ctx context.Context, agent Member, name string) (string, 
 	if !isLabel(name) {
 		return "", errLabel("a key")
 	}
-	if err := s.checkRate(agent); err != nil {
+	if err := s.checkRate(ctx, agent); err != nil {
 		return "", err
 	}
 	record, err := loadSecret(ctx, name)
