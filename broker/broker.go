@@ -19,6 +19,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/link"
 	"github.com/nexusd/nexusd/broker/internal/core/link/agentdock"
 	"github.com/nexusd/nexusd/broker/internal/core/link/agentlink"
+	"github.com/nexusd/nexusd/broker/internal/core/sso"
 	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
@@ -79,6 +80,7 @@ type Broker struct {
 	users       *user.Accounts
 	approvals   *approval.Queue
 	oauth       *oauth.Server
+	provider    *sso.Provider
 	console     *console.Console
 	doctor      *doctor.Doctor
 	monitor     *monitor.Monitor
@@ -110,6 +112,7 @@ func (b *Broker) open() (err error) {
 	if b.edge, err = edge.Open(c.Network, c.DataDir, c.Log); err != nil {
 		return err
 	}
+	b.provider = sso.New(c.OIDC, b.URL())
 	retention := audit.Retention{Age: c.Timing.AuditAge, Bytes: c.Limits.AuditBytes}
 	retention.ManagementBytes = max(retention.Bytes, audit.ManagementBytes)
 	if b.audit, err = audit.Open(b.store, retention, c.Log); err != nil {
@@ -225,7 +228,7 @@ func (b *Broker) wireMonitoring() {
 	c := b.config
 	b.doctor = &doctor.Doctor{
 		Version: c.Version, DataDir: c.DataDir, Fleet: b.fleet, Plugins: b.plugins, Audit: b.audit,
-		MaxRequest: c.Limits.RequestBytes, PluginQuota: c.Limits.PluginBytes, Resolver: c.Resolver,
+		MaxRequest: c.Limits.RequestBytes, PluginQuota: c.Limits.PluginBytes, Resolver: c.Resolver, Provider: b.provider,
 		Tools: func() toolset.Set { return b.calls.Tools.For(b.credentials.Local()) },
 		Network: doctor.Network{
 			Edge: b.edge, Addr: b.edge.Listener.Addr(), OwnCA: b.edge.OwnCA,

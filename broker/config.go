@@ -8,6 +8,7 @@ import (
 	"github.com/rs/zerolog"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/nexusd/nexusd/broker/internal/core/sso"
 	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
@@ -32,6 +33,9 @@ type Bundled = pluginhost.Bundled
 // ClientDocuments says how the metadata documents of OAuth clients are obtained.
 type ClientDocuments = oauth.Documents
 
+// OIDC names the provider for single sign-on, and the groups that give roles.
+type OIDC = sso.Config
+
 // SetUpLink opens the page on which the owner chooses a password.
 type SetUpLink = user.Link
 
@@ -45,6 +49,7 @@ type Config struct {
 	// not logged.
 	ShowSetUpLink   func(SetUpLink)
 	ClientDocuments ClientDocuments
+	OIDC            OIDC
 	// ReservedCommands are the commands of the program itself, which no plugin may have.
 	ReservedCommands []string
 	// Bundled are the plugins that come with the program.
@@ -139,6 +144,7 @@ func (t Timing) monitorInterval() time.Duration { return min(t.Heartbeat, time.S
 func DefaultConfig() Config {
 	return Config{
 		Version: "dev",
+		OIDC:    sso.DefaultConfig(),
 		Limits: Limits{
 			Memory: memory.Available(), RequestBytes: 16 << 20, ResultBytes: 32 << 20, JSONDepth: 256,
 			NodeTools: 2_000, ListedTools: 100, NodeCalls: 256, NodeDownloads: 16,
@@ -162,6 +168,7 @@ func (c Config) check() error {
 	t := c.Timing
 	return errors.Join(
 		c.Check(),
+		c.OIDC.Check(),
 		between("--memory", l.Memory, 1<<20, 1<<50),
 		between("--max-request-size", l.RequestBytes, 1<<10, 1<<30),
 		between("--max-result-size", l.ResultBytes, 1<<10, 1<<30),

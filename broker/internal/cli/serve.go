@@ -53,6 +53,7 @@ func (p Program) serveCommand() *cobra.Command {
 	cmd.Flags().BoolVar(&config.HoldChangedTools, "hold-changed-tools", false,
 		`withhold a tool whose definition has changed, until "nexusd tool accept"`)
 	cliutil.AddLogFlag(cmd, "info")
+	oidcFlags(cmd.Flags(), &config.OIDC)
 	limitFlags(cmd.Flags(), &config.Limits)
 	timingFlags(cmd.Flags(), &config.Timing)
 	return cmd
@@ -77,6 +78,22 @@ func networkFlags(flags *pflag.FlagSet, n *broker.Network) {
 	flags.StringVar(&n.TLSKey, "tls-key", "", "the certificate's key `file`")
 	flags.BoolVar(&n.SelfSigned, "self-signed", false,
 		"serve HTTPS with the broker's own CA, tls/ca.pem in the data directory")
+}
+
+func oidcFlags(flags *pflag.FlagSet, o *broker.OIDC) {
+	flags.StringVar(&o.Issuer, "oidc-issuer", "", "`URL` of the OpenID Connect provider for single sign-on")
+	flags.StringVar(&o.ClientID, "oidc-client-id", "", "the broker's client `id` at the provider")
+	flags.StringVar(&o.ClientSecret, "oidc-client-secret", "",
+		"that client's `secret`; give it as NEXUS_OIDC_CLIENT_SECRET, which ps does not show")
+	flags.StringSliceVar(&o.AdminGroups, "oidc-admin-groups", nil, "`groups` whose people sign in as admins")
+	flags.StringSliceVar(&o.MemberGroups, "oidc-member-groups", nil, "`groups` whose people sign in as members")
+	flags.StringSliceVar(&o.AuditorGroups, "oidc-auditor-groups", nil, "`groups` whose people sign in as auditors")
+	flags.StringVar(&o.GroupsClaim, "oidc-groups-claim", o.GroupsClaim,
+		"`claim` that holds the groups, or a path such as realm_access.roles")
+	flags.StringSliceVar(&o.Scopes, "oidc-scopes", nil,
+		"`scopes` to ask for besides openid (default: profile, email, groups and offline_access, if on offer)")
+	flags.Var((*duration)(&o.MaxAge), "oidc-max-age",
+		"how long a user keeps their access after the provider last confirmed them")
 }
 
 func limitFlags(flags *pflag.FlagSet, l *broker.Limits) {

@@ -1,5 +1,5 @@
 // Package doctor finds what is wrong with a broker, and says how to fix it. It
-// contacts nothing but the broker's own public address and its nodes.
+// contacts nothing but the broker's own public address, its nodes and its sign-on provider.
 package doctor
 
 import (
@@ -21,6 +21,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/sso"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
@@ -80,6 +81,8 @@ type Doctor struct {
 	MaxRequest, PluginQuota int64
 	// Tools returns those of a credential for everything.
 	Tools func() toolset.Set
+	// Provider is nil while single sign-on is off.
+	Provider *sso.Provider
 	// Resolver defaults to the system's.
 	Resolver diag.Resolver
 
@@ -99,11 +102,13 @@ func (d *Doctor) Run(ctx context.Context, wait time.Duration) (diag.Report, erro
 	var nodes *survey
 	var calling sync.WaitGroup
 	calling.Go(func() { nodes = callNodes(ctx, d.Fleet.Nodes(), wait) })
+	var provider findings
+	calling.Go(func() { provider = checkProvider(ctx, d.Provider) })
 	outside := d.checkPublicURL(ctx, p, wait)
 	calling.Wait()
 	shared := slices.DeleteFunc(slices.Clone(d.Fleet.Nodes()), func(n *fleet.Node) bool { return n.Record().Personal })
 	return diag.NewReport(
-		findings{d.describe(), checkCertificate(d.Network)}, outside,
+		findings{d.describe(), checkCertificate(d.Network)}, outside, provider,
 		findings{checkDisk(d.DataDir)}, checkClock(lastWrite(d.Audit), nodes.offsets),
 		checkPlugins(d.Plugins.List(), d.PluginQuota), nodes.findings(),
 		checkToolLists(d.Tools()), checkToolChanges(fleet.ToolChangesOn(shared)),
