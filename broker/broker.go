@@ -58,6 +58,7 @@ type Broker struct {
 	keepingUsage sync.WaitGroup
 	trend        *trend.Trend
 	savingTrend  sync.WaitGroup
+	confirming   sync.WaitGroup
 
 	requests web.BodyLimits
 	results  *memory.Pool
@@ -123,11 +124,13 @@ func (b *Broker) open() (err error) {
 	}
 	b.users, err = user.Open(user.Options{
 		Store: b.store, Credentials: b.credentials, Audit: b.audit, PublicURL: b.URL(), LinkTTL: c.Timing.SetUpLinkTTL,
-		Memory: c.Limits.Memory,
+		Memory: c.Limits.Memory, Provider: b.provider, SSOMaxAge: c.OIDC.MaxAge,
 	})
 	if err != nil {
 		return err
 	}
+	b.users.Settle(c.Log) // before any request, since time has passed while the broker was stopped
+	b.confirming.Go(func() { b.users.KeepConfirmed(b.lifetime, c.Log) })
 	b.keepingUsage.Go(func() { b.credentials.KeepUsage(b.lifetime, c.Log) })
 	b.nodes.QUIC = b.edge.UDP != nil
 	b.requests = web.BodyLimits{
@@ -228,8 +231,9 @@ func (b *Broker) wireMonitoring() {
 	c := b.config
 	b.doctor = &doctor.Doctor{
 		Version: c.Version, DataDir: c.DataDir, Fleet: b.fleet, Plugins: b.plugins, Audit: b.audit,
-		MaxRequest: c.Limits.RequestBytes, PluginQuota: c.Limits.PluginBytes, Resolver: c.Resolver, Provider: b.provider,
-		Tools: func() toolset.Set { return b.calls.Tools.For(b.credentials.Local()) },
+		MaxRequest: c.Limits.RequestBytes, PluginQuota: c.Limits.PluginBytes, Resolver: c.Resolver,
+		Provider: b.provider,
+		Tools:    func() toolset.Set { return b.calls.Tools.For(b.credentials.Local()) },
 		Network: doctor.Network{
 			Edge: b.edge, Addr: b.edge.Listener.Addr(), OwnCA: b.edge.OwnCA,
 			QUIC: b.edge.UDP != nil, Redirects: b.edge.Redirects != nil, Forwarded: edge.Forwarded, Hops: edge.Hops,
@@ -290,6 +294,7 @@ func (b *Broker) Addr() net.Addr { return b.edge.Listener.Addr() }
 func (b *Broker) close() error {
 	b.end(nil)
 	b.keepingUsage.Wait()
+	b.confirming.Wait()
 	if b.calls != nil {
 		b.jobs.Close()
 		b.calls.Close()

@@ -199,7 +199,7 @@ func (p *Provider) verify(ctx context.Context, d *discovered, tokens *oauth2.Tok
 		if err := p.checkKeys(ctx, d); err != nil {
 			return nil, err
 		}
-		return nil, invalid("its ID token has the wrong signature, issuer or audience, or is not valid yet")
+		return nil, invalid("its ID token is malformed, is not valid yet, or has the wrong signature, issuer or audience")
 	}
 	var party struct {
 		ClientID string `json:"azp"`

@@ -14,6 +14,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/sso"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/throttle"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -42,6 +43,9 @@ type Options struct {
 	LinkTTL time.Duration
 	// Memory is the broker's. With little, passwords are checked one at a time.
 	Memory int64
+	// Provider is nil while single sign-on is off. SSOMaxAge is how long its word about a user counts, even then.
+	Provider  *sso.Provider
+	SSOMaxAge time.Duration
 }
 
 // record is all that is stored of one user. It is replaced, never changed in place.
@@ -55,6 +59,7 @@ type record struct {
 	LastStep     int64          `json:"last_step,omitempty"`
 	Links        []link         `json:"links,omitempty"`
 	SignIns      []signInRecord `json:"sign_ins,omitempty"`
+	SSO          ssoRecord      `json:"sso,omitzero"`
 }
 
 func (r record) key() string { return keyPrefix + r.ID }
@@ -73,6 +78,9 @@ type Accounts struct {
 	// guesses limits wrong passwords by address or browser, and newBrowsers those of all browsers together that have
 	// never signed in.
 	guesses, newBrowsers *throttle.Throttle
+	// visits limits single sign-on by address, and ssoSealer seals its cookies and refresh tokens.
+	visits    *throttle.Throttle
+	ssoSealer seal.Sealer
 
 	changing sync.Mutex           // held across a write
 	codes    map[string]codeGuard // by user id, and guarded by changing
@@ -96,6 +104,7 @@ func Open(opts Options) (*Accounts, error) {
 	a := &Accounts{
 		opts: opts, sealer: keys.Sealer("second factor"), key: keys.Key("browsers"), hasher: newHasher(opts.Memory),
 		guesses: throttle.New(10, 6*time.Second), newBrowsers: throttle.New(60, 2*time.Second),
+		visits: throttle.New(60, time.Second), ssoSealer: keys.Sealer("single sign-on"),
 		codes: map[string]codeGuard{}, byID: map[string]record{}, live: map[authn.Hash]*SignIn{},
 	}
 	if len(stored) == 0 {
@@ -192,7 +201,7 @@ func (a *Accounts) save(next record, audited *audit.Record) error {
 	if err := a.checkRules(&next); err != nil {
 		return err
 	}
-	if next.Disabled {
+	if next.inForce().Disabled {
 		next.SignIns = nil
 	}
 	update := store.Detached(a.opts.Store)
@@ -208,7 +217,7 @@ func (a *Accounts) save(next record, audited *audit.Record) error {
 
 // apply puts a stored record in force.
 func (a *Accounts) apply(next record) {
-	a.opts.Credentials.SetUser(next.User)
+	a.opts.Credentials.SetUser(next.inForce())
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.syncSignIns(a.byID[next.ID], next)

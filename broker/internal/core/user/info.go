@@ -12,17 +12,21 @@ const (
 	Active   = "active"
 	Invited  = "invited"
 	Disabled = "disabled"
+	// Suspended is a user whom the single sign-on provider no longer confirms.
+	Suspended = "suspended"
 )
 
 // Info describes a user, without their secrets.
 type Info struct {
 	authz.User
-	// Status is "active", "invited" or "disabled".
+	// Status is "active", "invited", "disabled" or "suspended".
 	Status string `json:"status"`
 	// InvitedUntil is when the invitation expires. It is left out if there is none that works.
 	InvitedUntil time.Time `json:"invited_until,omitzero"`
 	HasPassword  bool      `json:"has_password"`
 	SecondFactor bool      `json:"second_factor"`
+	// SSO is left out unless the user signs in through a provider.
+	SSO *SSOInfo `json:"sso,omitempty"`
 	// SignIns has the newest first.
 	SignIns []SignInInfo `json:"sign_ins"`
 }
@@ -36,6 +40,11 @@ func (r record) info() Info {
 		info.Status = Disabled
 	} else if r.invited() {
 		info.Status = Invited
+	} else if r.SSO.Suspended {
+		info.Status = Suspended
+	}
+	if r.hasSSO() {
+		info.SSO = &r.SSO.SSOInfo
 	}
 	for _, l := range r.Links {
 		if l.Invitation && r.accepts(l) {

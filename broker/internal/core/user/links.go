@@ -127,7 +127,7 @@ func (a *Accounts) Reset(ctx context.Context, by *authn.Principal, reset Reset) 
 	return created, nil
 }
 
-// replace gives an account a new password and perhaps a new name, and ends all other ways into it but single sign-on.
+// replace gives an account a new password and perhaps a new name, and ends the other ways into it.
 func (a *Accounts) replace(
 	ctx context.Context, audited audit.Record, id, name, password string, check func(*record) error,
 ) error {
@@ -146,6 +146,7 @@ func (a *Accounts) replace(
 		}
 		r.Name, r.Joined, r.Password = cmp.Or(name, r.Name), true, hash
 		r.SecondFactor, r.LastStep, r.Links, r.SignIns = nil, 0, nil, nil
+		r.recoverSSO()
 		audited.Subject = r.Name
 		delete(a.codes, id)
 		return nil

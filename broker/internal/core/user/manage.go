@@ -83,6 +83,9 @@ func (a *Accounts) Edit(by *authn.Principal, id string, edit Edit) (Info, error)
 		before := r.User
 		audited.Subject = r.subject()
 		err := r.edit(edit)
+		if err == nil && r.Role != before.Role && a.followsGroups(*r) {
+			return errRoleFollows
+		}
 		audited.Subject += describeChange(before, r.User)
 		if r.Disabled && !before.Disabled {
 			audited.Action = "user.disable"
@@ -133,7 +136,8 @@ func (a *Accounts) Remove(by *authn.Principal, id string, allowed func() error) 
 	err := a.opts.Credentials.RemoveUser(id, func(deleteCredentials func(store.Tx) error) error {
 		return a.opts.Audit.Commit(audited, func(tx store.Tx) error {
 			tx.Raise(store.Vital)
-			return errors.Join(deleteCredentials(tx), tx.Delete(r.key()), store.SetJSON(tx, removalPrefix+id, removal))
+			return errors.Join(
+				deleteCredentials(tx), tx.Delete(r.key()), store.SetJSON(tx, removalPrefix+id, removal), r.SSO.ban(tx))
 		})
 	})
 	if err != nil {

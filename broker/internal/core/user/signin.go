@@ -170,7 +170,7 @@ func (a *Accounts) addSignIn(userID string, s signInRecord, check func(*record) 
 	return a.change(userID, &audited, func(r *record) error {
 		if err := check(r); err != nil {
 			return err
-		} else if r.Disabled {
+		} else if r.inForce().Disabled {
 			return errShutOut
 		}
 		audited.Who, audited.User, r.Joined = r.Name, r.Name, true

@@ -60,6 +60,7 @@ var routeRules = map[string][]string{
 		"GET /console/tasks", "GET /console/skills", "GET /console/skills/skill", "GET /console/mcp",
 		"GET /console/nodes/{node}/glance", "GET /console/tasks/choose", "GET /console/skills/choose",
 		"GET /console/mcp/choose", "GET /console/files/choose", "GET /console/tool-preview",
+		"GET /console/account/sso",
 	}, withForms(
 		"/console/files", "/console/tasks/task", "/console/mcp/server", "/console/mcp/add", "/console/mcp/edit",
 		"/console/tool-changes",
@@ -82,6 +83,7 @@ var routeRules = map[string][]string{
 	"probe": {"POST /mcp/probe/{probe}", "GET /v1/nodes/link/probe/{probe}"},
 	"anyone": {
 		"/", "GET /{$}", "GET /health", "GET /healthz", "GET /readyz", "GET /console/sign-in",
+		"POST /console/sso", "GET /console/sso/callback", "POST /console/sso/code", // e2e/sso has their refusals
 		"GET /console/static/{version}/{file}", "GET /oauth/mcp/nodes/{node}/callback",
 		"GET /oauth/mcp/nodes/{node}/client.json",
 		"POST /oauth/register", "POST /oauth/revoke", "OPTIONS /oauth/register", "OPTIONS /oauth/revoke",

@@ -104,6 +104,7 @@ func (c *Console) Register(mux *web.Mux) {
 	public("POST "+user.SetUpPath, setUp)
 	public("GET "+signInPath, showSignIn)
 	public("POST "+signInPath, signIn)
+	registerSSOPages(public, private)
 	public("POST "+oauth.AuthorizePath, consent)
 	private("GET "+oauth.AuthorizePath, showConsent)
 	private("POST "+homePath+"/sign-out", signOut)
@@ -123,8 +124,10 @@ func (c *Console) Register(mux *web.Mux) {
 	page(changesPath, showToolChanges, actions{"accept": acceptToolChanges})
 	page(previewPath, showToolPreview, nil)
 	registerNodePages(page)
-	page(accountPath, showAccount,
-		actions{"password": changePassword, "end": endSignIn, "second-factor-off": disableSecondFactor})
+	page(accountPath, showAccount, actions{
+		"password": changePassword, "end": endSignIn, "second-factor-off": disableSecondFactor,
+		"sso-link": linkProvider, "sso-unlink": unlinkProvider,
+	})
 	page(accountPath+"/second-factor", showSecondFactor, actions{"enable": enableSecondFactor})
 	page(accessPath, showAccess, actions{"revoke": revoke})
 	page(accessPath+"/token", showTokenForm, actions{"create": createToken})
