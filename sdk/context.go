@@ -41,6 +41,8 @@ type Caller struct {
 	// User is the person for whom the caller acts. It is zero for the public, for a plugin, and for a credential that
 	// a plugin issued as itself.
 	User User
+	// Delegated is set if someone else made the credential for that user. It must learn nothing private to them.
+	Delegated bool
 }
 
 // IsPerson reports whether an admin or a member asks in person.
@@ -79,7 +81,7 @@ func CallerOf(ctx context.Context) Caller { return callerFrom(callOf(ctx).caller
 func callerFrom(c *pb.Caller) Caller {
 	return Caller{
 		CallerKind(c.GetKind()), c.GetId(), c.GetName(), c.GetReadOnly(), c.GetPermissions(), c.GetCredentialKind(),
-		userFrom(c.GetUser()),
+		userFrom(c.GetUser()), c.GetDelegated(),
 	}
 }
 

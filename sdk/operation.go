@@ -20,6 +20,8 @@ type Operation struct {
 	Required []string
 	// Members opens the route to the audience of that name. It is otherwise for admins.
 	Members bool
+	// OnlyReads says that it changes nothing although its method is not GET, so PLUGIN.read is enough for a member.
+	OnlyReads bool
 }
 
 // Param is a parameter of a query. Its Type is that of a JSON schema, and a string by default.
@@ -34,7 +36,7 @@ func AddOperation[Body, Answer any](p *Plugin, op Operation, handler http.Handle
 	if !strings.Contains(op.Pattern, " /") || op.ID == "" {
 		panic("sdk: the operation " + op.Pattern + " needs a method, a path and an ID")
 	}
-	p.Handle(op.Pattern, handler, people(op.Members))
+	p.handleForPeople(op.Pattern, handler, op.Members, op.OnlyReads)
 	p.operations = append(p.operations, openapi.Operation{
 		Pattern: op.Pattern, ID: op.ID, Summary: op.Summary, Tag: p.manifest.GetName(), Params: op.Params,
 		Required: op.Required, Body: describedType[Body](), Answer: describedType[Answer](), Status: http.StatusOK,

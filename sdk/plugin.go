@@ -129,11 +129,13 @@ func (p *Plugin) AddCredentialKind(kind string) Audience {
 	return Audience(protocol.Credential + ":" + kind)
 }
 
-func people(members bool) Audience {
+func (p *Plugin) handleForPeople(pattern string, handler http.Handler, members, readersPost bool) {
+	audience := Owner
 	if members {
-		return Members
+		audience = Members
 	}
-	return Owner
+	p.Handle(pattern, handler, audience)
+	p.manifest.Routes[len(p.manifest.Routes)-1].ReadersPost = readersPost
 }
 
 func audiences(first Audience, rest []Audience) []string {
@@ -165,13 +167,15 @@ type Page struct {
 	SectionOf string
 	// Members opens the page to the audience of that name. It is otherwise for admins.
 	Members bool
+	// ReadersPost lets a member who may only read send its forms too. The handler must then heed Caller.ReadOnly.
+	ReadersPost bool
 }
 
 // AddPage serves a page, and the paths below it, to a signed-in browser. The handler
 // answers with an HTML fragment or a redirect; the package page helps with both.
 func (p *Plugin) AddPage(page Page, handler http.Handler) {
-	p.Handle(page.Path, handler, people(page.Members))
-	p.Handle(page.Path+"/", handler, people(page.Members))
+	p.handleForPeople(page.Path, handler, page.Members, page.ReadersPost)
+	p.handleForPeople(page.Path+"/", handler, page.Members, page.ReadersPost)
 	p.manifest.Pages = append(p.manifest.Pages, &pb.Page{Path: page.Path, Title: page.Title, SectionOf: page.SectionOf})
 }
 

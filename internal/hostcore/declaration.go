@@ -53,8 +53,9 @@ type Declaration struct {
 type Route struct {
 	http.Handler // never called: a ServeMux only finds the Route
 
-	Pattern string
-	Callers []string
+	Pattern     string
+	Callers     []string
+	ReadersPost bool
 	// Endpoint is the path of an MCP endpoint, or empty.
 	Endpoint string
 }
@@ -168,7 +169,9 @@ func (d *Declaration) checkSettings() error {
 
 func (d *Declaration) checkRoutes() (err error) {
 	for _, declared := range d.GetRoutes() {
-		err = errors.Join(err, d.addRoute(&Route{Pattern: declared.GetPattern(), Callers: declared.GetCallers()}))
+		err = errors.Join(err, d.addRoute(&Route{
+			Pattern: declared.GetPattern(), Callers: declared.GetCallers(), ReadersPost: declared.GetReadersPost(),
+		}))
 	}
 	for _, endpoint := range d.GetEndpoints() {
 		err = errors.Join(err, d.addRoute(&Route{Callers: endpoint.GetCallers(), Endpoint: endpoint.GetPath()}))

@@ -49,7 +49,7 @@ func (r *Route) isForMembers() bool { return slices.Contains(r.Callers, protocol
 // AdmitRoute refuses an authenticated caller whose user may not make this request. A node, and a client of an
 // endpoint, also read with POST, so for them it is left to storage to refuse a write.
 func (d *Declaration) AdmitRoute(caller Caller, route *Route, method string) error {
-	reads := method == http.MethodGet || method == http.MethodHead
+	reads := method == http.MethodGet || method == http.MethodHead || route.ReadersPost
 	return d.admit(caller, route.isForMembers(), !reads && caller.Kind != protocol.Node && route.Endpoint == "")
 }
 

@@ -109,7 +109,10 @@ func (in *Instance) withHandle(ctx context.Context, caller Caller, call func(con
 
 // describeCaller returns what the plugin may know of a caller.
 func (in *Instance) describeCaller(caller Caller) *pb.Caller {
-	sent := &pb.Caller{Kind: caller.Kind, Id: caller.ID, Name: caller.Name, ReadOnly: caller.ReadOnly, User: caller.User}
+	sent := &pb.Caller{
+		Kind: caller.Kind, Id: caller.ID, Name: caller.Name, ReadOnly: caller.ReadOnly, User: caller.User,
+		Delegated: caller.Delegated,
+	}
 	if caller.Issuer == in.GetName() {
 		sent.CredentialKind = caller.CredentialKind
 	}

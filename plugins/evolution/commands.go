@@ -20,12 +20,14 @@ type recordArgs struct {
 func addCommands(p *sdk.Plugin, job *stage3.Job) {
 	p.AddCommandGroup("evolution",
 		`See what AgentDock nodes have learned; set up Stage 3 with "nexusd plugin config evolution"`)
-	sdk.AddCommand(p, sdk.Command{Name: "evolution list", Summary: "List records, or search them", ReadOnly: true},
-		sdk.Show(listCommand, printListing))
-	sdk.AddCommand(p, sdk.Command{Name: "evolution show", Summary: "Show a record with its evidence", ReadOnly: true},
-		sdk.Show(func(ctx context.Context, in recordArgs) (Record, error) {
-			return lifecycle.Get(ctx, in.ID)
-		}, printRecord))
+	sdk.AddCommand(p, sdk.Command{
+		Name: "evolution list", Summary: "List records, or search them", ReadOnly: true, Members: true,
+	}, sdk.Show(listCommand, printListing))
+	sdk.AddCommand(p, sdk.Command{
+		Name: "evolution show", Summary: "Show a record with its evidence", ReadOnly: true, Members: true,
+	}, sdk.Show(func(ctx context.Context, in recordArgs) (Record, error) {
+		return lifecycle.Get(ctx, in.ID)
+	}, printRecord))
 	sdk.AddCommand(p, sdk.Command{Name: "evolution remove", Summary: "Delete a record for good"},
 		sdk.Show(func(ctx context.Context, in recordArgs) (map[string]string, error) {
 			return remove(ctx, in.ID)

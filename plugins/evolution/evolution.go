@@ -19,7 +19,7 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-// The owner's routes.
+// The routes for people.
 const (
 	// QueryPath answers a POST of a Query with a Listing.
 	QueryPath = "/v1/evolution/query"
@@ -81,9 +81,10 @@ func New() *sdk.Plugin {
 func addRoutes(p *sdk.Plugin, job *stage3.Job) {
 	sdk.AddOperation[Query, Listing](p, sdk.Operation{
 		Pattern: "POST " + QueryPath, ID: "queryLessons", Summary: "List the records that match",
+		Members: true, OnlyReads: true,
 	}, sdk.JSON(list))
 	sdk.AddOperation[sdk.None, Record](p, sdk.Operation{
-		Pattern: "GET " + RecordPath + "{id}", ID: "getLesson", Summary: "Show a record, with its evidence",
+		Pattern: "GET " + RecordPath + "{id}", ID: "getLesson", Summary: "Show a record, with its evidence", Members: true,
 	}, byID(lifecycle.Get))
 	sdk.AddOperation[sdk.None, map[string]string](p, sdk.Operation{
 		Pattern: "DELETE " + RecordPath + "{id}", ID: "removeLesson", Summary: "Remove a record",

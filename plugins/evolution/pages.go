@@ -43,7 +43,7 @@ func addPages(p *sdk.Plugin, job *stage3.Job) {
 		"GET " + stage3Page:             page.View(s.show).Show,
 		"POST " + stage3Page:            page.View(s.show).Submit(s.submit),
 	})
-	p.AddPage(sdk.Page{Path: recordsPage, Title: "Evolution records", SectionOf: "Recall"}, routes)
+	p.AddPage(sdk.Page{Path: recordsPage, Title: "Evolution records", SectionOf: "Recall", Members: true}, routes)
 	p.AddPage(sdk.Page{Path: stage3Page, Title: "Stage 3", SectionOf: "Settings: AI & Vector"}, routes)
 }
 
@@ -117,7 +117,7 @@ func showRecords(w http.ResponseWriter, r *http.Request) error {
 	}
 	found, problem := lifecycle.Heads(r.Context(), q)
 	pager := page.Paginate(r, len(found), recordsPerPage)
-	return templates.ShowProblem(w, "records.html", map[string]any{
+	return templates.For(r).ShowProblem(w, "records.html", map[string]any{
 		"Any": len(all) > 0, "Text": q.Text, "Records": found[pager.Start:pager.End], "Pager": pager,
 		"Devices": deviceNames(r.Context()),
 		"Filters": []filter{
@@ -148,15 +148,18 @@ func (n nodeNames) Of(device string) string { return cmp.Or(n[device], device) }
 func showRecord(w http.ResponseWriter, r *http.Request) error {
 	record, err := lifecycle.Get(r.Context(), r.PathValue("id"))
 	if sdk.Code(err) == sdk.Failed { // a damaged one can still be removed
-		return templates.ShowProblem(w, "removal", r.PathValue("id"), err)
+		return templates.For(r).ShowProblem(w, "removal", r.PathValue("id"), err)
 	}
 	if err != nil {
 		return err
 	}
-	return templates.Show(w, "record.html", map[string]any{"Record": record, "Devices": deviceNames(r.Context())})
+	return templates.For(r).Show(w, "record.html", map[string]any{"Record": record, "Devices": deviceNames(r.Context())})
 }
 
 func submitRemoval(w http.ResponseWriter, r *http.Request) error {
+	if sdk.CallerOf(r.Context()).Kind != sdk.OwnerCaller {
+		return sdk.Errorf(sdk.Forbidden, "Only an admin may remove a record.")
+	}
 	if err := lifecycle.Remove(r.Context(), r.PathValue("id")); err != nil {
 		return err
 	}
@@ -169,7 +172,7 @@ func (s stage3Pages) show(w http.ResponseWriter, r *http.Request, problem error)
 	state := s.job.State() // first, so that a run which is over by it is over in the history too
 	history, err := s.job.History(r.Context(), struct{}{})
 	pager := page.Paginate(r, len(history.Runs), runsPerPage)
-	return templates.ShowProblem(w, "stage3.html", map[string]any{
+	return templates.For(r).ShowProblem(w, "stage3.html", map[string]any{
 		"State": state, "History": history, "Due": history.Enabled && !history.NextRunAt.After(time.Now()),
 		"Runs": history.Runs[pager.Start:pager.End], "Pager": pager,
 	}, cmp.Or(problem, err)) // the settings are still useful without the history

@@ -110,6 +110,9 @@ func printReceivers(t *sdk.Terminal, receivers []Receiver) {
 	}
 	rows := [][]string{{"NAME", "KIND", "HOST", "EVENTS", "DELIVERED", "WAITING", "DROPPED", "ERROR"}}
 	for _, r := range receivers {
+		if r.Paused {
+			r.Error = "Paused: whoever added it is no longer an enabled admin."
+		}
 		rows = append(rows, []string{
 			r.Name, r.Kind, r.Host, eventsOf(r), t.Time(r.DeliveredAt), count(r.Waiting), count(r.Dropped), r.Error,
 		})

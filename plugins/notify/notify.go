@@ -1,4 +1,4 @@
-// Package notify is the bundled plugin that tells the owner of events, by webhook or through ntfy.
+// Package notify is the bundled plugin that tells admins of events, by webhook or through ntfy.
 // docs/guides/notify.md is its manual.
 package notify
 
@@ -9,7 +9,7 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-// ReceiversPath is where the owner's routes are.
+// ReceiversPath is where the admins' routes are.
 const ReceiversPath = "/v1/notify/receivers"
 
 // ReceiverList is all receivers, and the types of event that one can ask for.

@@ -72,8 +72,14 @@ func loadOutbox(ctx context.Context, r receiver) (*outbox, error) {
 	return o, err
 }
 
-func (o *outbox) show() Receiver {
-	return Receiver{o.ID, o.Name, o.Kind, o.publicHost(), o.Events, o.CreatedAt, len(o.notices), o.status}
+func (o *outbox) show(users []sdk.User) Receiver {
+	user, isAdmin := o.user(users)
+	if len(users) == 1 {
+		user.Name = ""
+	}
+	return Receiver{
+		o.ID, o.Name, o.Kind, o.publicHost(), o.Events, o.CreatedAt, user.Name, !isAdmin, len(o.notices), o.status,
+	}
 }
 
 // plan returns the write that queues an event, and a function that does the same in memory.

@@ -44,7 +44,7 @@ type NewReceiver struct {
 	Events []string `json:"events,omitempty"`
 }
 
-// Receiver is what the owner sees of one. Its URL is a secret.
+// Receiver is what admins see of one. Its URL is a secret.
 type Receiver struct {
 	ID   string `json:"id"`
 	Name string `json:"name"`
@@ -53,6 +53,10 @@ type Receiver struct {
 	Host      string    `json:"host"`
 	Events    []string  `json:"events"`
 	CreatedAt time.Time `json:"created_at"`
+	// User is the admin who added it, if the broker has several users. It is Paused, and gets no events, while they
+	// are no enabled admin.
+	User   string `json:"user,omitempty"`
+	Paused bool   `json:"paused,omitempty"`
 	// Waiting counts the notices that have not been delivered yet.
 	Waiting int `json:"waiting"`
 	status
@@ -82,6 +86,9 @@ type receiver struct {
 	Key       []byte    `json:"key,omitempty"`
 	Events    []string  `json:"events"`
 	CreatedAt time.Time `json:"created_at"`
+	// UserID is the admin who added it. It gets their private events, unless their credential was Delegated.
+	UserID    string `json:"user_id,omitempty"`
+	Delegated bool   `json:"delegated,omitempty"`
 }
 
 func newID(prefix string) string { return prefix + strings.ToLower(rand.Text()) }
@@ -152,7 +159,21 @@ func checkPatterns(patterns []string, types []sdk.EventType) error {
 	return nil
 }
 
-func (r receiver) wants(eventType string) bool { return protocol.MatchEvent(eventType, r.Events...) }
+// user returns the admin who added it, and whether they still are one.
+func (r receiver) user(users []sdk.User) (_ sdk.User, isAdmin bool) {
+	for _, user := range users {
+		if user.ID == cmp.Or(r.UserID, sdk.FirstUser) {
+			return user, user.Role == sdk.Admin && !user.Disabled
+		}
+	}
+	return sdk.User{}, false
+}
+
+func (r receiver) wants(e sdk.Event, users []sdk.User) bool {
+	user, isAdmin := r.user(users)
+	return isAdmin && (e.PrivateTo == "" || e.PrivateTo == user.ID && !r.Delegated) &&
+		protocol.MatchEvent(e.Type, r.Events...)
+}
 
 func (r receiver) secret() string {
 	if r.Kind != Webhook {

@@ -32,18 +32,22 @@ type service struct {
 	version   uint64 // of receiversKey
 	outboxes  []*outbox
 	lastEvent string
+	users     []sdk.User
 }
 
 func newService(t timing) *service {
 	return &service{timing: t, client: newClient(), changed: wakeup.New()}
 }
 
-// locked runs use with the lock, and the receivers as they are stored. They are not read in Start, because the process
-// that this one replaces is then still at work.
-func (s *service) locked(ctx context.Context, use func() error) error {
+// locked runs use with the lock, the users, and the receivers as they are stored. Those are not read in Start, because
+// the process that this one replaces is then still at work.
+func (s *service) locked(ctx context.Context, use func() error) (err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err := s.refresh(ctx); err != nil {
+		return err
+	}
+	if s.users, err = sdk.Users(ctx); err != nil {
 		return err
 	}
 	return use()
@@ -162,7 +166,7 @@ func (s *service) onEvent(ctx context.Context, e sdk.Event) error {
 		var writes []sdk.Op
 		var commits []func()
 		for _, o := range s.outboxes {
-			if o.wants(e.Type) && e.ID != s.lastEvent {
+			if o.wants(e, s.users) && e.ID != s.lastEvent {
 				write, commit := o.plan(e, s.timing.paces[o.Kind])
 				writes, commits = append(writes, write), append(commits, commit)
 			}
@@ -188,7 +192,7 @@ func (s *service) list(ctx context.Context) (list ReceiverList, err error) {
 	list.Receivers = []Receiver{}
 	err = s.locked(ctx, func() error {
 		for _, o := range s.outboxes {
-			list.Receivers = append(list.Receivers, o.show())
+			list.Receivers = append(list.Receivers, o.show(s.users))
 		}
 		return nil
 	})
@@ -223,7 +227,11 @@ func (s *service) add(ctx context.Context, in NewReceiver) (AddedReceiver, error
 	if err != nil {
 		return AddedReceiver{}, err
 	}
+	caller := sdk.CallerOf(ctx)
+	r.UserID, r.Delegated = caller.User.ID, caller.Delegated
+	var added Receiver
 	err = s.locked(ctx, func() error {
+		added = (&outbox{receiver: r}).show(s.users)
 		if existing, _ := s.find(r.Name); existing != nil {
 			return sdk.Errorf(sdk.Conflict, "A receiver is named %s already. Remove it first, or choose another name.",
 				existing.Name)
@@ -237,7 +245,7 @@ func (s *service) add(ctx context.Context, in NewReceiver) (AddedReceiver, error
 		return AddedReceiver{}, err
 	}
 	audit(ctx, "receiver.add", r)
-	return AddedReceiver{(&outbox{receiver: r}).show(), r.secret()}, nil
+	return AddedReceiver{added, r.secret()}, nil
 }
 
 // audit adds the receiver's name to the broker's own record of the request. The change stands even if that fails.
@@ -267,7 +275,7 @@ func (s *service) remove(ctx context.Context, idOrName string) (removed Receiver
 		}); err != nil {
 			return err
 		}
-		removed = o.show()
+		removed = o.show(s.users)
 		audit(ctx, "receiver.remove", o.receiver)
 		return nil
 	})

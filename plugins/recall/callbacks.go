@@ -271,7 +271,7 @@ func splitList(list string) (items []string) {
 	return items
 }
 
-// mayWrite keeps a node to the inbox, which the context index never shows, unless the owner has granted it more.
+// mayWrite keeps a node to the inbox, which the context index never shows, unless an admin has granted it more.
 func mayWrite(ctx context.Context, path, status string) error {
 	// A card's front matter wins over its folder, so both must say inbox.
 	inboxCard := catalog.IsCard(path) && status == "inbox" && catalog.Parse(path, "").Status() == "inbox"

@@ -19,10 +19,12 @@ func addCommands(p *sdk.Plugin, r *recall) {
 	sdk.AddCommand(p, sdk.Command{
 		Name: "recall import", Summary: "Bring in a folder or a zip of Markdown and attachments; it can be repeated",
 		Example: "  nexusd recall import ~/vault --into recall/vault\n  nexusd recall import --zip vault.zip",
+		Members: true,
 	}, r.importCommand)
 	sdk.AddCommand(p, sdk.Command{
 		Name: "recall export", Summary: "Write documents and attachments into a folder or a zip, as plain files",
 		Example: "  nexusd recall export ~/vault --from recall/vault\n  nexusd recall export --zip recall.zip",
+		Members: true, OnlyReads: true,
 	}, r.exportCommand)
 	sdk.AddCommand(p, sdk.Command{
 		Name: "recall purge", Summary: "Erase for good the earlier revisions and deleted documents at or under a path",

@@ -72,7 +72,7 @@ type importing struct {
 	items []source.Item
 	// identity tells the source from others. That of a folder is its absolute path.
 	identity string
-	// into is the folder that the owner asked for. Without it, an export keeps its paths, and all else goes to
+	// into is the folder that the user asked for. Without it, an export keeps its paths, and all else goes to
 	// fallback.
 	into, fallback string
 	// options are those of each batch.
@@ -212,7 +212,7 @@ func (in importing) sendAll(ctx context.Context, files []source.Item, report *Re
 	return nil
 }
 
-// folderPath is a folder that the owner has typed, which may leave out recall/.
+// folderPath is a folder that a person has typed, which may leave out recall/.
 func folderPath(typed string) (string, error) {
 	folder := strings.Trim(strings.ReplaceAll(typed, `\`, "/"), " /")
 	if folder == "" {

@@ -74,6 +74,7 @@ func (r *recall) finishMove(ctx context.Context) (m library.Moving, relinked int
 	if m, err = library.BegunMove(ctx); err != nil || m.From == "" {
 		return m, 0, err
 	}
+	ctx = m.Context(ctx)
 	links, err := r.catalog.Links(ctx)
 	var left map[string]string
 	var plan *catalog.Relinking

@@ -45,11 +45,11 @@ func addPages(p *sdk.Plugin, r *recall) {
 		"GET " + libraryPage + "/{$}":       r.showPath,
 		"GET " + libraryPage + "/search":    r.showSearch,
 		"GET " + libraryPage + "/file":      serveFile,
-		"GET " + libraryPage + "/new":       showNew,
+		"GET " + libraryPage + "/new":       forWriters(showNew),
 		"POST " + libraryPage + "/new":      r.submitNew,
-		"GET " + libraryPage + "/edit":      showEditor,
+		"GET " + libraryPage + "/edit":      forWriters(showEditor),
 		"POST " + libraryPage + "/edit":     r.submitEdit,
-		"GET " + libraryPage + "/move":      showMove,
+		"GET " + libraryPage + "/move":      forWriters(showMove),
 		"POST " + libraryPage + "/move":     r.submitMove,
 		"GET " + libraryPage + "/history":   history.Show,
 		"POST " + libraryPage + "/history":  history.Submit(r.submitRestore),
@@ -66,10 +66,25 @@ func addPages(p *sdk.Plugin, r *recall) {
 			return sdk.Errorf(sdk.NotFound, "Recall has no such page.")
 		},
 	})
-	p.AddPage(sdk.Page{Path: libraryPage, Title: "Recall"}, routes)
-	p.AddPage(sdk.Page{Path: cardsPage, Title: "Experience cards", SectionOf: "Recall"}, routes)
-	p.AddPage(sdk.Page{Path: transferPage, Title: "Import & export", SectionOf: "Recall"}, routes)
-	p.AddPage(sdk.Page{Path: vectorPage, Title: "Vector recall", SectionOf: "Recall"}, routes)
+	p.AddPage(sdk.Page{Path: libraryPage, Title: "Recall", Members: true}, routes)
+	p.AddPage(sdk.Page{Path: cardsPage, Title: "Experience cards", SectionOf: "Recall", Members: true}, routes)
+	p.AddPage(sdk.Page{
+		Path: transferPage, Title: "Import & export", SectionOf: "Recall", Members: true, ReadersPost: true,
+	}, routes)
+	p.AddPage(sdk.Page{Path: vectorPage, Title: "Vector recall", SectionOf: "Recall", Members: true}, routes)
+}
+
+var errReadOnly = sdk.Errorf(sdk.Forbidden,
+	"You may only read Recall. An admin can give you the permission recall.write.")
+
+// forWriters refuses a form before it is filled in by someone who cannot send it.
+func forWriters(show page.Handler) page.Handler {
+	return func(w http.ResponseWriter, req *http.Request) error {
+		if sdk.CallerOf(req.Context()).ReadOnly {
+			return errReadOnly
+		}
+		return show(w, req)
+	}
 }
 
 // pageOf is the URL of a document or a folder.
@@ -116,7 +131,7 @@ func number(r *http.Request, name string) int {
 	return max(n, 0)
 }
 
-// confirmed is the owner's change to the request's path. It fails if the form's revision is out of date.
+// confirmed is a person's change to the request's path. It fails if the form's revision is out of date.
 func confirmed(r *http.Request, action string) writeInput {
 	in := writeInput{Target: "markdown", Action: action, Path: r.FormValue("path"), Confirmed: true}
 	if r.PostForm.Has("seen") {
@@ -183,7 +198,7 @@ func (r *recall) showPath(w http.ResponseWriter, req *http.Request) error {
 	view.Latest, view.Now = d, d.MovedTo
 	switch {
 	case d.Number == 0 || d.Purged:
-		return templates.ShowProblem(w, "document.html", view,
+		return templates.For(req).ShowProblem(w, "document.html", view,
 			sdk.Errorf(sdk.NotFound, "There is no document %s.", d.Path))
 	case d.MovedTo != "":
 		if d, err = d.Successor(ctx, d.Number); d.Path != target {
@@ -201,7 +216,7 @@ func (r *recall) showPath(w http.ResponseWriter, req *http.Request) error {
 	if err != nil {
 		return err
 	}
-	return templates.Show(w, "document.html", view)
+	return templates.For(req).Show(w, "document.html", view)
 }
 
 // row is a file in a list.
@@ -240,7 +255,7 @@ func showFolder(w http.ResponseWriter, req *http.Request, view pathView) (err er
 	if view.Rows, err = rowsOf(req.Context(), paths); err != nil {
 		return err
 	}
-	return templates.Show(w, "folder.html", view)
+	return templates.For(req).Show(w, "folder.html", view)
 }
 
 // maxTreeItems is how many of a folder's children the tree shows. The folder's own page has them all.

@@ -98,7 +98,7 @@ func (r *recall) searchFor(req *http.Request) (searchView, error) {
 
 func (r *recall) showSearch(w http.ResponseWriter, req *http.Request) error {
 	view, err := r.searchFor(req)
-	return templates.ShowProblem(w, "search.html", view, err)
+	return templates.For(req).ShowProblem(w, "search.html", view, err)
 }
 
 func (r *recall) showRanking(w http.ResponseWriter, req *http.Request) error {
@@ -109,5 +109,5 @@ func (r *recall) showRanking(w http.ResponseWriter, req *http.Request) error {
 		defer cancel()
 		view.Vectors = r.vectors.Status(ctx, false)
 	}
-	return templates.ShowProblem(w, "ranking.html", view, err)
+	return templates.For(req).ShowProblem(w, "ranking.html", view, err)
 }

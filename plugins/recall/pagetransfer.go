@@ -26,11 +26,22 @@ import (
 // spoolLife is how long an unfinished upload and an exported zip are kept.
 const spoolLife = time.Hour
 
-// transfers has the console's one upload, and its latest import or export. Each runs within its form's request.
+// transfers has a user's one upload in the console, and their latest import or export. Each runs within its form's request.
 type transfers struct {
 	mu     sync.Mutex
 	upload *upload
 	latest transfer
+}
+
+func (r *recall) transfersOf(req *http.Request) *transfers {
+	own, _ := r.transfers.LoadOrStore(sdk.CallerOf(req.Context()).User.ID, &transfers{})
+	return own.(*transfers)
+}
+
+func (r *recall) expireTransfers(before time.Time) {
+	for _, own := range r.transfers.Range {
+		own.(*transfers).expire(before)
+	}
 }
 
 // upload is what has arrived of the files that a browser sends in pieces.
@@ -174,17 +185,19 @@ func (r *recall) showTransfer(w http.ResponseWriter, req *http.Request, problem 
 		Rows      []LeftOut
 		Conflicts int
 		Pager     page.Pager
-	}{transfer: r.transfers.current(), Folder: req.FormValue("from"), Languages: source.Languages()}
+	}{transfer: r.transfersOf(req).current(), Folder: req.FormValue("from"), Languages: source.Languages()}
 	rows := slices.Concat(view.Report.Kept, view.Report.LeftOut)
 	view.Pager = page.Paginate(req, len(rows), rowsPerPage)
 	view.Rows, view.Conflicts = rows[view.Pager.Start:view.Pager.End], len(view.Report.Kept)-view.Pager.Start
-	return templates.ShowProblem(w, "transfer.html", view, problem)
+	return templates.For(req).ShowProblem(w, "transfer.html", view, problem)
 }
 
 func (r *recall) submitTransfer(w http.ResponseWriter, req *http.Request) (err error) {
 	switch {
 	case req.PostFormValue("do") == "export":
 		err = r.exportForDownload(req)
+	case sdk.CallerOf(req.Context()).ReadOnly:
+		err = errReadOnly
 	case req.PostFormValue("upload") == "":
 		err = sdk.Invalidf("Uploading needs JavaScript. Without it, use nexusd recall import.")
 	case req.PostForm.Has("piece"):
@@ -211,14 +224,14 @@ func (r *recall) receivePiece(req *http.Request) error {
 		return sdk.Invalidf("The form is damaged. Load the page again.")
 	case total > maxSpool:
 		return errSpoolFull
-	case offset == 0 && r.transfers.current().Active:
+	case offset == 0 && r.transfersOf(req).current().Active:
 		return errBusy
 	}
-	return r.transfers.addPiece(req.Context(), req.PostFormValue("upload"), int64(offset), piece)
+	return r.transfersOf(req).addPiece(req.Context(), req.PostFormValue("upload"), int64(offset), piece)
 }
 
 func (r *recall) importUpload(req *http.Request) error {
-	u, err := r.transfers.takeUpload(req.PostFormValue("upload"))
+	u, err := r.transfersOf(req).takeUpload(req.PostFormValue("upload"))
 	if err != nil {
 		return err
 	}
@@ -235,7 +248,7 @@ func (r *recall) importUpload(req *http.Request) error {
 		return page.At("zip", err)
 	}
 	in.into, in.options.Overwrite = req.PostFormValue("into"), req.PostForm.Has("overwrite")
-	return r.transfers.run(transfer{Name: name}, func(t *transfer, progress func(done, total int)) (err error) {
+	return r.transfersOf(req).run(transfer{Name: name}, func(t *transfer, progress func(done, total int)) (err error) {
 		in.progress = progress
 		t.Report, err = r.importAll(req.Context(), in)
 		return err
@@ -265,7 +278,7 @@ func (r *recall) exportForDownload(req *http.Request) error {
 	}
 	// The time keeps this zip apart from every other, whose older files must not pass for edits of these.
 	name := path.Base(cmp.Or(out.from, library.Root)) + time.Now().UTC().Format("-20060102-150405.zip")
-	return r.transfers.run(transfer{Name: name, Exporting: true}, func(t *transfer, progress func(int, int)) error {
+	return r.transfersOf(req).run(transfer{Name: name, Exporting: true}, func(t *transfer, progress func(int, int)) error {
 		spool, err := newSpool(ctx)
 		if err != nil {
 			return err
@@ -283,7 +296,7 @@ func (r *recall) exportForDownload(req *http.Request) error {
 }
 
 func (r *recall) serveZip(w http.ResponseWriter, req *http.Request) error {
-	t := r.transfers.current()
+	t := r.transfersOf(req).current()
 	if t.zip == nil || t.Name != req.FormValue("name") {
 		return sdk.Errorf(sdk.NotFound, "That zip is no longer kept. Export again.")
 	}

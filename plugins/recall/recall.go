@@ -40,7 +40,8 @@ type recall struct {
 	reshaping sync.Mutex
 	// interrupted gets a signal when a move has stopped before its end.
 	interrupted wakeup.Signal
-	transfers   transfers
+	// transfers has a *transfers for each user, by their id.
+	transfers sync.Map
 }
 
 // New returns the plugin.
@@ -85,7 +86,7 @@ func (r *recall) keepIndex(ctx context.Context) error {
 		select {
 		case <-save.C:
 			saving = true
-			r.transfers.expire(time.Now().Add(-spoolLife))
+			r.expireTransfers(time.Now().Add(-spoolLife))
 		case <-r.interrupted:
 			saving = true
 		case <-r.writer.Written:

@@ -17,7 +17,7 @@ import (
 	"github.com/nexusd/nexusd/sdk"
 )
 
-// The owner's routes. Each takes a POST.
+// The routes for people. Each takes a POST.
 const (
 	ImportPath = "/v1/recall/import"
 	ExportPath = "/v1/recall/export"
@@ -26,10 +26,11 @@ const (
 
 func addRoutes(p *sdk.Plugin, r *recall) {
 	sdk.AddOperation[Batch, ImportAnswer](p, sdk.Operation{
-		Pattern: "POST " + ImportPath, ID: "importDocuments", Summary: "Write a batch of files",
+		Pattern: "POST " + ImportPath, ID: "importDocuments", Summary: "Write a batch of files", Members: true,
 	}, sdk.JSON(r.importFiles))
 	sdk.AddOperation[ExportRequest, Batch](p, sdk.Operation{
 		Pattern: "POST " + ExportPath, ID: "exportDocuments", Summary: "Read a page of all documents",
+		Members: true, OnlyReads: true,
 	}, sdk.JSON(r.exportFiles))
 	sdk.AddOperation[PurgeRequest, Purged](p, sdk.Operation{
 		Pattern: "POST " + PurgePath, ID: "purgeDocuments", Summary: "Erase a document or a folder, with its history",
@@ -205,7 +206,7 @@ func (r *recall) purge(ctx context.Context, in PurgeRequest) (purged Purged, err
 		}
 		purged.Revisions += erased
 	}
-	r.transfers.expire(time.Now()) // an exported zip may have what is now erased
+	r.expireTransfers(time.Now()) // an exported zip may have what is now erased
 	files, err := r.catalog.Files(ctx, "")
 	if err != nil {
 		return purged, err

@@ -14,8 +14,6 @@ import (
 	"io"
 	"maps"
 	"math/rand/v2"
-	"net/http"
-	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -346,16 +344,19 @@ func TestTheConsoleImportsAndExportsAsTheCommandsDo(t *testing.T) {
 
 func TestTheConsoleShowsATransfersProgressAndWhyItStopped(t *testing.T) {
 	t.Parallel()
-	r := &recall{}
+	r, own, p := &recall{}, &transfers{}, sdk.New(name)
+	r.transfers.Store(sdk.FirstUser, own)
+	addPages(p, r)
+	host := sdktest.New(t, p)
+	ada := host.As(host.AddUser("ada", sdk.Admin))
 	shown := func() string {
-		w := httptest.NewRecorder()
-		equal(t, "page", r.showTransfer(w, httptest.NewRequest(http.MethodGet, transferPage, nil), nil), nil)
-		return w.Body.String()
+		sdktest.Lacks(t, ada.Visit(transferPage).Body, "Importing vault", "vault stopped")
+		return host.Visit(transferPage).Body
 	}
-	equal(t, "run", r.transfers.run(transfer{Name: "vault"}, func(_ *transfer, progress func(done, total int)) error {
+	equal(t, "run", own.run(transfer{Name: "vault"}, func(_ *transfer, progress func(done, total int)) error {
 		progress(480, 2000)
 		contains(t, shown(), "Importing vault", `value="480" max="2000"`, "480 of 2,000 files")
-		equal(t, "a second one", r.transfers.run(transfer{}, nil), errBusy)
+		equal(t, "a second one", own.run(transfer{}, nil), errBusy)
 		return sdk.Errorf(sdk.QuotaExceeded, "The storage is full.")
 	}), nil)
 	contains(t, shown(), "The import of vault stopped", "The storage is full. What was imported stays.")

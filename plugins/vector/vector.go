@@ -190,7 +190,7 @@ func newEngine(s settings) (*engine, error) {
 		return nil, err
 	}
 	e := &engine{settings: s, builders: map[string]*build.Builder{}}
-	const advice = ` The owner can run "nexusd plugin config vector %s".`
+	const advice = ` An admin can run "nexusd plugin config vector %s".`
 	switch {
 	case config.URL == "":
 		e.disabled = fmt.Sprintf("No embeddings endpoint is set."+advice, "endpoint=URL model=NAME")

@@ -27,7 +27,7 @@ var templates = page.Parse(pageFiles, "pages/*.html", htmltemplate.FuncMap{
 })
 
 func addPages(p *sdk.Plugin, r *registry) {
-	p.AddPage(sdk.Page{Path: listPage, Title: "Workflow"}, page.Routes(map[string]page.Handler{
+	p.AddPage(sdk.Page{Path: listPage, Title: "Workflow", Members: true}, page.Routes(map[string]page.Handler{
 		"GET " + listPage:      r.showList,
 		"GET " + templatePage:  page.View(showTemplate).Show,
 		"POST " + templatePage: page.View(showTemplate).Submit(r.submitRetirement),
@@ -63,12 +63,12 @@ func (r *registry) showList(w http.ResponseWriter, req *http.Request) error {
 	if req.Form.Has("goal") {
 		form.Match, err = r.match(ctx, form.Goal, form.Type, form.Device)
 	}
-	return templates.ShowProblem(w, "list.html", map[string]any{
+	return templates.For(req).ShowProblem(w, "list.html", map[string]any{
 		"Status": status, "Totals": totals, "Templates": l.Templates, "Pager": pager, "MatchForm": form,
 	}, err)
 }
 
-// matchForm is a goal that the owner tries on the page, with its result.
+// matchForm is a goal that a person tries on the page, with its result.
 type matchForm struct {
 	Goal, Type, Device    string
 	Match                 *matching
@@ -97,7 +97,7 @@ func showTemplate(w http.ResponseWriter, req *http.Request, problem error) error
 	}
 	slices.Reverse(versions)
 	pager := page.Paginate(req, len(versions), versionsPerPage)
-	return templates.ShowProblem(w, "template.html", map[string]any{
+	return templates.For(req).ShowProblem(w, "template.html", map[string]any{
 		"Template": t, "Active": f.Active, "Versions": versions[pager.Start:pager.End], "Pager": pager,
 	}, problem)
 }

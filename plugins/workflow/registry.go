@@ -37,6 +37,7 @@ func (r *registry) publish(ctx context.Context, in input) (out changeResult, err
 	if err != nil {
 		return out, err
 	}
+	t.PublishedBy = userOf(ctx)
 	err = r.change(ctx, t.ID, func(f family) (edit, error) {
 		if err := checkPublishable(ctx, f, t); err != nil {
 			return edit{}, err
@@ -48,9 +49,16 @@ func (r *registry) publish(ctx context.Context, in input) (out changeResult, err
 		}
 		previous, err := getVersion(ctx, t.ID, f.Active.Version)
 		out.Replaced = previous.Version
-		return edit{adds: true, versions: []template{previous.withStatus(retired, now()), out.template}}, err
+		return edit{adds: true, versions: []template{previous.retiredBy(ctx, now()), out.template}}, err
 	})
 	return out, err
+}
+
+func userOf(ctx context.Context) string { return sdk.CallerOf(ctx).User.Name }
+
+func (t template) retiredBy(ctx context.Context, when time.Time) template {
+	t.RetiredBy = userOf(ctx)
+	return t.withStatus(retired, when)
 }
 
 // checkPublishable says why t cannot join its family, if it cannot.
@@ -80,7 +88,7 @@ func (r *registry) retire(ctx context.Context, id, version string) (t template, 
 		if t.Status != active {
 			return edit{}, sdk.Errorf(codeNotActive, "%s %s is already retired.", id, version)
 		}
-		t = t.withStatus(retired, now())
+		t = t.retiredBy(ctx, now())
 		return edit{versions: []template{t}}, nil
 	})
 	return t, err
@@ -196,6 +204,7 @@ func (r *registry) importVersion(ctx context.Context, in ImportRequest) (answer 
 	if err != nil {
 		return answer, err
 	}
+	t.PublishedBy = userOf(ctx)
 	err = r.change(ctx, t.ID, func(f family) (edit, error) {
 		e := edit{also: []sdk.Op{sdk.PutJSON(importedKey(t.ID, t.Version), true)}, dryRun: in.DryRun}
 		here, err := getVersion(ctx, t.ID, t.Version)
@@ -228,7 +237,7 @@ func importAgain(ctx context.Context, here, t template) (changed []template, _ I
 	if imported, _, err := load[bool](ctx, importedKey(t.ID, t.Version)); !imported {
 		return nil, ImportAnswer{"kept", "It was published here, and stays active."}, err
 	}
-	return []template{here.withStatus(retired, t.RetiredAt)}, ImportAnswer{Outcome: "updated"}, nil
+	return []template{here.retiredBy(ctx, t.RetiredAt)}, ImportAnswer{Outcome: "updated"}, nil
 }
 
 // importNew adds a version. Of two that are active, one published here stays so, or else the later.
@@ -244,7 +253,7 @@ func importNew(ctx context.Context, f family, t template, latest bool) (changed 
 	later := cmp.Or(t.PublishedAt.Compare(current.PublishedAt), compareVersions(t.Version, current.Version)) > 0
 	if imported && (latest || later) {
 		cause = fmt.Sprintf("It retires version %s, which was active here.", current.Version)
-		return []template{t, current.withStatus(retired, t.PublishedAt)}, cause, err
+		return []template{t, current.retiredBy(ctx, t.PublishedAt)}, cause, err
 	}
 	when := slices.MaxFunc([]time.Time{current.PublishedAt, t.PublishedAt}, time.Time.Compare)
 	cause = fmt.Sprintf("It comes in retired, because version %s is active.", current.Version)

@@ -38,6 +38,9 @@ type template struct {
 	Hash              string     `json:"hash,omitempty"`
 	PublishedAt       time.Time  `json:"published_at,omitzero"`
 	RetiredAt         time.Time  `json:"retired_at,omitzero"`
+	// These name users as they were then called. An imported version names whoever imported it.
+	PublishedBy string `json:"published_by,omitempty"`
+	RetiredBy   string `json:"retired_by,omitempty"`
 }
 
 type matchRules struct {
@@ -73,10 +76,11 @@ func (t template) withStatus(status string, when time.Time) template {
 	return t
 }
 
-// hashAs is the hash that t has with this status. It covers none of the times.
+// hashAs is the hash that t has with this status. It covers none of the times and users.
 func (t template) hashAs(status string) string {
 	t.Status = status
 	t.Hash, t.PublishedAt, t.RetiredAt = "", time.Time{}, time.Time{}
+	t.PublishedBy, t.RetiredBy = "", ""
 	return fmt.Sprintf("sha256:%x", sha256.Sum256(encode(t)))
 }
 
@@ -179,7 +183,7 @@ type object struct {
 func (in input) readTemplate() (t template, ignored []string, err error) {
 	p := &draftParser{mistyped: map[string]bool{}}
 	top := object{p, "", maps.Clone(in.Template)}
-	for _, setByServer := range []string{"status", "hash", "published_at", "retired_at"} {
+	for _, setByServer := range []string{"status", "hash", "published_at", "retired_at", "published_by", "retired_by"} {
 		delete(top.members, setByServer)
 	}
 	t = template{

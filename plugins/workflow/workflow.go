@@ -27,7 +27,7 @@ const (
 	codeDamaged   = "WORKFLOW_REGISTRY_FAILED"
 )
 
-// ImportPath takes the owner's POST of an ImportRequest.
+// ImportPath takes a person's POST of an ImportRequest.
 const ImportPath = "/v1/workflow/import"
 
 // New returns the plugin.
@@ -39,7 +39,7 @@ func New() *sdk.Plugin {
 	sdk.AddTool(p, manageTool, r.manage)
 	sdk.AddOperation[ImportRequest, ImportAnswer](p, sdk.Operation{
 		Pattern: "POST " + ImportPath, ID: "importTemplate", Summary: "Import one version of a template",
-		Required: []string{"template"},
+		Required: []string{"template"}, Members: true,
 	}, sdk.JSON(r.importVersion))
 	addPages(p, r)
 	vectors.Offer(p, r.changes)

@@ -14,6 +14,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -57,11 +58,45 @@ func (v View) Submit(action Handler) Handler {
 }
 
 // Templates are a plugin's fragments, by their files' names.
-type Templates struct{ set *template.Template }
+type Templates struct {
+	// parsed is never executed, so that it can be cloned for each viewer.
+	parsed   *template.Template
+	byViewer *sync.Map
+	viewer   viewer
+}
+
+// viewer is all that a template can ask about who sees it.
+type viewer struct{ readOnly, member, severalUsers bool }
+
+func (v viewer) funcs() template.FuncMap {
+	return template.FuncMap{
+		"mayWrite":     func() bool { return !v.readOnly },
+		"isAdmin":      func() bool { return !v.member },
+		"severalUsers": func() bool { return v.severalUsers },
+	}
+}
 
 // Parse reads the templates that match pattern, which may use Funcs and own. A mistake in one panics.
 func Parse(files fs.FS, pattern string, own template.FuncMap) Templates {
-	return Templates{template.Must(template.New("").Funcs(Funcs()).Funcs(own).ParseFS(files, pattern))}
+	parsed := template.Must(template.New("").Funcs(Funcs()).Funcs(viewer{}.funcs()).Funcs(own).ParseFS(files, pattern))
+	return Templates{parsed: parsed, byViewer: &sync.Map{}}
+}
+
+// For returns the templates as the request's caller sees them: the functions mayWrite, isAdmin and severalUsers
+// answer for them. Without For, they answer for the admin of a broker that has no other user.
+func (t Templates) For(r *http.Request) Templates {
+	caller := sdk.CallerOf(r.Context())
+	users, _ := sdk.Users(r.Context()) // it fails only once the request has ended
+	t.viewer = viewer{caller.ReadOnly, caller.Kind != sdk.OwnerCaller, len(users) > 1}
+	return t
+}
+
+func (t Templates) set() *template.Template {
+	set, known := t.byViewer.Load(t.viewer)
+	if !known {
+		set, _ = t.byViewer.LoadOrStore(t.viewer, template.Must(t.parsed.Clone()).Funcs(t.viewer.funcs()))
+	}
+	return set.(*template.Template)
 }
 
 // Show answers with a template.
@@ -77,7 +112,7 @@ func (t Templates) ShowProblem(w http.ResponseWriter, name string, data any, pro
 		status = sdk.Status(problem)
 		html.WriteString(string(Problem(sdk.Message(problem), FieldOf(problem))) + "\n")
 	}
-	if err := t.set.ExecuteTemplate(&html, name, data); err != nil {
+	if err := t.set().ExecuteTemplate(&html, name, data); err != nil {
 		return err
 	}
 	w.Header().Set("Content-Type", "text/html; charset=utf-8")

@@ -791,7 +791,9 @@ type Route struct {
 	// "[METHOD ]/path", as Go's http.ServeMux reads it.
 	Pattern string `protobuf:"bytes,1,opt,name=pattern,proto3" json:"pattern,omitempty"`
 	// Of "owner" (admins), "member" (admins and members), "node", "public" and "credential:KIND".
-	Callers       []string `protobuf:"bytes,2,rep,name=callers,proto3" json:"callers,omitempty"`
+	Callers []string `protobuf:"bytes,2,rep,name=callers,proto3" json:"callers,omitempty"`
+	// A member who may only read the plugin's data can use any method, not only GET and HEAD. Their writes still fail.
+	ReadersPost   bool `protobuf:"varint,3,opt,name=readers_post,json=readersPost,proto3" json:"readers_post,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -838,6 +840,13 @@ func (x *Route) GetCallers() []string {
 		return x.Callers
 	}
 	return nil
+}
+
+func (x *Route) GetReadersPost() bool {
+	if x != nil {
+		return x.ReadersPost
+	}
+	return false
 }
 
 // Endpoint is an MCP endpoint that the broker serves for the plugin's own tools.
@@ -1042,7 +1051,9 @@ type Caller struct {
 	Traceparent string `protobuf:"bytes,8,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
 	Tracestate  string `protobuf:"bytes,9,opt,name=tracestate,proto3" json:"tracestate,omitempty"`
 	// The person for whom the caller acts. The public, a plugin and a credential that it issued as itself have none.
-	User          *User `protobuf:"bytes,10,opt,name=user,proto3" json:"user,omitempty"`
+	User *User `protobuf:"bytes,10,opt,name=user,proto3" json:"user,omitempty"`
+	// Someone else made the credential for that user, so it must learn nothing that is private to them.
+	Delegated     bool `protobuf:"varint,11,opt,name=delegated,proto3" json:"delegated,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1145,6 +1156,13 @@ func (x *Caller) GetUser() *User {
 		return x.User
 	}
 	return nil
+}
+
+func (x *Caller) GetDelegated() bool {
+	if x != nil {
+		return x.Delegated
+	}
+	return false
 }
 
 type User struct {
@@ -4703,10 +4721,11 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\n" +
 	"permission\x18\x04 \x01(\tR\n" +
 	"permission\x12\x1a\n" +
-	"\bendpoint\x18\x05 \x01(\tR\bendpoint\";\n" +
+	"\bendpoint\x18\x05 \x01(\tR\bendpoint\"^\n" +
 	"\x05Route\x12\x18\n" +
 	"\apattern\x18\x01 \x01(\tR\apattern\x12\x18\n" +
-	"\acallers\x18\x02 \x03(\tR\acallers\"8\n" +
+	"\acallers\x18\x02 \x03(\tR\acallers\x12!\n" +
+	"\freaders_post\x18\x03 \x01(\bR\vreadersPost\"8\n" +
 	"\bEndpoint\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x18\n" +
 	"\acallers\x18\x02 \x03(\tR\acallers\"O\n" +
@@ -4720,7 +4739,7 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
 	"\vdescription\x18\x02 \x01(\tR\vdescription\x12\x1a\n" +
 	"\bstandard\x18\x03 \x01(\bR\bstandard\x12\x18\n" +
-	"\aholders\x18\x04 \x03(\tR\aholders\"\xae\x02\n" +
+	"\aholders\x18\x04 \x03(\tR\aholders\"\xcc\x02\n" +
 	"\x06Caller\x12\x16\n" +
 	"\x06handle\x18\x01 \x01(\x06R\x06handle\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x0e\n" +
@@ -4734,7 +4753,8 @@ const file_sdk_pluginv1_plugin_proto_rawDesc = "" +
 	"tracestate\x18\t \x01(\tR\n" +
 	"tracestate\x12*\n" +
 	"\x04user\x18\n" +
-	" \x01(\v2\x16.nexusd.plugin.v1.UserR\x04user\"Z\n" +
+	" \x01(\v2\x16.nexusd.plugin.v1.UserR\x04user\x12\x1c\n" +
+	"\tdelegated\x18\v \x01(\bR\tdelegated\"Z\n" +
 	"\x04User\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +

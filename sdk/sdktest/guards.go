@@ -53,6 +53,7 @@ func (h *Host) Judge(plugin, guard string, call sdk.Call) (Verdict, error) {
 	if call.Caller.User != (sdk.User{}) {
 		caller.User = (&user{User: call.Caller.User}).message()
 	}
+	caller.Delegated = call.Caller.Delegated
 	node := call.Node
 	request := &pb.GuardedCall{
 		Guard: guard, Via: call.Via, Method: cmp.Or(call.Method, mcp.CallTool), Tool: call.Tool,

@@ -108,14 +108,18 @@ func (s Set) MayUseAtServer(node *fleet.Node, tool *catalog.Tool) bool {
 	case tool.Name != "" && s.PluginTool("", tool.Name) == nil:
 		return s.scopeOn(node).AllowsTool(tool)
 	}
-	return s.scopeOn(node).AllowsShadowedTool(tool) && (!node.Record().CallsBack() || s.mayCallBack(tool))
+	return s.scopeOn(node).AllowsShadowedTool(tool) && (!node.Record().CallsBack() || s.mayCallBack(node, tool))
 }
 
 // mayCallBack checks an AgentDock's copy of a central tool. The node answers it by calling the plugins back with its
 // own token, so it would pass their data to a caller who may not have it.
-func (s Set) mayCallBack(tool *catalog.Tool) bool {
+func (s Set) mayCallBack(node *fleet.Node, tool *catalog.Tool) bool {
+	// A per-user plugin would answer with the data of the node's user.
+	isOthers := node.Record().UserID != s.Caller.User().ID
 	if tool.Original == ContextTool {
-		withheld := func(source ContextSource) bool { return source.Access(s.Caller) == authz.NoAccess }
+		withheld := func(source ContextSource) bool {
+			return source.Access(s.Caller) == authz.NoAccess || source.PerUser && isOthers
+		}
 		return !slices.ContainsFunc(s.plugins.sources, withheld) && !s.curation(ContextTool).Hidden
 	}
 	needed := authz.WriteAccess
@@ -123,7 +127,7 @@ func (s Set) mayCallBack(tool *catalog.Tool) bool {
 		needed = authz.ReadAccess
 	}
 	original := s.PluginTool("", tool.Original)
-	return original == nil || s.PluginAccess(original) >= needed
+	return original == nil || s.PluginAccess(original) >= needed && (!original.PerUser || !isOthers)
 }
 
 // ParamHeaders lists the headers that a modern call of a tool must have at an endpoint.

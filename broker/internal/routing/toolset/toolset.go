@@ -202,6 +202,8 @@ type PluginTool struct {
 	Definition mcp.Object
 	// Private is set for a tool that requires a permission. What it takes and returns is never stored.
 	Private bool
+	// PerUser is set if its plugin keeps each user's data apart.
+	PerUser bool
 	// Lenient is nil unless the tool is a bundled plugin's.
 	Lenient *lenient.Schema
 	// Access returns how far a caller may use it.
@@ -217,7 +219,8 @@ type PluginTool struct {
 
 // ContextSource is a plugin that adds to the member "shared" of agentdock_context.
 type ContextSource struct {
-	Name string
+	Name    string
+	PerUser bool
 	// Access returns how far a caller reaches the plugin. A caller with no access gets no part.
 	Access func(*authn.Principal) authz.Level
 	// Part returns a JSON object.

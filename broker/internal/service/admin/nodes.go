@@ -121,8 +121,16 @@ func (s *Session) ChangeNode(idOrName string, change fleet.Change) (fleet.Info, 
 		return fleet.Info{}, err
 	}
 	offered := parts.Plugins.NodePermissionNames()
+	mayOpen := s.actor.Actor().MayOpenPrivateData(node.Record().Authz())
+	barred := func(name string) bool { return !mayOpen && parts.Plugins.OpensPrivateData(name) }
+	if at := slices.IndexFunc(change.Allow, func(name string) bool {
+		return barred(name) && !slices.Contains(node.Record().Permissions, name)
+	}); at >= 0 {
+		return fleet.Info{}, fault.New(fault.Forbidden,
+			"%.100s would open the private data of the node's user, so only they can grant it.", change.Allow[at])
+	}
 	if change.AllowAll {
-		change.Allow = append(change.Allow, offered...)
+		change.Allow = append(change.Allow, slices.DeleteFunc(slices.Clone(offered), barred)...)
 	}
 	// What a removed plugin offered can still be taken back.
 	held := func(name string) bool { return slices.Contains(node.Record().Permissions, name) }

@@ -41,10 +41,11 @@ func (b brokerView) limited(caller hostcore.Caller, input []byte, call func() ([
 		return nil, fault.New(fault.RequestTooLarge,
 			"A request may have %d bytes, nested %d levels deep. Nothing was sent.", limits.Bytes, limits.Depth)
 	}
-	if err := b.outbound.begin(b.name, caller.ID); err != nil {
+	share := principalOf(caller).Share
+	if err := b.outbound.begin(b.name, share); err != nil {
 		return nil, err
 	}
-	defer b.outbound.end(caller.ID)
+	defer b.outbound.end(share)
 	answer, err := call()
 	if refused, ok := errors.AsType[*mcp.Error](err); ok { // without a code, the plugin would get only INTERNAL
 		err = fault.New(fault.Failed, "%v", refused)
@@ -104,7 +105,7 @@ func (b brokerView) Invoke(
 			principal.Actor().PluginAccess(plugin, true) == authz.NoAccess
 		return in.Invoke(ctx, next, method, input)
 	}
-	return b.limited(caller, input, func() ([]byte, error) { return p.call(ctx, caller.ID, invoke) })
+	return b.limited(caller, input, func() ([]byte, error) { return p.call(ctx, principalOf(caller).Share, invoke) })
 }
 
 // commitFor returns the way to audit a caller durably. Only an admin's records count against no share of the log.

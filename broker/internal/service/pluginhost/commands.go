@@ -115,10 +115,10 @@ func (h *Host) RunCommand(
 	if err := cmp.Or(h.checkNotLeftOut(name, start.GetCommand()), err); err != nil {
 		return err
 	}
-	if err := p.requests.begin(p.name, by.ID); err != nil {
+	if err := p.requests.begin(p.name, by.Share); err != nil {
 		return err
 	}
-	defer p.requests.end(by.ID)
+	defer p.requests.end(by.Share)
 	ctx, unbind := by.Bind(ctx)
 	defer unbind()
 	process, err := p.acquire(ctx, requestWork)

@@ -38,6 +38,13 @@ func (h *Host) NodePermissionNames() (names []string) {
 	return names
 }
 
+// OpensPrivateData reports whether a permission, as PLUGIN.NAME, is one of a per-user plugin.
+func (h *Host) OpensPrivateData(permission string) bool {
+	name, _, _ := strings.Cut(permission, ".")
+	p, _ := h.find(name)
+	return p != nil && p.version.Load().GetPerUser()
+}
+
 // declares reports whether the plugin declares a permission of this name for tokens.
 func (v *version) declares(name string) bool { return v.CanGrant(protocol.Token, name) }
 

@@ -25,7 +25,7 @@ const (
 
 	recordPrefix = "record/"
 	indexPrefix  = "index/"
-	// removedPrefix marks the ids that the owner has removed, which an import must not bring back.
+	// removedPrefix marks the ids that an admin has removed, which an import must not bring back.
 	removedPrefix = "removed/"
 	maxRecord     = 512 << 10
 	nodeQuota     = 16 << 20
@@ -150,7 +150,7 @@ func (s storedRecord) exists() bool { return s.version != 0 }
 func decode(stored sdk.Entry, into any) error {
 	if err := json.Unmarshal(stored.Value, into); err != nil {
 		return sdk.Errorf(sdk.Failed,
-			`The stored value %s is damaged. The owner can remove it with "nexusd evolution remove".`, stored.Key)
+			`The stored value %s is damaged. An admin can remove it with "nexusd evolution remove".`, stored.Key)
 	}
 	return nil
 }
@@ -261,7 +261,7 @@ func (s *storedRecord) charge(ctx context.Context, size int) error {
 	if used > nodeQuota {
 		return sdk.Errorf(sdk.QuotaExceeded,
 			`This node has used its %d MiB for Evolution records. `+
-				`The owner can free some with "nexusd evolution remove".`, nodeQuota>>20)
+				`An admin can free some with "nexusd evolution remove".`, nodeQuota>>20)
 	}
 	if s.Charged == nil {
 		s.Charged = map[string]int{}

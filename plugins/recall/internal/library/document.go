@@ -34,18 +34,37 @@ const (
 
 // Revision says who changed a document, and when.
 type Revision struct {
-	Number   int       `json:"revision"`
-	Action   string    `json:"action"`
-	Author   string    `json:"author"`
-	AuthorID string    `json:"author_id"`
-	Time     time.Time `json:"time"`
-	Size     int       `json:"size_bytes"`
-	Deleted  bool      `json:"deleted,omitempty"`
+	Number int    `json:"revision"`
+	Action string `json:"action"`
+	By
+	Time    time.Time `json:"time"`
+	Size    int       `json:"size_bytes"`
+	Deleted bool      `json:"deleted,omitempty"`
 	// A move is a deletion that has MovedTo, and a revision at that path that has MovedFrom.
 	MovedTo   string `json:"moved_to,omitempty"`
 	MovedFrom string `json:"moved_from,omitempty"`
 	// Continues, if set, is the revision under MovedFrom that came before this one.
 	Continues int `json:"continues,omitempty"`
+}
+
+// By names the credential that made a revision, and its user, as they were then called.
+type By struct {
+	Author   string `json:"author"`
+	AuthorID string `json:"author_id"`
+	// User is empty if the revision is older than users, or was made by a plugin.
+	User   string `json:"user,omitempty"`
+	UserID string `json:"user_id,omitempty"`
+}
+
+type byKey struct{}
+
+// byOf returns who makes the changes of ctx.
+func byOf(ctx context.Context) By {
+	if by, ok := ctx.Value(byKey{}).(By); ok {
+		return by
+	}
+	caller := sdk.CallerOf(ctx)
+	return By{caller.Name, caller.ID, caller.User.Name, caller.User.ID}
 }
 
 // ImportAction is the Action of a revision that came from a file.

@@ -18,10 +18,21 @@ type Moving struct {
 	Began time.Time `json:"began"`
 	// Vaults are all that there were before it.
 	Vaults []string `json:"vaults"`
+	// By is set by BeginMove.
+	By By `json:"by,omitzero"`
+}
+
+// Context returns one whose changes name whoever began the move, although someone else may finish it.
+func (m Moving) Context(ctx context.Context) context.Context {
+	if m.By == (By{}) {
+		return ctx
+	}
+	return context.WithValue(ctx, byKey{}, m.By)
 }
 
 // BeginMove records a move. There is one at a time.
 func BeginMove(ctx context.Context, m Moving) error {
+	m.By = byOf(ctx)
 	_, err := sdk.Apply(ctx, sdk.PutJSON(movingKey, m))
 	return err
 }

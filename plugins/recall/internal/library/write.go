@@ -174,7 +174,7 @@ func (b *batch) fill(ctx context.Context, paths []string, group int, edit Editor
 			return err
 		}
 		if draft != nil && (!draft.Deletion.IsZero() || !d.Exists() || !bytes.Equal(draft.File, d.File)) {
-			d = b.add(sdk.CallerOf(ctx), d, draft)
+			d = b.add(byOf(ctx), d, draft)
 		}
 		if draft != nil && draft.Receipt != nil {
 			b.ops = append(b.ops, sdk.Put(receiptPrefix+d.Path, encode(draft.Receipt, nil)))
@@ -188,7 +188,7 @@ func (b *batch) fill(ctx context.Context, paths []string, group int, edit Editor
 	return nil
 }
 
-func (b *batch) add(author sdk.Caller, old Document, draft *Draft) Document {
+func (b *batch) add(by By, old Document, draft *Draft) Document {
 	b.sequence++
 	now := time.Now().UTC()
 	next := Document{
@@ -200,7 +200,7 @@ func (b *batch) add(author sdk.Caller, old Document, draft *Draft) Document {
 		next.File, next.Modified = old.File, old.Modified
 	}
 	next.Revision = Revision{
-		max(old.Number, draft.continues) + 1, draft.Action, author.Name, author.ID, now, len(next.File), deleted,
+		max(old.Number, draft.continues) + 1, draft.Action, by, now, len(next.File), deleted,
 		draft.movedTo, draft.movedFrom, draft.continues,
 	}
 	if !IsDocument(next.Path) {
