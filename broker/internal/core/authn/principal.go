@@ -169,8 +169,8 @@ var (
 	errRevoked = fault.New(fault.Unauthorized,
 		"The credential was revoked, which cancelled this request. A call may have run in part.")
 	errEdited = fault.New(fault.Forbidden,
-		"The credential was edited, or its user's reach was, and no longer allows this request, which was cancelled. "+
-			"A call may have run in part.")
+		"The credential was edited, or its user or the node was, and no longer allows this request, "+
+			"which was cancelled. A call may have run in part.")
 )
 
 // Valid reports whether the credential has neither been revoked nor expired.

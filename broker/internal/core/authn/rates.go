@@ -138,33 +138,32 @@ func (r *Registry) saveUsage() error {
 	defer r.changing.Unlock()
 	type change struct {
 		meter *meter
-		write func(store.Tx) error
+		key   string
+		value any
 	}
 	var changed []change
 	for _, c := range r.byID {
-		if c.principal.meter.unsaved.Load() {
-			changed = append(changed, change{&c.principal.meter, func(tx store.Tx) error { return c.write(tx, c.record) }})
+		if m := &c.principal.meter; m.unsaved.Swap(false) {
+			next := c.record
+			next.Usage = c.usage()
+			key, value := next.stored()
+			changed = append(changed, change{m, key, value})
 		}
 	}
 	for id, m := range r.users.meters { // only a holder of r.changing writes to the map
-		if m.unsaved.Load() {
-			changed = append(changed, change{m, func(tx store.Tx) error {
-				return store.SetJSON(tx, userUsageKeyPrefix+id, m.snapshot(time.Now()))
-			}})
+		if m.unsaved.Swap(false) {
+			changed = append(changed, change{m, userUsageKeyPrefix + id, m.snapshot(time.Now())})
 		}
 	}
 	for batch := range slices.Chunk(changed, usageBatch) {
-		err := r.unaudited(func(tx store.Tx) error {
+		err := r.unaudited(func(tx store.Tx) (err error) {
 			for _, c := range batch {
-				c.meter.unsaved.Store(false)
-				if err := c.write(tx); err != nil {
-					return err
-				}
+				err = cmp.Or(err, store.SetJSON(tx, c.key, c.value))
 			}
-			return nil
+			return err
 		})
 		if err != nil {
-			for _, c := range batch {
+			for _, c := range changed {
 				c.meter.unsaved.Store(true)
 			}
 			return err
