@@ -12,6 +12,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
@@ -29,7 +30,12 @@ type Node struct {
 // Pair pairs a node that reaches the broker at endpoint, such as b.URL or a Relay's. It is yet to start.
 func (b *Broker) Pair(name, endpoint string) *Node {
 	b.T.Helper()
-	pairing := b.NewPairingCode()
+	return b.PairWith(b.NewPairingCode(), name, endpoint)
+}
+
+// PairWith is Pair with a given code, such as a user's.
+func (b *Broker) PairWith(pairing admin.Pairing, name, endpoint string) *Node {
+	b.T.Helper()
 	n := &Node{Broker: b, Log: check.NewTranscript(b.T,
 		"node "+name), Config: agentlink.Config{StateDir: b.T.TempDir()}}
 	n.Identity = must.Get(agentlink.Pair(context.Background(), agentlink.PairOptions{
