@@ -231,7 +231,7 @@ type ToolChange struct {
 // changeName is the name by which the owner accepts a tool. A shadowed one has only its own.
 func changeName(tool *catalog.Tool) string { return cmp.Or(tool.Name, tool.Original) }
 
-// ToolChanges lists the changes that have not been accepted, by name.
+// ToolChanges lists the changes on shared nodes that have not been accepted, by name.
 func (f *Fleet) ToolChanges() []ToolChange {
 	return ToolChangesOn(slices.DeleteFunc(slices.Clone(f.Nodes()), func(n *Node) bool { return n.Record().Personal }))
 }

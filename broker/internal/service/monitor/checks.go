@@ -3,6 +3,8 @@ package monitor
 import (
 	"crypto/x509"
 	"fmt"
+	"maps"
+	"slices"
 	"strconv"
 	"time"
 
@@ -24,9 +26,10 @@ const (
 
 type yield = func(key string, describe func() event.Event) bool
 
+// aboutNode keeps the news of a personal node to its user.
 func aboutNode(node *fleet.Node, text string) event.Event {
 	return event.Event{
-		Text: text, Path: "/console/nodes/" + node.ID,
+		Text: text, Path: "/console/nodes/" + node.ID, PrivateTo: node.Record().Space(),
 		Details: map[string]string{"node": node.Record().Name, "node_id": node.ID},
 	}
 }
@@ -73,16 +76,25 @@ func FailingServers(nodes *fleet.Fleet, after time.Duration) Check {
 	}}
 }
 
-// ChangedTools finds the changes that the owner has not accepted. The same change on many nodes is one.
+// ChangedTools finds the changes that have not been accepted. The same change on many nodes of one space is one.
 func ChangedTools(nodes *fleet.Fleet) Check {
 	var changes []fleet.ToolChange
 	var revision uint64
 	return Check{Type: protocol.ToolChanged, Forget: settled, Find: func(yield yield) {
 		if current := nodes.Revision(); current != revision {
-			changes, revision = nodes.ToolChanges(), current
+			changes, revision = nil, current
+			bySpace := map[string][]*fleet.Node{}
+			for _, node := range nodes.Nodes() {
+				space := node.Record().Space()
+				bySpace[space] = append(bySpace[space], node)
+			}
+			for _, space := range slices.Sorted(maps.Keys(bySpace)) {
+				changes = append(changes, fleet.ToolChangesOn(bySpace[space])...)
+			}
 		}
 		for _, change := range changes {
-			if !yield(change.ID, func() event.Event { return describeChange(change) }) {
+			key := change.Nodes[0].Record().Space() + change.ID
+			if !yield(key, func() event.Event { return describeChange(change) }) {
 				return
 			}
 		}

@@ -10,12 +10,16 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker/internal/core/event"
+	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/service/monitor"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/fleettest"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/diag"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // setup runs one check on a clock of its own.
@@ -141,5 +145,29 @@ func TestALowDiskAndThenAFullOne(t *testing.T) {
 	} {
 		space.Free = step.free
 		check.Equal(t, fmt.Sprint(step.free>>20, " MiB"), s.after(time.Minute), step.want)
+	}
+}
+
+type offlineLink struct{ fleet.Link }
+
+func (offlineLink) Status() fleet.Status { return fleet.Status{} }
+
+func TestNewsOfAPersonalNodeIsPrivateToItsUser(t *testing.T) {
+	f := fleettest.New(t, func(*fleet.Node) fleet.Link { return offlineLink{} })
+	for name, shared := range map[string]bool{"personal": false, "shared": true} {
+		node, _ := f.Add(name, wire.NodeKind)
+		must.Do(node.Apply(f.Owner, fleet.Change{Shared: &shared}))
+		for _, text := range []string{"before", "after"} {
+			tool := fmt.Appendf(nil, `{"name":"t","description":%q,"inputSchema":{"type":"object"}}`, text)
+			must.Do(node.Announce(wire.Manifest{Servers: []wire.Server{{Name: "s", Tools: []mcp.Raw{tool}}}}))
+		}
+	}
+	for _, c := range []monitor.Check{monitor.OfflineNodes(f.Fleet, 0), monitor.ChangedTools(f.Fleet)} {
+		privateTo, keys := map[string]string{}, map[string]bool{}
+		c.Find(func(key string, describe func() event.Event) bool {
+			privateTo[describe().Details["node"]], keys[key] = describe().PrivateTo, true
+			return true
+		})
+		check.Equal(t, c.Type, fmt.Sprint(privateTo, len(keys)), "map[personal:user_first shared:] 2")
 	}
 }
