@@ -266,6 +266,7 @@ func (b *Broker) wireManagement() (err error) {
 	}
 	b.api = &api.API{
 		Admin: management, Calls: b.calls, Fleet: b.fleet, BrokerID: b.id(), Log: c.Log, Limits: b.requests,
+		Transfers: b.transfers, KeepAlive: c.Timing.KeepAlive,
 		OpenAPI: func() []byte { return api.Describe(b.plugins.OpenAPI()) },
 	}
 	b.console = console.New(console.Options{

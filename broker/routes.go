@@ -36,7 +36,7 @@ func (b *Broker) ownRoutes() *web.Mux {
 		mux.Handle(pattern, b.serveMCP)
 	}
 
-	// The API token, or the owner's sign-in.
+	// The API token, or a sign-in. That of a command line opens only /v1.
 	b.api.Register(mux, b.authenticateOwner)
 	b.registerMetrics(mux, b.authenticateOwner)
 
@@ -59,6 +59,7 @@ func (b *Broker) ownRoutes() *web.Mux {
 
 	// None.
 	b.oauth.Register(mux)
+	oauth.RegisterLogin(mux, b.users)
 	mux.Handle(oauth.NodeCallbackPattern, oauth.NodeCallback(b.fleet, b.calls))
 	mux.Handle(oauth.NodeDocumentPattern, oauth.NodeDocument(b.URL()))
 	mux.Handle("GET /health", serveHealth)
@@ -103,12 +104,14 @@ func (b *Broker) localRoutes() http.Handler {
 	b.registerMetrics(mux, local)
 	mux.Handle(api.Readiness.Pattern, b.serveReadiness)
 	b.transfers.Register(mux)
-	mux.Handle(transfer.DiscardPattern, b.transfers.ServeDiscard)
 	mux.Handle("POST "+BackupPath, b.serveBackup)
 	return b.plugins.Routes(local, nil, mux)
 }
 
 func (b *Broker) authenticateOwner(r *http.Request) (*authn.Principal, error) {
+	if secret := web.Bearer(r); strings.HasPrefix(secret, user.LoginPrefix) && strings.HasPrefix(r.URL.Path, "/v1/") {
+		return b.users.AuthenticateLogin(secret)
+	}
 	switch signIn, err := b.users.Authenticate(r); {
 	case err == nil:
 		return signIn.Principal, nil

@@ -22,6 +22,10 @@ func DefaultDir(program string) string {
 // UsualDirs are all the folders that DefaultDir may choose.
 func UsualDirs(program string) []string { return []string{userDir(program), sysdir.Of(program).Dir} }
 
+// LoginDir is where "nexusd login" keeps its credential, or "". It is not nexusd's DefaultDir, whose existence says
+// that this machine has a broker.
+func LoginDir() string { return userDir("nexusd-login") }
+
 func userDir(program string) string {
 	find := os.UserConfigDir
 	if runtime.GOOS == "windows" {

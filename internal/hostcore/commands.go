@@ -26,7 +26,9 @@ var (
 	valueNamePattern   = regexp.MustCompile(`^([a-z][a-z0-9-]{0,31}|[A-Z][A-Z0-9_=:-]{0,31})?$`)
 	shorthandPattern   = regexp.MustCompile(`^[a-gi-zA-Z]?$`) // -h is help
 	// Every command has the first four. The variables of the others hold the broker's secrets.
-	reservedFlags = []string{"help", "version", "json", "data-dir", "auth-token", "backup-passphrase"}
+	reservedFlags = []string{
+		"help", "version", "json", "data-dir", "broker", "auth-token", "backup-passphrase", "oidc-client-secret",
+	}
 )
 
 // PathKind returns FILE or DIR for a parameter that names something on the user's machine, and otherwise "".

@@ -84,7 +84,8 @@ func addRunFlags(cmd *cobra.Command, stateDir *string) func(args []string) (agen
 			return config, err
 		}
 		// These hold keys, and --share ~ would reach them.
-		config.Private = slices.Concat(cliutil.UsualDirs("agentlink"), cliutil.UsualDirs("nexusd"))
+		config.Private = slices.Concat(cliutil.UsualDirs("agentlink"), cliutil.UsualDirs("nexusd"),
+			[]string{cliutil.LoginDir()})
 		for _, path := range configFiles {
 			if path != "" {
 				config.ConfigFiles = append(config.ConfigFiles, home.Expand(path))

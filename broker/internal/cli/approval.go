@@ -10,7 +10,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
@@ -41,17 +40,22 @@ func listApprovals(c *Context) ([]approval.Call, error) {
 	return list.Approvals, err
 }
 
-// announceHeldCalls tells the owner of the calls from the command line that a guard holds from now until stop. The
+// announceHeldCalls tells the user of their calls from the command line that a guard holds from now until stop. The
 // command would otherwise seem to hang.
 func announceHeldCalls(c *Context) (stop func()) {
 	ctx, cancel := context.WithCancel(c)
-	began, announced := time.Now().Truncate(time.Millisecond), map[string]bool{}
+	began, announced := time.Now(), map[string]bool{}
 	var polling sync.WaitGroup
 	polling.Go(func() {
 		for clock.Sleep(ctx, time.Second) {
 			list, _ := api.ListApprovals.Call(ctx, c.Client) // the command reports a broker that is away
+			if len(list.Approvals) == 0 {
+				continue
+			}
+			me, _ := api.WhoAmI.Call(ctx, c.Client)
+			since := me.Now.Add(-time.Since(began)).Truncate(time.Millisecond) // the broker's clock may differ
 			for _, call := range list.Approvals {
-				if call.WhoID != authn.LocalID || call.StartedAt.Before(began) || announced[call.ID] {
+				if call.WhoID != me.ID || call.StartedAt.Before(since) || announced[call.ID] {
 					continue
 				}
 				announced[call.ID] = true

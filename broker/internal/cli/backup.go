@@ -147,7 +147,14 @@ func restoreCommand() *cobra.Command {
 	var source passphraseSource
 	var dryRun bool
 	const short = "Verify a backup, and unpack it into an empty data directory"
-	cmd := Action("restore FILE", short, func(c *Context) error { return restore(c, &source, dryRun) })
+	cmd := ignoresLogin(Action("restore FILE", short, func(c *Context) error {
+		if !dryRun {
+			if err := checkOnHost(c.Cmd); err != nil {
+				return err
+			}
+		}
+		return restore(c, &source, dryRun)
+	}))
 	cmd.Long = short + ".\n" + passphraseHelp
 	source.addFlag(cmd)
 	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "only verify the backup")

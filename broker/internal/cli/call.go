@@ -10,7 +10,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
@@ -23,7 +22,7 @@ func callCommand() *cobra.Command {
 			return err
 		}
 		stop := announceHeldCalls(c)
-		raw, err := api.CallTool.Send(c, c.Client, arguments, c.Args[0])
+		raw, err := c.Client.CallTool(c, c.Args[0], arguments)
 		stop()
 		if err != nil {
 			return err

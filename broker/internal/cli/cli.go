@@ -51,16 +51,17 @@ func Main(p Program) {
 		Long: "Nexusd gives MCP clients one URL for the tools and files of all your machines.\n" +
 			"Try it with: nexusd demo",
 	}
-	root.PersistentFlags().String(dataDirFlag, cliutil.DefaultDir("nexusd"), "the broker's data directory")
+	addTargetFlags(root, cliutil.DefaultDir("nexusd"))
 	cliutil.AddJSONFlag(root)
 	root.AddCommand(
-		p.serveCommand(), p.demoCommand(), p.openAPICommand(), healthCommand(), doctorCommand(), auditCommand(),
+		runsBroker(p.serveCommand()), runsBroker(p.demoCommand()), ignoresLogin(p.openAPICommand()),
+		loginCommand(), logoutCommand(), whoAmICommand(), healthCommand(), doctorCommand(), auditCommand(),
 		pairCommand(), nodeCommand(), taskCommand(), skillCommand(), mcpCommand(), toolCommand(), callCommand(),
 		copyCommand(),
 		pluginCommand(), adminCommand(), userCommand(), tokenCommand(), grantCommand(), approvalCommand(),
 		jobCommand(),
 		guardCommand(),
-		backupCommand(), restoreCommand(), archiveServiceCommand(),
+		hostOnly(backupCommand()), restoreCommand(), ignoresLogin(archiveServiceCommand()),
 	)
 	root.AddCommand(p.Commands...)
 	sources := completionSources(root)
@@ -150,7 +151,11 @@ func completionSources(root *cobra.Command) map[string]cliutil.Names {
 	}
 	for placeholder, list := range all {
 		sources[placeholder] = func(ctx context.Context, args []string) []string {
-			return list(newContext(ctx, root, args))
+			client, err := targetOf(root).client()
+			if err != nil {
+				return nil
+			}
+			return list(&Context{Context: ctx, Cmd: root, Args: args, Client: client})
 		}
 	}
 	return sources

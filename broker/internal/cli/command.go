@@ -20,20 +20,13 @@ import (
 	"github.com/nexusd/nexusd/internal/termtext"
 )
 
-const dataDirFlag = "data-dir"
-
 // Context is one run of a command. It ends when the user interrupts, and writes to standard output.
 type Context struct {
 	context.Context
 	Cmd  *cobra.Command
 	Args []string
-	// Client reaches the broker that runs on --data-dir.
+	// Client reaches the broker that the command is for: see target.
 	Client *api.Client
-}
-
-func newContext(ctx context.Context, cmd *cobra.Command, args []string) *Context {
-	client := &api.Client{DataDir: cmd.Flag(dataDirFlag).Value.String()}
-	return &Context{Context: ctx, Cmd: cmd, Args: args, Client: client}
 }
 
 // Action returns a command that takes the arguments which its usage line names. [ARG] is optional, and ARG... repeats.
@@ -46,7 +39,13 @@ func Action(use, short string, run func(*Context) error) *cobra.Command {
 	}
 	cmd := &cobra.Command{
 		Use: use, Short: short, Args: cliutil.Args(minArgs, maxArgs),
-		RunE: func(cmd *cobra.Command, args []string) error { return run(newContext(cmd.Context(), cmd, args)) },
+		RunE: func(cmd *cobra.Command, args []string) error {
+			client, err := connect(cmd)
+			if err != nil {
+				return err
+			}
+			return run(&Context{Context: cmd.Context(), Cmd: cmd, Args: args, Client: client})
+		},
 	}
 	if cmd.Name() == "list" {
 		cmd.Aliases = []string{"ls"}

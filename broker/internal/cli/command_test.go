@@ -16,7 +16,9 @@ import (
 // execute runs cmd on a data directory that has no broker.
 func execute(t *testing.T, cmd *cobra.Command, args ...string) (string, error) {
 	root := &cobra.Command{SilenceErrors: true, SilenceUsage: true}
-	root.PersistentFlags().String(dataDirFlag, t.TempDir(), "")
+	t.Setenv("HOME", t.TempDir())
+	t.Setenv("XDG_CONFIG_HOME", "")
+	addTargetFlags(root, t.TempDir())
 	cliutil.AddJSONFlag(root)
 	root.AddCommand(cmd)
 	var out strings.Builder

@@ -18,7 +18,7 @@ import (
 
 const healthTimeout = 5 * time.Second
 
-// healthCommand asks over the local socket, so it needs to know no port or certificate.
+// healthCommand asks over the local socket on a broker's host, so it needs to know no port or certificate.
 func healthCommand() *cobra.Command {
 	const short = "Exit with 0 if the broker is ready, as a container's health check"
 	return Command("health", short, func(c *Context) (map[string]bool, error) {
@@ -27,7 +27,11 @@ func healthCommand() *cobra.Command {
 		defer cancel()
 		return api.Readiness.Call(ctx, c.Client)
 	}, func(c *Context, _ map[string]bool) {
-		c.Println("The broker is ready.")
+		if remote := c.Client.Remote; remote != nil {
+			c.Printf("The broker at %s is ready.\n", remote.URL)
+		} else {
+			c.Println("The broker is ready.")
+		}
 	})
 }
 
@@ -58,6 +62,9 @@ func diagnose(c *Context, network broker.Network, wait time.Duration) (diag.Repo
 	_, err := api.GetOwner.Call(ctx, c.Client)
 	if _, answered := errors.AsType[*fault.Error](err); err == nil || answered {
 		return api.RunDoctor.Send(c, c.Client, api.DoctorRequest{WaitMS: wait.Milliseconds()})
+	}
+	if c.Client.Remote != nil {
+		return diag.Report{}, fmt.Errorf(`%w; on the broker's host, "nexusd doctor" can say why`, err)
 	}
 	plan, err := network.Plan()
 	stopped := doctor.Stopped{

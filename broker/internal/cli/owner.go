@@ -23,7 +23,7 @@ func adminCommand() *cobra.Command {
 	signOut := Command("sign-out ID", "End one sign-in", func(c *Context) ([]user.SignInInfo, error) {
 		account, err := api.EndSignIn.Call(c, c.Client, c.Args...)
 		return account.SignIns, err
-	}, func(c *Context, _ []user.SignInInfo) { c.Println("That browser is signed out.") })
+	}, func(c *Context, _ []user.SignInInfo) { c.Println("That sign-in is ended.") })
 	return cliutil.Group("admin", "Set up the first account, recover an account, and end sign-ins", signIns, signOut,
 		resetCommand("init", "Print a link on which to choose the first admin's password"),
 		resetCommand("recover", "Print a link that replaces a password, its second factor and its sign-ins"))
@@ -59,7 +59,7 @@ func printSignIns(c *Context, signIns []listedSignIn) {
 	if len(signIns) > 0 && signIns[0].User != "" {
 		from = 0
 	}
-	PrintList(c, signIns, "No browser is signed in.", header[from:], func(s listedSignIn) []string {
+	PrintList(c, signIns, "Nobody is signed in.", header[from:], func(s listedSignIn) []string {
 		return []string{s.User, s.ID, LocalTime(s.CreatedAt), LocalTime(s.LastSeen), s.Address, s.UserAgent}[from:]
 	})
 }
@@ -99,7 +99,7 @@ func resetCommand(name, short string) *cobra.Command {
 	if name == "recover" {
 		cmd.Flags().StringVar(&account, "user", "", "the `user` to recover, by id or name; the default is the first admin")
 	}
-	return cmd
+	return hostOnly(cmd)
 }
 
 func readPassword(in io.Reader) (string, error) {

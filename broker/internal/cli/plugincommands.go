@@ -1,18 +1,16 @@
 package cli
 
 import (
-	"cmp"
 	"context"
 	"maps"
-	"os"
 	"slices"
-	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
-	"github.com/nexusd/nexusd/internal/home"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/internal/plugincmd"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
@@ -21,20 +19,27 @@ import (
 // sharedCompletions are the broker's that plugins' commands get too. A word such as --list may mean anything there.
 var sharedCompletions = []string{"NODE", "TOOL", "TOKEN", "PLUGIN", "--node", "--tool"}
 
+// builtIn are the commands that cobra adds at the last moment.
+var builtIn = []string{"help", "completion", cobra.ShellCompRequestCmd, cobra.ShellCompNoDescRequestCmd}
+
 // takenNames lists the words that root's commands have.
 func takenNames(root *cobra.Command) []string {
-	names := []string{"help", "completion", pluginCommandName}
+	names := append([]string{pluginCommandName}, builtIn...)
 	for _, cmd := range root.Commands() {
 		names = append(append(names, cmd.Name()), cmd.Aliases...)
 	}
 	return names
 }
 
-// addPluginCommands adds those of the bundled plugins, and then of the installed ones. It needs no running broker.
-// The broker's user can write the list of the latter, which therefore must not turn the arguments of a command
-// that the user knows into paths.
+// addPluginCommands adds those of the bundled plugins, and then of the installed ones. No local broker need run.
+// The broker's user can write the list of the latter, and a remote broker sends it, so it must not turn the arguments
+// of a command that the user knows into paths.
 func (p Program) addPluginCommands(root *cobra.Command, args []string, sources map[string]cliutil.Names) {
-	if cmd, _, err := root.Find(args); err == nil && cmd != root {
+	isKnown := func() bool {
+		cmd, _, err := root.Find(args)
+		return err == nil && cmd != root
+	}
+	if isKnown() {
 		return // the broker's own commands need not wait for the plugins' manifests
 	}
 	shared := map[string]cliutil.Names{}
@@ -56,23 +61,34 @@ func (p Program) addPluginCommands(root *cobra.Command, args []string, sources m
 		manifest := plugin.Manifest()
 		add(manifest.GetName(), manifest.GetCommands())
 	}
-	installed, _ := pluginhost.InstalledCommands(dataDirIn(root, args)) // there may be none, or it is another user's
+	if isKnown() {
+		return // nor need a bundled plugin's wait for a remote broker
+	}
+	installed, err := installedCommands(targetIn(root, args))
 	for _, plugin := range slices.Sorted(maps.Keys(installed)) {
 		add(plugin, installed[plugin])
 	}
+	if _, _, unknown := root.Find(args); err != nil && unknown != nil && !slices.Contains(builtIn, args[0]) {
+		root.PrintErrf("nexusd: the commands of installed plugins are not known: %v\n", err)
+	}
 }
 
-// dataDirIn finds --data-dir before the command line can be parsed, for which its commands must be known.
-func dataDirIn(root *cobra.Command, args []string) string {
-	dir := cmp.Or(strings.TrimSpace(os.Getenv("NEXUS_DATA_DIR")), root.Flag(dataDirFlag).DefValue)
-	for i := 0; i < len(args) && args[i] != "--"; i++ {
-		if value, ok := strings.CutPrefix(args[i], "--"+dataDirFlag+"="); ok {
-			dir = value
-		} else if args[i] == "--"+dataDirFlag && i+1 < len(args) {
-			dir = args[i+1]
-		}
+// listTimeout keeps help and completion from waiting long for a remote broker.
+const listTimeout = 3 * time.Second
+
+// installedCommands returns the installed plugins' commands, unchecked. It fails only for a remote broker.
+func installedCommands(t target) (pluginhost.Commands, error) {
+	client, err := t.client()
+	if err != nil {
+		return nil, err
 	}
-	return cmp.Or(home.Expand(dir), os.DevNull) // an empty one must not mean the current folder
+	if client.Remote == nil {
+		installed, _ := pluginhost.InstalledCommands(t.dataDir) // there may be none, or it is another user's
+		return installed, nil
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), listTimeout)
+	defer cancel()
+	return client.InstalledCommands(ctx)
 }
 
 // commandHost connects plugins' commands to the broker and the terminal.
@@ -82,11 +98,19 @@ type commandHost struct {
 }
 
 func (h *commandHost) Run(ctx context.Context, plugin string, start *pb.CommandStart, t hostcore.Terminal) error {
-	return newContext(ctx, h.root, nil).Client.RunCommand(ctx, plugin, start, t)
+	open := connect
+	if start.GetComplete() != "" { // a shell's prompt cannot show a notice
+		open = func(root *cobra.Command) (*api.Client, error) { return targetOf(root).client() }
+	}
+	client, err := open(h.root)
+	if err != nil {
+		return err
+	}
+	return client.RunCommand(ctx, plugin, start, t)
 }
 
 func (h *commandHost) ReadSecret(cmd *cobra.Command, prompt string) (string, error) {
-	return newContext(cmd.Context(), cmd, nil).askSecret(prompt)
+	return (&Context{Context: cmd.Context(), Cmd: cmd}).askSecret(prompt)
 }
 
 func (h *commandHost) ShowProgress(label string, done, total int64) {

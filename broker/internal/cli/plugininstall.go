@@ -29,7 +29,7 @@ func pluginInstallCommand() *cobra.Command {
 	}, printInstalled)
 	cmd.Example = "  nexusd plugin install ./hello\n  nexusd plugin install --dry-run ./folder-with-a-launcher"
 	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "only show what it asks for; this still runs its program")
-	return cmd
+	return hostOnly(cmd)
 }
 
 // sendPlugin gives send a program as it is, and a folder as a tar.

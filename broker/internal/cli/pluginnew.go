@@ -21,5 +21,5 @@ func pluginNewCommand() *cobra.Command {
 	cmd.Flags().StringVar(&language, "lang", scaffold.Go, "the `language`: go or python")
 	cmd.Flags().StringVar(&checkout, "checkout", "",
 		"the `folder` with Nexusd's source, which has the SDK (default: the one that you are in, or that built nexusd)")
-	return cmd
+	return ignoresLogin(cmd)
 }

@@ -15,6 +15,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/disk"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -89,11 +90,7 @@ func (c copier) download(ctx context.Context, from, to location) (result Result,
 func (c copier) discard(ctx context.Context, link string) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 3*time.Second)
 	defer cancel()
-	if request, err := newRequest(ctx, http.MethodDelete, link, nil); err == nil {
-		if response, err := c.send(request); err == nil {
-			_ = response.Body.Close() // it is empty
-		}
-	}
+	_, _ = api.DiscardLink.Send(ctx, c.Client, api.DiscardRequest{URL: link}) // it expires anyway
 }
 
 // fetch fills part with the published file and verifies it. It returns how much of it was there already.

@@ -1,4 +1,4 @@
-// Package filecopy is the work of "nexusd cp". It uses the nodes' file tools and their links, over the broker's socket.
+// Package filecopy is the work of "nexusd cp". It uses the nodes' file tools and their links.
 package filecopy
 
 import (
@@ -74,11 +74,24 @@ func Copy(ctx context.Context, opts Options, source, target string) (Result, err
 	case ctx.Err() != nil:
 		return Result{}, errors.New("interrupted; repeat the command to resume")
 	default: // it may quote a node
-		text := cliutil.OneLine(err.Error())
+		text := cliutil.OneLine(cmp.Or(c.checkLogin(ctx), from.checkReached(err), to.checkReached(err), err).Error())
 		return Result{}, errors.New(strings.Replace(text, "set overwrite", "add --overwrite", 1))
 	}
 	result.Source, result.Target = from.String(), location{node: to.node, path: result.Path}.String()
 	return result, nil
+}
+
+// checkLogin reports a login that has ended, which its links show only by being gone.
+func (c copier) checkLogin(ctx context.Context) error {
+	if c.Client.Remote == nil {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
+	defer cancel()
+	if _, err := api.WhoAmI.Call(ctx, c.Client); fault.Is(err, fault.Unauthorized) {
+		return err
+	}
+	return nil
 }
 
 func (c copier) checkRecursive(source location, isFolder bool) error {
@@ -88,9 +101,9 @@ func (c copier) checkRecursive(source location, isFolder bool) error {
 	return nil
 }
 
-// call runs a tool as the owner, and decodes its structured result.
+// call runs a tool as the user, and decodes its structured result.
 func (c copier) call(ctx context.Context, tool string, arguments map[string]any, into any) error {
-	raw, err := api.CallTool.Send(ctx, c.Client, mcp.Encode(arguments), tool)
+	raw, err := c.Client.CallTool(ctx, tool, mcp.Encode(arguments))
 	if _, answered := errors.AsType[*fault.Error](err); answered {
 		return err
 	} else if err != nil {
@@ -114,7 +127,7 @@ func decodeResult(raw mcp.Raw, into any) error {
 	return nil
 }
 
-// newRequest addresses a link on the broker's socket, so that neither the public address nor its certificate matters.
+// newRequest leaves a link's host to the Client, so that the link cannot lead to another.
 func newRequest(ctx context.Context, method, link string, body io.Reader) (*http.Request, error) {
 	path, err := transfer.LinkPath(link)
 	if err != nil {

@@ -102,8 +102,20 @@ func (c copier) findNode(ctx context.Context, l *location) error {
 	if fault.Is(err, fault.UnknownNode) || fault.Is(err, fault.NotFound) {
 		return fmt.Errorf("%w For a local path with a colon, write .%c%s", err, os.PathSeparator, l)
 	}
-	l.node, l.nodeID, l.system = node.Name, node.ID, node.OS
+	l.nodeID, l.system = node.ID, node.OS
+	// The name may become that of a local folder, which a remote broker must not make a hidden one, or one elsewhere.
+	if filepath.IsLocal(node.Name) && !strings.ContainsAny(node.Name, `/\`) && node.Name[0] != '.' {
+		l.node = node.Name
+	}
 	return err
+}
+
+// checkReached explains the failure of a call to a node that the user may list, as an admin may another's, but not use.
+func (l location) checkReached(err error) error {
+	if l.nodeID == "" || !fault.Is(err, fault.UnknownNode) || !strings.Contains(err.Error(), l.nodeID) {
+		return nil
+	}
+	return fmt.Errorf("you cannot use the node %s: it is disabled, personal to another user or outside your reach", l.node)
 }
 
 // listing is what list_dir says of a folder.

@@ -55,11 +55,12 @@ type record struct {
 	Joined   bool         `json:"joined,omitempty"`
 	Password passwordHash `json:"password,omitzero"`
 	// SecondFactor is the sealed TOTP secret, and LastStep the time step of the last code that was used.
-	SecondFactor []byte         `json:"second_factor,omitempty"`
-	LastStep     int64          `json:"last_step,omitempty"`
-	Links        []link         `json:"links,omitempty"`
-	SignIns      []signInRecord `json:"sign_ins,omitempty"`
-	SSO          ssoRecord      `json:"sso,omitzero"`
+	SecondFactor []byte          `json:"second_factor,omitempty"`
+	LastStep     int64           `json:"last_step,omitempty"`
+	Links        []link          `json:"links,omitempty"`
+	SignIns      []signInRecord  `json:"sign_ins,omitempty"`
+	SSO          ssoRecord       `json:"sso,omitzero"`
+	Logins       []loginDecision `json:"logins,omitempty"`
 }
 
 func (r record) key() string { return keyPrefix + r.ID }
@@ -73,7 +74,8 @@ func (r record) invited() bool { return !r.Joined && r.ID != authz.FirstUser }
 type Accounts struct {
 	opts   Options
 	sealer seal.Sealer
-	key    []byte // signs cookies and CSRF tokens
+	logins seal.Sealer // of the requests of command lines
+	key    []byte      // signs cookies and CSRF tokens
 	hasher *hasher
 	// guesses limits wrong passwords by address or browser, and newBrowsers those of all browsers together that have
 	// never signed in.
@@ -106,6 +108,7 @@ func Open(opts Options) (*Accounts, error) {
 		guesses: throttle.New(10, 6*time.Second), newBrowsers: throttle.New(60, 2*time.Second),
 		visits: throttle.New(60, time.Second), ssoSealer: keys.Sealer("single sign-on"),
 		codes: map[string]codeGuard{}, byID: map[string]record{}, live: map[authn.Hash]*SignIn{},
+		logins: keys.Sealer("login requests"),
 	}
 	if len(stored) == 0 {
 		first := authz.User{ID: authz.FirstUser, Name: firstName, Role: authz.Admin, CreatedAt: now()}
@@ -190,6 +193,7 @@ func (a *Accounts) change(id string, audited *audit.Record, edit func(*record) e
 	}
 	next.Links = slices.DeleteFunc(slices.Clone(next.Links), link.expired)
 	next.SignIns = slices.DeleteFunc(slices.Clone(next.SignIns), signInRecord.expired)
+	next.Logins = slices.DeleteFunc(slices.Clone(next.Logins), loginDecision.expired)
 	if err := edit(&next); err != nil {
 		return err
 	}

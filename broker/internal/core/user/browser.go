@@ -120,7 +120,7 @@ func (a *Accounts) Authenticate(r *http.Request) (*SignIn, error) {
 	s := a.signInOf(a.cookieValue(r, signInCookie))
 	token := cmp.Or(r.Header.Get(CSRFHeader), r.PostForm.Get(CSRFField))
 	switch {
-	case s == nil:
+	case s == nil || s.commandLine:
 		return nil, ErrSignedOut
 	case r.Method == http.MethodGet || r.Method == http.MethodHead:
 	case CheckOrigin(r) != nil || !hmac.Equal([]byte(token), []byte(s.CSRFToken)):

@@ -37,13 +37,15 @@ var (
 	errThrottled = fault.New(fault.RateLimited, "There were too many wrong tries. Wait a few seconds, and try again.")
 )
 
-// SignInInfo describes one browser that is signed in.
+// SignInInfo describes one browser or command line that is signed in.
 type SignInInfo struct {
 	ID        string    `json:"id"`
 	CreatedAt time.Time `json:"created_at"`
 	LastSeen  time.Time `json:"last_seen"`
 	Address   string    `json:"address"`
 	UserAgent string    `json:"user_agent"`
+	// CommandLine is set for one that "nexusd login" made.
+	CommandLine bool `json:"command_line,omitempty"`
 }
 
 type signInRecord struct {
@@ -51,18 +53,21 @@ type signInRecord struct {
 	Hash authn.Hash `json:"hash"`
 }
 
-func (s signInRecord) expired() bool { return time.Since(s.CreatedAt) > signInTTL }
+func (s signInRecord) expires() time.Time { return s.CreatedAt.Add(signInTTL) }
 
-// SignIn is a user in one browser.
+func (s signInRecord) expired() bool { return time.Now().After(s.expires()) }
+
+// SignIn is a user in one browser or command line.
 type SignIn struct {
 	*authn.Principal
 	// CSRFToken must come with each of its requests that changes something.
 	CSRFToken string
 
-	userID     string
-	valid      context.Context
-	end        context.CancelFunc
-	offeredKey atomic.Pointer[otp.Key]
+	userID      string
+	commandLine bool
+	valid       context.Context
+	end         context.CancelFunc
+	offeredKey  atomic.Pointer[otp.Key]
 }
 
 // syncSignIns makes a user's live sign-ins those of their next record. It needs a.mu.
@@ -78,7 +83,7 @@ func (a *Accounts) syncSignIns(before, next record) {
 		if old != nil && old.Name == next.Name {
 			continue
 		}
-		s := &SignIn{CSRFToken: a.sign("csrf " + string(stored.Hash)), userID: next.ID}
+		s := &SignIn{CSRFToken: a.sign("csrf " + string(stored.Hash)), userID: next.ID, commandLine: stored.CommandLine}
 		if old == nil {
 			s.valid, s.end = context.WithCancel(context.Background())
 		} else { // a principal's name is fixed, so a rename takes a new one

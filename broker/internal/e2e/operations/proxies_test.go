@@ -23,6 +23,7 @@ import (
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/fixture"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -105,15 +106,17 @@ func behind(t *testing.T, program string, configure func(proxySetup) (config, ar
 	changes.Await(t, "subscriptionId")
 
 	// A link, and a call.
-	gate := mock.NewGate()
+	gate, inbox := mock.NewGate(), t.TempDir()
 	data := string(testbed.RandomBytes(12 << 20))
 	must.Do(os.WriteFile(filepath.Join(setup.dir, "f"), []byte(data), 0o600))
 	n := &testbed.Node{Broker: b, Log: check.NewTranscript(t, "node"), Config: agentlink.Config{StateDir: t.TempDir()}}
 	n.Identity = must.Get(agentlink.Pair(t.Context(), agentlink.PairOptions{
 		StateDir: n.Config.StateDir, Endpoint: b.URL, Code: b.NewPairingCode().Code, CAPin: wire.Pin(leaf), Name: "n",
 	}))
-	n.Connect(
-		agentlink.Config{Shares: []string{setup.dir}, Tools: []agentlink.Tool{mock.Echo, withProgress(gate.Tool())}})
+	n.Connect(agentlink.Config{
+		Shares: []string{setup.dir}, WriteShares: []string{inbox},
+		Tools: []agentlink.Tool{mock.Echo, withProgress(gate.Tool())},
+	})
 	large := strings.Repeat("x", 2<<20)
 	check.Equal(t, "a call over nginx's usual limit", b.Call("echo", `{"node_id":"n","a":"`+large+`"}`).Text(t),
 		`{"a":"`+large+`"}`)
@@ -146,6 +149,14 @@ func behind(t *testing.T, program string, configure func(proxySetup) (config, ar
 	check.Equal(t, "a claimed host",
 		anonymous.Get("/healthz", "X-Forwarded-Host", "evil.example").Status, http.StatusOK)
 
+	// A laptop's commands, with a folder in each direction and a plugin's WebSocket.
+	b.Install(fixture.Options{Name: "alpha", Version: "1", Command: "alpha"})
+	laptop := testbed.NewLaptop(t)
+	laptop.StartLogin("nexusd login " + b.URL + " --ca-pin " + wire.Pin(leaf)).Confirm(b.SignInOwner())
+	laptop.Sh("mkdir up && nexusd cp n:f up/ && nexusd cp -r up n: && nexusd cp -r n:" + inbox + "/up down")
+	laptop.Sh("nexusd alpha save saved < down/f && cmp saved " + filepath.Join(setup.dir, "f"))
+	check.Contains(t, laptop.Sh(`nexusd call echo '{"node_id":"n","a":"from afar"}'`), "from afar")
+
 	// The node returns after the proxy's restart, and the proxy logs no link, even as an error.
 	logs := proxy.Output
 	proxy.Stop(syscall.SIGKILL)
@@ -155,6 +166,7 @@ func behind(t *testing.T, program string, configure func(proxySetup) (config, ar
 	n.Stop()
 	b.Stop()
 	check.Equal(t, "without a broker", b.WithToken("").Get(file.URL).Status, http.StatusBadGateway)
+	check.Contains(t, laptop.ShFails("nexusd node list"), "the proxy at "+b.URL+" cannot reach the broker")
 	written := func() string { return logs.String() + proxy.Output.String() + host.Sh("cat *.log 2>/dev/null || true") }
 	check.Eventually(t, "the failure in the proxy's log", func() bool {
 		return strings.Contains(written(), "GET 502") || strings.Contains(written(), `"status":502`)

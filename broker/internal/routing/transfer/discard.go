@@ -2,23 +2,24 @@ package transfer
 
 import (
 	"context"
-	"net/http"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 )
-
-// DiscardPattern ends a download link early. It is for the local socket, since others may hold the same link.
-const DiscardPattern = "DELETE " + downloadPrefix + "{ticket}/{name}"
 
 // discardTimeout keeps a node that is away from delaying the end of a copy. What is not discarded expires.
 const discardTimeout = 2 * time.Second
 
-// ServeDiscard serves DiscardPattern.
-func (s *Service) ServeDiscard(w http.ResponseWriter, r *http.Request) {
-	s.Discard(r.Context(), s.opts.PublicURL+r.URL.EscapedPath())
-	w.WriteHeader(http.StatusNoContent)
+// DiscardOwn is Discard for the credential that obtained the link. Others may hold the same link, and must not end it.
+func (s *Service) DiscardOwn(ctx context.Context, holder *authn.Principal, link string) error {
+	if t, ok := s.openLink(link); !ok || t.holderID != holder.ID {
+		return fault.New(fault.NotFound, "This credential has obtained no such link.")
+	}
+	s.Discard(ctx, link)
+	return nil
 }
 
 // Discard has a node remove the snapshot or the upload behind a link, if it can. ctx may have ended.

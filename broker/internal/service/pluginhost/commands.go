@@ -24,13 +24,17 @@ import (
 
 const (
 	// commandsFile is a copy of the installed plugins' commands, which the command line can read without the store.
-	commandsFile    = "commands.json"
-	maxCommandsFile = 16 << 20
+	commandsFile = "commands.json"
+	// MaxCommandsSize is how much of Commands, as JSON, the command line reads.
+	MaxCommandsSize = 16 << 20
 )
 
-// InstalledCommands returns the commands of each installed plugin, by its name, whether or not the broker runs.
+// Commands has those of each installed plugin, by its name.
+type Commands = map[string][]*pb.Command
+
+// InstalledCommands reads a data directory's, whether or not the broker runs.
 // They are unchecked: the reader may be root, while any plugin can write the file.
-func InstalledCommands(dataDir string) (byPlugin map[string][]*pb.Command, err error) {
+func InstalledCommands(dataDir string) (byPlugin Commands, err error) {
 	file, err := os.OpenFile(filepath.Join(dataDir, commandsFile), os.O_RDONLY|disk.NoFollow|syscall.O_NONBLOCK, 0)
 	if err != nil {
 		return nil, err
@@ -39,20 +43,25 @@ func InstalledCommands(dataDir string) (byPlugin map[string][]*pb.Command, err e
 	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
 		return nil, errors.Join(err, fs.ErrInvalid)
 	}
-	if err := json.NewDecoder(io.LimitReader(file, maxCommandsFile)).Decode(&byPlugin); err != nil {
+	if err := json.NewDecoder(io.LimitReader(file, MaxCommandsSize)).Decode(&byPlugin); err != nil {
 		return nil, err
 	}
 	return byPlugin, nil
 }
 
-func (h *Host) saveCommands() {
-	byPlugin := map[string][]*pb.Command{}
+// Commands returns those of the installed plugins.
+func (h *Host) Commands() Commands {
+	byPlugin := Commands{}
 	for _, p := range h.sorted() {
 		if v := p.version.Load(); v.bundled == nil && len(v.GetCommands()) > 0 {
 			byPlugin[p.name] = v.GetCommands()
 		}
 	}
-	path := filepath.Join(h.opts.DataDir, commandsFile)
+	return byPlugin
+}
+
+func (h *Host) saveCommands() {
+	byPlugin, path := h.Commands(), filepath.Join(h.opts.DataDir, commandsFile)
 	encoded, err := json.Marshal(byPlugin)
 	if len(byPlugin) == 0 {
 		err = os.RemoveAll(path)

@@ -13,6 +13,7 @@ import (
 	"net/url"
 	"reflect"
 	"strings"
+	"time"
 
 	"github.com/rs/zerolog"
 
@@ -21,6 +22,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
+	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
@@ -33,16 +35,19 @@ type API struct {
 	Admin *admin.Service
 	Calls *call.Pipeline
 	// Fleet and BrokerID are for pairing, which has no principal yet.
-	Fleet    *fleet.Fleet
-	BrokerID string
-	Log      zerolog.Logger
-	Limits   web.BodyLimits
-	OpenAPI  func() []byte
+	Fleet     *fleet.Fleet
+	BrokerID  string
+	Log       zerolog.Logger
+	Limits    web.BodyLimits
+	OpenAPI   func() []byte
+	Transfers *transfer.Service
+	// KeepAlive is the time between signs of life during a long call or command.
+	KeepAlive time.Duration
 }
 
 // ownRoutes lists the broker's own routes under /v1.
 var ownRoutes = Routes{
-	"nodes": {CreatePairingCode, ListNodes, GetNode, ChangeNode, RemoveNode},
+	"nodes": {CreatePairingCode, ListNodes, GetNode, ChangeNode, RemoveNode, DiscardLink},
 	"runtime": {
 		ListTasks, GetTask, DeleteTask, ListSkills, GetSkill, ListSkillFiles, GetSkillFile,
 		ListServers, AddServer, GetServer, RemoveServer, EnableServer, DisableServer, RefreshServer, AuthorizeServer,
@@ -54,7 +59,7 @@ var ownRoutes = Routes{
 		ListApprovals, AllowCall, DenyCall, AllowTool, ListAllowances, RevokeAllowance,
 		GetOwner, ResetOwner, EndSignIn,
 	},
-	"users": {GetMe, ListUsers, InviteUser, GetUser, EditUser, RemoveUser},
+	"users": {GetMe, WhoAmI, LogOut, ListCommands, ListUsers, InviteUser, GetUser, EditUser, RemoveUser},
 	"tools": {ListTools, CallTool, ListCatalog, EditTool, ListToolChanges, AcceptTool, PreviewTools},
 	"jobs":  {ListJobs, CancelJob},
 	"plugins": {
@@ -97,11 +102,12 @@ func (a *API) Register(mux *web.Mux, authenticate func(*http.Request) (*authn.Pr
 			req := &request{Request: r, api: a, w: w}
 			defer req.answerMemory.Release()
 			answer, err := req.run(authenticate, e)
-			if err != nil {
+			switch {
+			case err != nil:
 				web.Error(w, r, err)
-				return
-			}
-			if e.Status != http.StatusSwitchingProtocols {
+			case req.begun:
+				_ = web.Write(w, r, mcp.Encode(answer)) // the client has left
+			case e.Status != http.StatusSwitchingProtocols:
 				web.LongJSON(w, r, e.Status, answer)
 			}
 		})
@@ -116,6 +122,8 @@ type request struct {
 	actor *authn.Principal
 	admin *admin.Session
 	body  []byte
+	// begun is set once keepingAlive has sent the status.
+	begun bool
 
 	bodyMemory, answerMemory memory.Reservation
 }

@@ -11,6 +11,7 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"runtime"
 	"strings"
 	"time"
 
@@ -34,8 +35,11 @@ func ErrOtherUser(dataDir string) error {
 	return fmt.Errorf("%s belongs to another user; run this command as the user that runs the broker", dataDir)
 }
 
-// Client manages the broker that runs on a data directory.
-type Client struct{ DataDir string }
+// Client manages the broker that runs on a data directory, or else the Remote one if that is set.
+type Client struct {
+	DataDir string
+	Remote  *Remote
+}
 
 // Do is Open for an answer in JSON. It is for a caller that has no Route.
 func (c Client) Do(ctx context.Context, method, path string, body, answer any) error {
@@ -57,6 +61,9 @@ func (c Client) Open(ctx context.Context, method, target string, body any) (io.R
 	if err != nil {
 		return nil, err
 	}
+	if content != nil && !isReader {
+		req.Header.Set("Content-Type", "application/json")
+	}
 	resp, err := c.RoundTrip(req)
 	if err != nil {
 		return nil, err
@@ -71,8 +78,11 @@ func (c Client) Open(ctx context.Context, method, target string, body any) (io.R
 	return resp.Body, nil
 }
 
-// RoundTrip sends an http request to the broker's socket, whatever host it names.
+// RoundTrip sends an http request to the broker, whatever host it names.
 func (c Client) RoundTrip(req *http.Request) (*http.Response, error) {
+	if c.Remote != nil {
+		return c.Remote.RoundTrip(req)
+	}
 	transport := &http.Transport{
 		DisableKeepAlives: true, DisableCompression: true, DialContext: c.dial, ExpectContinueTimeout: time.Minute,
 	}
@@ -92,8 +102,10 @@ func (c Client) dial(ctx context.Context, _, _ string) (net.Conn, error) {
 
 func (c Client) howToFindOne() string {
 	switch service := sysdir.Of("nexusd"); {
+	case runtime.GOOS == "windows":
+		return `sign in to one with "nexusd login URL"`
 	case service.Dir == "":
-		return `start one with "nexusd serve", or name its --data-dir`
+		return `start one with "nexusd serve", or name its --data-dir; for one elsewhere, run "nexusd login URL"`
 	case service.Owns(c.DataDir):
 		return `start it with "sudo systemctl start nexusd"; "sudo journalctl --unit nexusd" has its log`
 	case service.Reachable():

@@ -43,6 +43,7 @@ func serveCommand(r *request, _ None) (None, error) {
 	var reading sync.WaitGroup
 	defer reading.Wait()
 	defer cancel()
+	defer keepPinging(ctx, conn, r.api.KeepAlive)()
 	defer conn.CloseNow()
 	reading.Go(func() {
 		defer cancel()

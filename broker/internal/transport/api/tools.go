@@ -29,18 +29,26 @@ var (
 			*arguments = bytes.TrimSpace(r.body) // the pipeline validates them
 			return nil
 		},
+		Params: []Param{{
+			Name: keepAliveParam, Type: "boolean",
+			Description: "Send spaces during a long call, for proxies. An error after the first is a result with isError.",
+		}},
 		serve: func(r *request, arguments mcp.Raw) (mcp.Raw, error) {
-			result, err := r.admin.Call(r.Context(), call.Request{
-				Tool: r.PathValue("tool"), Arguments: arguments, Memory: &r.answerMemory,
-				Inbound: call.Inbound{Header: r.Header},
-			})
-			if refused, ok := errors.AsType[*mcp.Error](err); ok {
-				return mcp.ErrorResult(refused.Error()), nil
-			}
-			return result.JSON(), err
+			return r.keepingAlive(func() (mcp.Raw, error) { return callTool(r, arguments) })
 		},
 	}
 )
+
+func callTool(r *request, arguments mcp.Raw) (mcp.Raw, error) {
+	result, err := r.admin.Call(r.Context(), call.Request{
+		Tool: r.PathValue("tool"), Arguments: arguments, Memory: &r.answerMemory,
+		Inbound: call.Inbound{Header: r.Header},
+	})
+	if refused, ok := errors.AsType[*mcp.Error](err); ok {
+		return mcp.ErrorResult(refused.Error()), nil
+	}
+	return result.JSON(), err
+}
 
 // The members of MCP's own forms that every answer has or may have.
 type (

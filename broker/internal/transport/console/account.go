@@ -130,11 +130,11 @@ func changePassword(r *request) error {
 	if err == nil {
 		err = r.console.Users.ChangePassword(r.w, r.Request, r.SignIn, r.PostFormValue("password"), password)
 	}
-	return r.reload(err, "Your password is changed, and every other browser is signed out.")
+	return r.reload(err, "Your password is changed, and every other sign-in is ended.")
 }
 
 func endSignIn(r *request) error {
-	return r.reload(r.admin.EndSignIn(r.PostFormValue("id")), "That browser is signed out.")
+	return r.reload(r.admin.EndSignIn(r.PostFormValue("id")), "That sign-in is ended.")
 }
 
 func showSecondFactor(r *request) error {

@@ -129,6 +129,7 @@ func (c *Console) Register(mux *web.Mux) {
 		"sso-link": linkProvider, "sso-unlink": unlinkProvider,
 	})
 	page(accountPath+"/second-factor", showSecondFactor, actions{"enable": enableSecondFactor})
+	page(user.LoginPath, showLogin, actions{"allow": allowLogin, "deny": denyLogin})
 	page(accessPath, showAccess, actions{"revoke": revoke})
 	page(accessPath+"/token", showTokenForm, actions{"create": createToken})
 	page(accessPath+"/edit/{id}", showCredential, actions{"save": editCredential})
