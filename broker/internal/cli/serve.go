@@ -92,6 +92,8 @@ func oidcFlags(flags *pflag.FlagSet, o *broker.OIDC) {
 		"`claim` that holds the groups, or a path such as realm_access.roles")
 	flags.StringSliceVar(&o.Scopes, "oidc-scopes", nil,
 		"`scopes` to ask for besides openid (default: profile, email, groups and offline_access, if on offer)")
+	flags.StringVar(&o.Prompt, "oidc-prompt", "",
+		"`prompt` to send: select_account, login, or consent, which some providers need to give a refresh token")
 	flags.Var((*duration)(&o.MaxAge), "oidc-max-age",
 		"how long a user keeps their access after the provider last confirmed them")
 }

@@ -21,6 +21,8 @@ type Config struct {
 	GroupsClaim string
 	// Scopes replace those of usualScopes that the provider lists.
 	Scopes []string
+	// Prompt is sent as it is. Some providers give a refresh token only with "consent", and others refuse that.
+	Prompt string
 	// MaxAge is how long a user keeps their access after the provider last confirmed them.
 	MaxAge time.Duration
 }
@@ -43,7 +45,7 @@ func (c Config) Check() error {
 	}
 	issuer, err := url.Parse(c.Issuer)
 	switch {
-	case len(missing) == 3 && len(c.groups())+len(c.Scopes) == 0:
+	case len(missing) == 3 && len(c.groups())+len(c.Scopes)+len(c.Prompt) == 0:
 		return nil
 	case len(missing) > 0:
 		return fmt.Errorf("single sign-on also needs %s", strings.Join(missing, " and "))

@@ -125,7 +125,11 @@ func (p *Provider) Start(ctx context.Context) (Attempt, string, error) {
 		return Attempt{}, "", err
 	}
 	a := Attempt{rand.Text(), rand.Text(), oauth2.GenerateVerifier()}
-	return a, d.client.AuthCodeURL(a.State, oidc.Nonce(a.Nonce), oauth2.S256ChallengeOption(a.Verifier)), nil
+	options := []oauth2.AuthCodeOption{oidc.Nonce(a.Nonce), oauth2.S256ChallengeOption(a.Verifier)}
+	if p.Prompt != "" {
+		options = append(options, oauth2.SetAuthURLParam("prompt", p.Prompt))
+	}
+	return a, d.client.AuthCodeURL(a.State, options...), nil
 }
 
 func same(a, b string) bool { return a != "" && subtle.ConstantTimeCompare([]byte(a), []byte(b)) == 1 }

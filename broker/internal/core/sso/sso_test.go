@@ -129,7 +129,9 @@ func TestScopesAreThoseThatTheProviderLists(t *testing.T) {
 	}
 	check.Equal(t, "the scopes", asked().Get("scope"), "openid profile email groups")
 	check.Equal(t, "PKCE", asked().Get("code_challenge_method"), "S256")
-	config.Scopes = []string{"roles email", "openid"}
+	check.Equal(t, "a prompt", asked().Has("prompt"), false)
+	config.Scopes, config.Prompt = []string{"roles email", "openid"}, "consent"
+	check.Equal(t, "the given prompt", asked().Get("prompt"), "consent")
 	check.Equal(t, "the given scopes", asked().Get("scope"), "openid roles email")
 }
 

@@ -31,7 +31,7 @@ func (a *Accounts) lapsed(r record) bool {
 // audit record of that change, if it is one. The last admin stays as they are. It needs a.changing.
 func (a *Accounts) settled(r record) (record, *audit.Record) {
 	next, why := r, ", not confirmed within --oidc-max-age"
-	next.SSO.Suspended = a.lapsed(r)
+	next.SSO.Suspended = a.lapsed(r) || r.SSO.Suspended && !a.usesProvider(r)
 	if a.followsGroups(r) && r.SSO.GroupsRole == "" {
 		next.SSO.Suspended, why = true, ", in no mapped group"
 	} else if a.followsGroups(r) {

@@ -110,6 +110,15 @@ func TestTakingTheProviderAwayDoesNotFreeItsUsers(t *testing.T) {
 	s.awaitUser("ana", "auditor active")
 }
 
+func TestTakingTheProviderAwayLiftsNoSuspension(t *testing.T) {
+	s := newSite(t)
+	token := s.signIn(idp.Named("ana", "members")).NewToken(admin.TokenRequest{Name: "t"})
+	s.refusesPerson(idp.Named("ana"), "NO_GROUP", "in no group")
+	s.Config.OIDC = broker.DefaultConfig().OIDC
+	s.Restart()
+	check.Equal(t, "her token", s.Accepts(token.Token), false)
+}
+
 func TestTheLastAdminStaysUntilThereIsAnother(t *testing.T) {
 	s := newSite(t, briefly)
 	ana := s.signIn(idp.Named("ana", "admins"))
