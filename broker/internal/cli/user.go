@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -33,7 +34,12 @@ func userCommand() *cobra.Command {
 		Command("disable USER", "Sign a user out, and stop their credentials until they are enabled", setDisabled(true),
 			say(`Disabled %q (%s). Nothing is deleted, and "nexusd user enable" undoes this.`)),
 		Command("enable USER", "Let a disabled user and their credentials in again", setDisabled(false),
-			say("Enabled %q (%s).")),
+			func(c *Context, u user.Info) {
+				say("Enabled %q (%s).")(c, u)
+				if u.Status == user.Suspended {
+					c.Println("They stay suspended until the single sign-on provider confirms them.")
+				}
+			}),
 		Command("remove USER", "Delete a user for good, with their credentials, personal nodes and private data",
 			Call(api.RemoveUser), say("Removed %q (%s), with their credentials, personal nodes and private data.")))
 }
@@ -193,6 +199,10 @@ func printUser(c *Context, u user.Info, nodes []fleet.Info) {
 
 func showUser(c *Context, u user.Info, nodes []fleet.Info) {
 	printUser(c, u, nodes)
+	if u.SSO != nil {
+		c.Printf("Single sign-on (%s): %q at %s, last confirmed %s.\n",
+			u.SSO.Way, u.SSO.Subject, u.SSO.Issuer, u.SSO.ConfirmedAt.Local().Format(time.DateTime))
+	}
 	c.Println()
 	printSignIns(c, signInsOf([]user.Info{u}))
 }

@@ -51,7 +51,7 @@ func (p *Provider) unusable(format string, args ...any) error {
 // advice explains the error codes of OAuth.
 var advice = map[string]string{
 	"access_denied":       "It was cancelled, or this account may not use this broker.",
-	"invalid_grant":       "It may be used or too old. Start it again.",
+	"invalid_grant":       "Its code or session is used or has ended, so sign in again.",
 	"invalid_client":      "An admin must check --oidc-client-id and --oidc-client-secret.",
 	"unauthorized_client": "An admin must check the client's secret, and that it may use authorization codes.",
 	"invalid_scope":       "An admin must set --oidc-scopes to scopes that the client may ask for.",

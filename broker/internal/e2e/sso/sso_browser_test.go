@@ -84,6 +84,7 @@ func TestAClientIsAllowedThroughTheProviderInABrowser(t *testing.T) {
 	through(tab, signInButton, provider, idp.Named("ana"))
 	tab.Await("in no group")
 	check.Equal(t, "her client is accepted", d.Accepts(access), false)
+	check.Contains(t, d.Sh("nexusd user show ana; nexusd user enable ana"), "subject-of-ana", "stay suspended")
 }
 
 func TestAnInvitedAdminRecoversWhileTheProviderIsDownInABrowser(t *testing.T) {
