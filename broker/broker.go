@@ -270,7 +270,7 @@ func (b *Broker) wireManagement() (err error) {
 		OpenAPI: func() []byte { return api.Describe(b.plugins.OpenAPI()) },
 	}
 	b.console = console.New(console.Options{
-		Admin: management, Calls: b.calls, Users: b.users, OAuth: b.oauth, Edge: b.edge, Trend: b.trend,
+		Admin: management, Users: b.users, OAuth: b.oauth, Edge: b.edge,
 		Limits: b.requests, Version: c.Version, PublicURL: b.URL(), Timeout: c.Timing.PageTimeout,
 	})
 	return err

@@ -85,6 +85,12 @@ func (change Change) needs(stored *storedNode) authz.Action {
 	return authz.Change
 }
 
+// Allows reports whether by has the right to make a change.
+func (n *Node) Allows(by *authn.Principal, change Change) bool {
+	stored := n.stored.Load()
+	return by.Actor().Allows(change.needs(stored), stored.UserID)
+}
+
 // Apply makes a change, if by has the right to. Before it returns, a disabled node's link is closed, and the
 // calls are cancelled whose callers have lost the node.
 func (n *Node) Apply(by *authn.Principal, change Change) error {

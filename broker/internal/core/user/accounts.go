@@ -61,6 +61,7 @@ type record struct {
 	SignIns      []signInRecord  `json:"sign_ins,omitempty"`
 	SSO          ssoRecord       `json:"sso,omitzero"`
 	Logins       []loginDecision `json:"logins,omitempty"`
+	LastSignIn   time.Time       `json:"last_sign_in,omitzero"`
 }
 
 func (r record) key() string { return keyPrefix + r.ID }

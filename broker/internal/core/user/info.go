@@ -27,6 +27,8 @@ type Info struct {
 	SecondFactor bool      `json:"second_factor"`
 	// SSO is left out unless the user signs in through a provider.
 	SSO *SSOInfo `json:"sso,omitempty"`
+	// LastSignIn is left out if they have never signed in.
+	LastSignIn time.Time `json:"last_sign_in,omitzero"`
 	// SignIns has the newest first.
 	SignIns []SignInInfo `json:"sign_ins"`
 }
@@ -34,7 +36,10 @@ type Info struct {
 func (r record) info() Info {
 	info := Info{
 		User: r.User, Status: Active, HasPassword: r.hasPassword(), SecondFactor: r.SecondFactor != nil,
-		SignIns: []SignInInfo{},
+		LastSignIn: r.LastSignIn, SignIns: []SignInInfo{},
+	}
+	if last := len(r.SignIns) - 1; info.LastSignIn.IsZero() && last >= 0 { // format 1 did not keep it
+		info.LastSignIn = r.SignIns[last].CreatedAt
 	}
 	if r.Disabled {
 		info.Status = Disabled

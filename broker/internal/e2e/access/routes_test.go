@@ -62,6 +62,7 @@ var routeRules = map[string][]string{
 		"GET /console/nodes/{node}/glance", "GET /console/tasks/choose", "GET /console/skills/choose",
 		"GET /console/mcp/choose", "GET /console/files/choose", "GET /console/tool-preview",
 		"GET /console/account/sso",
+		"GET /console/people",
 	}, withForms(
 		"/console/files", "/console/tasks/task", "/console/mcp/server", "/console/mcp/add", "/console/mcp/edit",
 		"/console/tool-changes",
@@ -69,6 +70,7 @@ var routeRules = map[string][]string{
 		"/console/account/second-factor", "/console/account/login",
 		"/console/access", "/console/access/token", "/console/access/edit/{id}", "/console/nodes/{node}",
 		"/console/pair", "/console/plugins", "/console/plugins/{plugin}",
+		"/console/people/invite", "/console/people/{user}",
 	)...),
 	"device":        {"GET /v1/nodes/link"},
 	"dock":          {"GET /v1/nodes/connect"},

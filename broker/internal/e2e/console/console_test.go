@@ -225,7 +225,7 @@ func TestAFormsTokenGetsOnlyWhatWasTicked(t *testing.T) {
 		"create", "name", "mine", "level", "read", "reach", "some", "node", n.NodeID, "tools", "echo, a*").Body, "nxm_")
 	listed := b.WithToken(testbed.APIToken).Get("/v1/tokens").Body
 	check.Contains(t, listed,
-		`"name":"mine","nodes":["`+n.NodeID+`"],"tools":["echo","a*"],"read_only":true,"approve":false,"created_at"`)
+		`"nodes":["`+n.NodeID+`"],"tools":["echo","a*"],"read_only":true,"approve":false,"created_at"`)
 	id := regexp.MustCompile(`"id":"(\w+)","name":"mine"`).FindStringSubmatch(listed)[1]
 	check.Lacks(t, web.Follow(web.Submit("/console/access", "do", "revoke", "id", id)), "mine")
 	check.Equal(t, "who did it", b.AuditRecords("action=token.revoke")[0].Who, "admin")

@@ -21,7 +21,7 @@ func TestEachRefusalIsASentenceThatNamesItsField(t *testing.T) {
 	const password, long = "/console/account do=password password=", " new_password=0123456789 repeated=0123456789"
 	const token, settings = "/console/access/token do=create ", " do=nexus-settings field."
 	for form, want := range map[string]string{
-		node + " do=save name=other":                  "name: The node",
+		node + " do=save name=other":                  "name: Another node",
 		node + " do=save name=a/b":                    "name: The name",
 		password + "wrong" + long:                     "password: The current password is wrong",
 		password + "x new_password=a repeated=b":      "repeated: The two new passwords differ.",

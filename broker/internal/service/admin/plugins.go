@@ -164,15 +164,6 @@ func (s *Session) Permissions(holder string) []pluginhost.Permission {
 	return parts.Plugins.Permissions(holder)
 }
 
-// SharedData lists the plugins for which PLUGIN.read and PLUGIN.write open something.
-func (s *Session) SharedData() []pluginhost.Offer {
-	parts, err := s.openOwn(authz.View)
-	if err != nil {
-		return nil
-	}
-	return parts.Plugins.Offers()
-}
-
 // Pages lists the plugins' console pages. It needs no session, because a sign-in may lead only to a known page.
 func (s *Service) Pages() []pluginhost.Page { return s.Plugins.Pages() }
 

@@ -16,6 +16,8 @@ import (
 type Permission struct {
 	// Name is PLUGIN.NAME.
 	Name, Description string
+	// PerUser is set if each user has data of their own in its plugin.
+	PerUser bool
 }
 
 // Permissions lists those that a protocol.Token, which includes an OAuth grant, or a protocol.Node can have.
@@ -23,7 +25,9 @@ func (h *Host) Permissions(holder string) (all []Permission) {
 	for _, p := range h.sorted() {
 		for _, permission := range p.version.Load().GetPermissions() {
 			if hostcore.CanHold(holder, permission) {
-				all = append(all, Permission{p.name + "." + permission.GetName(), permission.GetDescription()})
+				all = append(all, Permission{
+					p.name + "." + permission.GetName(), permission.GetDescription(), p.version.Load().GetPerUser(),
+				})
 			}
 		}
 	}
@@ -67,7 +71,8 @@ func (v *version) allPermissions() []*pb.Permission {
 type Offer struct {
 	Name, Title, Description string
 	// Needs lists the permissions that its tools need besides PLUGIN.read or PLUGIN.write.
-	Needs []string
+	Needs   []string
+	PerUser bool
 }
 
 // Offers lists the plugins for which PLUGIN.read and PLUGIN.write open something.
@@ -76,6 +81,7 @@ func (h *Host) Offers() (offers []Offer) {
 		v := p.version.Load()
 		tools := mcpTools(v.Manifest)
 		offer := Offer{Name: p.name, Title: strings.ToUpper(p.name[:1]) + p.name[1:], Description: v.GetDescription()}
+		offer.PerUser = v.GetPerUser()
 		for _, tool := range tools {
 			needed := p.name + "." + tool.GetPermission()
 			if tool.GetPermission() != "" && !slices.Contains(offer.Needs, needed) {

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
-	"strings"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
@@ -25,35 +24,40 @@ import (
 // credential is a token or an OAuth grant, with its nodes by name.
 type credential struct {
 	authn.Grant
-	Where   string
-	Expired bool
-	Use     trend.Use
+	// Whose is empty unless the reader sees other users' too.
+	Where, Whose      string
+	Expired, Editable bool
+	Use               trend.Use
 }
 
 func (r *request) describeCredential(grant authn.Grant) credential {
-	var names []string
-	for _, selector := range grant.Nodes {
-		names = append(names, r.selectorName(selector))
-	}
-	now := time.Now()
 	return credential{
-		Grant: grant, Where: strings.Join(names, ", "), Use: r.console.Trend.UseBy(now, grant.ID),
-		Expired: !grant.ExpiresAt.IsZero() && now.After(grant.ExpiresAt),
+		Grant: grant, Where: r.selectorNames(grant.Nodes), Whose: r.Whose(grant.User), Use: r.admin.UseOf(grant.Token),
+		Expired: !grant.ExpiresAt.IsZero() && time.Now().After(grant.ExpiresAt), Editable: r.MayChange(grant.UserID),
 	}
 }
 
+func (r *request) describeTokens(tokens []authn.Token) (described []credential) {
+	for _, token := range tokens {
+		described = append(described, r.describeCredential(authn.Grant{Token: token}))
+	}
+	return described
+}
+
+func (r *request) describeGrants(grants []authn.Grant) (described []credential) {
+	for _, grant := range grants {
+		described = append(described, r.describeCredential(grant))
+	}
+	return described
+}
+
 func showAccess(r *request) error {
-	var tokens, grants []credential
-	shown, pager := paginate(r, r.admin.Tokens(), 50)
-	for _, token := range shown {
-		tokens = append(tokens, r.describeCredential(authn.Grant{Token: token}))
-	}
-	for _, grant := range r.admin.Grants() {
-		grants = append(grants, r.describeCredential(grant))
-	}
+	tokens, pager := paginate(r, ofChosenUser(r, r.admin.Tokens(), func(t authn.Token) string { return t.UserID }), 50)
+	grants := ofChosenUser(r, r.admin.Grants(), func(g authn.Grant) string { return g.UserID })
 	endpoint := r.console.PublicURL + "/mcp"
 	return r.show("access.html", map[string]any{
-		"Endpoint": endpoint, "Tokens": tokens, "Pager": pager, "Grants": grants, "SetUp": r.clientSetUp(endpoint, ""),
+		"Endpoint": endpoint, "Tokens": r.describeTokens(tokens), "Pager": pager, "Grants": r.describeGrants(grants),
+		"SetUp": r.clientSetUp(endpoint, ""),
 	})
 }
 
@@ -67,7 +71,13 @@ func revoke(r *request) (err error) {
 }
 
 func showTokenForm(r *request) error {
-	return r.show("tokenform.html", r.scopeChoices(scopeFormOf(authz.ScopeSpec{})))
+	picker, err := r.pickUser()
+	if err != nil {
+		return err
+	}
+	data := r.credentialChoices(scopeFormOf(authz.ScopeSpec{}), r.SignIn.HolderFor(picker.Holder.ID))
+	data["Picker"] = picker
+	return r.show("tokenform.html", data)
 }
 
 func createToken(r *request) error {
@@ -76,7 +86,9 @@ func createToken(r *request) error {
 	if err != nil {
 		return err
 	}
-	wanted := admin.TokenRequest{Name: r.PostFormValue("name"), ScopeSpec: spec, ExpiresAt: form.expires()}
+	wanted := admin.TokenRequest{
+		Name: r.PostFormValue("name"), User: r.Query("user"), ScopeSpec: spec, ExpiresAt: form.expires(),
+	}
 	for _, permission := range r.admin.Permissions(protocol.Token) { // it gets what is chosen, and nothing unasked
 		if !form.grants(permission.Name) {
 			wanted.Without = append(wanted.Without, permission.Name)
@@ -97,12 +109,14 @@ const keepExpiry = "keep"
 
 func showCredential(r *request) error {
 	grant, err := r.admin.Credential(r.PathValue("id"))
-	if err != nil {
+	if err := cmp.Or(err, r.admin.Check(authz.Change, grant.UserID)); err != nil {
 		return err
 	}
+	holder := r.SignIn.HolderFor(grant.UserID)
+	holder.MadeBy = cmp.Or(grant.MadeBy, holder.MadeBy)
 	stored := scopeFormOf(grant.ScopeSpec)
 	stored.Life = keepExpiry
-	data := r.scopeChoices(stored)
+	data := r.credentialChoices(stored, holder)
 	data["Expiries"] = append([]choice{{keepExpiry, "As it is now"}}, expiryChoices...)
 	data["Credential"] = r.describeCredential(grant)
 	data["Was"] = r.Submitted("was", string(mcp.Encode(stored)))
@@ -179,6 +193,8 @@ func keepChoice(r *request) {
 func withAuthRequest(r *request, serve func(*oauth.Request) error) error {
 	authRequest, err := r.console.OAuth.Read(r.Context(), r.SignIn.Principal, r.URL.Query())
 	switch {
+	case fault.Is(err, fault.Forbidden):
+		return r.withProblem(err).show("noconsent.html", nil)
 	case err != nil:
 		return err
 	case authRequest.Refusal != "":
@@ -200,7 +216,7 @@ func showConsent(r *request) error {
 }
 
 func askForConsent(r *request, authRequest *oauth.Request, form scopeForm) error {
-	data := r.scopeChoices(form)
+	data := r.credentialChoices(form, r.SignIn.HolderFor(r.Me().ID))
 	if authRequest.NodeID != "" {
 		data["Node"] = r.selectorName(authRequest.NodeID)
 	}

@@ -66,7 +66,7 @@ func (r *request) next() string {
 		return homePath
 	}
 	to := path.Clean(target.Path)
-	if to == oauth.AuthorizePath || r.console.menu(to).Tab != nil && to != signInPath {
+	if to == oauth.AuthorizePath || r.menu(to).Tab != nil && to != signInPath {
 		return (&url.URL{Path: to, RawQuery: target.RawQuery}).String()
 	}
 	return homePath
@@ -98,6 +98,9 @@ func signIn(r *request) error {
 func signOut(r *request) error {
 	if err := r.console.Users.SignOut(r.w, r.SignIn); err != nil {
 		return err
+	}
+	if r.Query("next") != "" { // someone else wants to go on from here
+		return r.redirect(signInPath + "?" + url.Values{"next": {r.next()}}.Encode())
 	}
 	return r.redirect(signInPath)
 }

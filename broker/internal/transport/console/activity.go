@@ -8,6 +8,8 @@ import (
 	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
@@ -24,18 +26,19 @@ func showActivity(r *request) error {
 	}
 	q := audit.Query{
 		Who: param("who"), Node: param("node"), Tool: param("tool"), Action: param("action"), Outcome: param("outcome"),
-		Limit: recordsPerPage,
+		User: param("user"), Limit: recordsPerPage,
 	}
 	filtered := !reflect.DeepEqual(q, audit.Query{Limit: recordsPerPage})
 	log, err := r.admin.BrowseAudit(r.Query("from"), q)
 	if err != nil {
 		return err
 	}
-	jobs := r.admin.Jobs(false)
+	jobs := ofChosenUser(r, r.admin.Jobs(false), func(j admin.Job) string { return j.UserID })
+	allowances := ofChosenUser(r, r.admin.Allowances(), func(a approval.Allowance) string { return a.UserID })
 	shown := min(len(jobs), jobsShown)
 	return r.show("activity.html", map[string]any{
-		"Approvals": r.admin.Approvals(), "Log": log, "Filtered": filtered,
-		"Jobs": jobs[:shown], "OlderJobs": len(jobs) - shown, "Allowances": r.admin.Allowances(),
+		"Approvals": ofChosenUser(r, r.admin.Approvals(), userOfCall), "Log": log, "Filtered": filtered,
+		"Jobs": jobs[:shown], "OlderJobs": len(jobs) - shown, "Allowances": allowances,
 		"Rows":   r.activityRows(log.Records),
 		"Newest": page.Link(activityPath, filter...),
 		"Older":  page.Link(activityPath, append(filter, "from", log.Older)...),
@@ -81,7 +84,7 @@ func (r *request) activityRows(records []audit.Record) (rows []activityRow) {
 var (
 	credentialID = regexp.MustCompile(`\b(for|of) ((?:token|grant|signin|node)_[0-9a-f]{16})\b`)
 	// bareID is one that no page lists, or that follows its own name.
-	bareID = regexp.MustCompile(`\(?\b(?:token|grant|signin|call|job)_[0-9a-f]{16}\b\)?`)
+	bareID = regexp.MustCompile(`\(?\b(?:token|grant|signin|call|job)_[0-9a-f]{16}\b\)?| user_(?:[0-9a-f]{16}|first)\b`)
 	// pluginCredential is the id of a credential that a plugin has issued, after its holder's name.
 	pluginCredential = regexp.MustCompile(` [\w-]+_[a-z2-7]{16}$`)
 	digest           = regexp.MustCompile(`\b([0-9a-f]{12})[0-9a-f]{52}\b`)

@@ -1,5 +1,19 @@
 package console
 
+import "github.com/nexusd/nexusd/broker/internal/routing/approval"
+
+// countWaiting counts the calls that the user could decide.
+func (r *request) countWaiting() (count int) {
+	for _, call := range r.admin.Approvals() {
+		if r.MayChange(call.UserID) {
+			count++
+		}
+	}
+	return count
+}
+
+func userOfCall(call approval.Call) string { return call.UserID }
+
 func decide(r *request) error {
 	allow := r.PostFormValue("do") == "allow"
 	call, err := r.admin.Decide(r.PostFormValue("id"), allow)

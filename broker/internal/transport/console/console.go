@@ -1,5 +1,5 @@
-// Package console serves the owner's pages, and frames those of plugins. It holds no rules: it translates pages and
-// forms into operations of package admin, and tool calls into calls of the pipeline.
+// Package console serves the users' pages, and frames those of plugins. It holds no rules: it translates pages and
+// forms into operations of package admin, which also decides what each user is shown.
 package console
 
 import (
@@ -23,9 +23,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
-	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
-	"github.com/nexusd/nexusd/broker/internal/service/trend"
 	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 	"github.com/nexusd/nexusd/broker/internal/transport/oauth"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -53,12 +51,10 @@ var files embed.FS
 // Options are the parts that the pages reach.
 type Options struct {
 	Admin *admin.Service
-	Calls *call.Pipeline
-	// Owner signs browsers in, and keeps their cookies.
+	// Users signs browsers in, and keeps their cookies.
 	Users              *user.Accounts
 	OAuth              *oauth.Server
 	Edge               *edge.Edge
-	Trend              *trend.Trend
 	Limits             web.BodyLimits
 	Version, PublicURL string
 	// Timeout is how long a page waits to read from a node or a plugin.
@@ -68,6 +64,7 @@ type Options struct {
 // Console is the pages.
 type Console struct {
 	Options
+	began       time.Time
 	notices     *lru.Cache[string, string]   // by sign-in, until its next page
 	summaries   *lru.Cache[string, *summary] // by node
 	summarizing singleflight.Group
@@ -75,7 +72,7 @@ type Console struct {
 
 // New returns the console.
 func New(opts Options) *Console {
-	c := &Console{Options: opts}
+	c := &Console{Options: opts, began: time.Now()}
 	c.notices, _ = lru.New[string, string](128) // fails only for a size below 1
 	c.summaries, _ = lru.New[string, *summary](512)
 	return c
@@ -124,6 +121,7 @@ func (c *Console) Register(mux *web.Mux) {
 	page(changesPath, showToolChanges, actions{"accept": acceptToolChanges})
 	page(previewPath, showToolPreview, nil)
 	registerNodePages(page)
+	registerPeoplePages(page)
 	page(accountPath, showAccount, actions{
 		"password": changePassword, "end": endSignIn, "second-factor-off": disableSecondFactor,
 		"sso-link": linkProvider, "sso-unlink": unlinkProvider,
@@ -131,13 +129,15 @@ func (c *Console) Register(mux *web.Mux) {
 	page(accountPath+"/second-factor", showSecondFactor, actions{"enable": enableSecondFactor})
 	page(user.LoginPath, showLogin, actions{"allow": allowLogin, "deny": denyLogin})
 	page(accessPath, showAccess, actions{"revoke": revoke})
-	page(accessPath+"/token", showTokenForm, actions{"create": createToken})
+	page(accessPath+"/token", needs(toAct, showTokenForm), actions{"create": createToken})
 	page(accessPath+"/edit/{id}", showCredential, actions{"save": editCredential})
 	page(nodesPath, showNodes, nil)
-	page(nodesPath+"/{node}", showNode,
-		actions{"save": saveNode, "enable": switchNode, "disable": switchNode, "remove": removeNode})
-	page(pairPath, showPairing, actions{"create": createPairing})
-	page(pairPath+"/arrivals", showNewNodes, nil)
+	page(nodesPath+"/{node}", showNode, actions{
+		"save": saveNode, "enable": switchNode, "disable": switchNode, "remove": removeNode,
+		"share": shareNode, "unshare": shareNode,
+	})
+	page(pairPath, needs(toAct, showPairing), actions{"create": createPairing})
+	page(pairPath+"/arrivals", needs(toAct, showNewNodes), nil)
 	page(pluginsPath, showPlugins, actions{"edit-guard": editGuard, "move-guard": moveGuardUp})
 	page(pluginsPath+"/{plugin}", showPlugin, actions{
 		"restart": controlPlugin, "enable": controlPlugin, "disable": controlPlugin, "remove": removePlugin,
@@ -151,7 +151,7 @@ func showLanding(r *request) error {
 	if strings.Contains(r.Header.Get("Accept"), "text/html") {
 		return r.show("landing.html", r.console.PublicURL)
 	}
-	fmt.Fprintf(r.w, "This is a Nexusd broker. Its MCP endpoint is %[1]s/mcp\nIts owner signs in at %[1]s/console\n",
+	fmt.Fprintf(r.w, "This is a Nexusd broker. Its MCP endpoint is %[1]s/mcp\nSign in at %[1]s/console\n",
 		r.console.PublicURL)
 	return nil
 }
@@ -265,7 +265,7 @@ func (r *request) authenticate(from *http.Request) error {
 func (r *request) admit(body any) error {
 	encoded := mcp.Encode(body)
 	asRequest := &http.Request{Body: io.NopCloser(bytes.NewReader(encoded)), ContentLength: int64(len(encoded))}
-	admitted, err := r.console.Limits.Read(r.w, asRequest, r.SignIn.Principal.Share, &r.bodyMemory)
+	admitted, err := r.console.Limits.Read(r.w, asRequest, r.SignIn.Share, &r.bodyMemory)
 	if err != nil {
 		return err
 	}

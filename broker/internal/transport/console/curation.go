@@ -50,21 +50,27 @@ func saveTool(r *request) error {
 	return r.finish(err, toolsPath+"/"+url.PathEscape(saved.Name), "The tool is saved, and clients have been told.")
 }
 
-// toolWarnings is what the owner should know of the tools without asking.
+// toolWarnings is what a user should know of the tools without asking.
 type toolWarnings struct {
 	// LeftOut names the servers whose tools do not fit the full list, and NotCompact those whose featured tools do not
 	// fit the compact one.
 	LeftOut, NotCompact string
 	// Changed counts the changes, and Blocked those that keep something from clients until they are accepted.
 	Changed, Blocked int
+	// Curates is set for a user who could make room.
+	Curates bool
 }
 
 func (r *request) toolWarnings() toolWarnings {
 	warnings := toolWarnings{
 		LeftOut:    toolset.Summarize(r.admin.OmittedTools(false)),
 		NotCompact: toolset.Summarize(r.admin.OmittedTools(true)),
+		Curates:    r.Administers(),
 	}
 	for _, change := range r.admin.ToolChanges() {
+		if !r.mayAccept(change) {
+			continue
+		}
 		warnings.Changed++
 		if change.Withheld || change.Loosens {
 			warnings.Blocked++
@@ -73,10 +79,16 @@ func (r *request) toolWarnings() toolWarnings {
 	return warnings
 }
 
+func (r *request) mayAccept(change fleet.ToolChange) bool {
+	actor := r.SignIn.Actor()
+	return slices.ContainsFunc(change.Nodes, func(node *fleet.Node) bool { return actor.Accepts(node.Record().Authz()) })
+}
+
 // toolChange is a change with its diff, line by line.
 type toolChange struct {
 	admin.ToolChange
-	Lines []diffLine
+	Lines      []diffLine
+	Acceptable bool
 }
 
 // Where names its first few nodes.
@@ -128,9 +140,10 @@ func showToolChanges(r *request) error {
 	var shown []toolChange
 	for _, change := range changes {
 		described := admin.DescribeChange(change)
-		shown = append(shown, toolChange{described, diffLines(described.Diff)})
+		shown = append(shown, toolChange{described, diffLines(described.Diff), r.mayAccept(change)})
 	}
-	return r.show("toolchanges.html", map[string]any{"Changes": shown, "Pager": pager})
+	acceptable := slices.DeleteFunc(slices.Clone(shown), func(c toolChange) bool { return !c.Acceptable })
+	return r.show("toolchanges.html", map[string]any{"Changes": shown, "Acceptable": acceptable, "Pager": pager})
 }
 
 // acceptToolChanges names each change that the page showed, since a tool may have changed again.

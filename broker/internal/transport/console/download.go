@@ -11,7 +11,7 @@ func isDownload(status int, header http.Header) bool {
 	return status == http.StatusOK && disposition == "attachment"
 }
 
-// startDownload passes on only what describes the file. The owner's sign-in counts on this origin, so nothing in the
+// startDownload passes on only what describes the file. A sign-in counts on this origin, so nothing in the
 // file may run here, whatever its type.
 func (r *request) startDownload(header http.Header) {
 	for _, name := range []string{"Content-Type", "Content-Disposition", "Content-Length"} {

@@ -22,12 +22,12 @@ const (
 	downloadSeconds = 6 * 60 * 60
 )
 
-// callFileTool calls one of the node's file tools as the owner, and returns its structured result.
+// callFileTool calls one of the node's file tools as the user, and returns its structured result.
 func (n nodeRequest) callFileTool(ctx context.Context, tool string, arguments map[string]any) (object, error) {
 	arguments["node_id"] = n.Node.ID
 	var resultMemory memory.Reservation
 	defer resultMemory.Release()
-	result, err := n.console.Calls.Call(ctx, n.SignIn.Principal, call.Request{
+	result, err := n.admin.Call(ctx, call.Request{
 		Tool: tool, Arguments: mcp.Encode(arguments), Memory: &resultMemory,
 	})
 	if refused, ok := errors.AsType[*mcp.Error](err); ok {
@@ -44,6 +44,11 @@ func (n nodeRequest) callFileTool(ctx context.Context, tool string, arguments ma
 	}
 	return nil, fault.New(fault.InvalidArgument, "%s: %.500s", n.Node.Name,
 		strings.Replace(strings.Join(texts, " "), "set overwrite", `tick "Replace files that exist"`, 1))
+}
+
+// mayCall is false if the user's reach leaves a tool of the node out.
+func (n nodeRequest) mayCall(tool string) bool {
+	return n.ManagesServers(n.Node) || slices.Contains(n.Node.Tools, tool)
 }
 
 // folderLink is a share, or a folder on the way to the one that is shown.
@@ -78,7 +83,8 @@ func loadFiles(ctx context.Context, n nodeRequest) (map[string]any, error) {
 	dir := listing.Text("path")
 	shares, trail := n.locateFolder(first, dir)
 	content := map[string]any{
-		"Path": dir, "Shares": shares, "Trail": trail, "Writable": listing.Text("writable") == "true",
+		"Path": dir, "Shares": shares, "Trail": trail, "Downloads": n.mayCall(wire.PublishTool),
+		"Writable": listing.Text("writable") == "true" && n.mayCall(wire.UploadTool),
 	}
 	if search := strings.TrimSpace(n.Query("q")); search != "" {
 		return content, n.findFiles(ctx, content, dir, search)

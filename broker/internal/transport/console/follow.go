@@ -17,7 +17,7 @@ import (
 const (
 	// versionHeader has the version of the page that the script shows.
 	versionHeader = "X-Console-Version"
-	// idleHeader has the seconds since the owner last touched that page.
+	// idleHeader has the seconds since the user last touched that page.
 	idleHeader = "X-Console-Idle"
 
 	minNodeRefresh = 30 * time.Second
@@ -42,7 +42,7 @@ func (r *request) idle() time.Duration {
 // unchanged gives the page the version that parts stand for. If the script has that one, it answers the request.
 func (r *request) unchanged(parts ...any) bool {
 	// Counters start anew with the broker, and a form's token with the sign-in.
-	sum := sha256.Sum256(mcp.Encode(append(parts, r.console.Trend.Began, r.SignIn.ID)))
+	sum := sha256.Sum256(mcp.Encode(append(parts, r.console.began, r.SignIn.ID, r.Rights())))
 	r.version = fmt.Sprintf("%x", sum[:8])
 	if r.Method != http.MethodGet || r.Header.Get(versionHeader) != r.version {
 		return false

@@ -5,6 +5,7 @@ import (
 	"context"
 	"net/http"
 	"path"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -34,7 +35,7 @@ const (
 
 func registerNodePages(add func(string, handler, actions)) {
 	for _, section := range []string{filesPath, tasksPath, skillsPath, serversPath} {
-		add(section+chooser, showChooser, nil)
+		add(section+chooser, needs(toAct, showChooser), nil)
 	}
 	add(filesPath, fromNode("files.html", loadFiles),
 		actions{"download": withNode(downloadFile), "upload": withNode(uploadFile)})
@@ -67,7 +68,7 @@ type nodeRequest struct {
 // withNode serves a page for the node whose id is in its address. A page is shown at no other
 // address, so its forms reach the node that it showed, whatever has been chosen or renamed since.
 func withNode(serve func(nodeRequest) error) handler {
-	return func(r *request) error {
+	return needs(toAct, func(r *request) error {
 		area, _, _ := strings.Cut(strings.TrimPrefix(r.URL.Path, homePath+"/"), "/")
 		n := nodeRequest{request: r, Section: homePath + "/" + area}
 		isForm := r.Method == http.MethodPost
@@ -76,7 +77,7 @@ func withNode(serve func(nodeRequest) error) handler {
 			if isForm {
 				return errBadForm
 			}
-			named = r.console.Users.Preference(r.Request, nodePreference)
+			named = r.preferredNode(n.Section)
 			if named == "" {
 				return r.redirect(n.Section + chooser)
 			}
@@ -84,6 +85,9 @@ func withNode(serve func(nodeRequest) error) handler {
 		node, err := r.admin.Node(named)
 		if err != nil {
 			return r.showAs(http.StatusNotFound, "nodegone.html", n)
+		}
+		if err := r.checkSection(n.Section, node.Record); err != nil {
+			return err
 		}
 		if !isForm && r.Query("node") != node.ID {
 			return r.redirect(r.with("node", node.ID))
@@ -93,7 +97,25 @@ func withNode(serve func(nodeRequest) error) handler {
 		}
 		n.Node = node
 		return serve(n)
+	})
+}
+
+// checkSection says whether the user may open a section of the menu for a node.
+func (r *request) checkSection(section string, node fleet.Record) error {
+	if section == filesPath {
+		return r.checkReach(node)
 	}
+	return r.checkRuntime(node)
+}
+
+// preferredNode is the one that this browser chose last, unless it is closed to whoever is signed in now.
+func (r *request) preferredNode(section string) string {
+	chosen := r.console.Users.Preference(r.Request, nodePreference)
+	node, err := r.admin.FindNode(chosen)
+	if err != nil && r.Inspects() || err == nil && r.checkSection(section, node.Record()) == nil {
+		return chosen // the page says so if it is removed
+	}
+	return ""
 }
 
 // Link leads to another page about the same node.
@@ -111,8 +133,9 @@ func (n nodeRequest) Reachable() bool { return n.Node.Enabled && n.Node.Online &
 
 func showChooser(r *request) error {
 	section := path.Dir(r.URL.Path)
+	nodes := slices.DeleteFunc(r.admin.Nodes(), func(n admin.Node) bool { return r.checkSection(section, n.Record()) != nil })
 	return r.show("chooser.html", map[string]any{
-		"Nodes": r.listNodes(50), "Section": section, "AgentDockOnly": isForAgentDock(section),
+		"Nodes": r.listNodes(nodes, 50), "Section": section, "AgentDockOnly": isForAgentDock(section),
 		"Chosen": r.console.Users.Preference(r.Request, nodePreference),
 	})
 }

@@ -1,6 +1,7 @@
 package console
 
 import (
+	"cmp"
 	"context"
 	"net/http"
 	"slices"
@@ -18,17 +19,16 @@ import (
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
-// nodeList is one page of the nodes that the query's "q" and "state" select.
+// nodeList is one page of the nodes that the query's "q", "state" and "user" select.
 type nodeList struct {
 	page.Pager
 	Nodes       []fleet.Info
 	All, Online int
 }
 
-func (r *request) listNodes(perPage int) nodeList {
+func (r *request) listNodes(nodes []admin.Node, perPage int) nodeList {
 	words := r.search()
 	state := r.Query("state")
-	nodes := r.admin.Nodes()
 	list := nodeList{All: len(nodes)}
 	var selected []admin.Node
 	for _, node := range nodes {
@@ -43,9 +43,15 @@ func (r *request) listNodes(perPage int) nodeList {
 			selected = append(selected, node)
 		}
 	}
+	selected = ofChosenUser(r, selected, func(node admin.Node) string { return node.Record().UserID })
 	selected, list.Pager = paginate(r, selected, perPage)
 	list.Nodes = describe(selected)
 	return list
+}
+
+// NoNodes is the data of the part "no nodes".
+func (r *request) NoNodes(list nodeList) map[string]bool {
+	return map[string]bool{"Filtered": list.All > 0, "Partial": !r.Inspects(), "MayPair": r.Acts()}
 }
 
 func describe(nodes []admin.Node) (infos []fleet.Info) {
@@ -55,7 +61,7 @@ func describe(nodes []admin.Node) (infos []fleet.Info) {
 	return infos
 }
 
-func showNodes(r *request) error { return r.show("nodes.html", r.listNodes(50)) }
+func showNodes(r *request) error { return r.show("nodes.html", r.listNodes(r.admin.Nodes(), 50)) }
 
 // nodePermission is a permission that a node has, or could have.
 type nodePermission struct {
@@ -64,10 +70,11 @@ type nodePermission struct {
 }
 
 func showNode(r *request) error {
-	node, err := r.admin.Node(r.PathValue("node"))
+	found, err := r.admin.FindNode(r.PathValue("node"))
 	if err != nil {
 		return err
 	}
+	node := found.Info()
 	// Its forms must reach this node, whoever has the name by then.
 	if r.Method != http.MethodPost && r.PathValue("node") != node.ID {
 		return r.redirect(nodesPath + "/" + node.ID)
@@ -80,7 +87,11 @@ func showNode(r *request) error {
 		}
 		permissions = append(permissions, nodePermission{offered.Name, offered.Description, held})
 	}
-	return r.show("node.html", map[string]any{"Node": node, "Grants": permissions})
+	return r.show("node.html", map[string]any{
+		"Node": node, "Grants": permissions, "Whole": found.SeenWhole(),
+		"MayDescribe": found.Allows(r.SignIn.Principal, fleet.Change{Description: new(node.Description + ".")}),
+		"MayEnable":   !node.UserDisabled && found.Allows(r.SignIn.Principal, fleet.Change{Enabled: new(true)}),
+	})
 }
 
 func without(list, others []string) []string {
@@ -103,6 +114,9 @@ func saveNode(r *request) error {
 		if tags[i], err = fleet.CleanTag(tags[i]); err != nil {
 			return page.At("tags", err)
 		}
+	}
+	if !r.Administers() { // the form has neither field
+		record.Tags, record.Permissions = nil, nil
 	}
 	oldTags := strings.Fields(r.Was("tags", strings.Join(record.Tags, " ")))
 	checked := r.PostForm["permission"]
@@ -131,6 +145,12 @@ func switchNode(r *request) error {
 	return r.reload(err, "The node is "+action+"d.")
 }
 
+func shareNode(r *request) error {
+	action := r.PostFormValue("do")
+	_, err := r.admin.ChangeNode(r.PathValue("node"), fleet.Change{Shared: new(action == "share")})
+	return r.reload(err, map[string]string{"share": "The node is shared.", "unshare": "The node is personal again."}[action])
+}
+
 func removeNode(r *request) error {
 	_, err := r.admin.RemoveNode(r.PathValue("node"))
 	return r.finish(err, nodesPath, "The node is removed.")
@@ -138,30 +158,43 @@ func removeNode(r *request) error {
 
 const maxNewNodes = 20
 
-func showPairing(r *request) error { return r.show("pair.html", nil) }
+func showPairing(r *request) error {
+	picker, err := r.pickUser()
+	if err != nil {
+		return err
+	}
+	return r.show("pair.html", map[string]any{"Picker": picker})
+}
 
 func createPairing(r *request) error {
 	since := time.Now().Unix()
-	pairing, err := r.admin.CreatePairing("", r.Checked("trust", "yes"))
+	pairing, err := r.admin.CreatePairing(r.Query("user"), r.Checked("trust", "yes"))
 	if err != nil {
 		return err
 	}
 	return r.show("pair.html", map[string]any{
 		"Pairing": pairing, "CA": r.console.Edge.OwnCA, "SecondsLeft": int(time.Until(pairing.ExpiresAt).Seconds()),
-		"NewNodes": map[string]any{"Since": since},
+		"NewNodes": map[string]any{"Since": since, "User": r.Query("user")},
 	})
 }
 
-// showNewNodes lists the nodes that were paired since a code was made.
+// showNewNodes lists the nodes that were paired for a user since a code was made.
 func showNewNodes(r *request) error {
 	since, _ := strconv.ParseInt(r.Query("since"), 10, 64) // without one, every node is new
+	holder, err := r.admin.FindUser(cmp.Or(r.Query("user"), r.Me().ID))
+	if err != nil {
+		return err
+	}
 	var found []fleet.Info
 	for _, node := range r.admin.Nodes() {
-		if node.Record().PairedAt.Unix() >= since && len(found) < maxNewNodes {
+		if record := node.Record(); record.UserID == holder.ID && record.PairedAt.Unix() >= since &&
+			len(found) < maxNewNodes {
 			found = append(found, node.Info())
 		}
 	}
-	return r.show("newnodes.html", map[string]any{"Since": since, "Nodes": found})
+	return r.show("newnodes.html", map[string]any{
+		"Since": since, "User": r.Query("user"), "Nodes": found, "Own": holder.ID == r.Me().ID,
+	})
 }
 
 const (
@@ -213,14 +246,17 @@ func (p *preview) add(name, link, status string) {
 
 // ServersOf is what an agentlink has announced, so it takes no request. It is nil for an AgentDock.
 func (r *request) ServersOf(node fleet.Info) *preview {
-	if node.CallsBack() {
+	if node.CallsBack() || !r.SeesTools(node) {
 		return nil
 	}
-	n := nodeRequest{Node: node}
-	servers := &preview{Title: "MCP servers", Link: n.Link(serversPath), None: "None running"}
+	link := nodeRequest{Node: node}.Link
+	if !r.ManagesServers(node) {
+		link = func(string, ...any) string { return "" }
+	}
+	servers := &preview{Title: "MCP servers", Link: link(serversPath), None: "None running"}
 	for _, server := range node.Servers {
 		if server.Name != wire.BuiltinServer {
-			servers.add(server.Name, n.Link(serverPath, "name", server.Name), server.Status)
+			servers.add(server.Name, link(serverPath, "name", server.Name), server.Status)
 		}
 	}
 	return servers
@@ -288,9 +324,10 @@ type summaryRegion struct {
 	Last         *summary
 }
 
-// SummaryOf never asks the node. It is nil unless that is an AgentDock that is online.
+// SummaryOf never asks the node. It is nil unless that is an AgentDock that is online, and that the user
+// may ask: all who may share one summary.
 func (r *request) SummaryOf(node fleet.Info) *summaryRegion {
-	if !node.CallsBack() || !node.Online {
+	if !node.CallsBack() || !node.Online || !r.ManagesServers(node) {
 		return nil
 	}
 	last, fresh := r.lastSummary(node.ID)
@@ -308,7 +345,7 @@ func (r *request) SummaryOf(node fleet.Info) *summaryRegion {
 
 func showSummary(r *request) error {
 	node, err := r.admin.Node(r.PathValue("node"))
-	if err != nil {
+	if err := cmp.Or(err, r.checkRuntime(node.Record)); err != nil {
 		return err
 	}
 	if r.Query("wait") != "" && r.SummaryOf(node) != nil {

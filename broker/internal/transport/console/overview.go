@@ -7,6 +7,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/service/trend"
 	"github.com/nexusd/nexusd/internal/diag"
@@ -37,36 +38,54 @@ func (c *Console) certificate() certificate {
 }
 
 func showOverview(r *request) error {
-	nodes := r.listNodes(12)
+	nodes := r.listNodes(r.admin.Nodes(), 12)
 	plugins, _ := r.admin.Plugins() // a member is shown none
 	data := map[string]any{
-		"Version": r.console.Version, "URL": r.console.PublicURL, "Began": r.console.Trend.Began,
-		"Certificate": r.console.certificate(), "Nodes": nodes, "Approvals": r.admin.Approvals(),
-		"Charts": r.console.charts(r.Query("period") == "day"), "Plugins": len(plugins),
+		"Version": r.console.Version, "URL": r.console.PublicURL, "Began": r.console.began,
+		"Nodes": nodes, "Approvals": r.admin.Approvals(),
+		"Charts": r.charts(r.Query("period") == "day"), "Plugins": len(plugins),
 		"Tools": r.toolWarnings(), "Allowances": r.admin.Allowances(),
 		"Failing": slices.DeleteFunc(plugins, func(p pluginhost.Info) bool {
 			return p.State == pluginhost.Running || p.State == pluginhost.Disabled
 		}),
 	}
-	hasAccess := len(r.admin.Tokens()) > 0 || len(r.admin.Grants()) > 0
-	if nodes.All == 0 || !hasAccess || r.awaitsFirstCall() {
-		// The checklist that leads from a new broker to its first call.
-		data["Guide"] = map[string]bool{"Paired": nodes.All > 0, "Linked": nodes.Online > 0, "HasCredential": hasAccess}
+	if r.Inspects() {
+		data["Certificate"] = r.console.certificate()
+	}
+	if r.Acts() {
+		data["Guide"] = r.guide()
 	}
 	return r.show("overview.html", data)
 }
 
-// awaitsFirstCall holds only on a fleet's first day, since counts go no further back.
-func (r *request) awaitsFirstCall() bool {
-	if _, day := r.console.Trend.Last(time.Now(), 24, time.Hour); day.Calls > day.Errors {
-		return false
-	}
+// guide is the checklist that leads a user to their first call, or nil once that is behind them.
+func (r *request) guide() map[string]bool {
+	var paired, linked, called bool
+	const countedFor = 24 * time.Hour
 	for _, node := range r.admin.Nodes() {
-		if node.Calls.Load() > 0 || time.Since(node.Record().PairedAt) > 24*time.Hour {
-			return false
+		if record := node.Record(); r.checkReach(record) == nil {
+			paired, linked = true, linked || node.Link.Status().Online
+			// Counts go back only a day, so whoever has had a node for longer is not new.
+			called = called || min(time.Since(record.PairedAt), time.Since(r.Me().CreatedAt)) > countedFor ||
+				r.MayChange(record.UserID) && node.Calls.Load() > 0
 		}
 	}
-	return true
+	if _, day, err := r.admin.Trend(24, time.Hour); err == nil && day.Calls > day.Errors {
+		called = true
+	}
+	credentials := r.admin.Tokens()
+	for _, grant := range r.admin.Grants() {
+		credentials = append(credentials, grant.Token)
+	}
+	credentials = slices.DeleteFunc(credentials, func(t authn.Token) bool { return t.UserID != r.Me().ID })
+	isUsed := func(t authn.Token) bool {
+		use := r.admin.UseOf(t)
+		return use.Calls > use.Failed
+	}
+	if paired && len(credentials) > 0 && (called || slices.ContainsFunc(credentials, isUsed)) {
+		return nil
+	}
+	return map[string]bool{"Paired": paired, "Linked": linked, "HasCredential": len(credentials) > 0}
 }
 
 // chartHeight is that of the picture's coordinates, in which each bar is 4 wide.
@@ -86,12 +105,16 @@ type chart struct {
 	Bars                []bar
 }
 
-func (c *Console) charts(wholeDay bool) []chart {
+// charts is nil for a user who may not see everybody's calls.
+func (r *request) charts(wholeDay bool) []chart {
 	count, each := 60, time.Minute
 	if wholeDay {
 		count, each = 48, 30*time.Minute
 	}
-	periods, sum := c.Trend.Last(time.Now(), count, each)
+	periods, sum, err := r.admin.Trend(count, each)
+	if err != nil {
+		return nil
+	}
 	whole := func(n float64) string { return humanize.Comma(int64(n)) }
 	calls := chart{Title: "Calls", Figure: whole(float64(sum.Calls))}
 	failures := chart{Title: "Errors", Figure: whole(float64(sum.Errors)), Tone: "bad"}

@@ -46,7 +46,7 @@ func showPlugin(r *request) error {
 		return err
 	}
 	log, err := r.admin.PluginLog(info.Name, 0, shownLogLines)
-	if err != nil {
+	if err != nil && r.Administers() { // others get the page without it
 		return err
 	}
 	return r.show("plugin.html", map[string]any{"Plugin": info, "Settings": settings, "Log": log.Lines})
@@ -93,8 +93,8 @@ func (r *request) storedFields(plugin string) ([]field, error) {
 type settingsForm struct {
 	Fields []field
 	// Confirmation is the value of the box that overrides the plugin's warning, if there is one.
-	Confirmation string
-	Testable     bool
+	Confirmation       string
+	Testable, ReadOnly bool
 }
 
 // settingsForm keeps what a refused form had. It is nil for a plugin without settings.
@@ -109,7 +109,7 @@ func (r *request) settingsForm(plugin string) (*settingsForm, error) {
 			fields[i].Was = r.Was(f.Input(), f.Value)
 		}
 	}
-	form := &settingsForm{Fields: fields, Testable: r.admin.TestsSettings(plugin)}
+	form := &settingsForm{Fields: fields, Testable: r.admin.TestsSettings(plugin), ReadOnly: !r.Administers()}
 	if fault.Is(r.problem, fault.ConfirmationRequired) {
 		form.Confirmation = r.digestOf(fields)
 	}
@@ -222,7 +222,8 @@ func showPluginPage(r *request, page pluginhost.Page) error {
 	}
 	if fault.Is(err, fault.PluginUnavailable) && r.Method != http.MethodPost {
 		r.version = ""                         // what the script shows stays, for when the plugin is back
-		info, _ := r.admin.Plugin(page.Plugin) // one that is gone has nothing to say
+		info, _ := r.admin.Plugin(page.Plugin) // one that is gone has nothing to say, and a member is told no more
+		info.Name = page.Plugin
 		return r.showAs(http.StatusServiceUnavailable, "stopped.html", info)
 	}
 	if err != nil {
@@ -247,7 +248,7 @@ func showPluginPage(r *request, page pluginhost.Page) error {
 	before, after, wantsSettings := strings.Cut(got.body.String(), settingsMark)
 	//nolint:gosec // a plugin is a trusted program
 	data := map[string]any{"Before": template.HTML(before), "After": template.HTML(after)}
-	if wantsSettings {
+	if wantsSettings && r.Inspects() {
 		if data["Settings"], err = r.settingsForm(page.Plugin); err != nil {
 			return err
 		}

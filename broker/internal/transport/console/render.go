@@ -13,7 +13,6 @@ import (
 	"net/url"
 	"path"
 	"regexp"
-	"slices"
 	"strings"
 	"sync"
 
@@ -23,7 +22,6 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
-	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/transport/oauth"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/sdk/page"
@@ -35,7 +33,7 @@ const contentPolicy = "default-src 'none'; script-src 'nonce-%s'; connect-src 's
 
 // commandHint is an error's last sentence, if that names a command whose work a page does too.
 var commandHint = regexp.MustCompile(
-	`\. [^."]*"nexusd (?:node|tool|token|grant|approval|job|mcp list|plugin (?:list|enable)|admin sign-ins)` +
+	`\. [^."]*"nexusd (?:user|node|tool|token|grant|approval|job|mcp list|plugin (?:list|enable)|admin sign-ins)` +
 		`[^"]*"[^."]*\.$`)
 
 // templates has each page, by its file's name, with the frame and the parts that pages share.
@@ -44,6 +42,7 @@ var templates = sync.OnceValue(func() map[string]*template.Template {
 		"shortestPassword": func() int { return user.MinPassword },
 		"legible":          approval.Legible, "join": strings.Join, "milliseconds": milliseconds,
 		"segment": url.PathEscape, "static": staticURL, "clip": catalog.Clip, "browserOf": browserOf,
+		"role": describeRole,
 	}).ParseFS(files, "pages/parts/*.html"))
 	pages := map[string]*template.Template{}
 	names, _ := fs.Glob(files, "pages/*.html") // the pattern is sound
@@ -95,8 +94,8 @@ func (r *request) showAs(status int, name string, data any) error {
 	if r.SignIn != nil && r.URL.Path != oauth.AuthorizePath {
 		// Not on the way to an OAuth client, since Chromium applies form-action to redirects too.
 		policy += "; form-action 'self'"
-		shown.Menu = r.console.menu(r.URL.Path)
-		shown.Menu.Waiting = len(r.admin.Approvals())
+		shown.Menu = r.menu(r.URL.Path)
+		shown.Menu.Waiting = r.countWaiting()
 		shown.Follows, shown.Version = r.follows(status), r.version
 		if !r.isFragment() {
 			shown.Notice, _ = r.console.notices.Get(r.SignIn.ID)
@@ -168,98 +167,4 @@ func serveStatic(w http.ResponseWriter, r *http.Request) {
 	}
 	static, _ := fs.Sub(files, "static") // the name is sound
 	http.StripPrefix(staticPath+r.PathValue("version"), http.FileServerFS(static)).ServeHTTP(w, r)
-}
-
-// settingsPrefix starts the title of a page that is listed under the settings.
-const settingsPrefix = "Settings: "
-
-// tab is one page.
-type tab struct{ Title, Path string }
-
-// entry is a link of the menu, to the first of its tabs.
-type entry struct {
-	Title string
-	Tabs  []*tab
-}
-
-type group struct {
-	Title   string
-	Entries []*entry
-}
-
-// menu links every page. Here and Tab are nil on one that it does not list.
-type menu struct {
-	Groups  []*group
-	Here    *entry
-	Tab     *tab
-	Waiting int
-}
-
-// single is an entry with one page.
-func single(title, path string) *entry { return &entry{title, []*tab{{Title: title, Path: path}}} }
-
-func (c *Console) menu(path string) *menu {
-	shared := &group{Title: "Shared"}
-	settings := &group{"Settings", []*entry{
-		single("Account & Sessions", accountPath), single("MCP Access", accessPath),
-		{"System & Nodes", []*tab{{"Nodes", nodesPath}, {"Pair device", pairPath}, {"Plugins", pluginsPath}}},
-	}}
-	tools := &entry{"Tools", []*tab{{"Tools", toolsPath}, {"Changes", changesPath}, {"Preview", previewPath}}}
-	m := &menu{Groups: []*group{
-		{"", []*entry{single("Overview", homePath), tools, single("Activity", activityPath)}},
-		shared,
-		{"On a node", []*entry{
-			single("Files", filesPath), single("Tasks", tasksPath), single("Skills", skillsPath),
-			single("MCP servers", serversPath),
-		}},
-		settings,
-	}}
-	pages := c.Admin.Pages()
-	slices.SortStableFunc(pages, func(a, b pluginhost.Page) int { return cmp.Compare(a.GetTitle(), b.GetTitle()) })
-	for _, sections := range []bool{false, true} { // a page comes before its sections
-		for _, page := range pages {
-			if sections != (page.GetSectionOf() != "") {
-				continue
-			}
-			parent := shared
-			title, isSetting := strings.CutPrefix(cmp.Or(page.GetSectionOf(), page.GetTitle()), settingsPrefix)
-			if isSetting {
-				parent = settings
-			}
-			e := m.entry(title, parent)
-			e.Tabs = append(e.Tabs, &tab{strings.TrimPrefix(page.GetTitle(), settingsPrefix), page.GetPath()})
-		}
-	}
-	for _, g := range []*group{shared, settings} {
-		slices.SortStableFunc(g.Entries, func(a, b *entry) int {
-			return cmp.Compare(strings.ToLower(a.Title), strings.ToLower(b.Title))
-		})
-	}
-	m.locate(path)
-	return m
-}
-
-// entry finds the one with this title, or adds it to a group.
-func (m *menu) entry(title string, otherwise *group) *entry {
-	for _, g := range m.Groups {
-		if at := slices.IndexFunc(g.Entries, func(e *entry) bool { return e.Title == title }); at >= 0 {
-			return g.Entries[at]
-		}
-	}
-	added := &entry{Title: title}
-	otherwise.Entries = append(otherwise.Entries, added)
-	return added
-}
-
-// locate marks the page that path lies nearest below.
-func (m *menu) locate(path string) {
-	for _, g := range m.Groups {
-		for _, e := range g.Entries {
-			for _, t := range e.Tabs {
-				if strings.HasPrefix(path+"/", t.Path+"/") && (m.Tab == nil || len(t.Path) > len(m.Tab.Path)) {
-					m.Here, m.Tab = e, t
-				}
-			}
-		}
-	}
 }

@@ -69,6 +69,7 @@ func TestTemplatesUseOnlyNamesThatExist(t *testing.T) {
 		certificate{}, chart{}, admin.NewToken{}, admin.Pairing{}, approval.Call{}, audit.BrowseResult{},
 		user.Summary{}, oauth.Request{}, pluginhost.Info{}, pluginhost.Offer{}, otp.Key{}, toolChange{},
 		toolWarnings{}, previewedTool{}, admin.ToolPreview{}, admin.Job{}, approval.Allowance{},
+		userPicker{}, roleChoice{}, admin.Invitation{}, admin.PluginChoice{}, user.LinkInfo{},
 	} {
 		addNames(names, seen, reflect.TypeOf(shown))
 	}
@@ -95,6 +96,14 @@ func TestABrowserIsNamedByItsMostSpecificMark(t *testing.T) {
 	} {
 		if got := browserOf(userAgent); got != want {
 			t.Errorf("%s: got %s", userAgent, got)
+		}
+	}
+}
+
+func TestEveryPageParses(t *testing.T) {
+	for name, page := range templates() {
+		if page.Lookup("title") == nil || page.Lookup("content") == nil {
+			t.Errorf("%s lacks a title or content", name)
 		}
 	}
 }

@@ -8,12 +8,12 @@ import (
 	"strings"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/sdk/page"
-	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 // maxChoices bounds the tags, and the nodes, that get a box to tick. The rest can be typed.
@@ -38,7 +38,9 @@ const (
 type scopeForm struct {
 	Level, MoreNodes, Tools, Rates, Life string
 	SomeNodes, Compact                   bool
-	Nodes, Permissions                   []string
+	// Only the form of a reach has these two. AlsoApprove goes with levelRead, which leaves a member's own nodes alone.
+	NoNodes, AlsoApprove bool
+	Nodes, Permissions   []string
 }
 
 // readScopeForm takes the narrower reading where the fields contradict each other.
@@ -52,6 +54,8 @@ func readScopeForm(fields url.Values) scopeForm {
 		form.Level = levelRead
 	}
 	form.SomeNodes = fields.Get("reach") != "all" || len(form.Nodes) > 0 || form.MoreNodes != ""
+	form.NoNodes = fields.Get("reach") == "none"
+	form.AlsoApprove = form.Level == levelRead && fields.Has("approve")
 	return form
 }
 
@@ -70,6 +74,13 @@ func scopeFormOf(spec authz.ScopeSpec) scopeForm {
 	return form
 }
 
+// reachFormOf returns the form that shows a member's reach.
+func reachFormOf(reach authz.Reach) scopeForm {
+	form := scopeFormOf(reach.ScopeSpec)
+	form.NoNodes, form.AlsoApprove = !reach.AllNodes && !form.SomeNodes, reach.ReadOnly && reach.Approve
+	return form
+}
+
 // Has reports whether a node, a tag or a permission is chosen.
 func (f scopeForm) Has(value string) bool {
 	return slices.Contains(f.Nodes, value) || slices.Contains(f.Permissions, value)
@@ -79,8 +90,8 @@ func (f scopeForm) Has(value string) bool {
 func (f scopeForm) spec() (authz.ScopeSpec, error) {
 	spec := authz.ScopeSpec{
 		Nodes: slices.Concat(f.Nodes, splitList(f.MoreNodes, ",")), Tools: splitList(f.Tools, ", \t\r\n"),
-		ReadOnly: f.Level == levelRead, Approve: f.Level == levelApprove, Permissions: f.Permissions,
-		Rates: splitList(f.Rates, ", \t"),
+		ReadOnly: f.Level == levelRead, Approve: f.Level == levelApprove || f.AlsoApprove,
+		Permissions: f.Permissions, Rates: splitList(f.Rates, ", \t"),
 	}
 	if f.Compact {
 		spec.List = authz.CompactList
@@ -108,22 +119,38 @@ func (f scopeForm) expires() time.Time {
 	return time.Now().Add(period).Truncate(time.Second)
 }
 
-// scopeChoices is the data of the part "scope". Whatever the form has chosen is among the choices.
-func (r *request) scopeChoices(form scopeForm) map[string]any {
-	if len(r.PostForm) > 0 { // a refused form is shown as it was sent
-		form = readScopeForm(r.PostForm)
+// credentialChoices is scopeChoices for a token or a grant.
+func (r *request) credentialChoices(form scopeForm, holder authn.Holder) map[string]any {
+	data := r.scopeChoices(form, r.admin.CredentialChoices(holder))
+	if u, _ := r.admin.FindUser(holder.UserID); u.Role.HasReach() {
+		data["Bounded"] = "their"
+		if u.ID == r.Me().ID {
+			data["Bounded"] = "your"
+		}
 	}
-	nodes, more := r.nodeChoices()
+	return data
+}
+
+// scopeChoices is the data of the part "scope". Whatever the form has chosen is among the choices.
+func (r *request) scopeChoices(form scopeForm, choices admin.Choices) map[string]any {
+	if r.PostForm.Has("level") { // a refused form is shown as it was sent
+		form = readScopeForm(r.PostForm)
+		form.SomeNodes = form.SomeNodes && !form.NoNodes
+	}
+	nodes, more := nodeChoices(choices.Nodes)
 	for _, selector := range form.Nodes {
 		if !slices.ContainsFunc(nodes, func(node choice) bool { return node.Value == selector }) {
 			nodes = append(nodes, choice{selector, r.selectorName(selector)})
 		}
 	}
-	plugins := r.admin.SharedData()
-	offered := r.admin.Permissions(protocol.Token)
+	offered := choices.Permissions
 	var shown []string
-	for _, plugin := range plugins {
-		shown = append(shown, plugin.Name+"."+authz.ReadPermission, plugin.Name+"."+authz.WritePermission)
+	var hasPrivate bool
+	for _, plugin := range choices.Plugins {
+		hasPrivate = hasPrivate || plugin.PerUser
+		if !plugin.SomeTools {
+			shown = append(shown, plugin.Name+"."+authz.ReadPermission, plugin.Name+"."+authz.WritePermission)
+		}
 	}
 	for _, name := range without(form.Permissions, shown) {
 		if !slices.ContainsFunc(offered, func(p pluginhost.Permission) bool { return p.Name == name }) {
@@ -132,7 +159,7 @@ func (r *request) scopeChoices(form scopeForm) map[string]any {
 	}
 	return map[string]any{
 		"Form": form, "Expiries": expiryChoices, "Nodes": nodes, "MoreNodes": more || form.MoreNodes != "",
-		"Plugins": plugins, "Permissions": offered,
+		"Plugins": choices.Plugins, "Permissions": offered, "HasPrivate": hasPrivate && r.SeveralUsers(),
 	}
 }
 
@@ -143,12 +170,22 @@ func (r *request) selectorName(selector string) string {
 	if node, err := r.admin.FindNode(selector); err == nil {
 		return node.Record().Name
 	}
-	return "a removed node"
+	if r.Inspects() {
+		return "a removed node"
+	}
+	return "a node that is out of reach"
 }
 
-func (r *request) nodeChoices() (choices []choice, more bool) {
+func (r *request) selectorNames(selectors []string) string {
+	var names []string
+	for _, selector := range selectors {
+		names = append(names, r.selectorName(selector))
+	}
+	return strings.Join(names, ", ")
+}
+
+func nodeChoices(nodes []admin.Node) (choices []choice, more bool) {
 	tags := map[string]bool{}
-	nodes := r.admin.Nodes()
 	for i, node := range nodes {
 		record := node.Record()
 		if i < maxChoices {
@@ -194,7 +231,7 @@ func (f scopeForm) changeFrom(was scopeForm) (change admin.ScopeChange, err erro
 		change.Rates = now.Rates
 		change.NoRates = len(now.Rates) == 0
 	}
-	if f.Level != was.Level {
+	if f.Level != was.Level || f.AlsoApprove != was.AlsoApprove {
 		change.ReadOnly, change.Approve = &now.ReadOnly, &now.Approve
 	}
 	if f.Compact != was.Compact {
@@ -208,6 +245,17 @@ func (f scopeForm) changeFrom(was scopeForm) (change admin.ScopeChange, err erro
 	change.Permissions = append(change.Permissions, slices.DeleteFunc(slices.Clone(now.Permissions), was.Has)...)
 	change.Without = append(change.Without, slices.DeleteFunc(slices.Clone(before.Permissions), f.grants)...)
 	return change, nil
+}
+
+// reachChangeFrom is changeFrom for a reach, which can have no nodes and has no expiry.
+func (f scopeForm) reachChangeFrom(was scopeForm) (change admin.ReachChange, err error) {
+	if f.Life = keepExpiry; f.NoNodes {
+		f.SomeNodes, f.Nodes, f.MoreNodes = false, nil, ""
+	}
+	change.ScopeChange, err = f.changeFrom(was)
+	change.NoNodes = f.NoNodes && !was.NoNodes
+	change.AllNodes = !f.NoNodes && !f.SomeNodes && (was.NoNodes || was.SomeNodes)
+	return change, err
 }
 
 // grants is Has for a permission, where write includes read.

@@ -17,7 +17,7 @@ func (r *request) clientSetUp(endpoint, token string) clientSetUp {
 	return clientSetUp{ca, snippets(endpoint, token, ca != "")}
 }
 
-// caPath stands for where the owner has saved the authority's certificate.
+// caPath stands for where the user has saved the authority's certificate.
 const caPath = "/path/to/ca.pem"
 
 // snippet sets one client up. Program, if set, runs on Node.js, and needs a variable to trust a self-signed broker.

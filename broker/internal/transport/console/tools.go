@@ -182,6 +182,7 @@ func (r *request) showToolPage(t toolPage) error {
 	nodes, pager := paginate(r, t.Nodes, 20)
 	return r.show("tool.html", map[string]any{
 		"Tool": t, "Nodes": r.admin.Describe(nodes), "Pager": pager, "Definition": indented(t.definition.JSON()),
+		"Curates": r.Administers(),
 	})
 }
 
@@ -217,7 +218,7 @@ func callTool(r *request) error {
 	var resultMemory memory.Reservation
 	defer resultMemory.Release()
 	began := time.Now()
-	answer, err := r.console.Calls.Call(r.Context(), r.SignIn.Principal, call.Request{
+	answer, err := r.admin.Call(r.Context(), call.Request{
 		Tool: t.Name, Arguments: encoded, Memory: &resultMemory,
 	})
 	if refused, ok := errors.AsType[*mcp.Error](err); ok {

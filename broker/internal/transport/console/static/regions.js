@@ -46,6 +46,22 @@ function updatePage(page) {
   return true;
 }
 
+/** Whether a page was made for another user, role or reach. A form's answer cannot be loaded again. @param {Document} page */
+function hasOtherRights(page) {
+  const { rights } = page.body.dataset;
+  return main.dataset.live !== undefined && rights !== undefined && rights !== document.body.dataset.rights;
+}
+
+/** The menu and all that is shown depend on the rights, so no part of the page may stay. @param {string} here */
+function startAnew(here) {
+  if (hasUnsaved() || holdsInput(document.body)) {
+    guardClicks(() => showProblem(main, "Your rights have changed, so this is out of date. Copy what you have typed, and load the page again."));
+  } else {
+    location.replace(here);
+  }
+  return false;
+}
+
 /**
  * Loads a region once, and reports whether that worked.
  * @param {HTMLElement} region
@@ -60,6 +76,7 @@ async function refresh(region) {
     showReachable(true);
     if (status === 204) return true;
     while (inUse(from === here ? main : region)) await sleep(0.3);
+    if (hasOtherRights(page)) return startAnew(here);
     const moved = redirected && from === here;
     const fresh = moved ? null : page.querySelector(region === main ? "main[data-live]" : `#${CSS.escape(region.id)}`);
     if (fresh) {
