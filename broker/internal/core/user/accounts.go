@@ -206,6 +206,9 @@ func (a *Accounts) save(next record, audited *audit.Record) error {
 	if err := a.checkRules(&next); err != nil {
 		return err
 	}
+	if err := a.withdrawInvitations(a.get(next.ID), next); err != nil {
+		return err
+	}
 	if next.inForce().Disabled {
 		next.SignIns = nil
 	}

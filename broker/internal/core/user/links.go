@@ -29,8 +29,10 @@ type link struct {
 	// User is the name that the page proposes.
 	User string `json:"user,omitempty"`
 	// Invitation is set if an admin made it, and not the broker's host.
-	Invitation bool      `json:"invitation,omitempty"`
-	Expires    time.Time `json:"expires"`
+	Invitation bool `json:"invitation,omitempty"`
+	// InvitedBy is the id of the admin who made it, unless they did so on the broker's host.
+	InvitedBy string    `json:"invited_by,omitempty"`
+	Expires   time.Time `json:"expires"`
 }
 
 func (l link) expired() bool { return !time.Now().Before(l.Expires) }

@@ -64,11 +64,31 @@ func (a *Accounts) Invite(by *authn.Principal, name string, edit Edit) (Info, Li
 		return Info{}, Link{}, err
 	}
 	next.Links = nil
-	created := a.addLink(&next, link{Invitation: true}, InvitationTTL)
+	invitation := link{Invitation: true}
+	if actor := by.Actor(); !actor.OnHost {
+		invitation.InvitedBy = actor.User.ID
+	}
+	created := a.addLink(&next, invitation, InvitationTTL)
 	if err := a.save(next, new(by.AuditRecord("user.invite", next.subject()+" as "+string(next.Role)))); err != nil {
 		return Info{}, Link{}, err
 	}
 	return next.info(), created, nil
+}
+
+// withdrawInvitations ends the open invitations of an admin who is about to be none, and who could otherwise come back
+// through one. It needs a.changing.
+func (a *Accounts) withdrawInvitations(before, next record) error {
+	if !before.administers() || next.administers() {
+		return nil
+	}
+	theirs := func(l link) bool { return l.InvitedBy == before.ID }
+	for _, invited := range a.where(func(r record) bool { return slices.ContainsFunc(r.Links, theirs) }) {
+		invited.Links = slices.DeleteFunc(slices.Clone(invited.Links), theirs)
+		if err := a.save(invited, nil); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func errDisabled(r record) error {
@@ -130,6 +150,9 @@ func (a *Accounts) Remove(by *authn.Principal, id string, allowed func() error) 
 		return err
 	}
 	if err := a.keepAnAdmin(r, record{}); err != nil {
+		return err
+	}
+	if err := a.withdrawInvitations(r, record{}); err != nil {
 		return err
 	}
 	removal, audited := Removal{id, a.heir(by.User().ID, id)}, by.AuditRecord("user.remove", r.subject())

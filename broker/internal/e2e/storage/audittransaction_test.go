@@ -13,11 +13,13 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/fixture"
@@ -73,6 +75,10 @@ func TestEachChangeSharesATransactionWithItsRecord(t *testing.T) {
 	b.Manage(http.MethodDelete, "/v1/plugins/beta", nil, nil)
 	b.Manage(http.MethodDelete, "/v1/plugins/alpha?purge=true", nil, nil)
 	b.Manage(http.MethodDelete, "/v1/tokens/everything", nil, nil)
+	b.Invite("ada", authz.Member)
+	b.SetReach("ada", admin.ScopeChange{AllNodes: true})
+	b.EditUser("ada", admin.UserChange{Disabled: new(true)})
+	b.Manage(http.MethodDelete, "/v1/users/ada", nil, nil)
 	b.Stop()
 
 	transactions := auditedTransactions(b.Config.DataDir)
@@ -86,6 +92,7 @@ func TestEachChangeSharesATransactionWithItsRecord(t *testing.T) {
 		"plugin.install: plugin/": 2, "plugin.config: plugin-data/alpha/settings": 1, "plugin.restart: plugin/alpha": 1,
 		"plugin.disable: plugin/alpha": 1, "plugin.enable: plugin/alpha": 1, "plugin.remove: plugin/beta": 1,
 		"plugin.purge: plugin/alpha": 1, "alpha.credential.(issue|revoke): plugin-data/alpha/credential/": 2,
+		"user.(invite|edit|disable): user/": 3, "user.remove: .*user-removal/.* user/": 1,
 		// The end of a migration, which leaves no moment with the old program on the new data.
 		"plugin.install: plugin-data/alpha/state plugin/alpha": 1,
 	} {

@@ -139,6 +139,7 @@ func writeArchive(t *testing.T) {
 		records.make(d)
 	}
 	d.Process.Stop(syscall.SIGKILL)
+	interruptRemoval(d.DataDir, "leaver")
 	postpone(d.DataDir)
 	d.WriteFile("notes.json", must.Encode(d.secrets))
 	d.Sh(fmt.Sprintf(`mv "$NEXUS_DATA_DIR" data && rm -rf "$(readlink data/run/plugins)" data/run data/cache && `+
@@ -155,7 +156,7 @@ func postpone(dataDir string) {
 	jobs := db.Keyring().Sealer("jobs")
 	changes := map[string]func(key string, value []byte) []byte{
 		"user/": inJSON, "grant/": inJSON, "client/": inJSON, "pairing/": inJSON, "trend/": inJSON,
-		"plugin-data/notify/data/notice/": inJSON,
+		"usage/": inJSON, "plugin-data/notify/data/notice/": inJSON,
 		job.KeyPrefix: func(key string, sealed []byte) []byte {
 			return jobs.Seal(inJSON(key, must.Get(jobs.Open(sealed, key))), key)
 		},
@@ -182,6 +183,7 @@ var notKeys = []string{
 	"broker/internal/transport/oauth/oauth.go /nodes/", "broker/internal/service/doctor/probe.go /probe/",
 	"broker/internal/core/authn/principal.go /nodes/", "broker/internal/service/backup/write.go records/",
 	"plugins/notes/document.go notes/", "plugins/notes/index.go damaged/", "plugins/recall/context.go /runbooks/",
+	"broker/internal/platform/store/firstuser.go owner", // format 1's
 	// a request, which is taken at once
 	"plugins/live/pages.go /chat/", "plugins/vector/internal/build/store.go /rebuild/",
 	// it needs a key outside the data directory, which an archive cannot name
