@@ -302,7 +302,7 @@ func TestRecoveryFindsOnlyTheUserWhoIsNamed(t *testing.T) {
 		reset.Recover = true
 		link, err := f.Reset(t.Context(), f.host, reset)
 		if err != nil {
-			return string(fault.Of(err).Code)
+			return string(fault.CodeOf(err))
 		}
 		info := must.Get(f.LinkInfo(secretOf(link)))
 		return f.get(info.ID).Name + " as " + info.Name

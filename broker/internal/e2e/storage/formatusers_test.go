@@ -47,7 +47,8 @@ func makeUsers(d *archivedBroker) {
 	invitation := must.Decode[admin.Invitation](d.Sh("nexusd user invite ivy --role auditor --json"))
 	d.secrets["invitation"] = strings.TrimPrefix(invitation.URL, d.URL)
 	d.pairFor(d.NewUser("leaver --role member"), "leavers-phone")
-	d.Sh("nexusd user disable dan")
+	d.Sh("nexusd user disable dan && nexusd chat allow ada")
+	time.Sleep(6 * time.Second) // until her counted calls are stored
 }
 
 // interruptRemoval leaves a stopped broker as a crash does, just after the transaction that removes a user.
