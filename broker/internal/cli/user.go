@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 
@@ -180,7 +179,10 @@ func printUser(c *Context, u user.Info, nodes []fleet.Info) {
 		rows = append(rows, []string{"Shared tools:", describeTools(limits)})
 	}
 	rows = append(rows, []string{"Permissions:", cmp.Or(strings.Join(reach.Permissions, ","), "none")})
-	always := slices.Clone(reach.Rates)
+	var always []string
+	for _, use := range u.RateUse {
+		always = append(always, fmt.Sprintf("%s (%d used)", use.Rate, use.Used))
+	}
 	if reach.Approve {
 		always = append(always, "approval of destructive calls")
 	}

@@ -91,7 +91,8 @@ type Accounts struct {
 	byID     map[string]record
 	live     map[authn.Hash]*SignIn
 
-	entry atomic.Pointer[authn.Hash]
+	finishing sync.Mutex // held by FinishRemovals
+	entry     atomic.Pointer[authn.Hash]
 }
 
 // Open loads the accounts into opts.Credentials. A new broker gets its first user, who has no password yet.

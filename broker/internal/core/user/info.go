@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 )
 
@@ -29,6 +30,8 @@ type Info struct {
 	SSO *SSOInfo `json:"sso,omitempty"`
 	// LastSignIn is left out if they have never signed in.
 	LastSignIn time.Time `json:"last_sign_in,omitzero"`
+	// RateUse has an entry for each of a member's rate limits.
+	RateUse []authn.RateUse `json:"rate_use,omitempty"`
 	// SignIns has the newest first.
 	SignIns []SignInInfo `json:"sign_ins"`
 }
@@ -64,6 +67,12 @@ func (r record) info() Info {
 	return info
 }
 
+func (a *Accounts) describe(r record) Info {
+	info := r.info()
+	info.RateUse = a.opts.Credentials.UserRateUse(r.ID)
+	return info
+}
+
 // LastSeen is when one of the user's sign-ins was last used, or zero if they have none.
 func (i Info) LastSeen() (last time.Time) {
 	for _, s := range i.SignIns {
@@ -84,7 +93,7 @@ func (a *Accounts) Len() int {
 // List describes all users, oldest first.
 func (a *Accounts) List() (users []Info) {
 	for _, r := range a.where(func(record) bool { return true }) {
-		users = append(users, r.info())
+		users = append(users, a.describe(r))
 	}
 	return users
 }
@@ -92,7 +101,7 @@ func (a *Accounts) List() (users []Info) {
 // Find describes the user with this id, or this name in any letter case.
 func (a *Accounts) Find(idOrName string) (Info, error) {
 	r, err := a.find(idOrName)
-	return r.info(), err
+	return a.describe(r), err
 }
 
 // Summary is what a user sees of their own account.

@@ -72,7 +72,7 @@ func (a *Accounts) Invite(by *authn.Principal, name string, edit Edit) (Info, Li
 	if err := a.save(next, new(by.AuditRecord("user.invite", next.subject()+" as "+string(next.Role)))); err != nil {
 		return Info{}, Link{}, err
 	}
-	return next.info(), created, nil
+	return a.describe(next), created, nil
 }
 
 // withdrawInvitations ends the open invitations of an admin who is about to be none, and who could otherwise come back
@@ -114,7 +114,7 @@ func (a *Accounts) Edit(by *authn.Principal, id string, edit Edit) (Info, error)
 		}
 		return err
 	})
-	return a.get(id).info(), err
+	return a.describe(a.get(id)), err
 }
 
 func describeChange(before, after authz.User) (text string) {
@@ -186,6 +186,9 @@ func (a *Accounts) heir(wanted, leaving string) string {
 // FinishRemovals has finish delete what removed users have left. It offers each Removal again, also after a restart,
 // until finish succeeds.
 func (a *Accounts) FinishRemovals(finish func(Removal) error) error {
+	// One at a time, so that what passes to an heir who is being removed passes on again.
+	a.finishing.Lock()
+	defer a.finishing.Unlock()
 	removals, failed := store.ReadAllJSON[Removal](context.Background(), a.opts.Store, removalPrefix)
 	for _, removal := range removals {
 		removal.HeirID = a.heir(removal.HeirID, removal.UserID)

@@ -30,7 +30,7 @@ func TestTheUserCommandsSayWhatAMemberReaches(t *testing.T) {
 	ada := d.NewUser("ada")
 	check.Contains(t, run("edit ada --node nas --node tag:lab --read-only --permission recall.read --rate 60/m"),
 		"Status: active", "Shared nodes: nas,tag:lab", "Shared tools: read_* (read-only)", "Permissions: recall.read",
-		"Everywhere: 60/m")
+		"Everywhere: 60/m (0 used)")
 	check.Contains(t, run("edit ada --all-nodes --all-tools --without recall.read"),
 		"Shared nodes: all Shared tools: all (read-only) Permissions: none")
 	check.Contains(t, run("edit ada --node nas"), "Shared nodes: nas ")
@@ -77,7 +77,7 @@ func TestDisablingIsUndoneAndRemovingIsNot(t *testing.T) {
 		return b.Do(http.MethodPost, "/v1/nodes/pair", testbed.PairRequest(code, name)).Status
 	}
 	check.Equal(t, "her node pairs", pair(ada.NewPairingCode().Code, "phone") < 300, true)
-	openCode := ada.NewPairingCode().Code
+	openCode, lastCode := ada.NewPairingCode().Code, ada.NewPairingCode().Code
 	state := func() string {
 		return fmt.Sprint(token.Call("echo", `{"node_id":"nas"}`).Succeeded(),
 			b.NewWebClient().SignInAs("ada", testbed.UserPassword).Status)
@@ -86,16 +86,18 @@ func TestDisablingIsUndoneAndRemovingIsNot(t *testing.T) {
 
 	b.EditUser("ada", admin.UserChange{Disabled: new(true)})
 	check.Equal(t, "disabled", state(), "false 401")
+	check.Equal(t, "her open code", pair(openCode, "early") >= http.StatusBadRequest, true)
 	b.Restart()
 	check.Equal(t, "after a restart", state(), "false 401")
 	b.EditUser("ada", admin.UserChange{Disabled: new(false)})
 	b.AwaitOnline("nas", true)
 	check.Equal(t, "enabled", state(), "true 303")
+	check.Equal(t, "her code again", pair(openCode, "tablet") < 300, true)
 	check.Equal(t, "her old sign-in", ada.Get("/v1/me").Status, http.StatusUnauthorized)
 
 	b.Manage(http.MethodDelete, "/v1/users/ada", nil, nil)
 	check.Equal(t, "removed", state(), "false 401")
-	check.Equal(t, "her open code", pair(openCode, "late"), http.StatusUnauthorized)
+	check.Equal(t, "her open code", pair(lastCode, "late"), http.StatusUnauthorized)
 	namesake := b.NewUser("ada", authz.Member)
 	b.Restart()
 	check.Equal(t, "a new user of that name", fmt.Sprint(namesake.ID == ada.ID, b.Accepts(token.Token)), "false false")

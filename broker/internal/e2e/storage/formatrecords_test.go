@@ -29,6 +29,7 @@ import (
 var firstFormat = map[string]int{
 	"receipts of imports": 2, "deleted sessions": 2, "curated tools": 2, "jobs": 2,
 	"charts": 2, "notices": 2, "vaults": 2, "guards": 2, "an interrupted move": 2, "users": 2,
+	"single sign-on": 2,
 }
 
 // recordKinds has every kind of record: how a broker is made to store it, and how a later one proves that it still
@@ -118,6 +119,7 @@ var recordKinds = []struct {
 	{"notices", makeNotices, useNotices},
 	{"guards", makeGuards, useGuards},
 	{"users", makeUsers, useUsers},
+	{"single sign-on", makeSSO, useSSO},
 	{"an interrupted move", makeMove, useMove},
 	{"an installed plugin", makePlugin, usePlugin}, // last, since it leaves the broker in a migration
 }

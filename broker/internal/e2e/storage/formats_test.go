@@ -16,6 +16,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -28,6 +29,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/idp"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
@@ -43,6 +45,8 @@ const (
 	embeddingsAddress = "127.0.0.1:18793"
 	// receiverAddress is that of the stored webhook.
 	receiverAddress = "127.0.0.1:18794"
+	// providerAddress is in the issuer of the stored users who sign in through it.
+	providerAddress = "127.0.0.1:18795"
 )
 
 // archivedBroker is a broker on the data directory that is committed, or that is being made.
@@ -52,6 +56,7 @@ type archivedBroker struct {
 	secrets    map[string]string
 	embeddings *mock.Embeddings
 	receiver   *mock.Receiver
+	provider   *idp.Provider
 }
 
 func newArchivedBroker(t *testing.T) *archivedBroker {
@@ -71,10 +76,20 @@ func unpackArchive(t *testing.T, format int) *archivedBroker {
 	return d
 }
 
+// mockPorts is held by the test that has the fixed ports.
+var mockPorts sync.Mutex
+
 // serveMocks comes before the broker, which would call whatever else has their ports.
 func (d *archivedBroker) serveMocks() {
+	mockPorts.Lock()
+	d.T.Cleanup(mockPorts.Unlock)
 	d.embeddings = mock.ServeEmbeddings(d.T, d.listen(embeddingsAddress))
 	d.receiver = mock.ServeReceiver(d.T, d.listen(receiverAddress))
+	if d.format >= firstFormat["single sign-on"] {
+		d.provider = idp.Serve(d.T, d.listen(providerAddress))
+		d.Env = append(d.Env, "NEXUS_OIDC_ISSUER="+d.provider.Issuer(), "NEXUS_OIDC_CLIENT_ID="+d.provider.ClientID,
+			"NEXUS_OIDC_CLIENT_SECRET="+d.provider.ClientSecret, "NEXUS_OIDC_MEMBER_GROUPS=members")
+	}
 }
 
 func (d *archivedBroker) listen(address string) (listener net.Listener) {
@@ -131,6 +146,7 @@ func writeArchive(t *testing.T) {
 		t.Fatalf("%s exists. Delete it first, but only if its format has never been released.", archive)
 	}
 	d := newArchivedBroker(t)
+	d.format = store.Format()
 	d.serveMocks()
 	d.StartBroker()
 	d.Token = d.NewToken("everything")

@@ -18,6 +18,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/idp"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
@@ -66,8 +67,10 @@ func interruptRemoval(dataDir, name string) {
 func useUsers(d *archivedBroker) {
 	check.Contains(d.T, d.users(), "admin admin active", "ada member active, dan member disabled, ivy auditor invited")
 	check.Lacks(d.T, d.users()+d.Sh("nexusd node list"), "leaver")
+	check.Contains(d.T, d.Sh("nexusd chat people"), "ada")
 	ada := d.WithToken(d.secrets["member's token"])
 	ada.Call("counts", `{"node_id":"n"}`).Text(d.T)
+	check.Contains(d.T, d.Sh("nexusd user show ada"), "1000/d")
 	check.Equal(d.T, "a tool beyond her reach", ada.HasTool("chatter"), false)
 	const search = `{"action":"search","query":"Hers"}`
 	check.Contains(d.T, ada.Call("private_note_manage", search).Text(d.T), "hers")
@@ -80,6 +83,25 @@ func useUsers(d *archivedBroker) {
 	check.Equal(d.T, "once they are enabled", d.Accepts(d.secrets["disabled user's token"]), true)
 }
 
+// signOn signs in through the provider, and returns the answer to /v1/me.
+func (d *archivedBroker) signOn(name string) testbed.Response {
+	web := d.NewWebClient()
+	page := web.PostForm("/console/sso", nil).Header.Get("Location")
+	web.Get(d.provider.Visit(page, idp.Named(name, "members")).RequestURI())
+	return web.Get("/v1/me")
+}
+
+func makeSSO(d *archivedBroker) {
+	d.secrets["provider's user"] = must.Decode[user.Info](d.signOn("sam").Body).ID
+	d.signOn("gone")
+	d.Sh("nexusd user remove gone")
+}
+
+func useSSO(d *archivedBroker) {
+	d.signOn("sam").Contains(d.T, http.StatusOK, d.secrets["provider's user"])
+	check.Equal(d.T, "a removed user", d.signOn("gone").Status, http.StatusUnauthorized)
+}
+
 func TestARestoreBringsBackEveryUser(t *testing.T) {
 	t.Parallel()
 	d := unpackArchive(t, store.Format())
@@ -88,6 +110,7 @@ func TestARestoreBringsBackEveryUser(t *testing.T) {
 	d.StartBroker()
 	useNodes(d)
 	useUsers(d)
+	useSSO(d)
 }
 
 // useOwner shows that the password, the second factor, the sign-in and the link still work.

@@ -51,13 +51,16 @@ type Provider struct {
 }
 
 // New starts a provider, which stops when the test ends. To a browser it is another site than a broker on 127.0.0.1.
-func New(t *testing.T) *Provider {
+func New(t *testing.T) *Provider { return Serve(t, must.Get(net.Listen("tcp", "127.0.0.1:0"))) }
+
+// Serve is New on a given listener, which decides the issuer.
+func Serve(t *testing.T, listener net.Listener) *Provider {
 	p := &Provider{
 		MockOIDC: must.Get(mockoidc.NewServer(nil)), t: t,
 		people: map[string]Person{}, replaced: map[string]http.HandlerFunc{},
 	}
 	must.Do(p.AddMiddleware(p.intercept))
-	must.Do(p.Start(namedListener{must.Get(net.Listen("tcp", "127.0.0.1:0"))}, nil))
+	must.Do(p.Start(namedListener{listener}, nil))
 	t.Cleanup(func() { must.Do(p.Server.Close()) })
 	return p
 }
