@@ -97,7 +97,8 @@ func resetCommand(name, short string) *cobra.Command {
 	cmd.Flags().BoolVar(&fromStdin, "password-stdin", false,
 		"set the password that standard input holds, in place of a link")
 	if name == "recover" {
-		cmd.Flags().StringVar(&account, "user", "", "the `user` to recover, by id or name; the default is the first admin")
+		cmd.Flags().StringVar(&account, "user", "",
+			"the `user` to recover, by id or name; the default is the first admin")
 	}
 	return hostOnly(cmd)
 }

@@ -55,6 +55,9 @@ const reachHelp = `An admin manages everything, and an auditor only reads the st
 their own nodes and private data, and besides only what the flags give: shared nodes with --node or --all-nodes, and
 shared plugins with --permission.`
 
+const userEditHelp = `Only what you give changes. --node, --tool and --rate replace their lists; --permission adds and
+--without removes. To lift a limit: --all-tools, --no-rates, --read-only=false or --approve=false.`
+
 func userInviteCommand() *cobra.Command {
 	var flags userFlags
 	const short = "Print a link on which a person joins; for one who has not joined yet, replace it"
@@ -91,9 +94,7 @@ func userEditCommand() *cobra.Command {
 		}
 		return api.EditUser.Send(c, c.Client, change, c.Args[0])
 	}, printUser)
-	cmd.Long = short + ".\n\n" + reachHelp + "\n\n" + `Only what you give changes. --node, --tool and --rate replace their
-lists; --permission adds and --without removes. To lift a limit: --all-tools, --no-rates, --read-only=false or
---approve=false.`
+	cmd.Long = short + ".\n\n" + reachHelp + "\n\n" + userEditHelp
 	cmd.Example = "  nexusd user edit ada --node nas --permission recall.write\n  nexusd user edit ada --no-nodes"
 	flags.add(cmd)
 	cmd.Flags().StringVar(&flags.name, "name", "", "the user's new `name`")
@@ -172,7 +173,8 @@ func printUser(c *Context, u user.Info, nodes []fleet.Info) {
 		return
 	}
 	reach := u.Reach
-	rows = append(rows, []string{"Own nodes:", "all of their tools"}, []string{"Shared nodes:", sharedNodes(reach, nodes)})
+	rows = append(rows,
+		[]string{"Own nodes:", "all of their tools"}, []string{"Shared nodes:", sharedNodes(reach, nodes)})
 	limits := authz.ScopeSpec{Tools: reach.Tools, ReadOnly: reach.ReadOnly}
 	hasNodes, limited := reach.AllNodes || len(reach.Nodes) > 0, len(reach.Tools) > 0 || reach.ReadOnly
 	if hasNodes || limited {

@@ -428,5 +428,6 @@ func TestARenameKeepsASignInAndDisablingEndsIt(t *testing.T) {
 	must.Do(f.edit(id, setDisabled(true)))
 	check.Equal(t, "with the right password", f.signIn(browser, "grace", testPassword, ""), error(errShutOut))
 	must.Do(f.edit(id, setDisabled(false)))
-	check.Equal(t, "afterwards", fmt.Sprint(before.Valid(), after.Valid(), f.current(browser) != nil), "false false false")
+	check.Equal(t, "afterwards",
+		fmt.Sprint(before.Valid(), after.Valid(), f.current(browser) != nil), "false false false")
 }

@@ -44,11 +44,12 @@ func (r record) info() Info {
 	if last := len(r.SignIns) - 1; info.LastSignIn.IsZero() && last >= 0 { // format 1 did not keep it
 		info.LastSignIn = r.SignIns[last].CreatedAt
 	}
-	if r.Disabled {
+	switch {
+	case r.Disabled:
 		info.Status = Disabled
-	} else if r.invited() {
+	case r.invited():
 		info.Status = Invited
-	} else if r.SSO.Suspended {
+	case r.SSO.Suspended:
 		info.Status = Suspended
 	}
 	if r.hasSSO() {

@@ -38,8 +38,9 @@ func (r record) administers() bool {
 // keepAnAdmin takes the zero record for a user who is removed. It needs a.changing.
 func (a *Accounts) keepAnAdmin(before, next record) error {
 	if before.administers() && !next.administers() && len(a.where(record.administers)) == 1 {
-		return fault.New(fault.Conflict, "%q is the last admin, and cannot be removed, disabled or given another role. "+
-			"First make another user an admin. One who is only invited does not count.", before.Name)
+		return fault.New(fault.Conflict,
+			"%q is the last admin, and cannot be removed, disabled or given another role. "+
+				"First make another user an admin. One who is only invited does not count.", before.Name)
 	}
 	return nil
 }

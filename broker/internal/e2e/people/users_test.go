@@ -160,11 +160,11 @@ func TestTheHostRecoversOnePersonRunningOrStopped(t *testing.T) {
 	check.Lacks(t, d.Sh("nexusd admin sign-ins && nexusd admin sign-ins --json"), "USER", `"user"`)
 	ada := d.NewUser("ada --role member")
 	check.Contains(t, squeezed(d.Sh("nexusd admin sign-ins")), "admin signin_", "ada signin_")
-	const recover = "echo recovered-password | nexusd admin recover --password-stdin "
+	const command = "echo recovered-password | nexusd admin recover --password-stdin "
 	for _, typo := range []string{"--user adda", "adda", "--user ''", "--user ada admin"} {
-		check.Contains(t, strings.ToLower(d.ShFails(recover+typo)), "user")
+		check.Contains(t, strings.ToLower(d.ShFails(command+typo)), "user")
 	}
-	check.Contains(t, d.Sh(recover+"--user ada"), `"ada"`)
+	check.Contains(t, d.Sh(command+"--user ada"), `"ada"`)
 	check.Equal(t, "their sign-ins", fmt.Sprint(first.Get("/v1/me").Status, ada.Get("/v1/me").Status), "200 401")
 	check.Equal(t, "her new password", ada.SignInAs("ada", "recovered-password").Status, http.StatusSeeOther)
 

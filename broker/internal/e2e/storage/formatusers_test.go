@@ -56,7 +56,8 @@ func makeUsers(d *archivedBroker) {
 func interruptRemoval(dataDir, name string) {
 	db := must.Get(badger.Open(dataDir, zerolog.Nop()))
 	const century = 876000 * time.Hour
-	log := must.Get(audit.Open(db, audit.Retention{Age: century, Bytes: 1 << 30, ManagementBytes: 1 << 30}, zerolog.Nop()))
+	everything := audit.Retention{Age: century, Bytes: 1 << 30, ManagementBytes: 1 << 30}
+	log := must.Get(audit.Open(db, everything, zerolog.Nop()))
 	credentials := must.Get(authn.Open(db, log, ""))
 	users := must.Get(user.Open(user.Options{Store: db, Credentials: credentials, Audit: log}))
 	must.Do(users.Remove(credentials.Local(), must.Get(users.Find(name)).ID, func() error { return nil }))

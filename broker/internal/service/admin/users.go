@@ -128,13 +128,18 @@ func (s *Session) newUserEdit(parts *Service, change UserChange) (user.Edit, err
 	}, err
 }
 
+// IsZero reports whether it changes nothing.
+func (c ReachChange) IsZero() bool { return !c.NoNodes && !c.changesScope() }
+
+func (c ReachChange) changesScope() bool { return !c.ScopeChange.IsZero() }
+
 func (c ReachChange) check() error {
 	switch {
 	case c.NeverExpires || !c.ExpiresAt.IsZero():
 		return fault.New(fault.InvalidArgument, "A user does not expire. Disable them when the time comes.")
 	case c.NoNodes && (c.AllNodes || c.Nodes != nil):
 		return fault.New(fault.InvalidArgument, "The request both gives nodes and takes all of them away.")
-	case c.ScopeChange.IsZero():
+	case !c.changesScope():
 		return nil
 	}
 	return c.ScopeChange.check()
@@ -144,7 +149,7 @@ func (c ReachChange) newEdit(parts *Service) (user.Edit, error) {
 	nodes, err := fleet.Selectors(c.Nodes, parts.sharedNode)
 	return func(u *authz.User) error {
 		switch {
-		case c.ScopeChange.IsZero() && !c.NoNodes:
+		case c.IsZero():
 			return nil
 		case !u.Role.HasReach():
 			return fault.New(fault.InvalidArgument,
