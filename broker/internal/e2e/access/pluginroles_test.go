@@ -1,0 +1,7 @@
+package access
+
+import (
+	"testing"
+)
+
+func TestEachRoleOnEachCommandOfAPlugin(t *testing.T) {}
