@@ -30,7 +30,8 @@ var roleRules = map[string][]string{
 	signedIn: {
 		"GET /v1/me", "GET /v1/users", "GET /v1/owner", "GET /v1/openapi.json", "GET /v1/audit?limit=10000",
 		"GET /v1/nodes", "GET /v1/nodes/{shared}", "GET /v1/tokens", "GET /v1/grants", "GET /v1/approvals",
-		"GET /v1/allowances", "GET /v1/jobs?all=true", "GET /v1/tools", "GET /v1/tools/catalog", "GET /v1/tools/changes",
+		"GET /v1/allowances", "GET /v1/jobs?all=true", "GET /v1/tools", "GET /v1/tools/catalog",
+		"GET /v1/tools/changes",
 
 		"GET /console/", "GET /console", "GET /console/enter", "GET /console/activity", "GET /console/activity/waiting",
 		"GET /console/nodes", "GET /console/nodes/{shared}", "GET /console/tools", "GET /console/tools/echo",
@@ -60,7 +61,7 @@ var roleRules = map[string][]string{
 		`POST /v1/users {"name":"{name}"}`, `PATCH /v1/users/{user} {"role":"admin"}`, "DELETE /v1/users/{user}",
 		`PATCH /v1/users/{ada} {"role":"member"}`, `POST /v1/tokens {"name":"{name}","user":"{user}"}`,
 		`POST /v1/pairing-codes {"user":"{user}"}`, `POST /v1/pairing-codes {"trust":true}`,
-		`PATCH /v1/nodes/{node} {"add_tags":["t"]}`, `PATCH /v1/nodes/{node} {"allow_all":true,"disallow_all":true}`,
+		`PATCH /v1/nodes/{node} {"add_tags":["t"]}`, `PATCH /v1/nodes/{node} {"allow":["{plugin}.sync"]}`,
 		`PATCH /v1/nodes/{node} {"shared":false}`, `PATCH /v1/nodes/{shared} {"description":"d"}`,
 		"GET /v1/nodes/{shared}/tasks", "GET /v1/nodes/{shared}/mcp", `POST /v1/nodes/{shared}/mcp/x/refresh`,
 		`PATCH /v1/tools/echo {"featured":true}`, `POST /v1/tools/echo/accept {"id":"{shared-change}"}`,
@@ -195,7 +196,7 @@ func (w *team) try(rule string, allowed []string) {
 		}
 		resp := ask(person, w.fill(request))
 		if !refused(resp) {
-			w.T.Errorf("%s: %s is not refused: %d %.200s", rule, person, resp.Status, resp.Body)
+			w.T.Errorf("%s: %s is not refused, and gets %d", rule, person, resp.Status)
 		}
 		if absent := hers.Replace(request); person == bob && absent != request {
 			if other := ask(bob, w.fill(absent)); other.Status != resp.Status {
@@ -220,7 +221,7 @@ var hers = strings.NewReplacer("{node}", "x", "{spare-node}", "x", "{agentlink}"
 
 // problemOf returns the text of an answer, without the frame of a page.
 func problemOf(resp testbed.Response) string {
-	if _, problem, isPage := strings.Cut(resp.Body, `role="alert"`); isPage {
+	if _, problem, isPage := strings.Cut(resp.Body, `class="problem" role="alert">`); isPage {
 		return problem
 	}
 	return resp.Body

@@ -77,7 +77,7 @@ func newTeam(t *testing.T) *team {
 	}
 	w.objects["{shared}"] = w.connect(b.NewAgentDock("shared"), outOfReach, "shared-runtime").ID
 	for _, member := range []string{ada, bob} {
-		b.SetReach(member, admin.ScopeChange{Nodes: []string{"shared"}, Tools: []string{"!" + outOfReach}})
+		b.SetReach(member, admin.ScopeChange{Nodes: []string{"shared"}, Tools: []string{"!out_of_*"}})
 	}
 	// One of each stays, so that every list has something to give away.
 	for _, kind := range []string{"{token}", "{grant}", "{call}", "{allowance}", "{her-change}"} {
@@ -121,7 +121,7 @@ func (w *team) herAgentlink() string {
 	n.Identity = must.Get(agentlink.Pair(w.T.Context(), agentlink.PairOptions{
 		StateDir: n.Config.StateDir, Endpoint: w.URL, Code: pairing.Code, CAPin: pairing.CAPin, Name: w.name(herName),
 	}))
-	config := testbed.WithServers(mock.StdioServer("x", "legacy", "TOOLS", herTool))
+	config := testbed.WithServers(mock.StdioServer("x", "legacy", "TOOLS", mock.Definition(herTool)))
 	config.WriteShares = []string{dir}
 	n.Connect(config)
 	check.Eventually(w.T, "its server's tool", func() bool {
@@ -206,7 +206,9 @@ func (w *team) make(placeholder string) (id string) {
 		return w.ada.ID
 	case "{plugin}", "{spare-plugin}":
 		id = strings.ReplaceAll(w.name("p"), "-", "")
-		w.Install(fixture.Options{Name: id, Guards: []fixture.Guard{{Name: "g", Tools: []string{"none"}}}})
+		w.Install(fixture.Options{
+			Name: id, NodePermissions: []string{"sync"}, Guards: []fixture.Guard{{Name: "g", Tools: []string{"none"}}},
+		})
 	case "{authorize}":
 		return must.Get(url.Parse(w.NewOAuthClient("app").AuthorizeURL())).RawQuery
 	case "{name}":
@@ -252,6 +254,6 @@ func send(web *testbed.WebClient, request string) testbed.Response {
 }
 
 func refused(resp testbed.Response) bool {
-	return slices.Contains([]int{http.StatusUnauthorized, http.StatusForbidden, http.StatusNotFound}, resp.Status) ||
-		strings.HasPrefix(resp.Header.Get("Location"), "/console/sign-in")
+	statuses := []int{http.StatusUnauthorized, http.StatusForbidden, http.StatusNotFound, http.StatusConflict}
+	return slices.Contains(statuses, resp.Status) || strings.HasPrefix(resp.Header.Get("Location"), "/console/sign-in")
 }

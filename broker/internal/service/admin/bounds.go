@@ -2,6 +2,7 @@ package admin
 
 import (
 	"slices"
+	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
@@ -61,12 +62,20 @@ func (b credentialBounds) exceededBy(permission string) bool {
 
 func (b credentialBounds) checkPermission(permission string) error {
 	scope := authz.ScopeSpec{Permissions: []string{permission}}.Scope().Within(b.user, b.delegated)
-	if len(scope.Permissions) == 0 {
+	plugin, _, _ := strings.Cut(permission, ".")
+	perUser := b.parts.Plugins.IsPerUser(plugin)
+	switch {
+	case len(scope.ForPlugin(perUser).Permissions) > 0:
+		return nil
+	case perUser:
+		return fault.New(fault.Forbidden,
+			"The permission %s opens private data, so only %q can grant it, to a credential that they made themselves.",
+			permission, b.user.Name)
+	default:
 		return fault.New(fault.Forbidden,
 			`The permission %s is beyond the reach of %q. An admin widens that with "nexusd user edit".`,
 			permission, b.user.Name)
 	}
-	return nil
 }
 
 func (b credentialBounds) checkPermissions(permissions []string) error {

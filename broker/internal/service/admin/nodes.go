@@ -174,7 +174,7 @@ type Pairing struct {
 }
 
 // CreatePairing makes a pairing code for a user's node, or with no name for the actor's. With trust, an AgentDock gets
-// every permission that plugins now offer to nodes.
+// every permission that plugins now offer to nodes, as far as it could use them.
 func (s *Session) CreatePairing(forUser string, trust bool) (Pairing, error) {
 	parts, user, err := s.actFor(forUser)
 	if err != nil {
@@ -186,7 +186,8 @@ func (s *Session) CreatePairing(forUser string, trust bool) (Pairing, error) {
 			return Pairing{}, fault.At("trust", fault.New(fault.Forbidden,
 				`Only an admin grants a node permissions. Pair it without trust, and ask one for "nexusd node allow".`))
 		}
-		pairing.Permissions = parts.Plugins.NodePermissionNames()
+		bounds := s.boundsOf(parts, s.actor.HolderFor(user.ID))
+		pairing.Permissions = slices.DeleteFunc(parts.Plugins.NodePermissionNames(), bounds.exceededBy)
 	}
 	pairing.Code, pairing.ExpiresAt, err = parts.Fleet.NewPairingCode(s.actor, user, pairing.Permissions)
 	if err != nil {
