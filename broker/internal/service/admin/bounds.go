@@ -62,8 +62,7 @@ func (b credentialBounds) exceededBy(permission string) bool {
 
 func (b credentialBounds) checkPermission(permission string) error {
 	scope := authz.ScopeSpec{Permissions: []string{permission}}.Scope().Within(b.user, b.delegated)
-	plugin, _, _ := strings.Cut(permission, ".")
-	perUser := b.parts.Plugins.IsPerUser(plugin)
+	perUser := b.parts.Plugins.OpensPrivateData(permission)
 	switch {
 	case len(scope.ForPlugin(perUser).Permissions) > 0:
 		return nil

@@ -141,6 +141,12 @@ func (s *Session) ChangeNode(idOrName string, change fleet.Change) (fleet.Info, 
 				name, cmp.Or(strings.Join(offered, ", "), "none"))
 		}
 	}
+	for _, name := range change.Allow {
+		if !parts.Plugins.OpensPrivateData(name) && !s.Allows(authz.Administer, "") {
+			return fleet.Info{}, fault.New(fault.Forbidden,
+				"Only an admin grants a node %s. You can grant only what opens your own private data.", name)
+		}
+	}
 	if err := node.Apply(s.actor, change); err != nil {
 		return fleet.Info{}, err
 	}

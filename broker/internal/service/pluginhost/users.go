@@ -79,9 +79,3 @@ func (h *Host) namesWithData() (names []string, err error) {
 	})
 	return names, err
 }
-
-// IsPerUser reports whether a plugin is installed, and keeps each user's data apart.
-func (h *Host) IsPerUser(name string) bool {
-	p, _ := h.find(name)
-	return p != nil && p.version.Load().GetPerUser()
-}
