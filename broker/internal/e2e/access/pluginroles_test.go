@@ -1,5 +1,24 @@
 package access
 
+import (
+	"net/http"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/coder/websocket"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+	"github.com/nexusd/nexusd/internal/fault"
+	pb "github.com/nexusd/nexusd/sdk/pluginv1"
+)
+
 // The kinds of thing that a bundled plugin offers.
 const (
 	// private is data that each user has for themselves.
@@ -16,7 +35,7 @@ var pluginRules = []struct{ pattern, who string }{
 	{`page (Embeddings|Stage 3|Settings: Notifications)`, admins},
 
 	{`command (notes (export|identity)|agent (create|list|rekey|revoke)|vault (list|remove|set))`, private},
-	{`command chat (delete|group|list|read|send|allow|block|people)`, private},
+	{`command chat (delete|group|list|read|send|allow|stop|people)`, private},
 	{`command (recall (export|import)|evolution (list|show))`, shared},
 	{`command (recall purge|vector (rebuild|status|test)|evolution (history|remove|run|test))`, admins},
 	{`command notify (add|list|remove|test)`, admins},
@@ -100,7 +119,8 @@ func TestEachRoleOnEachRouteAndPageOfAPlugin(t *testing.T) {
 		}
 		for _, route := range plugin.Routes {
 			pattern := route.GetPattern()
-			if strings.HasPrefix(pattern, "/console/") {
+			isPage := func(page *pb.Page) bool { return page.GetPath() == strings.TrimSuffix(pattern, "/") }
+			if slices.ContainsFunc(plugin.Pages, isPage) {
 				continue
 			}
 			try := o.request(regexp.MustCompile(`\{.*?\}`).ReplaceAllString(pattern, "x") + "?wait=0")

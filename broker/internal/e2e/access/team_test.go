@@ -243,11 +243,11 @@ func (w *team) spend(request string) {
 	}
 }
 
-// send makes a request such as "POST /v1/tokens BODY". A body is a form outside /v1.
+// send makes a request such as "POST /v1/tokens BODY". The body of a page is a form.
 func send(web *testbed.WebClient, request string) testbed.Response {
 	method, rest, _ := strings.Cut(request, " ")
 	target, body, _ := strings.Cut(rest, " ")
-	if method == http.MethodGet || strings.HasPrefix(target, "/v1/") {
+	if method == http.MethodGet || strings.HasPrefix(target, "/v1/") || strings.HasPrefix(target, "/internal/") {
 		return web.API(method, target, body)
 	}
 	return web.PostForm(target, must.Get(url.ParseQuery(body+"&csrf_token="+web.CSRF)))

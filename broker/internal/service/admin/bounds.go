@@ -2,7 +2,6 @@ package admin
 
 import (
 	"slices"
-	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
