@@ -101,6 +101,7 @@ func (m *meter) use(rates []authz.Rate) (use []RateUse) {
 // describe returns the credential with its present use. It needs one of the Registry's locks.
 func (c *credential) describe() Grant {
 	grant := c.Grant
+	grant.User = c.principal.User().Name
 	rates, _ := authz.ParseRates(c.Rates) // checked when they were set
 	grant.RateUse = c.principal.meter.use(rates)
 	return grant
