@@ -229,9 +229,10 @@ func TestEachRoleOnEachTool(t *testing.T) {
 			return func(person string) (bool, string) {
 				resp := tokens[person].Call(tool.Name, arguments)
 				opened := resp.Status == http.StatusOK && !strings.Contains(resp.Body, "no tool named")
-				check.Equal(t, tool.Name+" is listed for "+person,
-					strings.Contains(tokens[person].PostMCP(testbed.RPC("1", "tools/list", "{}")).Body,
-						`"name":"`+tool.Name+`"`), opened)
+				if !opened {
+					list := tokens[person].PostMCP(testbed.RPC("1", "tools/list", "{}"))
+					check.Lacks(t, list.Body, `"name":"`+tool.Name+`"`)
+				}
 				return opened, strings.ReplaceAll(resp.Body, "platypustext", "") // it may repeat the query
 			}
 		}

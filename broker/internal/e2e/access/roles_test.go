@@ -31,12 +31,14 @@ var roleRules = map[string][]string{
 		"GET /v1/me", "GET /v1/users", "GET /v1/owner", "GET /v1/openapi.json", "GET /v1/audit?limit=10000",
 		"GET /v1/nodes", "GET /v1/nodes/{shared}", "GET /v1/tokens", "GET /v1/grants", "GET /v1/approvals",
 		"GET /v1/allowances", "GET /v1/jobs?all=true", "GET /v1/tools", "GET /v1/tools/catalog",
-		"GET /v1/tools/changes",
+		"GET /v1/tools/changes", "GET /v1/me/credential", "GET /v1/me/commands", "400 DELETE /v1/me/credential",
 
 		"GET /console/", "GET /console", "GET /console/enter", "GET /console/activity", "GET /console/activity/waiting",
 		"GET /console/nodes", "GET /console/nodes/{shared}", "GET /console/tools", "GET /console/tools/echo",
 		"GET /console/tool-changes", "GET /console/tool-preview", "GET /console/access", "GET /console/account",
 		"GET /console/account/second-factor",
+		"GET /console/account/login?{login}", "POST /console/account/login?{login} do=deny",
+		"404 GET /console/account/sso", // this broker has no provider; e2e/sso has one
 		"400 POST /console/account do=password&new_password=a&repeated=b",
 		"400 POST /console/account/second-factor do=enable&key=%25",
 	},
@@ -96,7 +98,7 @@ var roleRules = map[string][]string{
 	ada: {
 		`POST /v1/tokens {"name":"{name}","nodes":["{node}"]}`, "GET /v1/tools/preview/{token}",
 		"POST /v1/tools/" + herTool + `/accept {"id":"{her-change}"}`,
-		`POST /v1/tools/echo/call {"node_id":"{node}"}`,
+		`POST /v1/tools/echo/call {"node_id":"{node}"}`, `POST /v1/nodes/discard-link {"url":"{link}"}`,
 		"GET /v1/nodes/{node}/tasks", "GET /v1/nodes/{node}/tasks/x", "DELETE /v1/nodes/{node}/tasks/x",
 		"GET /v1/nodes/{node}/skills", "GET /v1/nodes/{node}/skills/x", "GET /v1/nodes/{node}/skills/x/files",
 		"GET /v1/nodes/{node}/skills/x/files/a/b", "GET /v1/nodes/{node}/mcp",
@@ -217,7 +219,8 @@ func (w *team) try(rule string, allowed []string) {
 
 // hers replaces ada's objects with ones that do not exist.
 var hers = strings.NewReplacer("{node}", "x", "{spare-node}", "x", "{agentlink}", "x", "{token}", "x", "{grant}", "x",
-	"{call}", "x", "{allowance}", "x", "{job}", "x", "{sign-in}", "x", "{ada}", "x", "{her-change}", "x")
+	"{call}", "x", "{allowance}", "x", "{job}", "x", "{sign-in}", "x", "{ada}", "x", "{her-change}", "x",
+	"{link}", "x")
 
 // problemOf returns the text of an answer, without the frame of a page.
 func problemOf(resp testbed.Response) string {

@@ -234,8 +234,8 @@ func TestEachCredentialOpensOnlyItsOwnRoutes(t *testing.T) {
 
 // bundledRules say who may call the bundled plugins' routes. The first that matches a pattern counts.
 var bundledRules = []struct{ pattern, callers string }{
-	{`POST /v1/recall/(import|export|purge)`, "owner"},
-	{`[A-Z]+ /v1/(vector|notify|workflow/import|evolution)(/.*)?`, "owner"},
+	{`POST /v1/(recall/(import|export)|workflow/import|evolution/query)|GET /v1/evolution/records/\{id\}`, "member"},
+	{`POST /v1/recall/purge|[A-Z]+ /v1/(vector|notify|evolution)(/.*)?`, "owner"},
 	{
 		`(GET|POST) /v1/recall|(GET|DELETE) /v1/recall/\{path\.\.\.\}|POST /v1/recall/(search|preview|context-index)`,
 		"node",

@@ -211,6 +211,14 @@ func (w *team) make(placeholder string) (id string) {
 		})
 	case "{authorize}":
 		return must.Get(url.Parse(w.NewOAuthClient("app").AuthorizeURL())).RawQuery
+	case "{login}":
+		return must.Get(url.Parse(must.Decode[struct {
+			URL string `json:"verification_uri"`
+		}](w.WithToken("").PostForm("/oauth/device", testbed.Form("client_id", "nexusd")).Body).URL)).RawQuery
+	case "{link}":
+		arguments := w.fill(`{"node_id":"{agentlink}","path":"` + herRuntime + `"}`)
+		answer := w.ada.API(http.MethodPost, "/v1/tools/file_publish/call", arguments)
+		return regexp.MustCompile(`https://[^"\\]+`).FindString(answer.Body)
 	case "{name}":
 		return w.name("new")
 	default:
