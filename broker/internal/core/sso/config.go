@@ -67,7 +67,9 @@ func protected(u *url.URL) bool {
 	return u.Scheme == "https" && u.Hostname() != "" || u.Scheme == "http" && wire.IsLoopback(u.Hostname())
 }
 
-func (c Config) groups() []string { return slices.Concat(c.AdminGroups, c.MemberGroups, c.AuditorGroups) }
+func (c Config) groups() []string {
+	return slices.Concat(c.AdminGroups, c.MemberGroups, c.AuditorGroups)
+}
 
 // MapsGroups reports whether any group gives a role.
 func (c Config) MapsGroups() bool { return len(c.groups()) > 0 }

@@ -98,7 +98,10 @@ func (p *Provider) scopes(listed []string) []string {
 	case len(listed) == 0:
 		wanted = usualScopes[:2]
 	default:
-		wanted = slices.DeleteFunc(slices.Clone(usualScopes), func(s string) bool { return !slices.Contains(listed, s) })
+		wanted = slices.DeleteFunc(
+			slices.Clone(usualScopes),
+			func(s string) bool { return !slices.Contains(listed, s) },
+		)
 	}
 	scopes := []string{oidc.ScopeOpenID}
 	for _, scope := range wanted {
@@ -203,7 +206,9 @@ func (p *Provider) verify(ctx context.Context, d *discovered, tokens *oauth2.Tok
 		if err := p.checkKeys(ctx, d); err != nil {
 			return nil, err
 		}
-		return nil, invalid("its ID token is malformed, is not valid yet, or has the wrong signature, issuer or audience")
+		return nil, invalid(
+			"its ID token is malformed, is not valid yet, or has the wrong signature, issuer or audience",
+		)
 	}
 	var party struct {
 		ClientID string `json:"azp"`

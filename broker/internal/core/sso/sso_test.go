@@ -105,7 +105,11 @@ func TestGroupsAreFoundWhereProvidersPutThem(t *testing.T) {
 }
 
 func TestTheHighestRoleWinsInAnyOrder(t *testing.T) {
-	config := sso.Config{AdminGroups: []string{"a"}, MemberGroups: []string{"m", " n"}, AuditorGroups: []string{"u", "a"}}
+	config := sso.Config{
+		AdminGroups:   []string{"a"},
+		MemberGroups:  []string{"m", " n"},
+		AuditorGroups: []string{"u", "a"},
+	}
 	rapid.Check(t, func(t *rapid.T) {
 		groups := rapid.SliceOf(rapid.SampledFrom([]string{"a", "m", "n", "u", "x", "A", ""})).Draw(t, "groups")
 		var want authz.Role

@@ -192,7 +192,13 @@ func (a *Accounts) join(r record, who sso.Identity, way string) (string, error) 
 }
 
 func providerRecord(r record, action, detail string) *audit.Record {
-	return &audit.Record{Who: "single sign-on", User: r.Name, UserID: r.ID, Action: action, Subject: r.subject() + detail}
+	return &audit.Record{
+		Who:     "single sign-on",
+		User:    r.Name,
+		UserID:  r.ID,
+		Action:  action,
+		Subject: r.subject() + detail,
+	}
 }
 
 // freeName makes a name that nobody has out of the provider's suggestion. It needs a.changing.

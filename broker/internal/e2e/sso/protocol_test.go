@@ -40,7 +40,7 @@ func TestAFaultyIDTokenIsRefused(t *testing.T) {
 		"INVALID_TOKEN", "someone else")
 
 	other := must.Get(must.Get(mockoidc.RandomKeypair(2048)).JWKS())
-	s.provider.Replace(mockoidc.JWKSEndpoint, func(w http.ResponseWriter, _ *http.Request) { w.Write(other) })
+	s.provider.Replace(mockoidc.JWKSEndpoint, func(w http.ResponseWriter, _ *http.Request) { must.Get(w.Write(other)) })
 	s.refusesPerson(idp.Named("planted-name", "admins"), "INVALID_TOKEN", "signature")
 	check.Lacks(t, s.auditLog()+s.Log.String(), "planted", "eyJ", "user.join", s.provider.ClientSecret)
 }

@@ -58,7 +58,7 @@ func TestAClientIsAllowedThroughTheProviderInABrowser(t *testing.T) {
 			tab.Shows("Single sign-on did not work", "in no group")
 			tab.Press("Go back")
 			through(tab, signInButton, provider, idp.Named("ana", "admins"))
-			tab.Await("Go SDK")
+			tab.Await("Go SDK", "ana")
 			tab.Press("Allow")
 			answer := check.Receive(t, answers)
 			return &auth.AuthorizationResult{
@@ -85,6 +85,24 @@ func TestAClientIsAllowedThroughTheProviderInABrowser(t *testing.T) {
 	tab.Await("in no group")
 	check.Equal(t, "her client is accepted", d.Accepts(access), false)
 	check.Contains(t, d.Sh("nexusd user show ana; nexusd user enable ana"), "subject-of-ana", "stay suspended")
+}
+
+func TestACommandLineLogsInThroughTheProviderInABrowser(t *testing.T) {
+	t.Parallel()
+	provider, tab, laptop := idp.New(t), browser.NewTab(t), testbed.NewLaptop(t)
+	d := testbed.NewDaemon(t, variables(provider)...)
+	login := laptop.StartLogin(must.Decode[admin.Identity](d.Sh("nexusd whoami --json")).LoginCommand)
+	tab.Open(login.Link)
+	through(tab, signInButton, provider, idp.Named("ana", "members"))
+	tab.Fill("[name=code]", login.Code)
+	tab.Press("Allow")
+	check.Equal(t, "the status of nexusd login", login.ExitStatus(), 0)
+	check.Contains(t, laptop.Sh("nexusd whoami"), "ana (member)")
+
+	tab.Menu("Sign out")
+	through(tab, signInButton, provider, idp.Named("ana"))
+	tab.Await("in no group")
+	check.Contains(t, laptop.ShFails("nexusd token list"), "nexusd login")
 }
 
 func TestAnInvitedAdminRecoversWhileTheProviderIsDownInABrowser(t *testing.T) {
