@@ -87,7 +87,10 @@ func TestNoPrincipalMissesAChangeOfItsUser(t *testing.T) {
 			var all sync.WaitGroup
 			for i := range attached {
 				all.Go(func() {
-					attached[i] = f.Attach(NewPrincipal(valid, Owner, "p", "p", authz.FullScope()), Holder{UserID: "user_ada"})
+					attached[i] = f.Attach(
+						NewPrincipal(valid, Owner, "p", "p", authz.FullScope()),
+						Holder{UserID: "user_ada"},
+					)
 				})
 			}
 			all.Go(f.Recheck)
@@ -137,7 +140,8 @@ func TestWhatOthersMakeForAUserIsDelegated(t *testing.T) {
 		f.SetUser(ada(true))
 		nobody := NewPrincipal(t.Context(), "plugin", "plugin_x", "x", authz.FullScope())
 		delegated := f.holderOf(f.adasToken("t"))
-		for name, maker := range map[string]*Principal{"an admin": f.Local(), "nobody": nobody, "delegated": delegated} {
+		makers := map[string]*Principal{"an admin": f.Local(), "nobody": nobody, "delegated": delegated}
+		for name, maker := range makers {
 			check.Equal(t, name, maker.HolderFor("user_ada").MadeBy != "", true)
 		}
 		check.Equal(t, "her own", f.Local().HolderFor(authz.FirstUser).MadeBy, "")

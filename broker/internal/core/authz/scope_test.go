@@ -44,8 +44,18 @@ func TestTheZeroScopeAllowsNothingAndAnEmptySpecEverything(t *testing.T) {
 	} {
 		s := c.scope
 		got := []bool{
-			s.AllowsNode(Node{ID: "n", Tags: []string{"t"}}), s.AllowsTool(tool), s.AllowsShadowedTool(tool), s.AllowsAnyTool(),
-			s.AllowsOnNode(Node{ID: "n", Tags: nil}, nil), s.PluginAccess("p", "p_get") > NoAccess, s.PluginAccess("p", "") > NoAccess,
+			s.AllowsNode(
+				Node{ID: "n", Tags: []string{"t"}},
+			),
+			s.AllowsTool(tool),
+			s.AllowsShadowedTool(tool),
+			s.AllowsAnyTool(),
+			s.AllowsOnNode(
+				Node{ID: "n", Tags: nil},
+				nil,
+			),
+			s.PluginAccess("p", "p_get") > NoAccess,
+			s.PluginAccess("p", "") > NoAccess,
 		}
 		if slices.Contains(got, !c.want) {
 			t.Errorf("%s: got %v, want all %t", name, got, c.want)
@@ -114,7 +124,10 @@ func reach(spec ScopeSpec, oneServer bool) (levels []Level) {
 	scope := spec.Scope()
 	scope.OneServer = oneServer
 	for _, tool := range someTools {
-		levels = append(levels, map[bool]Level{true: WriteAccess}[scope.AllowsOnNode(Node{ID: "n", Tags: []string{"lab"}}, &tool)])
+		levels = append(
+			levels,
+			map[bool]Level{true: WriteAccess}[scope.AllowsOnNode(Node{ID: "n", Tags: []string{"lab"}}, &tool)],
+		)
 	}
 	return append(levels,
 		scope.PluginAccess("p", "p_edit"), scope.PluginAccess("p", "p_get"), scope.PluginAccess("p", ""))
@@ -204,13 +217,14 @@ func TestWhatEveryScopeKeeps(t *testing.T) {
 			t.Fatal(err)
 		}
 		for rule, broken := range map[string]bool{
-			"it is valid":                      spec.Check() != nil,
-			"storing it changes nothing":       !slices.Equal(reach(stored, false), reach(spec, false)),
-			"read-only allows no other tool":   spec.ReadOnly && allowed && !tool.ReadOnly,
-			"read-only writes to no plugin":    spec.ReadOnly && scope.PluginAccess("p", "p_edit") == WriteAccess,
-			"any tool means each tool":         scope.AllowsAnyTool() && !allowed,
-			"shadowing allows nothing more":    scope.AllowsShadowedTool(tool) && !allowed,
-			"an unlisted node is out of reach": len(spec.Nodes) > 0 && scope.AllowsOnNode(Node{ID: "x", Tags: []string{"n"}}, tool),
+			"it is valid":                    spec.Check() != nil,
+			"storing it changes nothing":     !slices.Equal(reach(stored, false), reach(spec, false)),
+			"read-only allows no other tool": spec.ReadOnly && allowed && !tool.ReadOnly,
+			"read-only writes to no plugin":  spec.ReadOnly && scope.PluginAccess("p", "p_edit") == WriteAccess,
+			"any tool means each tool":       scope.AllowsAnyTool() && !allowed,
+			"shadowing allows nothing more":  scope.AllowsShadowedTool(tool) && !allowed,
+			"an unlisted node is out of reach": len(spec.Nodes) > 0 &&
+				scope.AllowsOnNode(Node{ID: "x", Tags: []string{"n"}}, tool),
 		} {
 			if broken {
 				t.Fatalf("%+v, with %s, breaks the rule that %s", spec, tool.Name, rule)

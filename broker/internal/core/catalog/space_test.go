@@ -27,7 +27,14 @@ func TestPersonalNodesChangeNoOtherSpacesNames(t *testing.T) {
 			space := pick("", "ada", "bob")
 			node := space + pick("1", "2")
 			offered := servers(
-				serverOf("a", pick("p", "q", "r"), pick("x", "y"), pick("a_x", "b_x")), serverOf("b", pick("p", "q"), "x"))
+				serverOf(
+					"a",
+					pick("p", "q", "r"),
+					pick("x", "y"),
+					pick("a_x", "b_x"),
+				),
+				serverOf("b", pick("p", "q"), "x"),
+			)
 			for i, c := range catalogs {
 				if i == 1 && space == "bob" {
 					continue

@@ -146,7 +146,12 @@ func TestAChangeAppliesWhollyOrNotAtAll(t *testing.T) {
 	if tags := must.Get(f.Find("n")).Record().Tags; !slices.Equal(tags, []string{"gpu", "home"}) {
 		t.Errorf("the tags are %v", tags)
 	}
-	if got := must.Get(fleet.Selectors([]string{"N", "TAG:GPU"}, f.Find)); !slices.Equal(got, []string{node.ID, "tag:gpu"}) {
+	if got := must.Get(
+		fleet.Selectors([]string{"N", "TAG:GPU"}, f.Find),
+	); !slices.Equal(
+		got,
+		[]string{node.ID, "tag:gpu"},
+	) {
 		t.Errorf("the selectors are %v", got)
 	}
 }

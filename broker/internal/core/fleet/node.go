@@ -106,7 +106,7 @@ func (r Record) Authz() authz.Node {
 	return authz.Node{ID: r.ID, Tags: r.Tags, UserID: r.UserID, Personal: r.Personal}
 }
 
-// Space says whose names the node's name and those of its tools are among: its user's id if it is personal, and else "".
+// Space is where the node's name and those of its tools count: its user's id if it is personal, and else "".
 func (r Record) Space() string {
 	if r.Personal {
 		return r.UserID
@@ -164,6 +164,9 @@ func (n *Node) Record() Record {
 	record.Enabled = record.Enabled && !stored.suspended
 	return record
 }
+
+// Authz is that of the current record, which it does not copy.
+func (n *Node) Authz() authz.Node { return n.stored.Load().Authz() }
 
 // Grant returns the current record, and a context that ends when the node is
 // disabled or removed, gets another Holder, or loses one of that record's permissions.

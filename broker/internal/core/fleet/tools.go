@@ -42,7 +42,8 @@ func (f *Fleet) loadOffers(tx store.Tx) error {
 		bindings, err := tx.Get(bindingsKeyPrefix + node.ID)
 		if errors.Is(err, store.ErrNotFound) && node.Record().Personal { // it has never linked
 			continue
-		} else if errors.Is(err, store.ErrNotFound) {
+		}
+		if errors.Is(err, store.ErrNotFound) {
 			unnamed, manifests = append(unnamed, node), append(manifests, manifest)
 			servers = append(servers, manifest.Servers)
 			continue
@@ -103,7 +104,11 @@ func (n *Node) moveTools(space string) {
 	f := n.fleet
 	set := f.opts.Catalog.Move(n.Offer().Set, space)
 	f.saveNames()
-	err := store.Detached(f.opts.Store)(func(tx store.Tx) error { return tx.Set(bindingsKeyPrefix+n.ID, set.Bindings()) })
+	err := store.Detached(
+		f.opts.Store,
+	)(
+		func(tx store.Tx) error { return tx.Set(bindingsKeyPrefix+n.ID, set.Bindings()) },
+	)
 	if err != nil { // the old ones still say what was accepted
 		f.opts.Log.Error().Err(err).Str("node", n.Label()).Msg("cannot save the names of tools")
 	}

@@ -110,7 +110,12 @@ func TestDisablingAUserSuspendsTheirNodesAndCodes(t *testing.T) {
 	_, granted := adas.Grant()
 	ada.setDisabled(true)
 	eve.setDisabled(true)
-	check.Equal(t, "the drops", fmt.Sprint(adas.Link.(*fakeLink).drops, eves.Link.(*fakeLink).drops), "[NODE_DISABLED] []")
+	check.Equal(
+		t,
+		"the drops",
+		fmt.Sprint(adas.Link.(*fakeLink).drops, eves.Link.(*fakeLink).drops),
+		"[NODE_DISABLED] []",
+	)
 	check.Equal(t, "its call-backs", granted.Err(), context.Canceled)
 	for _, code := range []string{code, forOther} {
 		_, err := pairWith(f, code, "late")

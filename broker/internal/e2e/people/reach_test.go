@@ -242,7 +242,12 @@ func TestADisabledMembersNodesAndSessionsComeBack(t *testing.T) {
 	b.EditUser("ada", admin.UserChange{Disabled: new(true)})
 	check.Receive(t, stream.Ended)
 	b.AwaitOnline("laptop", false)
-	check.Equal(t, "her session", ada.PostMCP(testbed.RPC("1", "ping", "{}"), session...).Status, http.StatusUnauthorized)
+	check.Equal(
+		t,
+		"her session",
+		ada.PostMCP(testbed.RPC("1", "ping", "{}"), session...).Status,
+		http.StatusUnauthorized,
+	)
 	check.Equal(t, "the reason", b.NodeInfo("laptop").UserDisabled, true)
 	b.EditUser("ada", admin.UserChange{Disabled: new(false)})
 	b.AwaitOnline("laptop", true)

@@ -59,15 +59,15 @@ func (t runtimeTarget) authorize(c *state) (Permit, error) {
 		return nil, fault.New(fault.UnknownNode, "There is no node %.100q.", c.Runtime.Node)
 	}
 	caller, node, inScope := c.caller, t.node, nodePermit(c.tools, t.node, nil, false)
-	if !caller.Scope().RunsNode(node.Record().Authz()) {
+	if !caller.Scope().RunsNode(node.Authz()) {
 		return nil, fault.New(fault.Forbidden, "Only an admin, or the node's own user, makes requests to its runtime.")
 	}
 	readsLog := strings.Contains(c.Runtime.Target, "/runtime/"+wire.LogsArea)
-	if readsLog && caller.Actor().CheckRuntime(node.Record().Authz()) != nil {
+	if readsLog && caller.Actor().CheckRuntime(node.Authz()) != nil {
 		return nil, fault.New(fault.Forbidden, "A token cannot read a server's stderr. Sign in to do that.")
 	}
 	c.setNode(node)
-	return func() bool { return inScope() && caller.Scope().RunsNode(node.Record().Authz()) }, nil
+	return func() bool { return inScope() && caller.Scope().RunsNode(node.Authz()) }, nil
 }
 
 func (runtimeTarget) approval(c *state) (*approval.Call, error) {

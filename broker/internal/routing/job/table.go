@@ -182,7 +182,10 @@ func (t *Table) forget(j *Job) {
 	t.resize(j, -j.size)
 	t.counts.Release(j.caller.Share, 1)
 	delete(t.byID, j.id)
-	t.byShare[j.caller.Share] = slices.DeleteFunc(t.byShare[j.caller.Share], func(other *Job) bool { return other == j })
+	t.byShare[j.caller.Share] = slices.DeleteFunc(
+		t.byShare[j.caller.Share],
+		func(other *Job) bool { return other == j },
+	)
 	if len(t.byShare[j.caller.Share]) == 0 {
 		delete(t.byShare, j.caller.Share)
 	}

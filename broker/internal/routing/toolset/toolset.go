@@ -77,7 +77,7 @@ func (r *Registry) For(caller *authn.Principal) Set { return Set{caller, r, r.pl
 func (s Set) Find(idOrName string) *fleet.Node {
 	scope := s.Caller.Scope()
 	node, _ := s.registry.opts.Fleet.FindFor(scope.UserID(), idOrName)
-	if node == nil || !scope.UserReaches(node.Record().Authz()) {
+	if node == nil || !scope.UserReaches(node.Authz()) {
 		return nil
 	}
 	return node
@@ -85,7 +85,7 @@ func (s Set) Find(idOrName string) *fleet.Node {
 
 // scopeOn returns the scope that judges a node's tools.
 func (s Set) scopeOn(node *fleet.Node) *authz.Scope {
-	return s.Caller.Scope().On(node.Record().Authz())
+	return s.Caller.Scope().On(node.Authz())
 }
 
 // Unnarrowed reports whether the caller's scope leaves a node's tools alone, or with nil, those of any node.
@@ -98,11 +98,7 @@ func (s Set) Unnarrowed(node *fleet.Node) bool {
 
 // Sees reports whether a node exists, is enabled and is in the caller's scope.
 func (s Set) Sees(node *fleet.Node) bool {
-	if node == nil {
-		return false
-	}
-	record := node.Record()
-	return record.Enabled && s.Caller.Scope().AllowsNode(record.Authz())
+	return node != nil && node.Refusal() == nil && s.Caller.Scope().AllowsNode(node.Authz())
 }
 
 // MayUse reports whether the caller may call a node's tool on /mcp, where a plugin's tool of that name hides it.
@@ -128,7 +124,7 @@ func (s Set) PluginAccess(tool *PluginTool) authz.Level {
 
 // InScope is the check for work that has begun, which only the caller's scope can end. A nil tool means all tools.
 func (s Set) InScope(node *fleet.Node, tool *catalog.Tool) bool {
-	return s.Caller.Scope().AllowsOnNode(node.Record().Authz(), tool)
+	return s.Caller.Scope().AllowsOnNode(node.Authz(), tool)
 }
 
 // Nodes returns the nodes that the caller sees, by name.

@@ -113,7 +113,7 @@ func openUploadTicket(key []byte, text, name string) (ticket, bool) {
 
 // allowedTo reports whether the holder may still use the node, and the tool by which it got the link.
 func (t ticket) allowedTo(holder *authn.Principal, node *fleet.Node) bool {
-	scope, judged := holder.Scope(), node.Record().Authz()
+	scope, judged := holder.Scope(), node.Authz()
 	if t.tool == "" {
 		return scope.AllowsNode(judged)
 	}

@@ -133,8 +133,8 @@ func endpointOf(path string) (node, server string, ok bool) {
 	return "", "", len(segments) == 1 && segments[0] == "" || len(segments) == 2 && "/"+segments[1] == fleetPath
 }
 
-// resourceAt returns the canonical form of an endpoint's path, or "" if it has none. A node's name means what it does to
-// the user.
+// resourceAt returns the canonical form of an endpoint's path, or "" if it has none. A node's name means what it
+// does to the user.
 func (s *Server) resourceAt(userID, path string) string {
 	name, server, ok := endpointOf(path)
 	if ok && name == "" {
