@@ -32,6 +32,7 @@ type pluginHost interface {
 	audit() string
 	// routes has the owner's token.
 	routes() testbed.Client
+	people
 }
 
 const contractQuota = 5 << 20

@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
@@ -20,6 +21,7 @@ type brokerHost struct {
 	*testbed.Broker
 	mu     sync.Mutex
 	tokens map[string]testbed.Client
+	users  map[string]*testbed.User // by id
 }
 
 func (h *brokerHost) clientOf(caller sdktest.Caller) testbed.Client {
@@ -29,13 +31,27 @@ func (h *brokerHost) clientOf(caller sdktest.Caller) testbed.Client {
 		if h.tokens == nil {
 			h.tokens = map[string]testbed.Client{}
 		}
-		h.tokens[caller.Token] = h.ScopedToken(caller.Token,
-			authz.ScopeSpec{ReadOnly: caller.ReadOnly, Permissions: caller.Permissions})
+		request := admin.TokenRequest{
+			Name: caller.Token, User: caller.UserID,
+			ScopeSpec: authz.ScopeSpec{ReadOnly: caller.ReadOnly, Permissions: caller.Permissions},
+		}
+		create := h.NewToken
+		if user := h.users[caller.UserID]; user != nil && !caller.Delegated {
+			create = user.NewToken
+		}
+		h.tokens[caller.Token] = create(request)
 	}
 	return h.tokens[caller.Token]
 }
 
 func (h *brokerHost) callAs(ctx context.Context, caller sdktest.Caller, tool, arguments string) string {
+	if user := h.users[caller.UserID]; user != nil && caller.Token == "" {
+		resp := user.API(http.MethodPost, "/v1/tools/"+tool+"/call", arguments)
+		if resp.Status != http.StatusOK {
+			return answerOf(resp)
+		}
+		return must.Decode[struct{ Content []struct{ Text string } }](resp.Body).Content[0].Text
+	}
 	if caller.Token == "" {
 		var o testbed.CallResult
 		if err := h.TryManage(http.MethodPost,
