@@ -12,7 +12,7 @@ import (
 // Guard judges calls, whoever makes them and wherever they run. It watches those that match all three of its lists,
 // in any letter case. An empty list matches every call.
 type Guard struct {
-	// Name has up to 32 small letters, digits and hyphens. The owner knows the guard as PLUGIN.NAME.
+	// Name has up to 32 small letters, digits and hyphens. Admins know the guard as PLUGIN.NAME.
 	Name        string
 	Description string
 	// Tools holds names and patterns, such as "write_*". Without any, it also watches resources/read and prompts/get.
@@ -25,7 +25,7 @@ type Guard struct {
 	// Before sees a call that its caller is allowed to make, before it is approved or runs. After sees its result.
 	// Either may be nil. They act as the plugin itself, whose own calls its guards never see.
 	//
-	// An error, like a late answer, refuses the call, unless the owner has chosen otherwise.
+	// An error, like a late answer, refuses the call, unless an admin has chosen otherwise.
 	Before, After func(context.Context, Call) (Verdict, error)
 }
 
@@ -74,7 +74,7 @@ func Refuse(format string, args ...any) Verdict {
 	return Verdict{decision: pb.Verdict_DECISION_REFUSE, reason: fmt.Sprintf(format, args...)}
 }
 
-// AskOwner holds the call until the owner, who reads the reason, has approved it. It is for Before only.
+// AskOwner holds the call until a person, who reads the reason, has approved it. It is for Before only.
 func AskOwner(format string, args ...any) Verdict {
 	return Verdict{decision: pb.Verdict_DECISION_ASK_OWNER, reason: fmt.Sprintf(format, args...)}
 }
@@ -85,7 +85,7 @@ func (v Verdict) With(replacement any) Verdict {
 	return v
 }
 
-// AddGuard adds a guard. The owner sets the order in which guards run.
+// AddGuard adds a guard. Admins set the order in which guards run.
 func AddGuard(p *Plugin, g Guard) {
 	p.guards[g.Name] = g
 	p.manifest.Guards = append(p.manifest.Guards, &pb.Guard{

@@ -30,8 +30,8 @@ type Param = openapi.Param
 // None is the body or the answer of an Operation that has none.
 type None = struct{}
 
-// AddOperation is Handle for the Owner or for Members, and describes the route. Body and Answer are the types of its JSON, None,
-// or io.Reader for other bytes.
+// AddOperation is Handle for the Owner or for Members, and describes the route. Body and Answer are the types of
+// its JSON, None, or io.Reader for other bytes.
 func AddOperation[Body, Answer any](p *Plugin, op Operation, handler http.Handler) {
 	if !strings.Contains(op.Pattern, " /") || op.ID == "" {
 		panic("sdk: the operation " + op.Pattern + " needs a method, a path and an ID")

@@ -59,6 +59,7 @@ func variables(call sdk.Call, args map[string]any) map[string]any {
 		"plugin": call.Plugin, "via": call.Via, "read_only": call.ReadOnly, "destructive": call.Destructive,
 		"node.id": call.Node.ID, "node.name": call.Node.Name, "node.os": call.Node.OS, "node.tags": call.Node.Tags,
 		"caller.kind": string(call.Caller.Kind), "caller.id": call.Caller.ID, "caller.name": call.Caller.Name,
+		"user.id": call.Caller.User.ID, "user.name": call.Caller.User.Name, "user.role": string(call.Caller.User.Role),
 		"args": args, "text": strings.Join(stringsIn(args, nil), " "),
 	}
 }

@@ -62,7 +62,7 @@ func (s setup) do(method, path string, body any) string {
 	r, err := http.NewRequestWithContext(s.t.Context(), method, s.URL+ReceiversPath+path,
 		strings.NewReader(string(encoded)))
 	equal(s.t, "request", err, nil)
-	r.Header.Set("Authorization", "Bearer "+sdktest.OwnerToken)
+	r.Header.Set("Authorization", "Bearer "+s.Token())
 	resp, err := http.DefaultClient.Do(r)
 	equal(s.t, "answer", err, nil)
 	defer resp.Body.Close()

@@ -264,3 +264,27 @@ func TestThePage(t *testing.T) {
 	sdktest.Contains(t, s.Visit(pagePath, "do", "test", "receiver", id).Body, "did not reach ops", "Failing")
 	sdktest.Contains(t, s.Visit(pagePath, "do", "remove", "receiver", id).Body, "no receiver yet")
 }
+
+func TestAReceiverGetsWhatItsAdminMaySee(t *testing.T) {
+	t.Parallel()
+	s := newSetup(t, quickTiming())
+	ed := s.AddUser("ed", sdk.Admin)
+	forEd := sdktest.Caller{UserID: ed.UserID, Delegated: true}
+	hooks := map[string]*server{
+		"first": s.addWebhook("first", http.StatusOK), "ed": setup{s.As(ed), t}.addWebhook("ed", http.StatusOK),
+		"delegated": setup{s.As(forEd), t}.addWebhook("delegated", http.StatusOK),
+	}
+	publish := func(text, privateTo string) {
+		s.Publish(sdk.Event{Type: sdk.JobFinished, PrivateTo: privateTo, EventContent: sdk.EventContent{Text: text}})
+		s.awaitIdle()
+	}
+	publish("<all>", "")
+	publish("<first>", sdk.FirstUser)
+	publish("<ed>", ed.UserID)
+	s.SetUser(sdk.User{ID: ed.UserID, Name: "ed", Role: sdk.Member})
+	publish("<later>", "")
+	for name, want := range map[string]int{"first": 3, "ed": 2, "delegated": 1} {
+		equal(t, "the notices of "+name, len(hooks[name].all()), want)
+		equal(t, name+" is paused", s.receiver(name).Paused, name != "first")
+	}
+}

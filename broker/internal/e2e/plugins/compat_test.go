@@ -3,6 +3,7 @@
 package plugins
 
 import (
+	"net/http"
 	"os"
 	"syscall"
 	"testing"
@@ -44,4 +45,10 @@ func TestReleasedPluginsRunOnThisBroker(t *testing.T) {
 	check.Contains(t, m.Sh("nexusd plugin config changes --json"), `"keep": 2`)
 	check.Contains(t, m.ShFails("nexusd plugin config changes keep=0"), "keep must be from 1 to 1000")
 	check.Contains(t, d.SignInOwner().Get("/v1/changes").Body, `"path":"f"`)
+
+	// It knows nothing of users, so its owner routes are for admins, whatever a member reaches.
+	d.NewUser("ed --role admin").Get("/v1/changes").Contains(t, http.StatusOK, `"path":"f"`)
+	for _, user := range []string{"ada --role member --node pi --permission changes.write", "di --role auditor"} {
+		d.NewUser(user).Get("/v1/changes").Contains(t, http.StatusForbidden, "Only an admin")
+	}
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker/internal/cli/scaffold"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
@@ -49,6 +50,7 @@ func TestPythonPluginsOnTheBroker(t *testing.T) {
 	checkPythonGuard(t, d)
 	checkPythonConcurrency(t, d, logs)
 	checkPythonFailures(t, d, logs)
+	checkPythonUsers(t, d)
 
 	pid := d.Plugin("snake").PID
 	d.CrashAndRestart()
@@ -172,4 +174,21 @@ func checkPythonGuard(t *testing.T, d *testbed.Daemon) {
 	check.Contains(t, d.Sh("nexusd approval list"), "It would reboot.", "reboot gently")
 	d.Sh("nexusd approval allow " + waiting[0].ID)
 	check.Equal(t, "the approved call", check.Receive(t, held).Text(t), `{"say":"reboot gently"}`)
+}
+
+func checkPythonUsers(t *testing.T, d *testbed.Daemon) {
+	d.Sh(`cp "$ROOT/sdk/python/tests/diary.py" folder/plugin.py && nexusd plugin install folder`)
+	ada := d.NewUser("ada --role member")
+	adas := ada.NewToken(admin.TokenRequest{Name: "hers"})
+	check.Equal(t, "the caller", adas.Call("diary_who", `{}`).Text(t),
+		"ada member of ['ada', 'admin'] after ['FORBIDDEN']")
+	check.Equal(t, "writing", adas.Call("diary_write", `{"text":"hers"}`).Succeeded(), true)
+	check.Equal(t, "the first user's", d.Call("diary_read", `{}`).Text(t), "[]")
+	check.Equal(t, "for_user", d.Call("diary_read", `{"user_id":"`+ada.ID+`"}`).Text(t), "['hers']")
+	check.Equal(t, "giving", adas.Call("diary_give", `{"user_id":"user_first"}`).Succeeded(), true)
+	check.Equal(t, "both afterwards", adas.Call("diary_read", `{}`).Text(t)+d.Call("diary_read", `{}`).Text(t),
+		"[]['hers']")
+	check.Equal(t, "a delegated token sees it", d.WithToken(d.NewToken("made --user ada")).HasTool("diary_read"), false)
+	d.Sh("nexusd user remove ada --yes")
+	d.Call("diary_read", `{"user_id":"`+ada.ID+`"}`).Fails(t, "UNKNOWN_USER")
 }

@@ -35,7 +35,7 @@ const (
 	AllowOnFailure  = "allow"
 )
 
-// GuardPolicy is what the owner has chosen for a guard. They are stored as one list, in the order of the guards.
+// GuardPolicy is what an admin has chosen for a guard. They are stored as one list, in the order of the guards.
 type GuardPolicy struct {
 	// Name is PLUGIN.NAME.
 	Name string `json:"name"`
@@ -47,7 +47,7 @@ type GuardPolicy struct {
 // Timeout is how long the guard has for each verdict.
 func (p GuardPolicy) Timeout() time.Duration { return time.Duration(p.TimeoutMS) * time.Millisecond }
 
-// GuardInfo is what the owner sees of a guard.
+// GuardInfo is what an admin sees of a guard.
 type GuardInfo struct {
 	GuardPolicy
 	Plugin      string `json:"plugin"`
@@ -104,7 +104,7 @@ func (h *Host) loadGuardPolicies() error {
 	return err
 }
 
-// guards lists those that the version declares, as they are before the owner has chosen anything.
+// guards lists those that the version declares, as they are before an admin has chosen anything.
 func (v *version) guards() []GuardInfo {
 	list := []GuardInfo{}
 	for _, g := range v.GetGuards() {
@@ -134,7 +134,7 @@ func indexOfGuard(policies []GuardPolicy, name string) int {
 	return slices.IndexFunc(policies, func(policy GuardPolicy) bool { return policy.Name == name })
 }
 
-// Guards lists the guards in the order in which they run. Those that the owner has not placed come last.
+// Guards lists the guards in the order in which they run. Those that an admin has not placed come last.
 func (h *Host) Guards() []GuardInfo {
 	list := []GuardInfo{}
 	for _, p := range h.sorted() {

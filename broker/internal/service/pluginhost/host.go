@@ -90,7 +90,7 @@ type Host struct {
 
 // record is the durable part of an installed plugin.
 type record struct {
-	// SHA256 is empty for a bundled plugin, which has a record only once the owner has changed it.
+	// SHA256 is empty for a bundled plugin, which has a record only once an admin has changed it.
 	SHA256  string `json:"sha256"`
 	Enabled bool   `json:"enabled"`
 	// Manifest lets the plugin keep its tools and routes while it is not running.
@@ -247,7 +247,7 @@ const (
 	NotInstalled = "not_installed"
 )
 
-// Info is what the owner sees of a plugin.
+// Info is what an admin sees of a plugin.
 type Info struct {
 	Name        string `json:"name"`
 	Version     string `json:"version"`

@@ -58,6 +58,9 @@ func (info Info) Summary() (facts []Fact) {
 		}
 	}
 	add("Tools", info.Tools...)
+	if info.PerUser {
+		add("Data", "private to each user, and open to every admin and member")
+	}
 	for _, shadow := range info.Shadows {
 		nodes := strings.Join(shadow.Nodes, ", ")
 		if more := shadow.NodeCount - len(shadow.Nodes); more > 0 {

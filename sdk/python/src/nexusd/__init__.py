@@ -3,7 +3,7 @@
 Describe a plugin with `Plugin` and its decorators, and then call `Plugin.serve`. `nexusd.testing` runs one in tests.
 """
 
-from ._context import Caller, Context, Node
+from ._context import FIRST_USER, Caller, Context, Node, User
 from ._errors import PluginError
 from ._events import Event
 from ._guards import Allow, AskOwner, Call, Change, Guard, Refuse, Verdict
@@ -13,6 +13,7 @@ from ._settings import Settings
 from ._storage import Check, Delete, Entry, Put, Storage
 
 __all__ = [
+    "FIRST_USER",
     "Allow",
     "AskOwner",
     "Call",
@@ -32,5 +33,6 @@ __all__ = [
     "Result",
     "Settings",
     "Storage",
+    "User",
     "Verdict",
 ]

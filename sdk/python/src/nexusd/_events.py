@@ -19,8 +19,10 @@ class Event:
     id: str = ""
     """It stays the same if the event is delivered again."""
     time: datetime = field(default_factory=lambda: datetime.now(UTC))
+    private_to: str = ""
+    """If this is set, show the event to nobody but the user with this id."""
 
 
 def event_of(event: pb.Event) -> Event:
     time = datetime.fromtimestamp(event.unix_millis / 1000, UTC)
-    return Event(event.type, event.text, event.path, dict(event.details), event.plugin, event.id, time)
+    return Event(event.type, event.text, event.path, dict(event.details), event.plugin, event.id, time, event.private_to)

@@ -57,7 +57,7 @@ class Refuse:
 
 @dataclass(frozen=True)
 class AskOwner:
-    """Holds the call, with other arguments if there is a replacement, until the owner has approved it."""
+    """Holds the call, with other arguments if there is a replacement, until a person has approved it."""
 
     reason: str
     replacement: Mapping[str, Any] | None = None

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -11,7 +12,7 @@ from typing import Any, cast
 
 from google.protobuf.message import Message
 
-from ._context import Caller, Node
+from ._context import FIRST_USER, Caller, Node, User
 from ._contract import M, matches
 from ._errors import PluginError
 from ._events import Event
@@ -20,6 +21,8 @@ from ._result import Result, encode_result
 
 NAME = re.compile(r"[a-z][a-z0-9-]{0,31}")
 TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+
+ADMIN = User(FIRST_USER, "admin", "admin")
 
 _DETAIL_NAME = re.compile(r"[a-z][a-z0-9_]{0,31}")
 _EVENT_PATH = re.compile(r"(/[A-Za-z0-9_][A-Za-z0-9/_.~%?&=+-]{0,500})?")
@@ -45,19 +48,47 @@ class MemoryBroker:
         self._manifest = manifest
         self._callers: dict[int, Caller] = {}
         self._numbers = itertools.count(1)  # for handles and versions
-        self.entries: dict[str, pb.Entry] = {}
+        self.users = {FIRST_USER: ADMIN}
+        self.spaces: dict[str, dict[str, pb.Entry]] = defaultdict(dict)
+        """Entries by their user's id. Shared ones count as the first user's."""
         self.tools: dict[str, Callable[[dict[str, Any]], Result]] = {}
         self.nodes: list[Node] = []
         self.published: list[Event] = []
         self.audited: list[tuple[str, str]] = []
 
     def store(self, key: str, value: bytes) -> None:
-        self.entries[key] = pb.Entry(key=key, value=value, version=next(self._numbers))
+        self.spaces[FIRST_USER][key] = pb.Entry(key=key, value=value, version=next(self._numbers))
 
     def describe(self, caller: Caller) -> pb.Caller:
         declared = [permission.name for permission in self._manifest.permissions]
-        held = [name for name in declared if caller.kind in ("owner", "plugin") or name in caller.permissions]
-        return pb.Caller(kind=caller.kind, id=caller.id, name=caller.name, read_only=caller.read_only, permissions=held)
+        has_all = caller.kind in ("owner", "plugin") or (caller.kind == "member" and self._manifest.per_user)
+        held = [name for name in declared if has_all or name in caller.permissions]
+        user = self._user_of(caller)
+        return pb.Caller(**asdict(caller) | {"permissions": held, "user": user and asdict(user)})
+
+    def admits(self, caller: Caller) -> bool:
+        user = self._user_of(caller)
+        if user is None:
+            return not self._manifest.per_user
+        acts = user.id in self.users and not user.disabled and user.role != "auditor"
+        return acts and not (self._manifest.per_user and caller.delegated)
+
+    def _user_of(self, caller: Caller) -> User | None:
+        return caller.user or (None if caller.kind in ("plugin", "public") else self.users.get(FIRST_USER, ADMIN))
+
+    def _whose(self, handle: int, asked: str) -> str:
+        """Returns the id of the user whose data a request means, which is empty unless the plugin is per-user."""
+        if not self._manifest.per_user:
+            require(not asked, "FORBIDDEN", "The plugin does not declare that its data is per user.")
+            return ""
+        user = self._user_of(self._callers[handle])
+        user_id = asked or (user.id if user else "")
+        require(user_id, "FORBIDDEN", "The data is per user, and this caller acts for none. Use for_user.")
+        require(user_id in self.users, "UNKNOWN_USER", f'There is no user with the id "{user_id}".')
+        return user_id
+
+    def _space(self, handle: int, asked: str) -> dict[str, pb.Entry]:
+        return self.spaces[self._whose(handle, asked) or FIRST_USER]
 
     @contextmanager
     def acting_for(self, caller: Caller) -> Iterator[pb.Caller]:
@@ -78,6 +109,7 @@ class MemoryBroker:
             "Audit": self._audit,
             "Publish": self._publish,
             "ListNodes": self._list_nodes,
+            "ListUsers": self._list_users,
             "CallTool": self._call_tool,
         }
         require(
@@ -87,23 +119,26 @@ class MemoryBroker:
 
     def _get(self, request: pb.GetRequest) -> pb.Entry:
         _check_keys(request.key)
-        require(request.key in self.entries, "NOT_FOUND", "Nothing is stored under that key.")
-        return self.entries[request.key]
+        entries = self._space(request.handle, request.user_id)
+        require(request.key in entries, "NOT_FOUND", "Nothing is stored under that key.")
+        return entries[request.key]
 
     def _scan(self, request: pb.ScanRequest) -> pb.ScanResponse:
         _check_keys(request.prefix, request.after)
-        keys = sorted((key for key in self.entries if key.startswith(request.prefix)), reverse=request.reverse)
+        entries = self._space(request.handle, request.user_id)
+        keys = sorted((key for key in entries if key.startswith(request.prefix)), reverse=request.reverse)
         if request.after:
             keys = [key for key in keys if (key < request.after if request.reverse else key > request.after)]
-        page = [self.entries[key] for key in keys[: request.limit]]
+        page = [entries[key] for key in keys[: request.limit]]
         return pb.ScanResponse(entries=page, more=len(keys) > request.limit)
 
     def _apply(self, batch: pb.Batch) -> pb.Applied:
         keys = [op.key for op in batch.operations]
         sizes = [len(op.value) for op in batch.operations]
         _check_keys(*keys)
+        places = {(self._whose(batch.handle, op.user_id), op.key) for op in batch.operations}
         require(
-            all(keys) and len(set(keys)) == len(keys),
+            all(keys) and len(places) == len(keys),
             "INVALID_ARGUMENT",
             "Each operation of a batch needs a key of its own that is not empty.",
         )
@@ -114,14 +149,16 @@ class MemoryBroker:
         )
         require(not self._callers[batch.handle].read_only, "FORBIDDEN", "The credential is read-only for this plugin.")
         for op in batch.operations:
-            unchanged = not op.HasField("if_version") or op.if_version == self.entries.get(op.key, pb.Entry()).version
+            old = self._space(batch.handle, op.user_id).get(op.key, pb.Entry())
+            unchanged = not op.HasField("if_version") or op.if_version == old.version
             require(unchanged, "CONFLICT", f'The key "{op.key}" has changed since it was read. Nothing was written.')
         version = next(self._numbers)
         for op in batch.operations:
+            entries = self._space(batch.handle, op.user_id)
             if op.kind == pb.Operation.KIND_DELETE:
-                self.entries.pop(op.key, None)
+                entries.pop(op.key, None)
             elif op.kind != pb.Operation.KIND_CHECK:
-                self.entries[op.key] = pb.Entry(key=op.key, value=op.value, version=version)
+                entries[op.key] = pb.Entry(key=op.key, value=op.value, version=version)
         return pb.Applied(version=version)
 
     def _audit(self, request: pb.AuditRequest) -> pb.Empty:
@@ -139,8 +176,12 @@ class MemoryBroker:
             "INVALID_ARGUMENT",
             f"An event needs a text. It may have a path, and {_MAX_DETAILS} details with names such as node_id.",
         )
-        self.published.append(Event(f"{plugin}.{event.name}", event.text, event.path, dict(event.details), plugin))
+        whose, kind = self._whose(event.handle, event.user_id), f"{plugin}.{event.name}"
+        self.published.append(Event(kind, event.text, event.path, dict(event.details), plugin, private_to=whose))
         return pb.Empty()
+
+    def _list_users(self, _: pb.Handle) -> pb.UserList:
+        return pb.UserList(users=map(asdict, sorted(self.users.values(), key=lambda user: user.name.lower())))
 
     def _uses(self, tool: str) -> bool:
         return any(matches(pattern, tool) for pattern in self._manifest.uses.tools)

@@ -29,12 +29,21 @@ class Plugin:
     """A plugin's description and its handlers.
 
     Its name has up to 32 small letters, digits and hyphens. `uses_tools` has the names and patterns, such as "read_*",
-    of the tools that it calls.
+    of the tools that it calls. `per_user` gives each user storage and events of their own, which nobody else reaches,
+    and which go when the user is removed.
     """
 
-    def __init__(self, name: str, *, version: str = "", description: str = "", uses_tools: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        name: str,
+        *,
+        version: str = "",
+        description: str = "",
+        uses_tools: Iterable[str] = (),
+        per_user: bool = False,
+    ) -> None:
         self._manifest = pb.Manifest(
-            name=name, version=version, description=description, uses=pb.Uses(tools=_names(uses_tools))
+            name=name, version=version, description=description, uses=pb.Uses(tools=_names(uses_tools)), per_user=per_user
         )
         self._tools: dict[str, Tool] = {}
         self._guards: dict[str, Guard] = {}
@@ -76,7 +85,7 @@ class Plugin:
         return add
 
     def permission(self, name: str, description: str) -> None:
-        """Declares a permission. The owner grants it to a token as PLUGIN.NAME."""
+        """Declares a permission. It is granted to a token or a member as PLUGIN.NAME."""
         self._manifest.permissions.add(name=name, description=description)
 
     def settings(self, model: type[S]) -> Settings[S]:
@@ -130,7 +139,10 @@ class Plugin:
         self._manifest.event_types.add(name=name, description=description)
 
     def migration(self, task: Task) -> Task:
-        """Decorates a function that turns stored data into the next format. Only add them, after the earlier ones."""
+        """Decorates a function that turns stored data into the next format. Only add them, after the earlier ones.
+
+        In a per-user plugin it runs once for each user.
+        """
         self._migrations.append(require_async(task))
         self._manifest.storage_format = len(self._migrations)
         return task

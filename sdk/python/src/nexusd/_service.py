@@ -2,10 +2,11 @@ import asyncio
 
 from ._context import Context, ProgressSink
 from ._contract import Broker, matches
+from ._errors import PluginError
 from ._events import event_of
 from ._guards import call_of, verdict_message
 from ._pb import plugin_pb2 as pb
-from ._plugin import Plugin
+from ._plugin import Plugin, Task
 from ._result import encode_result
 from ._threads import Threads
 
@@ -31,9 +32,23 @@ class Service:
     async def start(self, request: pb.StartRequest) -> pb.Empty:
         self._start = request
         await self.configure(pb.Json(value_json=request.settings_json))
-        for task in self._plugin._migrations[request.stored_format :] + self._plugin._starters:
-            await task(self._context(request.caller))
+        ctx = self._context(request.caller)
+        for task in self._plugin._migrations[request.stored_format :]:
+            await self._migrate(task, ctx)
+        for task in self._plugin._starters:
+            await task(ctx)
         return pb.Empty()
+
+    async def _migrate(self, task: Task, ctx: Context) -> None:
+        if not self._plugin._manifest.per_user:
+            await task(ctx)
+            return
+        for user in await ctx.users():
+            try:
+                await task(ctx.for_user(user.id))
+            except PluginError as error:
+                if error.code != "UNKNOWN_USER":  # they were removed meanwhile
+                    raise
 
     async def run(self, caller: pb.Caller) -> pb.Empty:
         # The first failure ends the process, and a cancel reaches every task.

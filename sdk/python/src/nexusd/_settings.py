@@ -9,7 +9,7 @@ S = TypeVar("S", bound=BaseModel)
 
 
 class Settings(Generic[S]):
-    """What `Plugin.settings` returns. The owner's changes apply without a restart."""
+    """What `Plugin.settings` returns. An admin's changes apply without a restart."""
 
     def __init__(self, model: type[S]) -> None:
         required = [name for name, field in model.model_fields.items() if field.is_required()]

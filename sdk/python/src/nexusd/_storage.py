@@ -33,6 +33,8 @@ class Put:
     _: KW_ONLY
     if_version: int | None = None
     sealed: bool = False
+    user_id: str | None = None
+    """In a per-user plugin, whose key it is, if not that of the storage's user. So for Delete and Check."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Delete:
     key: str
     _: KW_ONLY
     if_version: int | None = None
+    user_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,14 +53,23 @@ class Check:
 
     key: str
     if_version: int
+    _: KW_ONLY
+    user_id: str | None = None
 
 
-def _message(op: Put | Delete | Check) -> pb.Operation:
+def named_user(user_id: str) -> str:
+    """Replaces an empty id, which the broker would take to mean the caller."""
+    return user_id or "nobody"
+
+
+def _message(op: Put | Delete | Check, user_id: str) -> pb.Operation:
+    if op.user_id is not None:
+        user_id = named_user(op.user_id)
     if isinstance(op, Put):
         kind = pb.Operation.KIND_PUT_SEALED if op.sealed else pb.Operation.KIND_PUT
-        return pb.Operation(kind=kind, key=op.key, value=op.value, if_version=op.if_version)
+        return pb.Operation(kind=kind, key=op.key, value=op.value, if_version=op.if_version, user_id=user_id)
     kind = pb.Operation.KIND_DELETE if isinstance(op, Delete) else pb.Operation.KIND_CHECK
-    return pb.Operation(kind=kind, key=op.key, if_version=op.if_version)
+    return pb.Operation(kind=kind, key=op.key, if_version=op.if_version, user_id=user_id)
 
 
 @lru_cache
@@ -83,15 +95,17 @@ def _decode(entry: Entry | None, kind: type[T]) -> T | None:
 
 
 class Storage:
-    """The plugin's own keys and values. A read-only caller cannot write."""
+    """The plugin's own keys and values, or in a per-user plugin one user's. A read-only caller cannot write."""
 
-    def __init__(self, broker: Broker, handle: int) -> None:
+    def __init__(self, broker: Broker, handle: int, user_id: str = "") -> None:
         self._broker = broker
         self._handle = handle
+        self._user_id = user_id
 
     async def get(self, key: str) -> Entry | None:
+        request = pb.GetRequest(handle=self._handle, key=key, user_id=self._user_id)
         try:
-            entry = await self._broker.request("Get", pb.GetRequest(handle=self._handle, key=key), pb.Entry)
+            entry = await self._broker.request("Get", request, pb.Entry)
         except PluginError as error:
             if error.code == "NOT_FOUND":
                 return None
@@ -100,7 +114,9 @@ class Storage:
 
     async def scan(self, prefix: str = "", *, after: str = "", reverse: bool = False) -> AsyncIterator[Entry]:
         """Yields entries in the byte order of their keys. It reads a page at a time, so the loop may write."""
-        request = pb.ScanRequest(handle=self._handle, prefix=prefix, after=after, reverse=reverse, limit=_FIRST_PAGE)
+        request = pb.ScanRequest(
+            handle=self._handle, prefix=prefix, after=after, reverse=reverse, limit=_FIRST_PAGE, user_id=self._user_id
+        )
         while True:
             page = await self._broker.request("Scan", request, pb.ScanResponse)
             for entry in page.entries:
@@ -115,7 +131,7 @@ class Storage:
 
         Returns the version of the keys that it put.
         """
-        batch = pb.Batch(handle=self._handle, operations=map(_message, ops))
+        batch = pb.Batch(handle=self._handle, operations=[_message(op, self._user_id) for op in ops])
         return (await self._broker.request("Apply", batch, pb.Applied)).version
 
     async def get_json(self, key: str, kind: type[T]) -> T | None:

@@ -45,7 +45,7 @@ class Tool:
 
     async def call(self, ctx: Context, arguments: bytes, threads: Threads) -> Result:
         try:
-            # Strictly, so that the function gets the values that the guards and the owner have seen.
+            # Strictly, so that the function gets the values that the guards and whoever approved have seen.
             parsed = self._input.validate_json(arguments or b"{}", strict=True)
         except ValidationError as error:
             raise invalid("The arguments do not fit the tool", error) from None

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from tempfile import TemporaryDirectory
 from typing import Any, Self, TypeVar
 
-from ._context import Caller, Node
+from ._context import FIRST_USER, Caller, Node, User
 from ._contract import encode, matches
 from ._events import Event
 from ._guards import Allow, AskOwner, Call, Change, Refuse, Verdict
@@ -23,13 +23,14 @@ __all__ = ["OWNER", "Host"]
 T = TypeVar("T")
 
 OWNER = Caller("owner", "owner", "owner")
+"""The first user, an admin, in person. Any caller that names no user acts for them too."""
 
 
 class Host:
     """A broker in memory, with one plugin, which the `with` statement starts. It runs an event loop of its own.
 
     `stored` is data of the format `stored_format`, by default the latest. `tools` and `nodes` stand in for the fleet.
-    A handler's exception reaches the test as it is.
+    `users` join the first user. A handler's exception reaches the test as it is.
     """
 
     def __init__(
@@ -41,12 +42,14 @@ class Host:
         stored_format: int | None = None,
         tools: Mapping[str, Callable[[dict[str, Any]], Result]] | None = None,
         nodes: Iterable[Node] = (),
+        users: Iterable[User] = (),
     ) -> None:
         self._manifest = plugin._manifest
         self._declared_settings = plugin._settings
         self._self = Caller("plugin", "plugin_" + self._manifest.name, self._manifest.name)
         self._broker = MemoryBroker(self._manifest)
         self._broker.tools, self._broker.nodes = dict(tools or {}), list(nodes)
+        self._broker.users |= {user.id: user for user in users}
         for key, value in (stored or {}).items():
             self._broker.store(key, value)
         self._format = self._manifest.storage_format if stored_format is None else stored_format
@@ -79,8 +82,18 @@ class Host:
 
     @property
     def stored(self) -> dict[str, bytes]:
-        """The plugin's storage."""
-        return {key: entry.value for key, entry in self._broker.entries.items()}
+        """The plugin's storage, or if it is per-user the first user's."""
+        return self.stored_for(FIRST_USER)
+
+    def stored_for(self, user_id: str) -> dict[str, bytes]:
+        """One user's storage in a per-user plugin."""
+        return {key: entry.value for key, entry in self._broker.spaces[user_id].items()}
+
+    def remove_user(self, user_id: str) -> None:
+        """Removes a user, with their storage if the plugin is per-user."""
+        del self._broker.users[user_id]
+        if self._manifest.per_user:
+            self._broker.spaces.pop(user_id, None)
 
     @property
     def published(self) -> list[Event]:
@@ -100,7 +113,8 @@ class Host:
             for declared in self._manifest.tools
             if declared.permission in held and (declared.access == pb.ACCESS_READS or not caller.read_only)
         ]
-        require(tool in usable, "UNKNOWN_TOOL", f'There is no tool named "{tool}" for this caller.')
+        allowed = tool in usable and self._broker.admits(caller)
+        require(allowed, "UNKNOWN_TOOL", f'There is no tool named "{tool}" for this caller.')
         self.progress = []
 
         async def report(params: bytes) -> None:
@@ -112,7 +126,7 @@ class Host:
             return decode_result(self._runner.run(self._service.call_tool(call, report)))
 
     def configure(self, changes: Mapping[str, object]) -> None:
-        """Changes settings as the owner would. None resets one."""
+        """Changes settings as an admin would. None resets one."""
         settings = self._settings_with(changes)
         self._runner.run(self._service.configure(pb.Json(value_json=encode(settings))))
         self._settings = settings
