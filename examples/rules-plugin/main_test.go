@@ -15,6 +15,7 @@ func TestRulesRefuseAndAsk(t *testing.T) {
 		"refuse": map[string]string{
 			"No rm -rf on prod.": `"prod" in node.tags && text.matches("rm +-(rf|fr)")`,
 			"No force.":          `args.?force.orValue(false) != false`,
+			"Admins only.":       `tool == "reboot" && user.role != "admin"`,
 			"Too many.":          `tool == "scale" && args.replicas > 10`,
 		},
 		"ask": map[string]string{"A change to prod.": `"prod" in node.tags && !read_only && caller.kind != "owner"`},
@@ -32,6 +33,7 @@ func TestRulesRefuseAndAsk(t *testing.T) {
 		{"exec", "dev", "ci", `{"command":"rm -rf /"}`, sdktest.Allowed, ""},
 		{"exec", "prod", "ci", `{"command":"ls"}`, sdktest.AsksOwner, "A change"},
 		{"exec", "prod", "", `{"command":"ls"}`, sdktest.Allowed, ""},
+		{"reboot", "dev", "ci", `{}`, sdktest.Refused, "Admins only"},
 		{"push", "dev", "ci", `{"force":"true"}`, sdktest.Refused, "No force"},
 		{"push", "dev", "ci", `{"force":false}`, sdktest.Allowed, ""},
 		{"scale", "dev", "ci", `{"replicas":10}`, sdktest.Allowed, ""},
@@ -41,8 +43,8 @@ func TestRulesRefuseAndAsk(t *testing.T) {
 		{"scale", "dev", "ci", `{"replicas":1e999}`, sdktest.Refused, "cannot be read"},
 	} {
 		got, err := host.Judge("rules", "check", sdk.Call{
-			Tool: c.tool, Node: sdk.Node{Tags: []string{c.tag}}, Caller: sdk.Caller{Name: c.caller},
-			Arguments: json.RawMessage(c.arguments),
+			Tool: c.tool, Node: sdk.Node{Tags: []string{c.tag}}, Arguments: json.RawMessage(c.arguments),
+			Caller: sdk.Caller{Name: c.caller, User: sdk.User{ID: "user_ada", Role: sdk.Member}},
 		})
 		if err != nil || got.Decision != c.want || !strings.Contains(got.Reason, c.reason) {
 			t.Errorf("%+v: got %+v, %v", c, got, err)

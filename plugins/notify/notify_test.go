@@ -276,7 +276,9 @@ func TestAReceiverGetsWhatItsAdminMaySee(t *testing.T) {
 	}
 	publish := func(text, privateTo string) {
 		s.Publish(sdk.Event{Type: sdk.JobFinished, PrivateTo: privateTo, EventContent: sdk.EventContent{Text: text}})
-		s.awaitIdle()
+		eventually(t, "the deliveries", func() bool {
+			return s.receiver("first").Waiting+s.receiver("ed").Waiting+s.receiver("delegated").Waiting == 0
+		})
 	}
 	publish("<all>", "")
 	publish("<first>", sdk.FirstUser)

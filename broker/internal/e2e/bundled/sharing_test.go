@@ -33,7 +33,7 @@ func TestRecallIsSharedByPermission(t *testing.T) {
 	check.Contains(t, bobs.RecallSearch("quince"), `"user":"ada"`)
 	reader.Get("/recall/library/history?path="+testbed.Journal).
 		Contains(t, http.StatusOK, "by laptop for ada", "by ada,", " for admin")
-	check.Equal(t, "the reader has recall_write", bobs.HasTool("recall_write"), false)
+	bobs.RecallEdit("append", testbed.Journal, `"content":"More."`).Fails(t, "FORBIDDEN")
 	check.Lacks(t, cys.ListTools()+cys.Call("agentdock_context", "{}").Text(t), "recall_", "Journal")
 
 	controls := []string{"New document", ">Edit<", ">Move<", ">Delete<"}
@@ -121,7 +121,9 @@ func TestAReceiverGetsThePrivateEventsOfItsAdminAlone(t *testing.T) {
 	ed.Manage(http.MethodPost, "/v1/agents", map[string]string{"name": "edsagent"}, &invited)
 
 	// Events come in order, so a receiver that has a later one has had all that it will of the earlier.
-	send := func(agent testbed.AgentInvitation) { check.Lacks(t, d.AgentSender(agent)("self", "Hello"), "isError") }
+	send := func(agent testbed.AgentInvitation) {
+		check.Lacks(t, d.AgentSender(agent)("self-"+agent.Name, "Hello"), "isError")
+	}
 	send(invited)
 	eds.Await("edsagent")
 	send(d.InviteAgent("create firstsagent"))

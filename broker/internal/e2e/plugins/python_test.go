@@ -189,6 +189,6 @@ func checkPythonUsers(t *testing.T, d *testbed.Daemon) {
 	check.Equal(t, "both afterwards", adas.Call("diary_read", `{}`).Text(t)+d.Call("diary_read", `{}`).Text(t),
 		"[]['hers']")
 	check.Equal(t, "a delegated token sees it", d.WithToken(d.NewToken("made --user ada")).HasTool("diary_read"), false)
-	d.Sh("nexusd user remove ada --yes")
+	d.Sh("nexusd user remove ada")
 	d.Call("diary_read", `{"user_id":"`+ada.ID+`"}`).Fails(t, "UNKNOWN_USER")
 }

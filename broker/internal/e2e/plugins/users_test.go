@@ -7,7 +7,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
@@ -178,7 +177,8 @@ func TestOnlyItsUserOpensPrivateDataToANodeThatOthersReach(t *testing.T) {
 
 	// The node would answer its copy of the tool by calling back, as ed.
 	server := b.NodeInfo("dock").Servers[0].Name
-	check.Equal(t, "ed has the copy",
-		ed.NewToken(admin.TokenRequest{Name: "eds"}).AtServer("dock", server).HasTool("alpha_do"), true)
-	check.Equal(t, "another admin has it", b.AtServer("dock", server).HasTool("alpha_do"), false)
+	eds := ed.NewToken(admin.TokenRequest{Name: "eds"}).AtServer("dock", server)
+	check.Contains(t, eds.Call("alpha_do", "{}").Body, "ed's data")
+	check.Lacks(t, b.AtServer("dock", server).ListTools(), "alpha_do")
+	check.Contains(t, b.AtServer("dock", server).Call("alpha_do", "{}").Body, "UNKNOWN_TOOL")
 }

@@ -64,7 +64,9 @@ class MemoryBroker:
         has_all = caller.kind in ("owner", "plugin") or (caller.kind == "member" and self._manifest.per_user)
         held = [name for name in declared if has_all or name in caller.permissions]
         user = self._user_of(caller)
-        return pb.Caller(**asdict(caller) | {"permissions": held, "user": user and asdict(user)})
+        members = asdict(caller)
+        members.update(permissions=held, user=user and asdict(user))
+        return pb.Caller(**members)
 
     def admits(self, caller: Caller) -> bool:
         user = self._user_of(caller)
