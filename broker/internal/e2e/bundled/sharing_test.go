@@ -122,7 +122,7 @@ func TestAReceiverGetsThePrivateEventsOfItsAdminAlone(t *testing.T) {
 
 	// Events come in order, so a receiver that has a later one has had all that it will of the earlier.
 	send := func(agent testbed.AgentInvitation) {
-		check.Lacks(t, d.AgentSender(agent)("self-"+agent.Name, "Hello"), "isError")
+		check.Lacks(t, d.AgentSender(agent)(agent.Name, "Hello"), "isError")
 	}
 	send(invited)
 	eds.Await("edsagent")

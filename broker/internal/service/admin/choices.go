@@ -40,7 +40,7 @@ func (s *Session) CredentialChoices(holder authn.Holder) (choices Choices) {
 			Offer: offer, ReadOnly: bounds.exceededBy(offer.Name + "." + authz.WritePermission),
 			SomeTools: bounds.exceededBy(offer.Name + "." + authz.ReadPermission),
 		}
-		if !choice.SomeTools || slices.ContainsFunc(info.Tools, reaches) {
+		if !offer.OnlyForMembers && (!choice.SomeTools || slices.ContainsFunc(info.Tools, reaches)) {
 			choices.Plugins = append(choices.Plugins, choice)
 		}
 	}

@@ -56,8 +56,8 @@ func (v *version) declares(name string) bool { return v.CanGrant(protocol.Token,
 func (v *version) allPermissions() []*pb.Permission {
 	all := slices.Clone(v.GetPermissions())
 	for _, builtIn := range []*pb.Permission{
-		{Name: authz.ReadPermission, Description: "For a token: read through its tools, and get its context."},
-		{Name: authz.WritePermission, Description: "For a token: read and write through its tools."},
+		{Name: authz.ReadPermission, Description: "For a token or a member: read its data, and get its context."},
+		{Name: authz.WritePermission, Description: "For a token or a member: read and write its data."},
 	} {
 		if !v.declares(builtIn.GetName()) {
 			builtIn.Holders = []string{protocol.Token}
@@ -67,12 +67,14 @@ func (v *version) allPermissions() []*pb.Permission {
 	return all
 }
 
-// Offer is a plugin that has tools on /mcp, or a part in the context.
+// Offer is a plugin that a token or a member can be given.
 type Offer struct {
 	Name, Title, Description string
 	// Needs lists the permissions that its tools need besides PLUGIN.read or PLUGIN.write.
 	Needs   []string
 	PerUser bool
+	// OnlyForMembers is set if it has no tools and no context, but routes that a member or their node may use.
+	OnlyForMembers bool
 }
 
 // Offers lists the plugins for which PLUGIN.read and PLUGIN.write open something.
@@ -88,7 +90,11 @@ func (h *Host) Offers() (offers []Offer) {
 				offer.Needs = append(offer.Needs, needed)
 			}
 		}
-		if len(tools) > 0 || v.GetSharesContext() {
+		offer.OnlyForMembers = len(tools) == 0 && !v.GetSharesContext()
+		if !offer.OnlyForMembers || slices.ContainsFunc(v.GetRoutes(), func(route *pb.Route) bool {
+			callers := route.GetCallers()
+			return slices.Contains(callers, protocol.Member) || slices.Contains(callers, protocol.Node)
+		}) {
 			offers = append(offers, offer)
 		}
 	}

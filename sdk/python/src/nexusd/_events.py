@@ -25,4 +25,5 @@ class Event:
 
 def event_of(event: pb.Event) -> Event:
     time = datetime.fromtimestamp(event.unix_millis / 1000, UTC)
-    return Event(event.type, event.text, event.path, dict(event.details), event.plugin, event.id, time, event.private_to)
+    details = dict(event.details)
+    return Event(event.type, event.text, event.path, details, event.plugin, event.id, time, event.private_to)

@@ -42,9 +42,8 @@ class Plugin:
         uses_tools: Iterable[str] = (),
         per_user: bool = False,
     ) -> None:
-        self._manifest = pb.Manifest(
-            name=name, version=version, description=description, uses=pb.Uses(tools=_names(uses_tools)), per_user=per_user
-        )
+        uses = pb.Uses(tools=_names(uses_tools))
+        self._manifest = pb.Manifest(name=name, version=version, description=description, uses=uses, per_user=per_user)
         self._tools: dict[str, Tool] = {}
         self._guards: dict[str, Guard] = {}
         self._settings: Settings[Any] | None = None
