@@ -43,6 +43,9 @@ func makeUsers(d *archivedBroker) {
 	token.Call("private_note_manage", `{"action":"write","title":"Hers","content":"Only ada's.","confirmed":true}`).
 		Text(d.T)
 	d.pairFor(ada, "adas-phone")
+	laptop := testbed.NewLaptop(d.T)
+	laptop.LogIn(ada.WebClient)
+	d.secrets["member's login"] = laptop.LoginToken()
 	d.secrets["member's token"], d.secrets["member's cookies"] = token.Token, ada.Cookies()
 	d.secrets["disabled user's token"] = d.NewUser("dan --role member").NewToken(admin.TokenRequest{Name: "dans"}).Token
 	invitation := must.Decode[admin.Invitation](d.Sh("nexusd user invite ivy --role auditor --json"))
@@ -77,6 +80,7 @@ func useUsers(d *archivedBroker) {
 	check.Contains(d.T, ada.Call("private_note_manage", search).Text(d.T), "hers")
 	check.Lacks(d.T, d.Call("private_note_manage", search).Text(d.T), "hers")
 	d.WithToken("").Get("/v1/nodes", "Cookie", d.secrets["member's cookies"]).Contains(d.T, http.StatusOK, "adas-phone")
+	d.WithToken(d.secrets["member's login"]).Get("/v1/me").Contains(d.T, http.StatusOK, `"name":"ada"`)
 	check.Equal(d.T, "her password", d.NewWebClient().SignInAs("ada", testbed.UserPassword).Status, http.StatusSeeOther)
 	d.WithToken("").Get(d.secrets["invitation"]).Contains(d.T, http.StatusOK, "ivy")
 	check.Equal(d.T, "a disabled user's token", d.Accepts(d.secrets["disabled user's token"]), false)
