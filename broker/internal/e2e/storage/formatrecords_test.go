@@ -315,7 +315,7 @@ func useGuards(d *archivedBroker) {
 }
 
 func makePlugin(d *archivedBroker) {
-	d.Sh(`printf '#!/bin/sh\nexec fixture-plugin kept\n' >kept && sed '$s/$/ stuck/' kept >stuck`)
+	d.Sh(`printf '#!/bin/sh\nexec fixture-plugin kept per-user\n' >kept && sed '$s/$/ stuck/' kept >stuck`)
 	d.Sh("nexusd plugin install kept && nexusd plugin config kept colour=green key=hush && nexusd plugin " +
 		"restart workflow")
 	d.secrets["plugin credential"] = strings.TrimSpace(d.Sh("nexusd call kept_fill"))
@@ -326,6 +326,10 @@ func makePlugin(d *archivedBroker) {
 func usePlugin(d *archivedBroker) {
 	check.Equal(d.T, "its data and settings", d.WithToken(d.secrets["plugin credential"]).Get("/kept").Body,
 		"[plain=open sealed=shut] {green hush} <nil>")
+	if d.format >= firstFormat["users"] {
+		d.WithToken(d.secrets["plugin credential"]).Get("/kept?user="+d.secrets["member"]).
+			Contains(d.T, http.StatusOK, "[plain=open sealed=shut]")
+	}
 }
 
 // makeCharts stops the broker, which saves them at once.

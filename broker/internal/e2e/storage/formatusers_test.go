@@ -42,6 +42,7 @@ func makeUsers(d *archivedBroker) {
 	token.Call("counts", `{"node_id":"n"}`).Text(d.T)
 	token.Call("private_note_manage", `{"action":"write","title":"Hers","content":"Only ada's.","confirmed":true}`).
 		Text(d.T)
+	d.secrets["member"] = ada.ID
 	d.pairFor(ada, "adas-phone")
 	laptop := testbed.NewLaptop(d.T)
 	laptop.LogIn(ada.WebClient)
