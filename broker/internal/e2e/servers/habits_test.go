@@ -125,7 +125,7 @@ func TestOnlyTheOwnerReadsAServersStderr(t *testing.T) {
 		Contains(t, http.StatusOK, "Recent stderr", "&lt;b&gt;hunter2", "<dt>Restarts</dt>", "exit status 1")
 
 	b.Install(testbed.Alpha)
-	b.CallAlpha("request", "n", "/internal/runtime/logs/s").Fails(t, "Only the owner")
+	b.CallAlpha("request", "n", "/internal/runtime/logs/s").Fails(t, "FORBIDDEN", "A token cannot read")
 	b.ManageNode("POST mcp/s/disable", nil)
 	check.Contains(t, b.ManageNode("GET mcp/s/logs", nil), "hunter2")
 	check.Lacks(t, n.Log.String()+b.Log.String()+must.Encode(b.NodeInfo("n")), "hunter2")
