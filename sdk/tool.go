@@ -197,7 +197,12 @@ func (l *callLimiter) do(ctx context.Context, work func(context.Context) error) 
 	if l == nil {
 		return work(ctx)
 	}
-	release, err := l.own.Acquire(ctx, CallerOf(ctx).ID, l.perCaller)
+	caller := CallerOf(ctx)
+	share := caller.ID
+	if caller.User.Role == Member { // or more tokens would give a member more slots
+		share = caller.User.ID
+	}
+	release, err := l.own.Acquire(ctx, share, l.perCaller)
 	if err != nil {
 		return err
 	}

@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/sdktest"
 )
 
@@ -20,7 +21,8 @@ func furnish(person client) (agent client) {
 	return agent
 }
 
-func benchmarkOperations(b *testing.B, person client) {
+func BenchmarkOnePerson(b *testing.B) {
+	person := ownerOf(b, sdktest.New(b, New()))
 	person.configure(object{"per_minute": 1_000_000})
 	agent := furnish(person)
 	for _, operation := range []struct {
@@ -41,4 +43,13 @@ func benchmarkOperations(b *testing.B, person client) {
 	}
 }
 
-func BenchmarkOnePerson(b *testing.B) { benchmarkOperations(b, ownerOf(b, sdktest.New(b, New()))) }
+func BenchmarkToAnotherPerson(b *testing.B) {
+	first := ownerOf(b, sdktest.New(b, New()))
+	first.configure(object{"per_minute": 1_000_000})
+	ben := first.person("ben", sdk.Member)
+	ben.agent("codex")
+	ben.allow("admin", "codex")
+	for b.Loop() {
+		first.tell("codex@ben", "Hello")
+	}
+}

@@ -72,8 +72,10 @@ func mayWriteTo(contact Contact) string {
 		return "nobody"
 	case contact.AllAgents:
 		return "you and all of your agents"
+	case len(contact.Agents) > 0:
+		return "you and to " + strings.Join(contact.Agents, ", ")
 	}
-	return strings.Join(append([]string{"you"}, contact.Agents...), ", ")
+	return "you"
 }
 
 func contactNotice(contact Contact) string {

@@ -270,6 +270,25 @@ func TestAnotherPersonLearnsNothingOfTheVault(t *testing.T) {
 	equal(t, "a pull of her key", codex.pull("key"), "404")
 }
 
+func TestAnEventIsPrivateToThePersonWhoIsWrittenTo(t *testing.T) {
+	ann, ben := newPeople(t)
+	codex := ben.agent("codex")
+	ann.agent("ada")
+	ann.allow("ben", "*")
+	version := ann.version("")
+	codex.tell("owner", "own")
+	equal(t, "ann's version", ann.version(version), version)
+	codex.tell("self@ann", "for ann")
+	equal(t, "ann's version has changed", ann.version(version) != version, true)
+	codex.tell("ada@ann", "for her agent")
+	var events []string
+	for _, event := range ann.host.Published() {
+		events = append(events, fmt.Sprint(event.PrivateTo, " ", event.Details["id"], " ", event.Text))
+	}
+	equal(t, "the events", strings.Join(events, "\n"),
+		"user_ben 1 The agent \"codex\" has sent a message.\nuser_ann 1 codex@ben has sent a message.")
+}
+
 func TestTheLoopCapHoldsAcrossPeople(t *testing.T) {
 	ann, ben := newPeople(t)
 	ann.configure(object{"loop_cap": 4})
@@ -362,7 +381,7 @@ func TestThePageAndCommandsAllowAndStop(t *testing.T) {
 	write := []string{"do", "write", "to", "ada@ann", "text", "<b>hello</b>"}
 	sdktest.Contains(t, ben.host.Visit(peoplePage, write...).Body, "does not allow", "&lt;b&gt;hello")
 	allowed := ann.host.Visit(peoplePage, "do", "allow", "person", "Ben", "for", "chosen", "agent", "ada")
-	equal(t, "the notice", allowed.Notice, "ben may write to you, ada.")
+	equal(t, "the notice", allowed.Notice, "ben may write to you and to ada.")
 	sdktest.Contains(t, ann.host.Visit(peoplePage+"?person=ben").Body, "self@ann", `" checked><span>ada`)
 	sdktest.Contains(t, ben.host.Visit(peoplePage, write...).Body, "ann sees all that is written here")
 	sdktest.Contains(t, ann.host.Visit(chatPage).Body, "ada and self@ben", "self@ben: &lt;b&gt;hello")
@@ -380,21 +399,4 @@ func TestThePageAndCommandsAllowAndStop(t *testing.T) {
 	run(ben, "chat", "send", "self@ann", "hi")
 	sdktest.Contains(t, run(ann, "chat", "read", "self@ben"), "self@ben, ", "  hi")
 	sdktest.Contains(t, run(ann, "chat", "stop", "ben"), "stopped")
-}
-
-func BenchmarkAmong50People(b *testing.B) {
-	first := ownerOf(b, sdktest.New(b, New()))
-	var other client
-	for i := range 48 {
-		other = first.person(fmt.Sprint("person", i), sdk.Member)
-		furnish(other)
-	}
-	ann := first.person("ann", sdk.Member)
-	benchmarkOperations(b, ann)
-	other.allow("ann", "*")
-	b.Run("send to another person", func(b *testing.B) {
-		for b.Loop() {
-			ann.tell("a0@person47", "Hello")
-		}
-	})
 }

@@ -25,7 +25,7 @@ func TestInABrowserAPersonAllowsAnotherAndTheyTalk(t *testing.T) {
 	o.Fill("#allow [name=person]", "ben")
 	o.Tick("ada")
 	o.Press("Allow")
-	o.Shows("ben may write to you, ada.")
+	o.Shows("ben may write to you and to ada.")
 	o.Fits("live-people")
 
 	say("Hello").Contains(t, http.StatusOK)

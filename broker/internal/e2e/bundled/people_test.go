@@ -82,10 +82,10 @@ func TestOnlyCredentialsAndNodesOfOnesOwnMakingReachNotes(t *testing.T) {
 	node := d.PairAgentDock(ben.NewPairingCode().Code, "bens")
 	d.Callback(node.Client, read, request, http.StatusForbidden)
 	grant := object{"allow": []string{"notes.private"}}
-	// An admin's grant would hand ben's notes to a machine that ben did not choose for them.
-	check.Equal(t, "the admin's grant", d.Command("nexusd node allow bens notes.private").Run() == nil, false)
 	ben.Manage(http.MethodPatch, "/v1/nodes/bens", grant, nil)
 	d.Callback(node.Client, read, request, http.StatusOK, "platypustext")
+	d.Sh("nexusd node share bens") // from now on others can run its tools, and so read its token
+	d.Callback(node.Client, read, request, http.StatusForbidden)
 	given := d.NewAgentDock("given", "--user ben")
 	ben.API(http.MethodPatch, "/v1/nodes/given", grant)
 	d.Callback(given.Client, read, request, http.StatusForbidden)

@@ -49,7 +49,10 @@ type household struct {
 
 func pick[T any](h *household, from ...T) T { return from[h.IntN(len(from))] }
 
-var privateID = regexp.MustCompile(`\b(thread|note)_[a-z0-9]{16}\b`)
+var (
+	privateID   = regexp.MustCompile(`\b(thread|note)_[a-z0-9]{16}\b`)
+	toolFailure = regexp.MustCompile(`"isError":true|"error":\{"code"`)
+)
 
 // saw checks an answer to r.
 func (h *household) saw(r *resident, what, answer string) {
@@ -170,7 +173,7 @@ func (h *household) step() {
 	resp := operations[what]()
 	must.Do(resp.Err)
 	check.Equal(h.t, what+" failed inside the broker: "+resp.Body, resp.Status >= 500, false)
-	succeeded := resp.Status == http.StatusOK && !strings.Contains(resp.Body, `"isError":true`)
+	succeeded := resp.Status == http.StatusOK && !toolFailure.MatchString(resp.Body)
 	if succeeded {
 		h.succeeded[what]++
 		h.succeeded[r.name+": "+what]++
