@@ -5,7 +5,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/sdktest"
 )
 
@@ -46,7 +45,7 @@ func BenchmarkOnePerson(b *testing.B) {
 func BenchmarkToAnotherPerson(b *testing.B) {
 	first := ownerOf(b, sdktest.New(b, New()))
 	first.configure(object{"per_minute": 1_000_000})
-	ben := first.person("ben", sdk.Member)
+	ben := first.person("ben")
 	ben.agent("codex")
 	ben.allow("admin", "codex")
 	for b.Loop() {

@@ -13,25 +13,25 @@ import (
 	"github.com/nexusd/nexusd/sdk/sdktest"
 )
 
-// person adds a user, and returns their sign-in.
-func (p client) person(name string, role sdk.Role) client {
-	host := p.host.As(p.host.AddUser(name, role))
+// person adds a member, and returns their sign-in.
+func (p client) person(name string) client {
+	host := p.host.As(p.host.AddUser(name, sdk.Member))
 	return client{host, p.t, "owner", host.Token()}
 }
 
 // newPeople returns the members ann and ben of one broker.
 func newPeople(t *testing.T) (ann, ben client) {
 	first := newOwner(t)
-	return first.person("ann", sdk.Member), first.person("ben", sdk.Member)
+	return first.person("ann"), first.person("ben")
 }
 
-func (p client) allow(person string, agents ...string) Contact {
+func (p client) allow(person string, agents ...string) {
 	p.t.Helper()
 	allowance := Allowance{Agents: agents}
 	if len(agents) == 1 && agents[0] == "*" {
 		allowance = Allowance{AllAgents: true}
 	}
-	return parsed[Contact](p.t, p.do("PUT", PeoplePath+"/"+url.PathEscape(person), allowance))
+	parsed[Contact](p.t, p.do("PUT", PeoplePath+"/"+url.PathEscape(person), allowance))
 }
 
 func (p client) stop(person string) {
@@ -47,7 +47,7 @@ func (p client) version(since string) string {
 
 func TestEachPersonHasAChatOfTheirOwn(t *testing.T) {
 	admin := newOwner(t)
-	ben := admin.person("ben", sdk.Member)
+	ben := admin.person("ben")
 	version := admin.version("")
 	bens, other := ben.agent("ada"), ben.agent("other")
 	group := ben.group("team", "ada", "other")
@@ -56,7 +56,9 @@ func TestEachPersonHasAChatOfTheirOwn(t *testing.T) {
 	other.poll(0)
 	equal(t, "the admin's version after all that", admin.version(version), version)
 	equal(t, "what the admin lists", len(admin.agents())+len(admin.threads()), 0)
-	for _, path := range []string{threadPath(sent.Thread), threadPath(group.ID), AgentsPath + "/ada", VaultPath + "/key"} {
+	for _, path := range []string{
+		threadPath(sent.Thread), threadPath(group.ID), AgentsPath + "/ada", VaultPath + "/key",
+	} {
 		admin.refused("DELETE", path, nil, 404, "")
 	}
 
@@ -216,14 +218,14 @@ func TestAddressesFollowTheirPerson(t *testing.T) {
 
 	// A handle that two names give reaches neither.
 	ben.host.SetUser(sdk.User{ID: "user_ben", Name: "b c", Role: sdk.Member})
-	ann.person("B-C", sdk.Member).allow("ann")
+	ann.person("B-C").allow("ann")
 	ann.cannotSend(Draft{To: "self@b-c", Text: "x"}, sdk.NotFound)
 	equal(t, "the thread's name", ann.thread(thread).Name, "ada+self@user_ben")
 
 	ben.host.SetUser(sdk.User{ID: "user_ben", Name: "benny", Role: sdk.Member})
 	ben.tell("ada@ann", "bye")
 	ben.host.RemoveUser("user_ben")
-	namesake := ann.person("benny", sdk.Member)
+	namesake := ann.person("benny")
 	namesake.allow("ann")
 	left := ann.thread("ada+self@removed:benny")
 	equal(t, "the guest", fmt.Sprintln(left.Members[1].Presence, left.Last.From), "revoked self@removed:benny\n")
@@ -373,7 +375,7 @@ func TestThePageAndCommandsAllowAndStop(t *testing.T) {
 	first := newOwner(t)
 	first.agent("ada")
 	mentions(t, first.host.Visit(chatPage).Body, peoplePage, false)
-	ann, ben := first.person("ann", sdk.Member), first.person("ben", sdk.Member)
+	ann, ben := first.person("ann"), first.person("ben")
 	mentions(t, first.host.Visit(chatPage).Body, peoplePage, true)
 	mentions(t, ann.host.Visit(chatPage).Body, peoplePage, true)
 	ann.agent("ada")

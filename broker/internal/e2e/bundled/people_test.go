@@ -55,7 +55,7 @@ func TestPastedPromptsOfTwoPeopleTalkThroughARenameAndARemoval(t *testing.T) {
 	codex.listen(answer.Cursor).awaitEvents("Hello")
 
 	d.Sh("nexusd user remove ben")
-	check.Equal(t, "the agent's key", agentClient(d.Client, codex.Key).Get("/agents/me").Status, http.StatusUnauthorized)
+	agentClient(d.Client, codex.Key).Get("/agents/me").Contains(t, http.StatusUnauthorized)
 	namesake := d.NewUser("ben --role member")
 	namesake.API(http.MethodGet, "/v1/chat/threads", nil).Contains(t, http.StatusOK, `"threads":[]`)
 	namesake.API(http.MethodPost, "/v1/chat/messages", object{"to": "ada@admin", "text": "x"}).

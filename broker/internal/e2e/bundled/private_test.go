@@ -18,7 +18,7 @@ import (
 )
 
 var (
-	privacySeed  = flag.Uint64("privacy-seed", 1, "the seed of the test that nothing private is shown to another person")
+	privacySeed  = flag.Uint64("privacy-seed", 1, "the seed of the test that nothing private is shown to others")
 	privacySteps = flag.Int("privacy-steps", 600, "how many operations it makes")
 )
 
