@@ -199,7 +199,8 @@ func (d *Declaration) addRoute(route *Route) (err error) {
 	}
 	if len(route.Callers) == 0 || slices.ContainsFunc(route.Callers, d.unknownAudience) {
 		return fmt.Errorf(
-			"the route %.100q must name who may call it: owner, member, node, public, or a declared credential", pattern)
+			"the route %.100q must name who may call it: owner, member, node, public, or a declared credential",
+			pattern)
 	}
 	defer func() { // it is how ServeMux reports a bad or conflicting pattern
 		if recover() != nil {

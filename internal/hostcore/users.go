@@ -44,7 +44,8 @@ func (d *Declaration) errBarred(caller Caller) error {
 	switch {
 	case !d.GetPerUser():
 		return fault.New(fault.Forbidden,
-			"This user may not use %s. An admin can give a member the permission %[1]s.read or %[1]s.write.", d.GetName())
+			"This user may not use %s. An admin can give a member the permission %[1]s.read or %[1]s.write.",
+			d.GetName())
 	case caller.Delegated:
 		return fault.New(fault.Forbidden, "The data of %s is private to each user, and this credential or node was "+
 			"not made by its user. Sign in as that user, or use one that they made.", d.GetName())

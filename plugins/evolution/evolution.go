@@ -84,7 +84,8 @@ func addRoutes(p *sdk.Plugin, job *stage3.Job) {
 		Members: true, OnlyReads: true,
 	}, sdk.JSON(list))
 	sdk.AddOperation[sdk.None, Record](p, sdk.Operation{
-		Pattern: "GET " + RecordPath + "{id}", ID: "getLesson", Summary: "Show a record, with its evidence", Members: true,
+		Pattern: "GET " + RecordPath + "{id}", ID: "getLesson", Summary: "Show a record, with its evidence",
+		Members: true,
 	}, byID(lifecycle.Get))
 	sdk.AddOperation[sdk.None, map[string]string](p, sdk.Operation{
 		Pattern: "DELETE " + RecordPath + "{id}", ID: "removeLesson", Summary: "Remove a record",

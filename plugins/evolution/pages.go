@@ -153,7 +153,8 @@ func showRecord(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	return templates.For(r).Show(w, "record.html", map[string]any{"Record": record, "Devices": deviceNames(r.Context())})
+	return templates.For(r).Show(w, "record.html",
+		map[string]any{"Record": record, "Devices": deviceNames(r.Context())})
 }
 
 func submitRemoval(w http.ResponseWriter, r *http.Request) error {

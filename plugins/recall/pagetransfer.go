@@ -26,7 +26,8 @@ import (
 // spoolLife is how long an unfinished upload and an exported zip are kept.
 const spoolLife = time.Hour
 
-// transfers has a user's one upload in the console, and their latest import or export. Each runs within its form's request.
+// transfers has a user's one upload in the console, and their latest import or export. Each runs within its form's
+// request.
 type transfers struct {
 	mu     sync.Mutex
 	upload *upload
@@ -278,7 +279,8 @@ func (r *recall) exportForDownload(req *http.Request) error {
 	}
 	// The time keeps this zip apart from every other, whose older files must not pass for edits of these.
 	name := path.Base(cmp.Or(out.from, library.Root)) + time.Now().UTC().Format("-20060102-150405.zip")
-	return r.transfersOf(req).run(transfer{Name: name, Exporting: true}, func(t *transfer, progress func(int, int)) error {
+	started := transfer{Name: name, Exporting: true}
+	return r.transfersOf(req).run(started, func(t *transfer, progress func(int, int)) error {
 		spool, err := newSpool(ctx)
 		if err != nil {
 			return err

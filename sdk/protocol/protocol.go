@@ -208,5 +208,5 @@ func Decode(ctx context.Context, err error) error {
 	}
 }
 
-// FirstUserKeyword, if true in a setting's schema, keeps all but the first user from changing that setting.
+// FirstUserKeyword is true in the schema of a setting that only the first user can change.
 const FirstUserKeyword = "x-first-user"

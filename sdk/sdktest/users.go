@@ -58,6 +58,7 @@ func (h *Host) DisableUser(id string, disabled bool) {
 	known := h.user(id)
 	if known == nil {
 		h.t.Fatalf("there is no user with the id %q", id)
+		return
 	}
 	next := known.User
 	next.Disabled = disabled

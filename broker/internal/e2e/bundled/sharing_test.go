@@ -97,7 +97,8 @@ func TestWorkflowIsSharedByPermission(t *testing.T) {
 func TestSettingsAndRemovalsOfBundledPluginsAreForAdmins(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
-	ada := d.NewUser("ada --role member --permission evolution.write --permission vector.write --permission notify.write")
+	ada := d.NewUser("ada --role member --permission evolution.write --permission vector.write " +
+		"--permission notify.write")
 	ada.Get("/evolution/records").Contains(t, http.StatusOK, "No lesson")
 	ada.API(http.MethodPost, "/v1/evolution/query", "{}").Contains(t, http.StatusOK, `"total":0`)
 	ada.Submit("/evolution/records/evo_1", "do", "remove").Contains(t, http.StatusForbidden, "Only an admin")

@@ -182,10 +182,10 @@ func checkPythonUsers(t *testing.T, d *testbed.Daemon) {
 	adas := ada.NewToken(admin.TokenRequest{Name: "hers"})
 	check.Equal(t, "the caller", adas.Call("diary_who", `{}`).Text(t),
 		"ada member of ['ada', 'admin'] after ['FORBIDDEN']")
-	check.Equal(t, "writing", adas.Call("diary_write", `{"text":"hers"}`).Succeeded(), true)
+	check.Contains(t, adas.Call("diary_write", `{"text":"hers"}`).Body, `"content":[]`)
 	check.Equal(t, "the first user's", d.Call("diary_read", `{}`).Text(t), "[]")
 	check.Equal(t, "for_user", d.Call("diary_read", `{"user_id":"`+ada.ID+`"}`).Text(t), "['hers']")
-	check.Equal(t, "giving", adas.Call("diary_give", `{"user_id":"user_first"}`).Succeeded(), true)
+	check.Contains(t, adas.Call("diary_give", `{"user_id":"user_first"}`).Body, `"content":[]`)
 	check.Equal(t, "both afterwards", adas.Call("diary_read", `{}`).Text(t)+d.Call("diary_read", `{}`).Text(t),
 		"[]['hers']")
 	check.Equal(t, "a delegated token sees it", d.WithToken(d.NewToken("made --user ada")).HasTool("diary_read"), false)

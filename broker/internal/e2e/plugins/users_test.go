@@ -26,9 +26,11 @@ func TestAMembersCommandsFollowTheirPermission(t *testing.T) {
 		role        sdk.Role
 		reach, runs string
 	}{
-		"other": {sdk.Admin, "", "look export change purge"}, "writer": {sdk.Member, "alpha.write", "look export change"},
-		"reader": {sdk.Member, "alpha.read", "look export"}, "outsider": {sdk.Member, "", ""},
-		"auditor": {sdk.Auditor, "", ""},
+		"other":    {sdk.Admin, "", "look export change purge"},
+		"writer":   {sdk.Member, "alpha.write", "look export change"},
+		"reader":   {sdk.Member, "alpha.read", "look export"},
+		"outsider": {sdk.Member, "", ""},
+		"auditor":  {sdk.Auditor, "", ""},
 	} {
 		var ran []string
 		as := host.As(host.AddUser(name, c.role, c.reach))
