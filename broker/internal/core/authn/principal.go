@@ -154,10 +154,7 @@ func (p *Principal) PublicName() string {
 func (p *Principal) AuditRecord(action, subject string) audit.Record {
 	record := audit.Record{Who: p.Name, WhoID: p.ID, PrivateWho: p.PrivateName, Action: action, Subject: subject}
 	if current := p.limits.Load(); current != nil && current.user != nil {
-		record.User, record.UserID = current.user.Name, current.user.ID
-		if !current.user.Administers() {
-			record.Share = current.user.ID
-		}
+		record.User, record.UserID, record.Share = current.user.Name, current.user.ID, current.user.AuditShare()
 	}
 	return record
 }

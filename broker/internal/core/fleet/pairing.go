@@ -116,7 +116,8 @@ func (f *Fleet) Pair(request wire.PairRequest) (*Node, string, error) {
 	stored.Name = f.unusedName(stored.Record)
 	record := audit.Record{
 		Who: "pairing code", Action: "node.pair", Node: stored.Name, NodeID: stored.ID,
-		User: user.Name, UserID: user.ID, Subject: Change{Allow: stored.Permissions}.summary(),
+		User: user.Name, UserID: user.ID, Share: user.AuditShare(),
+		Subject: Change{Allow: stored.Permissions}.summary(),
 	}
 	err = f.opts.Audit.Commit(record, func(tx store.Tx) error {
 		if _, err := loadCode(tx, codeKey); err != nil {

@@ -57,7 +57,7 @@ var roleRules = map[string][]string{
 		"GET /metrics", `POST /v1/doctor {"wait_ms":2000}`, "GET /v1/guards", "GET /v1/plugins",
 		"GET /v1/plugins/{plugin}", "GET /v1/plugins/{plugin}/settings",
 
-		"GET /console/plugins", "GET /console/plugins/{plugin}",
+		"GET /console/plugins", "GET /console/plugins/{plugin}", "GET /console/people", "GET /console/people/{ada}",
 	},
 	admins: {
 		`POST /v1/users {"name":"{name}"}`, `PATCH /v1/users/{user} {"role":"admin"}`, "DELETE /v1/users/{user}",
@@ -74,7 +74,9 @@ var roleRules = map[string][]string{
 		"POST /console/tools/echo do=feature", "POST /console/tool-changes do=accept&tool=echo&id={shared-change}",
 		"POST /console/plugins do=edit-guard&guard={plugin}.g&timeout=1s", "POST /console/plugins/{plugin} do=enable",
 		"POST /console/nodes/{shared} do=enable", "GET /console/tasks?node={shared}&wait=yes",
-		"GET /console/nodes/{shared}/glance?wait=yes",
+		"GET /console/nodes/{shared}/glance?wait=yes", "POST /console/nodes/{node} do=unshare",
+		"GET /console/people/invite", "POST /console/people/invite do=invite&name={name}&role=auditor",
+		"POST /console/people/{ada} do=enable", "POST /console/people/{user} do=remove",
 	},
 	ada + " " + inspectors: {
 		"GET /v1/users/{ada}", "GET /v1/nodes/{node}", "GET /v1/audit?user={ada}",

@@ -2,6 +2,7 @@ package admin
 
 import (
 	"cmp"
+	"slices"
 	"strings"
 	"time"
 
@@ -65,13 +66,18 @@ func (s *Session) openLog(q *audit.Query) (*Service, error) {
 	return parts, nil
 }
 
+// ownKinds start the ids of the broker's own credentials. An id that starts otherwise is of one that a plugin issued.
+var ownKinds = []string{"api", "client", "grant", "node", "plugin", "signin", "token"}
+
+// hidePrivate also covers the records from before there were users. They have no marks, and those of plugins may name
+// the first user's notes and agents.
 func hidePrivate(record *audit.Record) {
-	// What a plugin recorded before there were users has no marks, and may name the first user's notes and agents.
-	unmarked := record.UserID == "" && record.Via != "" && strings.HasPrefix(record.Action, record.Via+".")
-	if record.Private || unmarked {
+	unmarked := record.UserID == ""
+	if record.Private || unmarked && record.Via != "" && strings.HasPrefix(record.Action, record.Via+".") {
 		record.Subject = ""
 	}
-	if record.PrivateWho {
+	kind, _, hasKind := strings.Cut(record.WhoID, "_")
+	if record.PrivateWho || unmarked && hasKind && !slices.Contains(ownKinds, kind) {
 		record.Who = authn.HiddenName
 	}
 }
