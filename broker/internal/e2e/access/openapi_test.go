@@ -78,7 +78,7 @@ func TestTheAPIDescriptionIsTrue(t *testing.T) {
 	unrouted := maps.Clone(operations)
 	for _, plugin := range must.Decode[[]pluginhost.Info](daemon.Sh("nexusd plugin list --json")) {
 		for _, route := range plugin.Routes {
-			if slices.Contains(route.GetCallers(), "owner") {
+			if callers := route.GetCallers(); slices.Contains(callers, "owner") || slices.Contains(callers, "member") {
 				routes = append(routes, route.GetPattern())
 			}
 		}

@@ -293,7 +293,7 @@ func TestEachBundledRouteOpensOnlyByItsRule(t *testing.T) {
 				"owner": web.Do(method, path, "", user.CSRFHeader, web.CSRF), "node": ad.Do(method, path, ""),
 				"agent-key": agent.Do(method, path, ""),
 			} {
-				if !strings.Contains(rule, caller) {
+				if !strings.Contains(strings.ReplaceAll(rule, "member", "owner"), caller) { // members include admins
 					check.Equal(t, pattern+" for the "+caller, resp.Status, 401)
 					continue
 				}
