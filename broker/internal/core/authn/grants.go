@@ -177,6 +177,9 @@ func (r *Registry) CreateGrant(grant Grant, ttls TokenTTLs) (Issued, error) {
 	}
 	grant.ID = NewID(grantIDPrefix)
 	grant.UserID = cmp.Or(grant.UserID, authz.FirstUser)
+	if _, known := r.User(grant.UserID); !known { // removed just now, which would leave the grant behind
+		return Issued{}, ErrNoGrant
+	}
 	if err := r.checkRoom(grant.UserID, true); err != nil {
 		return Issued{}, err
 	}

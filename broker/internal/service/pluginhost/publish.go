@@ -274,6 +274,9 @@ type Page struct {
 // OpensFor reports whether a person may open the page.
 func (page Page) OpensFor(person *authn.Principal) bool { return page.admit(person) == nil }
 
+// PerUser reports whether the page shows each user data of their own.
+func (page Page) PerUser() bool { return page.declaration.GetPerUser() }
+
 func (page Page) admit(person *authn.Principal) error {
 	return page.declaration.AdmitPage(routeCaller(person, page.declaration), page.Page)
 }

@@ -25,15 +25,19 @@ import (
 type credential struct {
 	authn.Grant
 	// Whose is empty unless the reader sees other users' too.
-	Where, Whose      string
-	Expired, Editable bool
-	Use               trend.Use
+	Where, Whose           string
+	Expired, Editable, Own bool
+	// InReach is set if its user's reach bounds it.
+	InReach bool
+	Use     trend.Use
 }
 
 func (r *request) describeCredential(grant authn.Grant) credential {
+	holder, _ := r.admin.FindUser(grant.UserID) // one who is gone has no credentials
 	return credential{
 		Grant: grant, Where: r.selectorNames(grant.Nodes), Whose: r.Whose(grant.User), Use: r.admin.UseOf(grant.Token),
-		Expired: !grant.ExpiresAt.IsZero() && time.Now().After(grant.ExpiresAt), Editable: r.MayChange(grant.UserID),
+		Expired:  !grant.ExpiresAt.IsZero() && time.Now().After(grant.ExpiresAt),
+		Editable: r.MayChange(grant.UserID), Own: grant.UserID == r.Me().ID, InReach: holder.Role.HasReach(),
 	}
 }
 

@@ -48,7 +48,7 @@ func (r *request) menu(path string) *menu {
 		pages = slices.DeleteFunc(pages, func(page pluginhost.Page) bool { return !page.OpensFor(r.SignIn.Principal) })
 	}
 	system := &entry{Title: "Nodes", Tabs: []*tab{{"Nodes", nodesPath}}}
-	shared := &group{Title: "Shared"}
+	private, shared := &group{Title: "Yours"}, &group{Title: "Shared"}
 	settings := &group{"Settings", []*entry{
 		single("Account & Sessions", accountPath), single("MCP Access", accessPath), system,
 	}}
@@ -69,11 +69,8 @@ func (r *request) menu(path string) *menu {
 	tools := &entry{Title: "Tools", Tabs: []*tab{{"Tools", toolsPath}, {"Changes", changesPath}, {"Preview", previewPath}}}
 	m := &menu{Groups: []*group{
 		{"", []*entry{single("Overview", homePath), tools, single("Activity", activityPath)}},
-		shared, onNode, settings,
+		private, shared, onNode, settings,
 	}}
-	if several && r.SignIn != nil {
-		shared.Title = "Data" // some of which is private
-	}
 	slices.SortStableFunc(pages, func(a, b pluginhost.Page) int { return cmp.Compare(a.GetTitle(), b.GetTitle()) })
 	for _, sections := range []bool{false, true} { // a page comes before its sections
 		for _, page := range pages {
@@ -84,12 +81,14 @@ func (r *request) menu(path string) *menu {
 			title, isSetting := strings.CutPrefix(cmp.Or(page.GetSectionOf(), page.GetTitle()), settingsPrefix)
 			if isSetting {
 				parent = settings
+			} else if several && page.PerUser() {
+				parent = private
 			}
 			e := m.entry(title, parent)
 			e.Tabs = append(e.Tabs, &tab{strings.TrimPrefix(page.GetTitle(), settingsPrefix), page.GetPath()})
 		}
 	}
-	for _, g := range []*group{shared, settings} {
+	for _, g := range []*group{private, shared, settings} {
 		slices.SortStableFunc(g.Entries, func(a, b *entry) int {
 			return cmp.Compare(strings.ToLower(a.Title), strings.ToLower(b.Title))
 		})

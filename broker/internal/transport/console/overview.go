@@ -60,14 +60,15 @@ func showOverview(r *request) error {
 
 // guide is the checklist that leads a user to their first call, or nil once that is behind them.
 func (r *request) guide() map[string]bool {
-	var paired, linked, called bool
+	var reaches, paired, linked, called bool
 	const countedFor = 24 * time.Hour
 	for _, node := range r.admin.Nodes() {
 		if record := node.Record(); r.checkReach(record) == nil {
-			paired, linked = true, linked || node.Link.Status().Online
+			manages := r.MayChange(record.UserID)
+			reaches, paired, linked = true, paired || manages, linked || manages && node.Link.Status().Online
 			// Counts go back only a day, so whoever has had a node for longer is not new.
 			called = called || min(time.Since(record.PairedAt), time.Since(r.Me().CreatedAt)) > countedFor ||
-				r.MayChange(record.UserID) && node.Calls.Load() > 0
+				manages && node.Calls.Load() > 0
 		}
 	}
 	if _, day, err := r.admin.Trend(24, time.Hour); err == nil && day.Calls > day.Errors {
@@ -82,7 +83,7 @@ func (r *request) guide() map[string]bool {
 		use := r.admin.UseOf(t)
 		return use.Calls > use.Failed
 	}
-	if paired && len(credentials) > 0 && (called || slices.ContainsFunc(credentials, isUsed)) {
+	if reaches && len(credentials) > 0 && (called || slices.ContainsFunc(credentials, isUsed)) {
 		return nil
 	}
 	return map[string]bool{"Paired": paired, "Linked": linked, "HasCredential": len(credentials) > 0}

@@ -152,7 +152,7 @@ func showPerson(r *request) error {
 	tokens := slices.DeleteFunc(r.admin.Tokens(), func(t authn.Token) bool { return t.UserID != person.ID })
 	grants := slices.DeleteFunc(r.admin.Grants(), func(g authn.Grant) bool { return g.UserID != person.ID })
 	data := r.rightsChoices(person.User)
-	data["Person"], data["MayEquip"] = person, person.Acts() && r.MayChange(person.ID)
+	data["Person"], data["MayEquip"] = person, person.Acts() && person.Status != user.Suspended && r.MayChange(person.ID)
 	data["Was"] = r.Submitted("was", string(mcp.Encode(reachFormOf(person.Reach))))
 	data["Loss"] = describeLoss(nodes, len(tokens), len(grants))
 	shown := min(len(nodes), nodesOfPerson)

@@ -72,7 +72,9 @@ func (r *request) SeesTools(node fleet.Info) bool {
 }
 
 // Refused reports whether the page is refused to its user.
-func (r *request) Refused() bool { return r.SignIn != nil && fault.Is(r.problem, fault.Forbidden) }
+func (r *request) Refused() bool {
+	return r.SignIn != nil && fault.Is(r.problem, fault.Forbidden) && r.SeveralUsers()
+}
 
 // Rights changes with the user, their role and their reach, upon which the script loads the whole page again.
 func (r *request) Rights() string {

@@ -244,6 +244,8 @@ func publicError(err error) error {
 		return oidc.ErrInvalidGrant().WithDescription("The refresh token was used before, so its grant is revoked.")
 	case errors.Is(err, authn.ErrNoGrant):
 		return oidc.ErrInvalidGrant().WithDescription("The refresh token is unknown, or its grant has ended.")
+	case isFault && failure.Code == fault.RateLimited: // the user has too many grants
+		return oidc.ErrInvalidGrant().WithDescription("%s", failure.Message)
 	case isFault && failure.Code == fault.DiskFull:
 		return oidc.ErrServerError().WithDescription("%s", failure.Message)
 	}
