@@ -125,11 +125,12 @@ func printNodes(c *Context, nodes []fleet.Info) {
 func nodeRow(node fleet.Info) []string {
 	state := "offline"
 	var link string
-	if node.UserDisabled {
+	switch {
+	case node.UserDisabled:
 		state = "user disabled"
-	} else if !node.Enabled {
+	case !node.Enabled:
 		state = "disabled"
-	} else if node.Online {
+	case node.Online:
 		state = "online"
 		roundTrip := time.Duration(node.RoundTripMS * float64(time.Millisecond))
 		link = fmt.Sprintf("%s %s", node.Transport, roundTrip.Round(100*time.Microsecond))

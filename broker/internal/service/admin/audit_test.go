@@ -37,3 +37,10 @@ func TestRecordsFromBeforeUsersKeepTheFirstUsersPrivateNames(t *testing.T) {
 		check.Equal(t, string(role), read(session), want)
 	}
 }
+
+func TestNamingTheUserInARecordAllocatesNothing(t *testing.T) {
+	caller := newFixture(t).actor
+	var record audit.Record
+	check.Equal(t, "allocations", testing.AllocsPerRun(1000, func() { record = caller.AuditRecord("call", "") }), 0)
+	check.Equal(t, "its user", record.UserID, authz.FirstUser)
+}

@@ -162,7 +162,8 @@ func (s *Session) PreviewTools(idOrName string) (ToolPreview, error) {
 	}
 	caller, ok := parts.Credentials.Lookup(credential.ID)
 	if !ok {
-		return ToolPreview{}, fault.New(fault.Conflict, "%q has expired, so it sees nothing.", credential.Name)
+		return ToolPreview{}, fault.New(fault.Conflict,
+			"%q has expired, or its user is disabled, so it sees nothing.", credential.Name)
 	}
 	for _, node := range parts.Calls.Tools.For(caller).Nodes() {
 		if credential.UserID != s.User().ID && !s.actor.Actor().SeesInside(node.Record().Authz()) {
