@@ -79,13 +79,18 @@ type LoginOffer struct {
 
 // StartLogin needs no credential, and stores nothing.
 func (a *Accounts) StartLogin(r *http.Request, machine string) LoginOffer {
-	id, expires := rand.Text()[:16], strconv.FormatInt(time.Now().Add(LoginTTL).Unix(), 10)
-	fields := []string{id, expires, web.Source(r).String(), catalog.Clip(termtext.OneLine(machine), 64)}
-	sealed := base64.RawURLEncoding.EncodeToString(a.logins.Seal([]byte(strings.Join(fields, " ")), ""))
-	code := a.userCode(id)
+	return a.offerLogin(LoginRequest{
+		catalog.Clip(termtext.OneLine(machine), 64), web.Source(r).String(), rand.Text()[:16], time.Now().Add(LoginTTL),
+	})
+}
+
+func (a *Accounts) offerLogin(l LoginRequest) LoginOffer {
+	fields := []string{l.id, strconv.FormatInt(l.expires.Unix(), 10), l.Address, l.Machine}
+	sealed := base64.RawURLEncoding.EncodeToString(a.logins.Seal([]byte(strings.Join(fields, "\n")), ""))
+	code := a.userCode(l.id)
 	return LoginOffer{
 		Link: a.opts.PublicURL + LoginPath + "?" + LoginParam + "=" + sealed, UserCode: code[:4] + "-" + code[4:],
-		DeviceCode: sealed + "." + a.sign("device code "+id),
+		DeviceCode: sealed + "." + a.sign("device code "+l.id),
 	}
 }
 
@@ -101,7 +106,7 @@ func (a *Accounts) userCode(id string) string {
 func (a *Accounts) openLogin(sealed string) (LoginRequest, error) {
 	decoded, _ := base64.RawURLEncoding.DecodeString(sealed) // what is damaged does not open
 	plain, _ := a.logins.Open(decoded, "")
-	fields := strings.SplitN(string(plain), " ", 4)
+	fields := strings.SplitN(string(plain), "\n", 4)
 	if len(fields) < 4 {
 		return LoginRequest{}, ErrLoginGone
 	}

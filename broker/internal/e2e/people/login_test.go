@@ -2,6 +2,7 @@ package people
 
 import (
 	"fmt"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"net/url"
@@ -142,6 +143,12 @@ func TestALoginNeedsItsCodeAndWorksOnce(t *testing.T) {
 	flow, other := startFlow(b.Client, "<b>box</b>\x1b"), startFlow(b.Client, "")
 	pending := func() { flow.poll(flow.DeviceCode).Contains(t, http.StatusBadRequest, "authorization_pending") }
 
+	afar := b.NewHTTPClient()
+	afar.Transport.(*http.Transport).DialContext = (&net.Dialer{
+		LocalAddr: &net.TCPAddr{IP: net.IPv4(127, 0, 0, 2)},
+	}).DialContext
+	sent := startFlow(testbed.Client{T: t, HTTP: afar, URL: b.URL}, "")
+	check.Contains(t, ada.Get(sent.page()).Body, "127.0.0.2", "Not this browser's address")
 	check.Contains(t, flow.Get(flow.page()).Header.Get("Location"), "/console/sign-in?next=")
 	page := ada.Get(flow.page()).Body
 	check.Contains(t, page, "&lt;b&gt;box", "127.0.0.1", "If someone sent you this link")

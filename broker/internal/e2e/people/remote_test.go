@@ -35,11 +35,11 @@ func laptopOf(web *testbed.WebClient) *testbed.Machine {
 	return laptop
 }
 
-// shareFolder has a laptop's user pair it as a node, which shares the folder "share".
+// shareFolder has a laptop's user pair it as a node, which shares the folder "share" and their settings.
 func shareFolder(m *testbed.Machine, name string) {
 	m.Pair(name)
 	m.Sh("mkdir share")
-	m.Start("agentlink run --share-write share")
+	m.Start("agentlink run --share-write share --share .config --share-hidden")
 	check.Eventually(m.T, name+" online", func() bool {
 		return regexp.MustCompile(name + ` .*online`).MatchString(m.Sh("nexusd node list"))
 	})
@@ -73,6 +73,10 @@ func TestCommandsHaveTheRightsOfTheirLogin(t *testing.T) {
 
 	check.Lacks(t, ada.Sh("nexusd node list; nexusd token list"), "nas", "everything")
 	ada.Sh(`nexusd call list_dir '{"node_id":"pi"}'`)
+	check.Contains(t, ada.ShFails("nexusd cp pi:"+ada.LoginFile()+" ."), "private")
+	ada.Sh("echo adas-key | nexusd vault set door")
+	check.Contains(t, ada.Sh("nexusd vault list"), "door")
+	check.Lacks(t, boss.Sh("nexusd vault list"), "door")
 	for _, refused := range []struct {
 		who     *testbed.Machine
 		command string
