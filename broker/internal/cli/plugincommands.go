@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -35,8 +36,12 @@ func takenNames(root *cobra.Command) []string {
 // The broker's user can write the list of the latter, and a remote broker sends it, so it must not turn the arguments
 // of a command that the user knows into paths.
 func (p Program) addPluginCommands(root *cobra.Command, args []string, sources map[string]cliutil.Names) {
+	words := args
+	if len(args) > 1 && strings.HasPrefix(args[0], cobra.ShellCompRequestCmd) {
+		words = args[1 : len(args)-1] // the last is still being typed
+	}
 	isKnown := func() bool {
-		cmd, _, err := root.Find(args)
+		cmd, _, err := root.Find(words)
 		return err == nil && cmd != root
 	}
 	if isKnown() {
@@ -61,8 +66,8 @@ func (p Program) addPluginCommands(root *cobra.Command, args []string, sources m
 		manifest := plugin.Manifest()
 		add(manifest.GetName(), manifest.GetCommands())
 	}
-	if isKnown() {
-		return // nor need a bundled plugin's wait for a remote broker
+	if isKnown() || len(args) > 0 && slices.Contains([]string{"completion", "--version", "-v"}, args[0]) {
+		return // nor need these wait for a remote broker
 	}
 	installed, err := installedCommands(targetIn(root, args))
 	for _, plugin := range slices.Sorted(maps.Keys(installed)) {

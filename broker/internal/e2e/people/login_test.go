@@ -268,6 +268,10 @@ func TestALoginGoesOnlyToItsBroker(t *testing.T) {
 	check.Contains(t, laptop.ShFails("nexusd node list --broker "+elsewhere.URL), "you are logged in to "+redirecting.URL)
 	check.Equal(t, "requests that went elsewhere", reached.Load(), 0)
 
+	laptop.WriteFile(file, `{"url":"`+elsewhere.URL+`","token":"nxl_planted"}`)
+	laptop.Sh("nexusd completion bash && nexusd --version && nexusd recall --help && nexusd __complete node re")
+	check.Equal(t, "requests of commands that need no broker", reached.Load(), 0)
+
 	for _, damaged := range []string{"{", `{"url":"http://nexus.invalid","token":"nxl_planted"}`} {
 		laptop.WriteFile(file, damaged)
 		check.Contains(t, laptop.ShFails("nexusd node list"), "is damaged", "nexusd login URL")
