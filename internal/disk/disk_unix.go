@@ -21,7 +21,7 @@ func FreeSpace(dir string) (uint64, error) {
 	if err == nil && stat.Blocks == 0 { // some network and FUSE drives give no figures
 		err = unix.ENOTSUP
 	}
-	blockSize := max(uint64(stat.Bsize), 1) //nolint:unconvert // the types differ by system
+	blockSize := max(uint64(stat.Bsize), 1)
 	return min(stat.Bavail, math.MaxUint64/blockSize) * blockSize, err
 }
 

@@ -77,7 +77,7 @@ func logIn(c *Context, opts loginOptions) (me admin.Identity, _ error) {
 	}
 	if old != nil {
 		if err := old.end(c); err != nil {
-			c.Cmd.PrintErrf("Your earlier login to %s was not ended there (%v). End it in that console.\n", old.URL, err)
+			c.Cmd.PrintErrf("The earlier login to %s was not ended (%v). End it in that console.\n", old.URL, err)
 		} else if old.URL != login.URL {
 			c.Cmd.PrintErrf("Logged out of %s.\n", old.URL)
 		}
@@ -90,7 +90,7 @@ func logIn(c *Context, opts loginOptions) (me admin.Identity, _ error) {
 	return whoAmI(c)
 }
 
-// askForLogin runs the device flow of RFC 8628. It trusts ca, unless there is a pin, and returns the one that it trusted.
+// askForLogin runs the device flow of RFC 8628. It trusts ca unless there is a pin, and returns the CA that it trusted.
 func askForLogin(c *Context, address *url.URL, ca string, opts loginOptions) (token, trustedCA string, err error) {
 	trusted, ok := trust.TLS(ca)
 	var found sync.Mutex
@@ -133,8 +133,8 @@ func askForLogin(c *Context, address *url.URL, ca string, opts loginOptions) (to
 	if cliutil.WantsJSON(c.Cmd) {
 		prompt = c.Cmd.ErrOrStderr()
 	}
-	fmt.Fprintf(prompt, "Open this link in a browser, on any machine:\n\n  %s\n\nSign in there, and enter the code %s\n",
-		cliutil.OneLine(link.String()), cliutil.OneLine(request.UserCode))
+	fmt.Fprintf(prompt, "Open this link in a browser, on any machine:\n\n  %s\n\n", cliutil.OneLine(link.String()))
+	fmt.Fprintf(prompt, "Sign in there, and enter the code %s\n", cliutil.OneLine(request.UserCode))
 	if !opts.noBrowser {
 		opening.Go(func() { openBrowser(ctx, link.String()) })
 	}
@@ -259,7 +259,7 @@ func whoAmICommand() *cobra.Command {
 			rows = append(rows, []string{"Through", "the socket in " + c.Client.DataDir},
 				[]string{"Elsewhere", me.LoginCommand})
 		} else {
-			rows = append(rows, []string{"Through", fmt.Sprintf("the login %s, until %s", me.ID, LocalTime(me.ExpiresAt))})
+			rows = append(rows, []string{"Through", "the login " + me.ID + ", until " + LocalTime(me.ExpiresAt)})
 		}
 		c.Table(rows)
 	})

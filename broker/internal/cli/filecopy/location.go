@@ -115,7 +115,7 @@ func (l location) checkReached(err error) error {
 	if l.nodeID == "" || !fault.Is(err, fault.UnknownNode) || !strings.Contains(err.Error(), l.nodeID) {
 		return nil
 	}
-	return fmt.Errorf("you cannot use the node %s: it is disabled, personal to another user or outside your reach", l.node)
+	return fmt.Errorf("you cannot use the node %s: it is disabled, another user's or outside your reach", l.node)
 }
 
 // listing is what list_dir says of a folder.

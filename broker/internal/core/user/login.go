@@ -23,8 +23,9 @@ import (
 // nowhere: it travels sealed, in the link and in the device code. Only a signed-in user's decision is stored.
 
 const (
-	// LoginPath is the page on which a user decides. LoginParam is the parameter of its query that has the request.
-	LoginPath  = "/console/account/login"
+	// LoginPath is the page on which a user decides.
+	LoginPath = "/console/account/login"
+	// LoginParam is the parameter of its query that has the request.
 	LoginParam = "request"
 	// LoginPrefix starts the credential of a command line.
 	LoginPrefix = "nxl_"

@@ -17,6 +17,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/sdk/pluginv1"
 )
@@ -190,8 +191,14 @@ func TestEachCredentialOpensOnlyItsOwnRoutes(t *testing.T) {
 	cookie := func(name string) string {
 		return regexp.MustCompile(name + `=([^;]+)`).FindStringSubmatch(web.Cookies())[1]
 	}
+	laptop := testbed.NewLaptop(t)
+	logIn := func() string {
+		laptop.LogIn(web)
+		return laptop.LoginToken()
+	}
 	credentials := map[string]string{
-		"none": "", "invented": "nxm_0000", "token": b.Token, "api": testbed.APIToken, "device": n.Token,
+		"login": logIn(),
+		"none":  "", "invented": "nxm_0000", "token": b.Token, "api": testbed.APIToken, "device": n.Token,
 		"pairing-code":  b.NewPairingCode().Code,
 		"download-link": strings.Split(b.Publish("f").URL, "/")[4], "access-token": granted.Access,
 		"refresh-token": granted.Refresh, "code": web.Consent(app.AuthorizeURL()), "dock": ad.Token,
@@ -209,6 +216,9 @@ func TestEachCredentialOpensOnlyItsOwnRoutes(t *testing.T) {
 		return p == last
 	}), last) {
 		allowed := openers[pattern]
+		if slices.Contains(allowed, "api") && strings.Contains(pattern, "/v1/") {
+			allowed = append(slices.Clone(allowed), "login")
+		}
 		for kind, secret := range credentials {
 			// A right password gives the browser its tries back.
 			if pattern == "POST /console/sign-in" {
@@ -217,6 +227,9 @@ func TestEachCredentialOpensOnlyItsOwnRoutes(t *testing.T) {
 			opened := opensRoute(app, pattern, secret, web.CSRF, cookie("browser"))
 			check.Equal(t, kind+" opens "+pattern, opened,
 				slices.Contains(allowed, kind) || slices.Contains(allowed, "anyone"))
+		}
+		if pattern == api.LogOut.Pattern {
+			credentials["login"] = logIn()
 		}
 	}
 	for kind, secret := range credentials {

@@ -25,9 +25,9 @@ import (
 
 const loginEnded = `This login has expired or was ended. Run "nexusd login https://`
 
-func identity(m *testbed.Machine, flags string) admin.Identity {
+func identity(m *testbed.Machine) admin.Identity {
 	m.T.Helper()
-	return must.Decode[admin.Identity](m.Sh("nexusd whoami --json " + flags))
+	return must.Decode[admin.Identity](m.Sh("nexusd whoami --json"))
 }
 
 func loginCommand(web *testbed.WebClient) string {
@@ -47,7 +47,7 @@ func TestALoginIsASignInThatOpensOnlyTheAPI(t *testing.T) {
 	check.Equal(t, "files with the secret", len(testbed.FilesContaining(b.Config.DataDir, token)), 0)
 	check.Lacks(t, b.Log.String(), token)
 
-	me := identity(laptop, "")
+	me := identity(laptop)
 	check.Contains(t, laptop.Sh("nexusd whoami"), b.URL, "admin (admin)", me.ID)
 	check.Contains(t, laptop.Sh("nexusd admin sign-ins"), me.ID, "nexusd login on ")
 	check.Contains(t, web.Get("/console/account").Body, me.ID, me.LoginCommand)
@@ -96,10 +96,10 @@ func TestALoginEndsWithItsUsersSignIns(t *testing.T) {
 				"new_password", "another password", "repeated", "another password")
 		},
 		"recovered": func(u *testbed.User, _ string) {
-			b.Manage(http.MethodPut, "/v1/owner", user.Reset{User: u.Name, Password: "a new password", Recover: true}, nil)
+			reset := user.Reset{User: u.Name, Password: "a new password", Recover: true}
+			b.Manage(http.MethodPut, "/v1/owner", reset, nil)
 		},
 		"enabled-again": func(u *testbed.User, _ string) {
-			u.T.Helper()
 			b.Manage(http.MethodPatch, "/v1/users/"+u.Name, map[string]bool{"disabled": true}, nil)
 			b.Manage(http.MethodPatch, "/v1/users/"+u.Name, map[string]bool{"disabled": false}, nil)
 		},
@@ -107,7 +107,7 @@ func TestALoginEndsWithItsUsersSignIns(t *testing.T) {
 	} {
 		u, laptop := b.NewUser(name, authz.Member), testbed.NewLaptop(t)
 		laptop.LogIn(u.WebClient)
-		end(u, identity(laptop, "").ID)
+		end(u, identity(laptop).ID)
 		check.Contains(t, laptop.ShFails("nexusd token list"), loginEnded)
 		check.Contains(t, laptop.Sh("nexusd logout"), "Logged out")
 	}
@@ -220,7 +220,7 @@ func TestNobodyUsesUpAnothersLogins(t *testing.T) {
 	check.Contains(t, denied.Output.String(), "denied in the browser")
 	interrupted := laptop.StartLogin("nexusd login " + b.URL)
 	check.Equal(t, "after Ctrl-C", interrupted.Stop(syscall.SIGINT), 1)
-	check.Equal(t, "the login that stays", identity(laptop, "").User, "ada")
+	check.Equal(t, "the login that stays", identity(laptop).User, "ada")
 }
 
 func TestALoginOpensTheChosenBrowser(t *testing.T) {
@@ -265,7 +265,7 @@ func TestALoginGoesOnlyToItsBroker(t *testing.T) {
 	for _, command := range []string{"node list", "call echo", "recall export out", "logout"} {
 		check.Contains(t, laptop.ShFails("nexusd "+command), "does not follow")
 	}
-	check.Contains(t, laptop.ShFails("nexusd node list --broker "+elsewhere.URL), "you are logged in to "+redirecting.URL)
+	check.Contains(t, laptop.ShFails("nexusd node list --broker "+elsewhere.URL), "logged in to "+redirecting.URL)
 	check.Equal(t, "requests that went elsewhere", reached.Load(), 0)
 
 	laptop.WriteFile(file, `{"url":"`+elsewhere.URL+`","token":"nxl_planted"}`)

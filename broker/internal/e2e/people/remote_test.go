@@ -93,7 +93,7 @@ func TestCommandsHaveTheRightsOfTheirLogin(t *testing.T) {
 	boss.Sh("nexusd user edit ada --node nas")
 	ada.Sh("echo hello > f && nexusd cp f pi: && nexusd cp pi:f nas: && nexusd cp nas:f back && cmp f back")
 	boss.Sh("nexusd user edit ada --role auditor")
-	check.Equal(t, "the role now", identity(ada, "").Role, authz.Auditor)
+	check.Equal(t, "the role now", identity(ada).Role, authz.Auditor)
 	check.Contains(t, ada.ShFails("nexusd token create t"), "auditor")
 	eve.Sh("nexusd logout")
 	check.Equal(t, "following after a logout", following.ExitStatus(), 1)
@@ -119,7 +119,7 @@ func TestAnInstalledPluginsCommandsRunOnALaptop(t *testing.T) {
 
 	waiting := laptop.Start("sh -c 'mkfifo pipe; exec nexusd alpha save late <> pipe'")
 	waiting.Output.Await(t, "reading")
-	b.Manage(http.MethodDelete, "/v1/owner/sign-ins/"+identity(laptop, "").ID, nil, nil)
+	b.Manage(http.MethodDelete, "/v1/owner/sign-ins/"+identity(laptop).ID, nil, nil)
 	laptop.Sh("echo more > pipe")
 	check.Equal(t, "a command whose login has ended", waiting.ExitStatus(), 1)
 	laptop.Sh("test ! -e late")
@@ -133,6 +133,7 @@ func TestLongCallsAndCommandsAreNeverSilent(t *testing.T) {
 	laptop := laptopOf(web)
 	b.NewNode("n", testbed.WithTools(gate.Tool()))
 	withToken := b.WithToken(laptop.LoginToken())
+	//nolint:bodyclose // it is, below
 	resp := must.Get(withToken.Open(t.Context(), http.MethodPost, "/v1/tools/wait/call?keep_alive=true", `{}`))
 	defer resp.Body.Close()
 	body := bufio.NewReader(resp.Body)
@@ -226,7 +227,8 @@ func TestALaptopsCopiesResumeAndEndWithItsUser(t *testing.T) {
 	laptop.WriteFile("here/big", string(testbed.RandomBytes(2*testbed.StallSize)))
 	down := filepath.Join(laptop.Home(), "down")
 	for _, c := range []struct{ arguments, dir, compare string }{
-		{"here/big nas:", share, "cmp here/big " + share + "/big"}, {"-r here nas:", share, "diff -r here " + share + "/here"},
+		{"here/big nas:", share, "cmp here/big " + share + "/big"},
+		{"-r here nas:", share, "diff -r here " + share + "/here"},
 		{"nas:big down", down, "cmp here/big down/big"}, {"-r nas:here down", down, "diff -r here down/here"},
 	} {
 		cut := v.hold(laptop, c.arguments, c.dir, func(p *testbed.Process) { p.Stop(syscall.SIGINT) })

@@ -32,7 +32,8 @@ func (s *Session) Identity() (Identity, error) {
 	user := s.User()
 	me := Identity{
 		URL: parts.PublicURL, User: user.Name, UserID: user.ID, Role: user.Role, ID: s.actor.ID,
-		ExpiresAt: parts.Users.LoginExpiry(s.actor), LoginCommand: "nexusd login " + parts.PublicURL, Now: time.Now().UTC(),
+		ExpiresAt: parts.Users.LoginExpiry(s.actor), LoginCommand: "nexusd login " + parts.PublicURL,
+		Now: time.Now().UTC(),
 	}
 	if parts.CAPin != "" {
 		me.LoginCommand += " --ca-pin " + parts.CAPin

@@ -31,7 +31,7 @@ var (
 		},
 		Params: []Param{{
 			Name: keepAliveParam, Type: "boolean",
-			Description: "Send spaces during a long call, for proxies. An error after the first is a result with isError.",
+			Description: "Send spaces during a long call. An error after the first is a result with isError.",
 		}},
 		serve: func(r *request, arguments mcp.Raw) (mcp.Raw, error) {
 			return r.keepingAlive(func() (mcp.Raw, error) { return callTool(r, arguments) })
