@@ -36,7 +36,6 @@ type shown struct {
 	Size        int               `json:"size_bytes"`
 	Revision    int               `json:"revision"`
 	Author      string            `json:"author"`
-	User        string            `json:"user,omitempty"`
 	Modified    string            `json:"modified"`
 	Content     string            `json:"content,omitempty"`
 	RawContent  string            `json:"raw_content,omitempty"`
@@ -49,7 +48,7 @@ func show(d library.Document) shown {
 	p := catalog.Parse(d.Path, text)
 	return shown{
 		Path: d.Path, Title: p.Title(), Body: p.Body(), FrontMatter: p.Fields, Size: len(text),
-		Revision: d.Number, Author: d.Author, User: d.User, Modified: timestamp(d.Modified), Content: text,
+		Revision: d.Number, Author: d.Author, Modified: timestamp(d.Modified), Content: text,
 	}
 }
 

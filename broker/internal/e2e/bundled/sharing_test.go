@@ -28,9 +28,12 @@ func TestRecallIsSharedByPermission(t *testing.T) {
 	cys := outsider.NewToken(admin.TokenRequest{Name: "tablet"})
 	adas.RecallEdit("append", testbed.Journal, `"content":"A quince."`).Text(t)
 	writer.Follow(writer.Submit("/recall/library/edit?path="+testbed.Journal, "seen", "2", "text", "# Journal\nquince"))
-	check.Contains(t, bobs.Call("recall_maintain", `{"action":"history","prefix":"`+testbed.Journal+`"}`).Text(t),
+	history := func(path string) string {
+		return bobs.Call("recall_maintain", `{"action":"history","prefix":"`+path+`"}`).Text(t)
+	}
+	check.Contains(t, history(testbed.Journal),
 		`"user":"ada","user_id":"`+writer.ID, `"author":"laptop"`, `"user":"admin","user_id":"user_first"`)
-	check.Contains(t, bobs.RecallSearch("quince"), `"user":"ada"`)
+	check.Contains(t, bobs.RecallSearch("quince"), testbed.Journal)
 	reader.Get("/recall/library/history?path="+testbed.Journal).
 		Contains(t, http.StatusOK, "by laptop for ada", "by ada,", " for admin")
 	bobs.RecallEdit("append", testbed.Journal, `"content":"More."`).Fails(t, "FORBIDDEN")
@@ -55,7 +58,7 @@ func TestRecallIsSharedByPermission(t *testing.T) {
 	outsider.API(http.MethodPost, "/v1/recall/export", "{}").Contains(t, http.StatusForbidden)
 	reader.API(http.MethodPost, "/v1/recall/import", files).Contains(t, http.StatusForbidden)
 	writer.API(http.MethodPost, "/v1/recall/import", files).Contains(t, http.StatusOK, "created")
-	check.Contains(t, bobs.Call("recall_read", `{"path":"recall/docs/new.md"}`).Text(t), `"user":"ada"`)
+	check.Contains(t, history("recall/docs/new.md"), `"user":"ada"`)
 	writer.API(http.MethodPost, "/v1/recall/purge", `{"path":"recall"}`).Contains(t, http.StatusForbidden, "admin")
 
 	const note = `{"path":"recall/docs/inbox/n.md","content":"# Note","confirmed":true}`
@@ -66,7 +69,8 @@ func TestRecallIsSharedByPermission(t *testing.T) {
 	readers := dock(reader)
 	d.Callback(readers, "POST /v1/recall/search", `{"query":"quince"}`, http.StatusOK, testbed.Journal)
 	d.Callback(readers, "POST /v1/recall", note, http.StatusForbidden)
-	d.Callback(dock(writer), "POST /v1/recall", note, http.StatusOK, `"author":"dock"`, `"user":"ada"`)
+	d.Callback(dock(writer), "POST /v1/recall", note, http.StatusOK)
+	check.Contains(t, history("recall/docs/inbox/n.md"), `"author":"dock"`, `"user":"ada"`)
 }
 
 func TestWorkflowIsSharedByPermission(t *testing.T) {
