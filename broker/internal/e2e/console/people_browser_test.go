@@ -51,7 +51,9 @@ func TestAMemberJoinsWorksAndIsDisabledInABrowser(t *testing.T) {
 
 	// The client's callback is a page of the broker's, so that the browser goes nowhere else.
 	callback := d.URL + "/healthz"
-	app := d.RegisterOAuthClient(must.Encode(map[string]any{"client_name": "Editor", "redirect_uris": []string{callback}}))
+	app := d.RegisterOAuthClient(
+		must.Encode(map[string]any{"client_name": "Editor", "redirect_uris": []string{callback}}),
+	)
 	ada.Open(d.URL + app.AuthorizeURL("redirect_uri", callback))
 	ada.Tick("Ask me first")
 	ada.Shows("Signed in as ada", "Editor")

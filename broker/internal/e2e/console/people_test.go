@@ -43,7 +43,9 @@ func TestAnAdminInvitesEditsDisablesAndRemovesAPerson(t *testing.T) {
 	b := testbed.NewBroker(t)
 	nas, web := b.NewNode("nas", testbed.WithTools(mock.Echo)), b.SignInOwner()
 	invite := func(fields ...string) testbed.Response {
-		return web.Submit("/console/people/invite", append(fields, "do", "invite", "role", "member", "level", "full")...)
+		return web.Submit(
+			"/console/people/invite",
+			append(fields, "do", "invite", "role", "member", "level", "full")...)
 	}
 	check.Contains(t, refusalIn(invite("name", "Admin", "reach", "none")), "name: A user is already named")
 	check.Contains(t, refusalIn(invite("name", "ada", "reach", "some")), "reach: Tick at least one")
@@ -53,7 +55,12 @@ func TestAnAdminInvitesEditsDisablesAndRemovesAPerson(t *testing.T) {
 	id := userNamed(b, "ada").ID
 	page := "/console/people/" + id
 	link := copiedFrom(t, web.Submit(page, "do", "invite"), "nxs_")
-	check.Equal(t, "the first link", b.NewWebClient().Get(strings.TrimPrefix(first, b.URL)).Status, http.StatusUnauthorized)
+	check.Equal(
+		t,
+		"the first link",
+		b.NewWebClient().Get(strings.TrimPrefix(first, b.URL)).Status,
+		http.StatusUnauthorized,
+	)
 	ada := b.Accept(admin.Invitation{Info: userNamed(b, "ada"), URL: link})
 	check.Contains(t, ada.Get("/console").Body, "Welcome, <bdi>ada</bdi>", "Pair a device", "Connect a client")
 	token := ada.NewToken(admin.TokenRequest{Name: "hers"})
@@ -65,8 +72,11 @@ func TestAnAdminInvitesEditsDisablesAndRemovesAPerson(t *testing.T) {
 		web.Follow(save("name", "Ada L", "role", "member", "level", "read", "reach", "some", "node", nas.NodeID)),
 		"It is saved", "Ada L", "Own machines and nas · Only reads what is shared · At most 99/m", "hers")
 	check.Equal(t, "her tools", token.ToolNames(), "agentdock_context echo")
-	check.Contains(t, web.Follow(openPerson(web, id)("name", "Ada L", "role", "auditor", "level", "full", "reach", "all")),
-		"Calls nothing")
+	check.Contains(
+		t,
+		web.Follow(openPerson(web, id)("name", "Ada L", "role", "auditor", "level", "full", "reach", "all")),
+		"Calls nothing",
+	)
 	check.Equal(t, "the hidden reach counted", userNamed(b, id).Reach.AllNodes, false)
 
 	check.Contains(t, web.Follow(web.Submit(page, "do", "disable")), "Ada L is disabled", `value="enable"`)
@@ -104,7 +114,17 @@ func TestAnAdminEquipsAPersonAndSharesTheirNode(t *testing.T) {
 	check.Contains(t, form, "/console/access/token?user="+ada.ID, ">nas<")
 	check.Lacks(t, form, eve.ID)
 	check.Lacks(t, web.Get("/console/access/token?user="+ada.ID).Body, ">nas<")
-	made := web.Submit("/console/access/token?user="+ada.ID, "do", "create", "name", "t", "level", "full", "reach", "all")
+	made := web.Submit(
+		"/console/access/token?user="+ada.ID,
+		"do",
+		"create",
+		"name",
+		"t",
+		"level",
+		"full",
+		"reach",
+		"all",
+	)
 	check.Contains(t, made.Body, "It acts for <bdi>ada</bdi>")
 	check.Equal(t, "its tools", b.WithToken(copiedFrom(t, made, "nxm_")).ToolNames(), "agentdock_context")
 	check.Contains(t, ada.Get("/console/access").Body, "by someone else")

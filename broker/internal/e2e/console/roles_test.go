@@ -107,7 +107,9 @@ func checkNoPageHas(t *testing.T, pages map[string]string, words ...string) {
 	}
 }
 
-func allOf(pages map[string]string) string { return strings.Join(slices.Collect(maps.Values(pages)), "") }
+func allOf(pages map[string]string) string {
+	return strings.Join(slices.Collect(maps.Values(pages)), "")
+}
 
 // buttons lists the actions that the pages offer.
 func buttons(pages ...string) string {
@@ -129,7 +131,12 @@ func TestAMembersPagesShowOnlyWhatIsTheirs(t *testing.T) {
 		tm.nodes["bob-machine"], "Move the database", "Latency", "Certificate", "/console/plugins", "/console/people",
 		"/plugins/alpha", "Calls in 24 h", `name="trust"`, `name="tags"`, `name="user"`)
 	check.Contains(t, pages["/console"], ">1 waiting<", "3 of 3")
-	check.Equal(t, "her node's buttons", buttons(pages["/console/nodes/"+tm.nodes["ada-machine"]]), "disable remove save")
+	check.Equal(
+		t,
+		"her node's buttons",
+		buttons(pages["/console/nodes/"+tm.nodes["ada-machine"]]),
+		"disable remove save",
+	)
 	check.Equal(t, "a shared node's", buttons(pages["/console/nodes/"+tm.nodes["nas"]]), "")
 	check.Equal(t, "a tool's", buttons(pages["/console/tools/ada_tool"]), "call")
 	check.Contains(t, pages["/console/files?node="+tm.nodes["ada-machine"]], "Upload to this folder")
@@ -144,7 +151,8 @@ func TestAMembersPagesShowOnlyWhatIsTheirs(t *testing.T) {
 	}
 	// What is another's is answered like what does not exist.
 	for _, pair := range [][3]string{
-		{"/console/nodes/", "root-machine", "none-machine"}, {"/console/files?node=", tm.nodes["bob-machine"], "node_0"},
+		{"/console/nodes/", "root-machine", "none-machine"},
+		{"/console/files?node=", tm.nodes["bob-machine"], "node_0"},
 		{"/console/tools/", "bob_tool", "not_tool"}, {"/console/access/edit/", "bob-token", "not-token"},
 		{"/console/tool-preview?credential=", "root-token", "none-token"}, {"/console/pair?user=", "bob-b", "not-b"},
 		{"/console/access/token?user=", "admin", "nobody"}, {"/console/tools/ada_tool?node=", "root-machine", "none"},
@@ -163,7 +171,12 @@ func TestAnAdminSeesThatOthersThingsExistButNotInsideThem(t *testing.T) {
 	check.Contains(t, allOf(pages), "ada-machine", "ada-token", "bob-client", "root-argument", "root-file",
 		"Only <bdi>ada</bdi> can see its arguments")
 	checkNoPageHas(t, pages, "ada-argument", "bob-argument", "ada-file", "/console/tools/ada_tool")
-	check.Equal(t, "the buttons", buttons(pages["/console/nodes/"+tm.nodes["ada-machine"]]), "disable remove save share")
+	check.Equal(
+		t,
+		"the buttons",
+		buttons(pages["/console/nodes/"+tm.nodes["ada-machine"]]),
+		"disable remove save share",
+	)
 	for _, section := range []string{"files", "mcp"} {
 		getRegion(tm.root, "/console/"+section+"?node="+tm.nodes["ada-machine"]).Contains(t, http.StatusForbidden,
 			"not shared")
@@ -225,7 +238,17 @@ func TestAOnePersonBrokerMentionsPeopleOnce(t *testing.T) {
 		target := must.Get(url.Parse(address))
 		return strings.HasPrefix(target.Path, "/console/people") || target.Path == "/console/account"
 	})
-	checkNoPageHas(t, pages, "/console/people", `name="user"`, ">User<", "Whose", "Sharing", `id="holder"`, "badge person")
+	checkNoPageHas(
+		t,
+		pages,
+		"/console/people",
+		`name="user"`,
+		">User<",
+		"Whose",
+		"Sharing",
+		`id="holder"`,
+		"badge person",
+	)
 }
 
 func TestConsentIsWithinThePersonsReach(t *testing.T) {

@@ -31,7 +31,10 @@ func (s *Session) CredentialChoices(holder authn.Holder) (choices Choices) {
 	}
 	bounds := s.boundsOf(parts, holder)
 	reach := authz.FullScope().Within(bounds.user, bounds.delegated)
-	choices.Nodes = slices.DeleteFunc(s.Nodes(), func(node Node) bool { return !reach.AllowsNode(node.Record().Authz()) })
+	choices.Nodes = slices.DeleteFunc(
+		s.Nodes(),
+		func(node Node) bool { return !reach.AllowsNode(node.Record().Authz()) },
+	)
 	for _, offer := range parts.Plugins.Offers() {
 		info, _ := parts.Plugins.Info(offer.Name) // one that is gone has no tools
 		scope := reach.ForPlugin(offer.PerUser)

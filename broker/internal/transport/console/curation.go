@@ -81,7 +81,10 @@ func (r *request) toolWarnings() toolWarnings {
 
 func (r *request) mayAccept(change fleet.ToolChange) bool {
 	actor := r.SignIn.Actor()
-	return slices.ContainsFunc(change.Nodes, func(node *fleet.Node) bool { return actor.Accepts(node.Record().Authz()) })
+	return slices.ContainsFunc(
+		change.Nodes,
+		func(node *fleet.Node) bool { return actor.Accepts(node.Record().Authz()) },
+	)
 }
 
 // toolChange is a change with its diff, line by line.

@@ -66,7 +66,10 @@ func (r *request) menu(path string) *menu {
 		people.Quiet = !several
 		settings.Entries = append(settings.Entries, people)
 	}
-	tools := &entry{Title: "Tools", Tabs: []*tab{{"Tools", toolsPath}, {"Changes", changesPath}, {"Preview", previewPath}}}
+	tools := &entry{
+		Title: "Tools",
+		Tabs:  []*tab{{"Tools", toolsPath}, {"Changes", changesPath}, {"Preview", previewPath}},
+	}
 	m := &menu{Groups: []*group{
 		{"", []*entry{single("Overview", homePath), tools, single("Activity", activityPath)}},
 		private, shared, onNode, settings,

@@ -133,7 +133,10 @@ func (n nodeRequest) Reachable() bool { return n.Node.Enabled && n.Node.Online &
 
 func showChooser(r *request) error {
 	section := path.Dir(r.URL.Path)
-	nodes := slices.DeleteFunc(r.admin.Nodes(), func(n admin.Node) bool { return r.checkSection(section, n.Record()) != nil })
+	nodes := slices.DeleteFunc(
+		r.admin.Nodes(),
+		func(n admin.Node) bool { return r.checkSection(section, n.Record()) != nil },
+	)
 	return r.show("chooser.html", map[string]any{
 		"Nodes": r.listNodes(nodes, 50), "Section": section, "AgentDockOnly": isForAgentDock(section),
 		"Chosen": r.console.Users.Preference(r.Request, nodePreference),

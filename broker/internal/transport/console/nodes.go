@@ -148,7 +148,8 @@ func switchNode(r *request) error {
 func shareNode(r *request) error {
 	action := r.PostFormValue("do")
 	_, err := r.admin.ChangeNode(r.PathValue("node"), fleet.Change{Shared: new(action == "share")})
-	return r.reload(err, map[string]string{"share": "The node is shared.", "unshare": "The node is personal again."}[action])
+	notices := map[string]string{"share": "The node is shared.", "unshare": "The node is personal again."}
+	return r.reload(err, notices[action])
 }
 
 func removeNode(r *request) error {

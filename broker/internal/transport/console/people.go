@@ -152,7 +152,8 @@ func showPerson(r *request) error {
 	tokens := slices.DeleteFunc(r.admin.Tokens(), func(t authn.Token) bool { return t.UserID != person.ID })
 	grants := slices.DeleteFunc(r.admin.Grants(), func(g authn.Grant) bool { return g.UserID != person.ID })
 	data := r.rightsChoices(person.User)
-	data["Person"], data["MayEquip"] = person, person.Acts() && person.Status != user.Suspended && r.MayChange(person.ID)
+	data["Person"] = person
+	data["MayEquip"] = person.Acts() && person.Status != user.Suspended && r.MayChange(person.ID)
 	data["Was"] = r.Submitted("was", string(mcp.Encode(reachFormOf(person.Reach))))
 	data["Loss"] = describeLoss(nodes, len(tokens), len(grants))
 	shown := min(len(nodes), nodesOfPerson)
@@ -200,7 +201,8 @@ func savePerson(r *request) (err error) {
 		return r.reload(nil, "Nothing was changed.")
 	}
 	const saved = "It is saved, and applies already."
-	if _, err = r.admin.EditUser(r.PathValue("user"), change); err == nil && !r.Inspects() { // they changed their own role
+	_, err = r.admin.EditUser(r.PathValue("user"), change)
+	if err == nil && !r.Inspects() { // they changed their own role
 		return r.finish(nil, homePath, saved)
 	}
 	return r.reload(atScopeField(err), saved)

@@ -132,8 +132,8 @@ func (c *clients) displacedBy(saved client) []client {
 	})}
 }
 
-// unusedBeyondShare returns the oldest registrations that a user's consents keep and that nobody has a grant for, as far
-// as they leave no room for one more.
+// unusedBeyondShare returns the oldest registrations that a user's consents keep and that nobody has a grant for, as
+// far as they leave no room for one more.
 func (c *clients) unusedBeyondShare(userID string) []client {
 	used := map[string]bool{}
 	for _, grant := range c.grants() {
