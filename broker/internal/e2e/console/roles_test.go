@@ -65,7 +65,8 @@ func (tm *team) addNode(user *testbed.User, name, mark string) (id string) {
 }
 
 var (
-	linkPattern   = regexp.MustCompile(`(?:<a [^>]*href|data-from)="(/[^"#]*)`)
+	// linkPattern leaves out the regions of plugins, which may long-poll.
+	linkPattern   = regexp.MustCompile(`<a [^>]*href="(/[^"#]*)|data-from="(/console/[^"]*)`)
 	buttonPattern = regexp.MustCompile(`<button [^>]*name="do" value="([\w-]+)"`)
 )
 
@@ -79,7 +80,7 @@ func walk(t *testing.T, web *testbed.WebClient) map[string]string {
 		if resp.Status != http.StatusSeeOther {
 			pages[queue[0]], targets = resp.Body, nil
 			for _, match := range linkPattern.FindAllStringSubmatch(resp.Body, -1) {
-				targets = append(targets, html.UnescapeString(match[1]))
+				targets = append(targets, html.UnescapeString(match[1]+match[2]))
 			}
 		}
 		// The mock AgentDock lists more than it describes.
