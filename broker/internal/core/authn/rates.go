@@ -32,7 +32,7 @@ type RateUse struct {
 }
 
 func ratesOf(user authz.User) (rates []authz.Rate) {
-	if user.Bounded() {
+	if user.Role.HasReach() {
 		rates, _ = authz.ParseRates(user.Reach.Rates) // checked when they were set
 	}
 	return rates

@@ -55,7 +55,7 @@ func (r *Registry) Attach(p *Principal, holder Holder) *Principal {
 	defer u.mu.Unlock()
 	user, known := u.byID[holder.UserID]
 	p.actFor(user, holder.MadeBy != "", u.meters[user.ID])
-	if user.Bounded() {
+	if user.Role.HasReach() {
 		p.Share = user.ID
 	}
 	if !known || user.Disabled {
@@ -211,7 +211,7 @@ func (u *users) hostUser() authz.User {
 	var admins []authz.User
 	for _, user := range u.byID {
 		switch {
-		case user.Role != authz.Admin || user.Disabled:
+		case !user.IsAdmin():
 		case user.ID == authz.FirstUser:
 			return user
 		default:

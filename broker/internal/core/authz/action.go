@@ -58,6 +58,9 @@ type Actor struct {
 // Allows reports whether the actor may do action to what belongs to the user with this id. What belongs to the broker
 // has the id "".
 func (a Actor) Allows(action Action, userID string) bool {
+	if action == SeeContent && userID == "" { // a plugin's own call, which may quote anyone's
+		return a.User.IsAdmin() && a.Allows(SeeContent, FirstUser)
+	}
 	personal := action == SeeContent || action == UsePrivate || action == KeepAccount
 	if !a.Manages || a.User.Disabled || action == UseHost && !a.OnHost || personal && a.Delegated {
 		return false

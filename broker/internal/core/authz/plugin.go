@@ -21,9 +21,6 @@ func (a Actor) PluginPermissions(all []string, perUser bool) []string {
 	return within.ForPlugin(perUser).Permissions
 }
 
-// IsAdmin reports whether a plugin is told that the actor, if it asks in person, is an admin.
-func (a Actor) IsAdmin() bool { return a.User.Role == Admin && !a.User.Disabled }
-
 // MayOpenPrivateData reports whether the actor may let a node reach the private data of the node's user. Whoever can
 // run tools on a node can use its token, so on one that others reach, that is for its user alone.
 func (a Actor) MayOpenPrivateData(node Node) bool {

@@ -32,7 +32,8 @@ func (r Role) Check() error {
 	return nil
 }
 
-// HasReach reports whether a Reach limits the calls of this role.
+// HasReach reports whether a Reach limits the calls of this role. Such a user's credentials have one share of each
+// limit together.
 func (r Role) HasReach() bool { return r == Member }
 
 // User is a person, as far as decisions need to know. The zero User is nobody, and has no rights.
@@ -46,14 +47,14 @@ type User struct {
 	Reach Reach `json:"reach"`
 }
 
+// IsAdmin reports whether the user has an admin's rights at present.
+func (u User) IsAdmin() bool { return !u.Disabled && u.Role == Admin }
+
 // Acts reports whether anything may call tools for the user, or pair a node for them.
 func (u User) Acts() bool { return !u.Disabled && (u.Role == Admin || u.Role == Member) }
 
 // SharesNodes reports whether a node that the user pairs is shared from the start.
 func (u User) SharesNodes() bool { return u.Role == Admin }
-
-// Bounded reports whether the user's Reach counts. Their credentials then have one share of each limit together.
-func (u User) Bounded() bool { return u.Role == Member }
 
 // Suspends reports whether a node of the user's is cut off. An admin's shared nodes are the team's, and work on.
 func (u User) Suspends(node Node) bool {

@@ -72,23 +72,20 @@ func (change Change) summary() string {
 	return strings.Join(parts, ", ")
 }
 
-// needs returns the right that a change takes. Others rely on a shared node's name, and their models read its
-// description. What an admin has disabled, its user cannot enable.
-func (change Change) needs(stored *storedNode) authz.Action {
+// checkRight says whether by may make a change.
+func (change Change) checkRight(by *authn.Principal, stored *storedNode) error {
 	renames := change.Name != nil && *change.Name != stored.Name
 	describes := change.Description != nil && *change.Description != stored.Description
 	enables := change.Enabled != nil && *change.Enabled && !stored.Enabled
-	if change.Shared != nil || len(change.AddTags)+len(change.RemoveTags) > 0 ||
-		!stored.Personal && (renames || describes) || enables && !stored.OffByUser {
-		return authz.Administer
-	}
-	return authz.Change
+	return by.Actor().CheckEdit(stored.Authz(), authz.NodeEdit{
+		Shares: change.Shared != nil, Tags: len(change.AddTags)+len(change.RemoveTags) > 0,
+		Presents: renames || describes, Overrules: enables && !stored.OffByUser,
+	})
 }
 
 // Allows reports whether by has the right to make a change.
 func (n *Node) Allows(by *authn.Principal, change Change) bool {
-	stored := n.stored.Load()
-	return by.Actor().Allows(change.needs(stored), stored.UserID)
+	return change.checkRight(by, n.stored.Load()) == nil
 }
 
 // Apply makes a change, if by has the right to. Before it returns, a disabled node's link is closed, and the
@@ -106,8 +103,7 @@ func (n *Node) Apply(by *authn.Principal, change Change) error {
 
 func (n *Node) apply(by *authn.Principal, change Change) error {
 	return n.edit(by.AuditRecord("node.change", change.summary()), func(stored *storedNode) (err error) {
-		actor := by.Actor()
-		if err := actor.Check(change.needs(stored), stored.UserID); err != nil {
+		if err := change.checkRight(by, stored); err != nil {
 			return err
 		}
 		if change.Shared != nil && *change.Shared == stored.Personal {
@@ -129,7 +125,7 @@ func (n *Node) apply(by *authn.Principal, change Change) error {
 			}
 		}
 		if change.Enabled != nil {
-			byUser := !actor.Allows(authz.Administer, "") && (stored.Enabled || stored.OffByUser)
+			byUser := !by.User().IsAdmin() && (stored.Enabled || stored.OffByUser)
 			stored.Enabled, stored.OffByUser = *change.Enabled, !*change.Enabled && byUser
 		}
 		if stored.Permissions, err = applyPermissions(stored.Record, change); err != nil {

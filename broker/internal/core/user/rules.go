@@ -31,9 +31,7 @@ func (a *Accounts) checkRules(next *record) (err error) {
 }
 
 // administers leaves out an admin who is only invited, since their link may be lost.
-func (r record) administers() bool {
-	return !r.invited() && authz.Actor{User: r.inForce(), Manages: true}.Allows(authz.Administer, "")
-}
+func (r record) administers() bool { return !r.invited() && r.inForce().IsAdmin() }
 
 // keepAnAdmin takes the zero record for a user who is removed. It needs a.changing.
 func (a *Accounts) keepAnAdmin(before, next record) error {

@@ -1,7 +1,6 @@
 package admin
 
 import (
-	"cmp"
 	"slices"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
@@ -10,8 +9,8 @@ import (
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-// whose returns the id of the user to whom a caller's work belongs. A plugin's own is the first user's.
-func whose(caller *authn.Principal) string { return cmp.Or(caller.User().ID, authz.FirstUser) }
+// whose returns the id of the user to whom a caller's work belongs. A plugin's own is the broker's.
+func whose(caller *authn.Principal) string { return caller.User().ID }
 
 // nameOf returns a caller's name as the actor may know it.
 func (s *Session) nameOf(caller *authn.Principal) string {

@@ -141,11 +141,11 @@ func (s *Session) ChangeNode(idOrName string, change fleet.Change) (fleet.Info, 
 				name, cmp.Or(strings.Join(offered, ", "), "none"))
 		}
 	}
-	for _, name := range change.Allow {
-		if !parts.Plugins.OpensPrivateData(name) && !s.Allows(authz.Administer, "") {
-			return fleet.Info{}, fault.New(fault.Forbidden,
-				"Only an admin grants a node %s. You can grant only what opens your own private data.", name)
-		}
+	opensShared := slices.ContainsFunc(change.Allow, func(name string) bool {
+		return !parts.Plugins.OpensPrivateData(name)
+	})
+	if err := s.actor.Actor().CheckEdit(node.Record().Authz(), authz.NodeEdit{OpensShared: opensShared}); err != nil {
+		return fleet.Info{}, err
 	}
 	if err := node.Apply(s.actor, change); err != nil {
 		return fleet.Info{}, err
@@ -188,9 +188,8 @@ func (s *Session) CreatePairing(forUser string, trust bool) (Pairing, error) {
 	}
 	pairing := Pairing{User: user.Name, Endpoint: parts.PublicURL, CAPin: parts.CAPin}
 	if trust {
-		if !s.Allows(authz.Administer, "") {
-			return Pairing{}, fault.At("trust", fault.New(fault.Forbidden,
-				`Only an admin grants a node permissions. Pair it without trust, and ask one for "nexusd node allow".`))
+		if err := s.actor.Actor().CheckEdit(authz.Node{UserID: user.ID}, authz.NodeEdit{OpensShared: true}); err != nil {
+			return Pairing{}, fault.At("trust", err)
 		}
 		bounds := s.boundsOf(parts, s.actor.HolderFor(user.ID))
 		pairing.Permissions = slices.DeleteFunc(parts.Plugins.NodePermissionNames(), bounds.exceededBy)

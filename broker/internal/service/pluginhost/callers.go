@@ -22,7 +22,7 @@ func callerOf(p *authn.Principal, d *hostcore.Declaration) hostcore.Caller {
 		ReadOnly: scope.ReadOnly, Permissions: scope.Permissions, Issuer: p.Issuer, CredentialKind: p.CredentialKind,
 		Principal: p,
 	}
-	if p.Kind == authn.Owner && !actor.IsAdmin() {
+	if p.Kind == authn.Owner && !actor.User.IsAdmin() {
 		caller.Kind = protocol.Member
 		caller.Permissions = actor.PluginPermissions(d.FullPermissionNames(), d.GetPerUser())
 	}
