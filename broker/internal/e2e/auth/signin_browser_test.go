@@ -33,7 +33,7 @@ func TestInABrowserTheOwnerSetsUpAndSecuresTheAccount(t *testing.T) {
 	tab.Shows("no owner yet")
 	link := d.Process.Find(t, `"setup_url":"([^"]+)"`)
 	tab.Open(link)
-	tab.Shows("Choose the owner")
+	tab.Shows("Choose your password")
 	tab.Fill("[name=new_password]", testbed.OwnerPassword, "[name=repeated]", testbed.OwnerPassword)
 	tab.Press("Save and sign in")
 	other := d.NewWebClient()
