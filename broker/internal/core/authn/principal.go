@@ -34,9 +34,6 @@ type Principal struct {
 	PrivateName bool
 	// Resource is the only endpoint that an OAuth grant opens. It is empty for any other credential.
 	Resource string
-	// Share is the name in which it holds its part of a limit: its ID, or for a member, who could otherwise multiply
-	// that part by making tokens, the user's.
-	Share string
 
 	valid  context.Context
 	limits atomic.Pointer[limits]
@@ -59,11 +56,13 @@ type limits struct {
 	// userRates count for all of the user's credentials, on userMeter.
 	userRates []authz.Rate
 	userMeter *meter
+	// share is empty unless the user's credentials have one together.
+	share string
 }
 
 // NewPrincipal returns a principal whose credential lasts until valid ends. Registry.Attach gives it a user.
 func NewPrincipal(valid context.Context, kind Kind, id, name string, scope authz.Scope) *Principal {
-	p := &Principal{Kind: kind, ID: id, Name: name, Share: id, valid: valid}
+	p := &Principal{Kind: kind, ID: id, Name: name, valid: valid}
 	p.limits.Store(&limits{granted: scope, scope: scope})
 	return p
 }
@@ -90,6 +89,7 @@ func (p *Principal) apply(token Token) {
 func (p *Principal) actFor(user authz.User, delegated bool, used *meter) {
 	p.change(func(next *limits) {
 		next.user, next.delegated, next.userRates, next.userMeter = &user, delegated, ratesOf(user), used
+		next.share = user.Share()
 	})
 }
 
@@ -124,6 +124,15 @@ func (p *Principal) Scope() *authz.Scope {
 	return &authz.Scope{}
 }
 
+// Share is the name in which p holds its part of a limit: its ID, or its user's, if they could otherwise multiply that
+// part by making credentials. It follows their role, so release a part under the name in which it was taken.
+func (p *Principal) Share() string {
+	if current := p.limits.Load(); current != nil && current.share != "" {
+		return current.share
+	}
+	return p.ID
+}
+
 // User returns the user for whom p acts, who is the zero User if there is none.
 func (p *Principal) User() authz.User { return p.Actor().User }
 
@@ -154,7 +163,7 @@ func (p *Principal) PublicName() string {
 func (p *Principal) AuditRecord(action, subject string) audit.Record {
 	record := audit.Record{Who: p.Name, WhoID: p.ID, PrivateWho: p.PrivateName, Action: action, Subject: subject}
 	if current := p.limits.Load(); current != nil && current.user != nil {
-		record.User, record.UserID, record.Share = current.user.Name, current.user.ID, current.user.AuditShare()
+		record.User, record.UserID, record.Share = current.user.Name, current.user.ID, current.share
 	}
 	return record
 }

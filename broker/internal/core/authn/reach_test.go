@@ -116,7 +116,7 @@ func TestAMembersRatesCountForAllOfTheirCredentials(t *testing.T) {
 	withRegistry(t, func(t *testing.T, f *fixture) {
 		f.SetUser(ada(true, "5/h"))
 		narrow, wide := f.adasToken("narrow", "2/h"), f.adasToken("wide")
-		check.Equal(t, "their shares", f.holderOf(narrow).Share, f.holderOf(wide).Share)
+		check.Equal(t, "their shares", f.holderOf(narrow).Share(), f.holderOf(wide).Share())
 		must.Do(f.holderOf(narrow).Charge(2))
 		check.Contains(t, f.holderOf(narrow).Charge(1).Error(), "This credential has reached", "2/h")
 		must.Do(f.holderOf(wide).Charge(3)) // the refused call has not counted
@@ -158,5 +158,19 @@ func TestTheHostActsAsTheOldestAdminOnceTheFirstIsNone(t *testing.T) {
 				check.Equal(t, p.Name, fmt.Sprint(p.User().ID, " ", p.Actor().Delegated), want)
 			}
 		}
+	})
+}
+
+func TestAShareFollowsTheRole(t *testing.T) {
+	withRegistry(t, func(t *testing.T, f *fixture) {
+		user := ada(true)
+		user.Role = authz.Admin
+		f.SetUser(user)
+		p := f.holderOf(f.adasToken("t"))
+		check.Equal(t, "an admin's", p.Share(), p.ID)
+		f.SetUser(ada(true))
+		check.Equal(t, "after a demotion", p.Share(), user.ID)
+		f.SetUser(user)
+		check.Equal(t, "after a promotion", p.Share(), p.ID)
 	})
 }

@@ -55,9 +55,6 @@ func (r *Registry) Attach(p *Principal, holder Holder) *Principal {
 	defer u.mu.Unlock()
 	user, known := u.byID[holder.UserID]
 	p.actFor(user, holder.MadeBy != "", u.meters[user.ID])
-	if user.Role.HasReach() {
-		p.Share = user.ID
-	}
 	if !known || user.Disabled {
 		revoke()
 		return p

@@ -109,14 +109,6 @@ func (a Actor) Accepts(node Node) bool {
 	return a.CheckRuntime(node) == nil && (node.Personal || a.Allows(Administer, ""))
 }
 
-// AuditShare is the Share of the user's audit records. Only an admin's have none.
-func (u User) AuditShare() string {
-	if u.Role == Admin {
-		return ""
-	}
-	return u.ID
-}
-
 // CheckCalls refuses a user for whom no token, grant or node could do anything.
 func (u User) CheckCalls() error {
 	switch {

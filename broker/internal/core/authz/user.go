@@ -56,6 +56,15 @@ func (u User) Acts() bool { return !u.Disabled && (u.Role == Admin || u.Role == 
 // SharesNodes reports whether a node that the user pairs is shared from the start.
 func (u User) SharesNodes() bool { return u.Role == Admin }
 
+// Share is the name in which all of the user's credentials have one part of each limit together, and of the audit log.
+// An admin has none, and each of their credentials has its own part.
+func (u User) Share() string {
+	if u.Role == Admin {
+		return ""
+	}
+	return u.ID
+}
+
 // Suspends reports whether a node of the user's is cut off. An admin's shared nodes are the team's, and work on.
 func (u User) Suspends(node Node) bool {
 	return u.ID == "" || u.Disabled && (node.Personal || !u.SharesNodes())

@@ -116,7 +116,7 @@ func (f *Fleet) Pair(request wire.PairRequest) (*Node, string, error) {
 	stored.Name = f.unusedName(stored.Record)
 	record := audit.Record{
 		Who: "pairing code", Action: "node.pair", Node: stored.Name, NodeID: stored.ID,
-		User: user.Name, UserID: user.ID, Share: user.AuditShare(),
+		User: user.Name, UserID: user.ID, Share: user.Share(),
 		Subject: Change{Allow: stored.Permissions}.summary(),
 	}
 	err = f.opts.Audit.Commit(record, func(tx store.Tx) error {

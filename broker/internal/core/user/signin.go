@@ -179,7 +179,7 @@ func (a *Accounts) addSignIn(userID string, s signInRecord, check func(*record) 
 			return errShutOut
 		}
 		audited.Who, audited.User, r.Joined = r.Name, r.Name, true
-		audited.Share = r.inForce().AuditShare()
+		audited.Share = r.inForce().Share()
 		r.LastSignIn = s.CreatedAt
 		r.SignIns = append(r.SignIns[max(len(r.SignIns)-maxSignIns+1, 0):], s)
 		return nil

@@ -179,7 +179,7 @@ func (p *Pipeline) parseWrapped(raw mcp.Raw, size int64, depth int) (mcp.Object,
 func (p *Pipeline) ReserveResult(
 	ctx context.Context, caller *authn.Principal, into *memory.Reservation, size int64,
 ) error {
-	reserved, err := p.Results.Wait(ctx, caller.Share, size)
+	reserved, err := p.Results.Wait(ctx, caller.Share(), size)
 	into.Replace(&reserved)
 	return err
 }

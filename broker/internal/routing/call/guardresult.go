@@ -112,7 +112,7 @@ func (p *Pipeline) replaceResult(c *state, replacement mcp.Raw, oldSize int) err
 		return err
 	}
 	if len(replacement) > oldSize && c.Memory != nil {
-		reserved, ok := p.Results.Try(c.caller.Share, int64(len(replacement)))
+		reserved, ok := p.Results.Try(c.caller.Share(), int64(len(replacement)))
 		if !ok {
 			return fault.New(fault.RateLimited, "%v", memory.ErrResultLost)
 		}

@@ -202,6 +202,6 @@ func (p *Pipeline) send(c *state, first *wire.Call, requestState, responses mcp.
 
 func (c *state) linkCaller() fleet.Caller {
 	return fleet.Caller{
-		Share: c.caller.Share, Notify: c.row.Notify, Connection: c.Connection, Memory: c.Memory, Recorder: c.row,
+		Share: c.caller.Share(), Notify: c.row.Notify, Connection: c.Connection, Memory: c.Memory, Recorder: c.row,
 	}
 }

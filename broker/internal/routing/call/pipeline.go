@@ -174,7 +174,7 @@ func (p *Pipeline) reserve(c *state) (err error) {
 	if !c.SharesArguments {
 		return nil
 	}
-	c.argsMemory, err = p.ArgumentCopies.Wait(c.ctx, c.caller.Share, int64(len(c.Arguments)))
+	c.argsMemory, err = p.ArgumentCopies.Wait(c.ctx, c.caller.Share(), int64(len(c.Arguments)))
 	if err != nil && c.sent() == nil {
 		return job.ErrNotStarted
 	} else if err != nil {

@@ -59,7 +59,7 @@ type questioner struct {
 func (q questioner) send(ctx context.Context, method string, requestState mcp.Raw) error {
 	request := wire.Call{Server: q.server, Method: method, Extra: withInput(nil, requestState, nil)}
 	request.Credential = q.caller.ID
-	_, err := q.node.Link.Call(ctx, request, fleet.Caller{Share: q.caller.Share})
+	_, err := q.node.Link.Call(ctx, request, fleet.Caller{Share: q.caller.Share()})
 	return err
 }
 
@@ -200,7 +200,8 @@ func (o *openQuestions) add(q questioner, requestState mcp.Raw) {
 		expiry.Reset(wire.QuestionTimeout)
 		return
 	}
-	if !o.usage.Take(maxOpenQuestions, q.caller.Share, 1) {
+	share := q.caller.Share()
+	if !o.usage.Take(maxOpenQuestions, share, 1) {
 		return
 	}
 	expiry := time.NewTimer(wire.QuestionTimeout)
@@ -218,6 +219,6 @@ func (o *openQuestions) add(q questioner, requestState mcp.Raw) {
 		o.mu.Lock()
 		defer o.mu.Unlock()
 		delete(o.expiries, q)
-		o.usage.Release(q.caller.Share, 1)
+		o.usage.Release(share, 1)
 	})
 }

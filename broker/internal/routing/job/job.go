@@ -118,8 +118,10 @@ type Job struct {
 
 	// Guarded by table.mu.
 	header
-	id   string // empty until the job is in the table
-	rows []*Row
+	id string // empty until the job is in the table
+	// share is the caller's at that time.
+	share string
+	rows  []*Row
 	// running counts the rows that have no outcome, and suspended those of them that wait for the next broker process.
 	running, suspended int
 	outcomes           int // of rows, also those that are not yet stored and shown

@@ -1,6 +1,8 @@
 package job
 
 import (
+	"cmp"
+
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
 )
@@ -12,7 +14,7 @@ func (t *Table) checkResult(j *Job, size int64) *fault.Error {
 		return fault.New(fault.ResultTooLarge, "The call ran, but its result does not fit: "+
 			"those of one fleet call may have %d bytes together. Call the tool by itself.", limit)
 	}
-	if size > 0 && !t.evictFor(j.caller.Share, 0, size) {
+	if size > 0 && !t.evictFor(cmp.Or(j.share, j.caller.Share()), 0, size) {
 		return fault.New(fault.ResultTooLarge,
 			"The call ran, but its result does not fit beside those of this credential's other running calls.")
 	}

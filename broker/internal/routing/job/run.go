@@ -99,12 +99,12 @@ func (j *Job) FanOut(ctx context.Context, call Call, rows []*Row, wait time.Dura
 
 	unlock := j.lock()
 	running := 0
-	for _, other := range t.byShare[j.caller.Share] {
+	for _, other := range t.byShare[j.caller.Share()] {
 		if other.isFleet() && other.running > 0 {
 			running++
 		}
 	}
-	if running >= maxFleetCalls || t.add(j) != nil || !t.evictFor(j.caller.Share, 0, size) {
+	if running >= maxFleetCalls || t.add(j) != nil || !t.evictFor(j.share, 0, size) {
 		unlock()
 		return fault.New(fault.RateLimited, "Too many fleet calls are running; one caller may have %d. "+
 			"Nothing was run. Wait for one, or cancel it with fleet_result.", maxFleetCalls)
@@ -217,7 +217,7 @@ func (j *Job) resume() {
 func (r *Row) reclaim() bool {
 	if node, _ := r.job.table.opts.Fleet.Find(r.NodeID); node != nil && r.Claim != nil {
 		if link, keeps := node.Link.(fleet.Keeping); keeps {
-			r.sent = link.Reclaim(*r.Claim, r.job.caller.Share)
+			r.sent = link.Reclaim(*r.Claim, r.job.caller.Share())
 			return true
 		}
 	}

@@ -146,7 +146,7 @@ func (t *Table) add(j *Job) error {
 		return nil
 	}
 	size := j.Call.size() + j.first.size()
-	if !t.evictFor(j.caller.Share, 1, size) {
+	if !t.evictFor(j.caller.Share(), 1, size) {
 		return errTooMany
 	}
 	j.id = authn.NewID("job_")
@@ -157,9 +157,9 @@ func (t *Table) add(j *Job) error {
 
 // insert needs t.mu.
 func (t *Table) insert(j *Job, size int64) {
-	t.byID[j.id] = j
-	t.byShare[j.caller.Share] = append(t.byShare[j.caller.Share], j)
-	t.counts.Add(j.caller.Share, 1)
+	t.byID[j.id], j.share = j, j.caller.Share()
+	t.byShare[j.share] = append(t.byShare[j.share], j)
+	t.counts.Add(j.share, 1)
 	t.resize(j, size)
 }
 
@@ -167,7 +167,7 @@ func (t *Table) insert(j *Job, size int64) {
 func (t *Table) resize(j *Job, more int64) {
 	if j.id != "" && t.byID[j.id] == j {
 		j.size += more
-		t.sizes.Add(j.caller.Share, more)
+		t.sizes.Add(j.share, more)
 	}
 }
 
@@ -180,14 +180,11 @@ func (t *Table) forget(j *Job) {
 		return
 	}
 	t.resize(j, -j.size)
-	t.counts.Release(j.caller.Share, 1)
+	t.counts.Release(j.share, 1)
 	delete(t.byID, j.id)
-	t.byShare[j.caller.Share] = slices.DeleteFunc(
-		t.byShare[j.caller.Share],
-		func(other *Job) bool { return other == j },
-	)
-	if len(t.byShare[j.caller.Share]) == 0 {
-		delete(t.byShare, j.caller.Share)
+	t.byShare[j.share] = slices.DeleteFunc(t.byShare[j.share], func(other *Job) bool { return other == j })
+	if len(t.byShare[j.share]) == 0 {
+		delete(t.byShare, j.share)
 	}
 	if j.storage.recorded {
 		t.forgotten = append(t.forgotten, j)
@@ -265,7 +262,8 @@ func (t *Table) List(owner string) (jobs []*Job) {
 func (t *Table) Awaited(caller *authn.Principal, session string, requestID mcp.Raw) (jobs []*Job) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for _, j := range t.byShare[caller.Share] {
+	// A job keeps the share that it began with, whatever its user's role is now.
+	for _, j := range slices.Concat(t.byShare[caller.ID], t.byShare[caller.User().ID]) {
 		isRequest := j.Client.RequestID != nil && (requestID == nil || string(j.Client.RequestID) == string(requestID))
 		if isRequest && j.Owner == caller.ID && j.Client.Session == session && j.running > 0 && j.Kind == "" {
 			jobs = append(jobs, j)

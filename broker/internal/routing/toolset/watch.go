@@ -219,7 +219,7 @@ func (w *Watch) listen(ctx context.Context, from *source, wanted Subscription, t
 			}
 		}
 		// It ends only by failing.
-		_, err := from.Node.Link.Call(bound, request, fleet.Caller{Share: w.caller.Share, Notify: onNotice})
+		_, err := from.Node.Link.Call(bound, request, fleet.Caller{Share: w.caller.Share(), Notify: onNotice})
 		release()
 		if fault.Is(err, fault.NodeBusy) {
 			reportOnce(nil, err)

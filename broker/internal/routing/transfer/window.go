@@ -33,17 +33,17 @@ type chunk struct {
 
 // openWindow counts a transfer against its credential's shares of the node and of the budget.
 func (s *Service) openWindow(ctx context.Context, g grant, direction Direction) (*window, error) {
-	r := route{g.node, direction}
-	pacer, err := s.join(r, g.holder.Share)
+	r, share := route{g.node, direction}, g.holder.Share()
+	pacer, err := s.join(r, share)
 	if err != nil {
 		return nil, err
 	}
-	if !s.budget.admit(g.holder.Share) {
-		s.leave(r, g.holder.Share)
+	if !s.budget.admit(share) {
+		s.leave(r, share)
 		return nil, fault.New(fault.RateLimited,
 			"The broker is serving as many transfers as --download-buffer allows. Try again shortly.")
 	}
-	w := &window{service: s, route: r, flow: newFlow(pacer, g.holder.Share)}
+	w := &window{service: s, route: r, flow: newFlow(pacer, share)}
 	if direction == Up { // chunks leave as fast as the link takes them, which is the pacer's to judge
 		w.flow.readAhead = maxWindow
 	}

@@ -41,7 +41,7 @@ func (b brokerView) limited(caller hostcore.Caller, input []byte, call func() ([
 		return nil, fault.New(fault.RequestTooLarge,
 			"A request may have %d bytes, nested %d levels deep. Nothing was sent.", limits.Bytes, limits.Depth)
 	}
-	share := principalOf(caller).Share
+	share := principalOf(caller).Share()
 	if err := b.outbound.begin(b.name, share); err != nil {
 		return nil, err
 	}
@@ -105,7 +105,7 @@ func (b brokerView) Invoke(
 			principal.Actor().PluginAccess(plugin, true) == authz.NoAccess
 		return in.Invoke(ctx, next, method, input)
 	}
-	return b.limited(caller, input, func() ([]byte, error) { return p.call(ctx, principalOf(caller).Share, invoke) })
+	return b.limited(caller, input, func() ([]byte, error) { return p.call(ctx, principalOf(caller).Share(), invoke) })
 }
 
 // commitFor returns the way to audit a caller durably. Only an admin's records count against no share of the log.

@@ -124,10 +124,11 @@ func (h *Host) RunCommand(
 	if err := cmp.Or(h.checkNotLeftOut(name, start.GetCommand()), err); err != nil {
 		return err
 	}
-	if err := p.requests.begin(p.name, by.Share); err != nil {
+	share := by.Share()
+	if err := p.requests.begin(p.name, share); err != nil {
 		return err
 	}
-	defer p.requests.end(by.Share)
+	defer p.requests.end(share)
 	ctx, unbind := by.Bind(ctx)
 	defer unbind()
 	process, err := p.acquire(ctx, requestWork)

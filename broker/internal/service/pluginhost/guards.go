@@ -173,7 +173,7 @@ func (p *plugin) judge(timeout time.Duration) call.Judge {
 		limited, cancel := context.WithCancelCause(ctx)
 		defer cancel(nil)
 		defer time.AfterFunc(timeout, func() { cancel(late) }).Stop()
-		_, err = p.call(limited, caller.Share, func(in *hostcore.Instance) (_ []byte, err error) {
+		_, err = p.call(limited, caller.Share(), func(in *hostcore.Instance) (_ []byte, err error) {
 			verdict, err = in.Judge(limited, callerOf(caller, in.Declaration), call)
 			return nil, err
 		})

@@ -77,7 +77,7 @@ func (p *plugin) pluginTool(v *version, declared *pb.Tool) *toolset.PluginTool {
 				return destructive, nil
 			}
 			var onlyReads bool
-			_, err := p.call(ctx, caller.Share, func(in *hostcore.Instance) (_ []byte, err error) {
+			_, err := p.call(ctx, caller.Share(), func(in *hostcore.Instance) (_ []byte, err error) {
 				onlyReads, err = in.OnlyReads(ctx, declared.GetName(), arguments)
 				return nil, err
 			})
@@ -90,7 +90,7 @@ func (p *plugin) pluginTool(v *version, declared *pb.Tool) *toolset.PluginTool {
 			if progress != nil {
 				report = func(params []byte) { progress(params) }
 			}
-			return p.call(ctx, caller.Share, func(in *hostcore.Instance) ([]byte, error) {
+			return p.call(ctx, caller.Share(), func(in *hostcore.Instance) ([]byte, error) {
 				return in.CallTool(ctx, callerAt(caller, in.Declaration, level), declared.GetName(), arguments, report)
 			})
 		},
@@ -98,7 +98,7 @@ func (p *plugin) pluginTool(v *version, declared *pb.Tool) *toolset.PluginTool {
 }
 
 func (p *plugin) sharedContext(ctx context.Context, caller *authn.Principal, level authz.Level) (mcp.Raw, error) {
-	part, err := p.call(ctx, caller.Share, func(in *hostcore.Instance) ([]byte, error) {
+	part, err := p.call(ctx, caller.Share(), func(in *hostcore.Instance) ([]byte, error) {
 		return in.SharedContext(ctx, callerAt(caller, in.Declaration, level))
 	})
 	const enclosing = 2 // levels of the result that holds it, which would otherwise fail as a whole
@@ -219,10 +219,11 @@ func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner Authent
 	case unavailable != nil:
 		return unavailable
 	}
-	if err := p.requests.begin(p.name, caller.Share); err != nil {
+	share := caller.Share()
+	if err := p.requests.begin(p.name, share); err != nil {
 		return err
 	}
-	defer p.requests.end(caller.Share)
+	defer p.requests.end(share)
 
 	ctx, unbind := bind(r.Context(), told, declaration)
 	defer unbind()
@@ -233,7 +234,7 @@ func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner Authent
 	// The plugin, which shares the broker's memory, may keep the body whole.
 	var reservation memory.Reservation
 	defer reservation.Release()
-	if err := p.host.opts.Requests.Admit(w, r, caller.Share, &reservation, cancel); err != nil {
+	if err := p.host.opts.Requests.Admit(w, r, share, &reservation, cancel); err != nil {
 		return err
 	}
 	if err := p.audit(r, route, told); err != nil {

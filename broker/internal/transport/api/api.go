@@ -252,7 +252,7 @@ func (route Route[Body, Answer]) read(r *request, body *Body) (err error) {
 		*stream = r.Body
 		return nil
 	}
-	r.body, err = r.api.Limits.Read(r.w, r.Request, r.actor.Share, &r.bodyMemory)
+	r.body, err = r.api.Limits.Read(r.w, r.Request, r.actor.Share(), &r.bodyMemory)
 	if _, ignored := any(body).(*None); ignored || err != nil {
 		return err
 	}

@@ -265,7 +265,7 @@ func (r *request) authenticate(from *http.Request) error {
 func (r *request) admit(body any) error {
 	encoded := mcp.Encode(body)
 	asRequest := &http.Request{Body: io.NopCloser(bytes.NewReader(encoded)), ContentLength: int64(len(encoded))}
-	admitted, err := r.console.Limits.Read(r.w, asRequest, r.SignIn.Share, &r.bodyMemory)
+	admitted, err := r.console.Limits.Read(r.w, asRequest, r.SignIn.Share(), &r.bodyMemory)
 	if err != nil {
 		return err
 	}

@@ -213,7 +213,7 @@ type streams struct {
 func (s *Server) openStream(
 	ctx context.Context, caller *authn.Principal, key string, listed uint64, notify wire.Notify,
 ) (_ *toolset.Watch, closeStream func(), err error) {
-	all := s.streams
+	all, share := s.streams, caller.Share()
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	if all.stopped {
@@ -222,18 +222,18 @@ func (s *Server) openStream(
 	if earlier := all.byKey[key]; earlier != nil {
 		earlier.End()
 	}
-	if all.usage.Held(caller.Share) >= maxStreams {
+	if all.usage.Held(share) >= maxStreams {
 		return nil, nil, fault.New(fault.RateLimited,
-			"This credential has %d streams open, which is the limit.", maxStreams)
+			"This credential, or its user, has %d streams open, which is the limit.", maxStreams)
 	}
 	opened := s.tools(caller).Watch(ctx, s.endpoint, listed, notify)
 	all.byKey[key] = opened
-	all.usage.Add(caller.Share, 1)
+	all.usage.Add(share, 1)
 	return opened, func() {
 		opened.Close()
 		all.mu.Lock()
 		defer all.mu.Unlock()
-		all.usage.Release(caller.Share, 1)
+		all.usage.Release(share, 1)
 		if all.byKey[key] == opened {
 			delete(all.byKey, key)
 		}
@@ -259,7 +259,7 @@ func (s *Server) EndStreams(ctx context.Context) {
 }
 
 var errTooManyOpen = fault.New(fault.RateLimited,
-	"This credential has too many requests open. Nothing was run; try again when some have been answered.")
+	"This credential, or its user, has too many requests open. Nothing was run; try again when some have been answered.")
 
 // openMessages counts those that have not been answered. Small ones reserve no memory, so this is their only bound.
 type openMessages struct {

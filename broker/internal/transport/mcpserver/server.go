@@ -183,7 +183,8 @@ func internalError(ctx context.Context, err error) *mcp.Error {
 func (s *Server) post(w http.ResponseWriter, r *http.Request, caller *authn.Principal) {
 	var requestMemory memory.Reservation
 	defer requestMemory.Release()
-	body, err := s.opts.Limits.Read(w, r, caller.Share, &requestMemory)
+	share := caller.Share()
+	body, err := s.opts.Limits.Read(w, r, share, &requestMemory)
 	if err != nil {
 		refuseWith(w, r, err)
 		return
@@ -202,11 +203,11 @@ func (s *Server) post(w http.ResponseWriter, r *http.Request, caller *authn.Prin
 		w.WriteHeader(http.StatusAccepted)
 		return
 	}
-	if !s.unanswered.take(caller.Share, 1) {
+	if !s.unanswered.take(share, 1) {
 		refuseWith(w, r, errTooManyOpen)
 		return
 	}
-	defer s.unanswered.release(caller.Share, 1)
+	defer s.unanswered.release(share, 1)
 	if x.Method == "initialize" && !x.modern() {
 		begun := s.sessions.Begin(caller, x.version, relayable(x.params.Object("capabilities")))
 		begun.Listed.Store(s.tools(caller).List(s.endpoint).Digest)
@@ -260,11 +261,12 @@ func (s *Server) batch(w http.ResponseWriter, r *http.Request, caller *authn.Pri
 		w.WriteHeader(http.StatusAccepted)
 		return
 	}
-	if !s.unanswered.take(caller.Share, len(requests)) {
+	share := caller.Share()
+	if !s.unanswered.take(share, len(requests)) {
 		refuseWith(w, r, errTooManyOpen)
 		return
 	}
-	defer s.unanswered.release(caller.Share, len(requests))
+	defer s.unanswered.release(share, len(requests))
 	out := newReply(w, r, s.opts.KeepAlive)
 	defer out.stop()
 	answers := make([]mcp.Raw, len(requests))

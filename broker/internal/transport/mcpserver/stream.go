@@ -153,11 +153,12 @@ func (s *Server) resume(w http.ResponseWriter, r *http.Request, x *exchange, at 
 		w.WriteHeader(http.StatusNoContent)
 		return
 	}
-	if !s.unanswered.take(x.caller.Share, 1) {
+	share := x.caller.Share()
+	if !s.unanswered.take(share, 1) {
 		refuseWith(w, r, errTooManyOpen)
 		return
 	}
-	defer s.unanswered.release(x.caller.Share, 1)
+	defer s.unanswered.release(share, 1)
 	out := newReply(w, r, s.opts.KeepAlive)
 	defer out.stop()
 	defer x.release()
