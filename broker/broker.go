@@ -130,7 +130,6 @@ func (b *Broker) open() (err error) {
 		return err
 	}
 	b.users.Settle(c.Log) // before any request, since time has passed while the broker was stopped
-	b.confirming.Go(func() { b.users.KeepConfirmed(b.lifetime, c.Log) })
 	b.keepingUsage.Go(func() { b.credentials.KeepUsage(b.lifetime, c.Log) })
 	b.nodes.QUIC = b.edge.UDP != nil
 	b.requests = web.BodyLimits{
@@ -165,6 +164,8 @@ func (b *Broker) open() (err error) {
 	if err := b.wireManagement(); err != nil {
 		return err
 	}
+	// Not earlier, or the fleet could miss a change between loading its nodes and watching their users.
+	b.confirming.Go(func() { b.users.KeepConfirmed(b.lifetime, c.Log) })
 	b.local, err = edge.ListenLocal(c.DataDir)
 	return err
 }

@@ -64,6 +64,9 @@ func (r *Registry) newCredential(stored record) *credential {
 	c.principal.Resource = stored.Resource
 	c.principal.apply(stored.Token)
 	r.Attach(c.principal, stored.Holder)
+	if r.MakerLeft(stored.Holder) {
+		revoke()
+	}
 	c.used.Store(stored.LastUsed.Unix())
 	c.principal.meter.usage = stored.Usage
 	return c

@@ -14,6 +14,9 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 )
 
+// UserIDPrefix starts the id of each user.
+const UserIDPrefix = "user_"
+
 // users keeps each principal within the present rights of its user. Package user stores them, and reports each change.
 type users struct {
 	mu   sync.Mutex
@@ -43,6 +46,13 @@ func (p *Principal) HolderFor(userID string) Holder {
 		return Holder{userID, cmp.Or(actor.User.ID, p.ID)}
 	}
 	return Holder{UserID: userID}
+}
+
+// MakerLeft reports whether an admin made the credential for someone else, and is no admin now. They have seen its
+// secret, and must not keep their access through it.
+func (r *Registry) MakerLeft(holder Holder) bool {
+	maker, _ := r.User(holder.MadeBy)
+	return strings.HasPrefix(holder.MadeBy, UserIDPrefix) && !maker.IsAdmin()
 }
 
 // Attach makes p act for a user, and returns it. It must be new, and whoever made it must end its context at last.
@@ -103,7 +113,9 @@ func (r *Registry) SetUser(user authz.User) {
 	defer r.changing.Unlock()
 	r.applyUser(user.ID, &user)
 	for _, c := range r.credentialsOf(user.ID) {
-		if !user.Disabled && c.principal.revoked() { // the user has been enabled, or loaded
+		if holder, known := r.User(c.UserID); !known || holder.Disabled || r.MakerLeft(c.Holder) {
+			c.revoke()
+		} else if c.principal.revoked() { // the user has been enabled, or loaded
 			next := c.record
 			next.Usage, next.LastUsed = c.usage(), c.usedAt()
 			revived := r.newCredential(next)
@@ -113,7 +125,8 @@ func (r *Registry) SetUser(user authz.User) {
 	}
 }
 
-// RemoveUser deletes a user's tokens and grants in the transaction of update, and revokes all that acts for the user.
+// RemoveUser deletes the tokens and grants that a user has or has made, in the transaction of update, and revokes all
+// that acts for the user.
 func (r *Registry) RemoveUser(id string, update store.Updater) error {
 	r.changing.Lock()
 	defer r.changing.Unlock()
@@ -132,6 +145,9 @@ func (r *Registry) RemoveUser(id string, update store.Updater) error {
 		r.index(c, nil)
 	}
 	r.applyUser(id, nil)
+	for _, c := range held {
+		c.revoke()
+	}
 	return nil
 }
 
@@ -154,10 +170,10 @@ func (r *Registry) Recheck() {
 	}
 }
 
-// credentialsOf needs r.changing.
+// credentialsOf includes those that the user made for others. It needs r.changing.
 func (r *Registry) credentialsOf(userID string) (held []*credential) {
 	for _, c := range r.byID {
-		if c.UserID == userID {
+		if c.UserID == userID || c.MadeBy == userID {
 			held = append(held, c)
 		}
 	}

@@ -45,10 +45,12 @@ type User struct {
 	CreatedAt time.Time `json:"created_at"`
 	// Reach counts while the role is Member.
 	Reach Reach `json:"reach"`
+	// Invited is set in the Registry's copy, until they join.
+	Invited bool `json:"-"`
 }
 
-// IsAdmin reports whether the user has an admin's rights at present.
-func (u User) IsAdmin() bool { return !u.Disabled && u.Role == Admin }
+// IsAdmin reports whether the user has an admin's rights at present. One who is only invited has none yet.
+func (u User) IsAdmin() bool { return !u.Disabled && !u.Invited && u.Role == Admin }
 
 // Acts reports whether anything may call tools for the user, or pair a node for them.
 func (u User) Acts() bool { return !u.Disabled && (u.Role == Admin || u.Role == Member) }

@@ -100,10 +100,9 @@ func (f *Fleet) Pair(request wire.PairRequest) (*Node, string, error) {
 	f.nameMu.Lock()
 	defer f.nameMu.Unlock()
 	user, _ := f.opts.Users.User(stored.UserID)
-	maker, _ := f.opts.Users.User(stored.MadeBy)
 	stored.Personal = stored.Personal || !user.SharesNodes()
 	switch {
-	case !user.Acts() || maker.Disabled:
+	case !user.Acts() || f.opts.Users.MakerLeft(stored.Holder):
 		return nil, "", errBadCode
 	case f.hasDevice(request.DeviceID):
 		return nil, "", fault.New(fault.Conflict, "This device_id is already paired. Remove that node first.")

@@ -24,7 +24,6 @@ import (
 const (
 	keyPrefix    = "user/"
 	publicURLKey = "public-url"
-	idPrefix     = "user_"
 	// firstName is the first user's until they choose one.
 	firstName = "admin"
 )

@@ -39,8 +39,8 @@ func (r *record) edit(edit Edit) error {
 
 // newRecord is a member who reaches nothing. save checks the name.
 func newRecord(name string) record {
-	name = strings.TrimSpace(name)
-	return record{User: authz.User{ID: authn.NewID(idPrefix), Name: name, Role: authz.Member, CreatedAt: now()}}
+	id := authn.NewID(authn.UserIDPrefix)
+	return record{User: authz.User{ID: id, Name: strings.TrimSpace(name), Role: authz.Member, CreatedAt: now()}}
 }
 
 func (r record) subject() string { return r.Name + " " + r.ID }

@@ -30,8 +30,7 @@ func (a *Accounts) checkRules(next *record) (err error) {
 	return cmp.Or(next.Role.Check(), a.keepAnAdmin(before, *next))
 }
 
-// administers leaves out an admin who is only invited, since their link may be lost.
-func (r record) administers() bool { return !r.invited() && r.inForce().IsAdmin() }
+func (r record) administers() bool { return r.inForce().IsAdmin() }
 
 // keepAnAdmin takes the zero record for a user who is removed. It needs a.changing.
 func (a *Accounts) keepAnAdmin(before, next record) error {
@@ -57,7 +56,7 @@ func (a *Accounts) checkName(id, name string) (string, error) {
 		return "", err
 	}
 	wanted := address(name)
-	random, hasPrefix := strings.CutPrefix(wanted, idPrefix)
+	random, hasPrefix := strings.CutPrefix(wanted, authn.UserIDPrefix)
 	other := a.first(func(r record) bool {
 		return r.ID != id && (strings.EqualFold(r.Name, name) || address(r.Name) == wanted)
 	})

@@ -57,7 +57,7 @@ func (s ssoRecord) is(issuer, subject string) bool {
 // inForce is the user as decisions see them.
 func (r record) inForce() authz.User {
 	user := r.User
-	user.Disabled = user.Disabled || r.SSO.Suspended
+	user.Disabled, user.Invited = user.Disabled || r.SSO.Suspended, r.invited()
 	return user
 }
 
