@@ -46,9 +46,6 @@ func (e *ExitError) Error() string { return e.Message }
 // NoVariable is the annotation of a flag that only the command line sets.
 const NoVariable = "no-variable"
 
-// FromVariable is the annotation of a flag that its variable has set.
-const FromVariable = "from-variable"
-
 // OtherHome is the annotation of a command that acts for another account, and so expands ~ in dirFlag itself.
 const OtherHome = "other-home"
 
@@ -113,7 +110,6 @@ func applyEnv(flags *pflag.FlagSet, prefix string) (err error) {
 			flag.Annotations[NoVariable] != nil {
 			return
 		}
-		_ = flags.SetAnnotation(flag.Name, FromVariable, []string{variable}) // the flag exists
 		values := []string{text}
 		if flag.Value.Type() == "stringArray" { // paths, which may hold commas
 			values = filepath.SplitList(text)

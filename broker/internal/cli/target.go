@@ -21,6 +21,10 @@ import (
 const (
 	dataDirFlag = "data-dir"
 	brokerFlag  = "broker"
+
+	dataDirVariable = "NEXUS_DATA_DIR"
+	brokerVariable  = "NEXUS_BROKER"
+
 	// localAnnotation marks a command whose Client is that of the data directory, whatever login there is.
 	localAnnotation = "local"
 )
@@ -29,8 +33,11 @@ func addTargetFlags(root *cobra.Command, defaultDir string) {
 	flags := root.PersistentFlags()
 	flags.String(dataDirFlag, defaultDir, "the broker's data directory")
 	flags.String(brokerFlag, "", "use the login to this `URL`, also on a machine that has a broker of its own")
-	// newTarget reads the variable, which ranks below --data-dir.
-	flags.Lookup(brokerFlag).Annotations = map[string][]string{cliutil.NoVariable: {"true"}}
+	// Either flag outranks both variables, so a variable must not count as typed.
+	for _, name := range []string{dataDirFlag, brokerFlag} {
+		flags.Lookup(name).Annotations = map[string][]string{cliutil.NoVariable: {"true"}}
+	}
+	_ = flags.Lookup(dataDirFlag).Value.Set(cmp.Or(variable(dataDirVariable), defaultDir)) // any text will do
 }
 
 // target says which broker a command is for: the one that --data-dir or --broker names, or else that of the default
@@ -48,7 +55,7 @@ func variable(name string) string { return strings.TrimSpace(os.Getenv(name)) }
 // newTarget takes what was typed for the two flags.
 func newTarget(defaultDir, dir, broker string) target {
 	if dir == "" && broker == "" {
-		dir, broker = variable("NEXUS_DATA_DIR"), variable("NEXUS_BROKER")
+		dir, broker = variable(dataDirVariable), variable(brokerVariable)
 	}
 	// An empty one must not mean the current folder.
 	return target{cmp.Or(home.Expand(cmp.Or(dir, defaultDir)), os.DevNull), dir != "", broker}
@@ -57,7 +64,7 @@ func newTarget(defaultDir, dir, broker string) target {
 // targetOf reads a command line that has been parsed.
 func targetOf(cmd *cobra.Command) target {
 	dir, typed := cmd.Flag(dataDirFlag), ""
-	if dir.Changed && dir.Annotations[cliutil.FromVariable] == nil {
+	if dir.Changed {
 		typed = dir.Value.String()
 	}
 	return newTarget(dir.DefValue, typed, cmd.Flag(brokerFlag).Value.String())
