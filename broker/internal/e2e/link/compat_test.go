@@ -128,7 +128,7 @@ func testMixedBuilds(t *testing.T, brokerBin, nodeBin, transport string) {
 	close(server.release)
 	check.Contains(t, check.Receive(t, called).Text(t), content[:100_000])
 	check.Equal(t, "runs", server.runs.Load(), 1)
-	check.Equal(t, "the link was replaced", strings.Count(broker.Output.String(), "node linked") > 1, true)
+	check.Eventually(t, "a new link", func() bool { return strings.Count(broker.Output.String(), "node linked") > 1 })
 
 	// The other build takes over the state directory, and hands it back: its identity, files and server records.
 	m.Sh("nexusd mcp disable n s")
