@@ -51,7 +51,7 @@ func (r *recall) importCommand(ctx context.Context, t *sdk.Terminal, args import
 	if (args.Dir == "") == (args.Zip == "") {
 		return errDirOrZip
 	}
-	in, release, err := args.open(ctx, t)
+	in, release, err := args.open(ctx, t, &r.spools)
 	defer release()
 	if err != nil {
 		return err
@@ -68,7 +68,9 @@ func (r *recall) importCommand(ctx context.Context, t *sdk.Terminal, args import
 	return t.Print(report, func() { printReport(t, "Imported into "+where, report) })
 }
 
-func (args importArgs) open(ctx context.Context, t *sdk.Terminal) (in importing, release func(), err error) {
+func (args importArgs) open(
+	ctx context.Context, t *sdk.Terminal, all *spools,
+) (in importing, release func(), err error) {
 	release = func() {}
 	if args.Zip == "" {
 		dir, err := t.OpenDir(args.Dir)
@@ -87,15 +89,14 @@ func (args importArgs) open(ctx context.Context, t *sdk.Terminal) (in importing,
 		return in, release, err
 	}
 	// A zip is read from its end, so it must be here whole.
-	spool, err := newSpool(ctx)
+	spool, err := all.open(ctx)
 	if err != nil {
 		return in, release, err
 	}
-	size, err := fill(spool, content)
-	if err == nil {
-		in, err = fromZip(path.Base(string(args.Zip)), spool, size, args.Language)
+	if err = spool.fill(content); err == nil {
+		in, err = fromZip(path.Base(string(args.Zip)), spool, spool.size, args.Language)
 	}
-	return in, func() { _ = spool.Close() }, err // its bytes are not needed
+	return in, spool.drop, err
 }
 
 type exportArgs struct {

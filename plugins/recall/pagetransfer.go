@@ -6,7 +6,6 @@ import (
 	"encoding/base64"
 	"io"
 	"net/http"
-	"os"
 	"path"
 	"slices"
 	"strconv"
@@ -48,8 +47,7 @@ func (r *recall) expireTransfers(before time.Time) {
 // upload is what has arrived of the files that a browser sends in pieces.
 type upload struct {
 	id      string
-	spool   *os.File
-	size    int64
+	spool   *spool
 	touched time.Time
 }
 
@@ -66,19 +64,19 @@ type transfer struct {
 	// ZipSize is zero if there is no zip to download.
 	ZipSize int64
 
-	zip *os.File
+	zip *spool
 }
 
 func (t *transfers) dropUpload() {
 	if t.upload != nil {
-		_ = t.upload.spool.Close() // its bytes are not needed
+		t.upload.spool.drop()
 	}
 	t.upload = nil
 }
 
 func (t *transfers) dropZip() {
 	if t.latest.zip != nil {
-		_ = t.latest.zip.Close() // its bytes are not needed
+		t.latest.zip.drop()
 	}
 	t.latest.zip, t.latest.ZipSize = nil, 0
 }
@@ -99,11 +97,11 @@ var errUploadLost = sdk.Errorf(sdk.Conflict,
 	"The upload was interrupted by another, or by a restart. Nothing was imported; try again.")
 
 // addPiece may be repeated for the same piece. A first piece replaces any other upload.
-func (t *transfers) addPiece(ctx context.Context, id string, offset int64, piece []byte) error {
+func (t *transfers) addPiece(ctx context.Context, all *spools, id string, offset int64, piece []byte) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if offset == 0 {
-		spool, err := newSpool(ctx)
+		spool, err := all.open(ctx)
 		if err != nil {
 			return err
 		}
@@ -112,20 +110,20 @@ func (t *transfers) addPiece(ctx context.Context, id string, offset int64, piece
 	}
 	u, end := t.upload, offset+int64(len(piece))
 	switch {
-	case u == nil || u.id != id || offset > u.size:
+	case u == nil || u.id != id || offset > u.spool.size:
 		return errUploadLost
 	case end > maxSpool:
 		return errSpoolFull
 	}
 	if _, err := u.spool.WriteAt(piece, offset); err != nil {
 		t.dropUpload()
-		return sdk.Errorf(sdk.DiskFull, "The broker could not keep the upload: %v.", err)
+		return err
 	}
-	u.size, u.touched = max(u.size, end), time.Now()
+	u.touched = time.Now()
 	return nil
 }
 
-// takeUpload hands over an upload, whose spool the caller must close.
+// takeUpload hands over an upload, whose spool the caller must drop.
 func (t *transfers) takeUpload(id string) (*upload, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -228,7 +226,7 @@ func (r *recall) receivePiece(req *http.Request) error {
 	case offset == 0 && r.transfersOf(req).current().Active:
 		return errBusy
 	}
-	return r.transfersOf(req).addPiece(req.Context(), req.PostFormValue("upload"), int64(offset), piece)
+	return r.transfersOf(req).addPiece(req.Context(), &r.spools, req.PostFormValue("upload"), int64(offset), piece)
 }
 
 func (r *recall) importUpload(req *http.Request) error {
@@ -236,8 +234,8 @@ func (r *recall) importUpload(req *http.Request) error {
 	if err != nil {
 		return err
 	}
-	defer u.spool.Close()
-	files, err := source.Upload(u.spool, u.size)
+	defer u.spool.drop()
+	files, err := source.Upload(u.spool, u.spool.size)
 	if err != nil || len(files) == 0 {
 		return cmp.Or(err, sdk.Invalidf("Choose a folder or a zip."))
 	}
@@ -281,18 +279,16 @@ func (r *recall) exportForDownload(req *http.Request) error {
 	name := path.Base(cmp.Or(out.from, library.Root)) + time.Now().UTC().Format("-20060102-150405.zip")
 	started := transfer{Name: name, Exporting: true}
 	return r.transfersOf(req).run(started, func(t *transfer, progress func(int, int)) error {
-		spool, err := newSpool(ctx)
+		spool, err := r.spools.open(ctx)
 		if err != nil {
 			return err
 		}
 		out.progress = progress
-		t.Report, err = r.exportToZip(ctx, out, name, spool)
-		size, errSize := spool.Seek(0, io.SeekCurrent)
-		if err := cmp.Or(err, errSize); err != nil {
-			_ = spool.Close() // its bytes are not needed
+		if t.Report, err = r.exportToZip(ctx, out, name, spool); err != nil {
+			spool.drop()
 			return err
 		}
-		t.zip, t.ZipSize = spool, size
+		t.zip, t.ZipSize = spool, spool.size
 		return nil
 	})
 }

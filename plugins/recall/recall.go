@@ -42,6 +42,7 @@ type recall struct {
 	interrupted wakeup.Signal
 	// transfers has a *transfers for each user, by their id.
 	transfers sync.Map
+	spools    spools
 }
 
 // New returns the plugin.
