@@ -48,7 +48,7 @@ func show(d library.Document) shown {
 	p := catalog.Parse(d.Path, text)
 	return shown{
 		Path: d.Path, Title: p.Title(), Body: p.Body(), FrontMatter: p.Fields, Size: len(text),
-		Revision: d.Number, Author: d.Author, Modified: timestamp(d.Modified), Content: text,
+		Revision: d.Number, Author: d.Byline(), Modified: timestamp(d.Modified), Content: text,
 	}
 }
 
@@ -164,7 +164,7 @@ func (in writeInput) checkRevision(d library.Document) error {
 	}
 	return sdk.Errorf(sdk.Conflict,
 		"%s is at revision %d (%s by %s), not %d. Nothing was written: read it again, and redo the change.",
-		d.Path, d.Number, d.Action, d.Author, *in.ExpectedRevision)
+		d.Path, d.Number, d.Action, d.Byline(), *in.ExpectedRevision)
 }
 
 func needsConfirmation(format string, args ...any) error {

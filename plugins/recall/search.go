@@ -192,7 +192,7 @@ func describeHits(ctx context.Context, ranking []*ranked, matcher *index.Matcher
 
 func describeHit(ctx context.Context, d library.Document, item *ranked, matcher *index.Matcher, query string) hit {
 	p := catalog.Parse(d.Path, d.Text())
-	h := hit{ID: d.Path, Path: d.Path, Title: p.Title(), Author: d.Author, FrontMatter: p.Fields, ranked: item}
+	h := hit{ID: d.Path, Path: d.Path, Title: p.Title(), Author: d.Byline(), FrontMatter: p.Fields, ranked: item}
 	h.URL = sdk.PublicURL(ctx) + "?path=" + url.QueryEscape(d.Path) + "#recall/library"
 	if item.VectorRank > 0 {
 		h.LexicalRank = item.WordRank

@@ -205,6 +205,9 @@ func (r *registry) importVersion(ctx context.Context, in ImportRequest) (answer 
 		return answer, err
 	}
 	t.PublishedBy = userOf(ctx)
+	if t.Status == retired {
+		t.RetiredBy = t.PublishedBy
+	}
 	err = r.change(ctx, t.ID, func(f family) (edit, error) {
 		e := edit{also: []sdk.Op{sdk.PutJSON(importedKey(t.ID, t.Version), true)}, dryRun: in.DryRun}
 		here, err := getVersion(ctx, t.ID, t.Version)
@@ -257,5 +260,5 @@ func importNew(ctx context.Context, f family, t template, latest bool) (changed 
 	}
 	when := slices.MaxFunc([]time.Time{current.PublishedAt, t.PublishedAt}, time.Time.Compare)
 	cause = fmt.Sprintf("It comes in retired, because version %s is active.", current.Version)
-	return []template{t.withStatus(retired, when)}, cause, err
+	return []template{t.retiredBy(ctx, when)}, cause, err
 }

@@ -94,6 +94,7 @@ type summary struct {
 	Status      string    `json:"status"`
 	SizeBytes   int       `json:"size_bytes"`
 	UpdatedAt   time.Time `json:"updated_at"`
+	UpdatedBy   string    `json:"updated_by,omitempty"`
 	StepCount   int       `json:"step_count"`
 	Keywords    []string  `json:"keywords,omitempty"`
 	// Only a list with one entry to an id has the counts.
@@ -103,13 +104,14 @@ type summary struct {
 }
 
 func (t template) summary() summary {
-	updated := t.PublishedAt
+	updated, by := t.PublishedAt, t.PublishedBy
 	if t.Status == retired {
-		updated = t.RetiredAt
+		updated, by = t.RetiredAt, t.RetiredBy
 	}
 	return summary{
 		ID: t.ID, Version: t.Version, Title: t.Title, Description: t.Description, Status: t.Status,
-		SizeBytes: len(encode(t)), UpdatedAt: updated, StepCount: len(t.Steps), Keywords: t.Match.Keywords,
+		SizeBytes: len(encode(t)), UpdatedAt: updated, UpdatedBy: by, StepCount: len(t.Steps),
+		Keywords: t.Match.Keywords,
 	}
 }
 

@@ -66,13 +66,19 @@ type Templates struct {
 }
 
 // viewer is all that a template can ask about who sees it.
-type viewer struct{ readOnly, member, severalUsers bool }
+type viewer struct {
+	readOnly, member, severalUsers bool
+	// loneUser is the name of the broker's only user.
+	loneUser string
+}
 
 func (v viewer) funcs() template.FuncMap {
 	return template.FuncMap{
 		"mayWrite":     func() bool { return !v.readOnly },
 		"isAdmin":      func() bool { return !v.member },
 		"severalUsers": func() bool { return v.severalUsers },
+		// The name on a record says nothing new only if it is the lone user's. It may be that of a removed one.
+		"showsUser": func(name string) bool { return name != "" && name != v.loneUser },
 	}
 }
 
@@ -82,12 +88,15 @@ func Parse(files fs.FS, pattern string, own template.FuncMap) Templates {
 	return Templates{parsed: parsed, byViewer: &sync.Map{}}
 }
 
-// For returns the templates as the request's caller sees them: the functions mayWrite, isAdmin and severalUsers
-// answer for them. Without For, they answer for the admin of a broker that has no other user.
+// For returns the templates as the request's caller sees them: the functions mayWrite, isAdmin, severalUsers and
+// showsUser answer for them. Without For, they answer for the admin of a broker that has no other user.
 func (t Templates) For(r *http.Request) Templates {
 	caller := sdk.CallerOf(r.Context())
 	users, _ := sdk.Users(r.Context()) // it fails only once the request has ended
-	t.viewer = viewer{caller.ReadOnly, caller.Kind != sdk.OwnerCaller, len(users) > 1}
+	t.viewer = viewer{readOnly: caller.ReadOnly, member: caller.Kind != sdk.OwnerCaller, severalUsers: len(users) > 1}
+	if len(users) == 1 {
+		t.viewer.loneUser = users[0].Name
+	}
 	return t
 }
 

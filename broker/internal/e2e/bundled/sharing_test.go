@@ -18,7 +18,7 @@ func TestRecallIsSharedByPermission(t *testing.T) {
 	const page = "/recall/library?path=" + testbed.Journal
 	d.RecallEdit("create", testbed.Journal, `"content":"# Journal\n\nThe first line."`).Text(t)
 	owner := d.SignInOwner()
-	check.Lacks(t, owner.Get(page).Body, " for admin")
+	check.Lacks(t, owner.Get(page).Body, "by admin (")
 
 	writer := d.NewUser("ada --role member --permission recall.write")
 	reader := d.NewUser("bob --role member --permission recall.read")
@@ -34,8 +34,13 @@ func TestRecallIsSharedByPermission(t *testing.T) {
 	check.Contains(t, history(testbed.Journal),
 		`"user":"ada","user_id":"`+writer.ID, `"author":"laptop"`, `"user":"admin","user_id":"user_first"`)
 	check.Contains(t, bobs.RecallSearch("quince"), testbed.Journal)
+	// A token may have another person's name.
+	writer.NewToken(admin.TokenRequest{Name: "bob"}).
+		RecallEdit("create", "recall/docs/fig.md", `"content":"A fig."`).Text(t)
+	check.Contains(t, bobs.RecallSearch("fig"), `"author":"ada (bob)"`)
+	check.Contains(t, bobs.Call("recall_read", `{"path":"recall/docs/fig.md"}`).Text(t), `"author":"ada (bob)"`)
 	reader.Get("/recall/library/history?path="+testbed.Journal).
-		Contains(t, http.StatusOK, "by laptop for ada", "by ada,", " for admin")
+		Contains(t, http.StatusOK, "by ada (laptop)", "by ada,", "by admin (")
 	bobs.RecallEdit("append", testbed.Journal, `"content":"More."`).Fails(t, "FORBIDDEN")
 	check.Lacks(t, cys.ListTools()+cys.Call("agentdock_context", "{}").Text(t), "recall_", "Journal")
 
@@ -71,6 +76,9 @@ func TestRecallIsSharedByPermission(t *testing.T) {
 	d.Callback(readers, "POST /v1/recall", note, http.StatusForbidden)
 	d.Callback(dock(writer), "POST /v1/recall", note, http.StatusOK)
 	check.Contains(t, history("recall/docs/inbox/n.md"), `"author":"dock"`, `"user":"ada"`)
+
+	d.Sh("for name in ada bob cy; do nexusd user remove $name; done")
+	owner.Get("/recall/library/history?path="+testbed.Journal).Contains(t, http.StatusOK, "by ada (laptop)")
 }
 
 func TestWorkflowIsSharedByPermission(t *testing.T) {
@@ -96,6 +104,14 @@ func TestWorkflowIsSharedByPermission(t *testing.T) {
 	reader.Submit(page, "retire", "2").Contains(t, http.StatusForbidden)
 	check.Contains(t, writer.Follow(writer.Submit(page, "retire", "2")), "is retired")
 	check.Contains(t, get(2), `"retired_by":"ada"`)
+	writer.API(http.MethodPost, "/v1/workflow/import", `{"template":{"id":"logs","version":"0","title":"Old",`+
+		`"status":"retired","retired_by":"bob","completion_conditions":["Done"],`+
+		`"steps":[{"id":"a","title":"Look","phase":"check"}]}}`).Contains(t, http.StatusOK, "imported")
+	check.Contains(t, get(0), `"retired_by":"ada"`)
+	check.Contains(t, bobs.Call(workflowTool, `{"action":"list"}`).Text(t), `"updated_by":"ada"`)
+
+	d.Sh("for name in ada bob; do nexusd user remove $name; done")
+	d.SignInOwner().Get(page).Contains(t, http.StatusOK, ", by ada", " by ada</small>")
 }
 
 func TestSettingsAndRemovalsOfBundledPluginsAreForAdmins(t *testing.T) {

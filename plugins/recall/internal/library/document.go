@@ -56,6 +56,22 @@ type By struct {
 	UserID string `json:"user_id,omitempty"`
 }
 
+// Who puts the user first, since they can give a credential any name, such as another person's.
+func (b By) Who() string {
+	if b.User == "" || b.User == b.Author {
+		return b.Author
+	}
+	return b.User + " (" + b.Author + ")"
+}
+
+// Byline is the author in results whose schema has no place for a user. The first user needs no mention.
+func (b By) Byline() string {
+	if b.UserID == sdk.FirstUser {
+		return b.Author
+	}
+	return b.Who()
+}
+
 type byKey struct{}
 
 // byOf returns who makes the changes of ctx.
