@@ -88,16 +88,20 @@ func (s hostServer) credentialCall(request *pb.CredentialRequest, change bool) (
 			"The plugin %s declares no credential of the kind %.64q.", s.in.GetName(), request.GetKind())
 	}
 	active, err := s.lookup(request.GetHandle())
-	if err == nil && change && (!active.IsPerson() || active.ReadOnly) && !s.in.isSelf(active.Caller) {
+	switch {
+	case err != nil || !change || s.in.isSelf(active.Caller):
+	case !active.IsPerson() || active.ReadOnly:
 		return nil, fault.New(fault.Forbidden,
 			"Only a person who may change the plugin's data can issue and revoke its credentials.")
+	case active.Kind == protocol.Member && !s.in.knowsMembers():
+		return nil, fault.New(fault.Forbidden, "Only an admin can issue and revoke the credentials of %s.", s.Name)
 	}
 	return active, err
 }
 
 // sees reports whether a caller may list and revoke a credential.
 func (s hostServer) sees(caller Caller, c *credential) bool {
-	return s.in.isSelf(caller) || !s.in.GetPerUser() && caller.Kind != protocol.Member ||
+	return s.in.isSelf(caller) || !s.in.GetPerUser() && !s.Broker.Bounded(caller.User.GetId()) ||
 		!c.Own && c.UserID == caller.User.GetId()
 }
 
@@ -110,7 +114,7 @@ func (s *State) hasRoomFor(userID string) bool {
 			held++
 		}
 	}
-	return s.withinShare(held, int64(maxCredentials-len(s.credentials)-1))
+	return s.withinShare(userID, held, int64(maxCredentials-len(s.credentials)-1))
 }
 
 func (s hostServer) CheckCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {
@@ -118,6 +122,9 @@ func (s hostServer) CheckCredential(_ context.Context, request *pb.CredentialReq
 		return nil, err
 	}
 	holder, _, err := s.Authenticate(request.GetKind(), request.GetSecret())
+	if holder.User != nil && s.Broker.Bars(holder, s.in.Declaration) { // the plugin would take it for good
+		return nil, errNoCredential
+	}
 	return &pb.Credential{Id: holder.ID, Kind: holder.CredentialKind, Name: holder.Name, User: holder.User}, err
 }
 
@@ -138,7 +145,7 @@ func (s hostServer) IssueCredential(_ context.Context, request *pb.CredentialReq
 	}
 	if !s.hasRoomFor(by.User.GetId()) {
 		return nil, fault.New(fault.QuotaExceeded,
-			"The plugin %s may have %d credentials, and a user their share. Revoke some.", s.Name, maxCredentials)
+			"The plugin %s may have %d credentials, and a member their share. Revoke some.", s.Name, maxCredentials)
 	}
 	kind := request.GetKind()
 	c := &credential{

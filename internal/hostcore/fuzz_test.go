@@ -71,6 +71,10 @@ func (w strictBroker) take(field []byte) ([]byte, error) {
 	return []byte("{}"), nil
 }
 
+func (strictBroker) Bounded(string) bool { return false }
+
+func (strictBroker) Bars(Caller, *Declaration) bool { return false }
+
 func (strictBroker) Nodes(Caller) []*pb.Node {
 	return []*pb.Node{{Name: "n", Tools: []string{"echo", "wipe"}}}
 }

@@ -40,6 +40,10 @@ type Broker interface {
 	// User returns nil for a user who has been removed.
 	User(id string) *pb.User
 	Users() []*pb.User
+	// Bounded reports whether a user is a member, who has only a share of each limit and only their own credentials.
+	Bounded(userID string) bool
+	// Bars reports whether a plugin is closed to the holder of a credential that it issued for a user.
+	Bars(holder Caller, d *Declaration) bool
 	Nodes(caller Caller) []*pb.Node
 	CallTool(ctx context.Context, caller Caller, tool string, arguments []byte) ([]byte, error)
 	RequestNode(ctx context.Context, caller Caller, request *pb.NodeRequest) ([]byte, error)

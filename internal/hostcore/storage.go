@@ -235,11 +235,12 @@ func (s hostServer) Apply(ctx context.Context, batch *pb.Batch) (*pb.Applied, er
 				return err
 			}
 		}
-		return s.checkQuota(batch, &before, h)
+		return s.checkQuota(active.User.GetId(), batch, &before, h)
 	})
 }
 
-func (s *State) checkQuota(batch *pb.Batch, before, after *header) error {
+// checkQuota holds a member to a share also in another user's storage, which would otherwise be a way to fill it all.
+func (s *State) checkQuota(writer string, batch *pb.Batch, before, after *header) error {
 	if after.Used > s.Quota && after.Used > before.Used {
 		return fault.New(fault.QuotaExceeded,
 			"The plugin %s would store more than its quota of %d bytes. Nothing was written. "+
@@ -251,7 +252,8 @@ func (s *State) checkQuota(batch *pb.Batch, before, after *header) error {
 		if id == "" || after.UsedBefore != nil {
 			continue
 		}
-		if held := after.usedBy(id); held > before.usedBy(id) && !s.withinShare(held, s.Quota-after.Used) {
+		held, free := after.usedBy(id), s.Quota-after.Used
+		if held > before.usedBy(id) && (!s.withinShare(id, held, free) || !s.withinShare(writer, held, free)) {
 			return fault.New(fault.QuotaExceeded,
 				"A user would have more than their share of the storage of %s. Nothing was written. "+
 					"Delete some, or have an admin raise --plugin-quota.", s.Name)

@@ -33,10 +33,21 @@ func (d *Declaration) Covers(now, told Caller) bool {
 		!slices.ContainsFunc(d.permissionNames(), lost)
 }
 
+// knowsMembers reports whether the plugin has opened anything to members. One that has not may rely on the host to
+// keep its credentials to admins.
+func (d *Declaration) knowsMembers() bool {
+	return d.GetPerUser() || slices.ContainsFunc(d.GetCommands(), (*pb.Command).GetMembers) ||
+		slices.ContainsFunc(d.GetRoutes(), isForMembers) || slices.ContainsFunc(d.GetEndpoints(), isForMembers)
+}
+
+func isForMembers[T interface{ GetCallers() []string }](declared T) bool {
+	return slices.Contains(declared.GetCallers(), protocol.Member)
+}
+
 // AdmitPage is AdmitRoute for opening a page.
 func (d *Declaration) AdmitPage(caller Caller, page *pb.Page) error {
 	return d.admit(caller, slices.ContainsFunc(d.GetRoutes(), func(route *pb.Route) bool {
-		return route.GetPattern() == page.GetPath() && slices.Contains(route.GetCallers(), protocol.Member)
+		return route.GetPattern() == page.GetPath() && isForMembers(route)
 	}), false)
 }
 
@@ -79,10 +90,10 @@ func (s hostServer) userOf(active *activeCall, asked string) (string, error) {
 	return asked, nil
 }
 
-// withinShare reports whether a user may hold so much of a limit that has so much left. Among several users, none
-// gets more than stays free.
-func (s *State) withinShare(held, free int64) bool {
-	return held <= free || free >= 0 && len(s.Broker.Users()) <= 1
+// withinShare reports whether a user may hold so much of a limit that has so much left. A member gets no more than
+// stays free, and an admin all of it. The number of users plays no part, so an invitation takes nothing from anyone.
+func (s *State) withinShare(userID string, held, free int64) bool {
+	return held <= free || free >= 0 && !s.Broker.Bounded(userID)
 }
 
 // notePerUser records whether the keys under dataPrefix are the first user's, for when the plugin is not installed.

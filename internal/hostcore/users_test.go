@@ -25,8 +25,6 @@ func (b usersBroker) User(id string) *pb.User {
 	return &pb.User{Id: id}
 }
 
-func (b usersBroker) Users() []*pb.User { return make([]*pb.User, len(b.present)) }
-
 // dyingKV refuses writes once it has taken so many, as if the broker had been killed.
 type dyingKV struct {
 	KV

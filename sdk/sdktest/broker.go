@@ -82,7 +82,7 @@ func (b fakeBroker) CallTool(ctx context.Context, caller hostcore.Caller, tool s
 	if !slices.ContainsFunc(b.fleet(), func(n Node) bool { return slices.Contains(n.usable(caller), tool) }) {
 		onMCP := func(t *pb.Tool) bool { return t.GetName() == tool && t.GetEndpoint() == "" }
 		known := func(p *installed) hostcore.Caller {
-			next := b.host.within(caller, p)
+			next := b.host.within(caller, p.Declaration)
 			next.Barred = next.Barred || p.GetPerUser() && caller.User == nil
 			return next
 		}

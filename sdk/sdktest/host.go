@@ -245,7 +245,7 @@ func (h *Host) CallContext(ctx context.Context, caller Caller, tool string, argu
 		if err != nil {
 			return result, err
 		}
-		known = func(p *installed) hostcore.Caller { return h.within(holder, p) }
+		known = func(p *installed) hostcore.Caller { return h.within(holder, p.Declaration) }
 	}
 	raw, err := h.callPlugin(ctx, known, func(t *pb.Tool) bool { return t.GetName() == tool }, encoded, progress)
 	if err == nil {

@@ -122,7 +122,7 @@ func (h *Host) serveHTTP(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, err.Error(), http.StatusUnauthorized)
 		return
 	}
-	caller = h.within(caller, p)
+	caller = h.within(caller, p.Declaration)
 	if err := p.AdmitRoute(caller, route, r.Method); err != nil {
 		sdk.WriteError(w, err)
 		return

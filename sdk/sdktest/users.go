@@ -95,6 +95,14 @@ func (b fakeBroker) Users() (users []*pb.User) {
 	return users
 }
 
+func (b fakeBroker) Bounded(userID string) bool {
+	return b.User(userID).GetRole() == string(sdk.Member)
+}
+
+func (b fakeBroker) Bars(holder hostcore.Caller, d *hostcore.Declaration) bool {
+	return b.host.within(holder, d).Barred
+}
+
 // As returns the same host, whose Visit, Run and Token are those of the caller's user, and whose CallBack comes from
 // a node of theirs.
 func (h *Host) As(caller Caller) *Host {
@@ -135,11 +143,11 @@ func (h *Host) known(c Caller, p *installed) hostcore.Caller {
 			caller.ID, caller.Name = "signin_"+u.Name, u.Name
 		}
 	}
-	return h.within(caller, p)
+	return h.within(caller, p.Declaration)
 }
 
 // within stands in for the broker's decision of how far a caller's user reaches p.
-func (h *Host) within(c hostcore.Caller, p *installed) hostcore.Caller {
+func (h *Host) within(c hostcore.Caller, p *hostcore.Declaration) hostcore.Caller {
 	if c.User == nil {
 		return c
 	}
@@ -165,7 +173,7 @@ func (h *Host) within(c hostcore.Caller, p *installed) hostcore.Caller {
 
 // invoking returns a caller as p gets them from another plugin, which needs no permission for shared data.
 func (h *Host) invoking(c hostcore.Caller, p *installed) hostcore.Caller {
-	next := h.within(c, p)
+	next := h.within(c, p.Declaration)
 	next.ReadOnly = c.ReadOnly
 	next.Barred = p.GetPerUser() && (next.Barred || c.User == nil && c.ID != p.state.Self.ID)
 	return next

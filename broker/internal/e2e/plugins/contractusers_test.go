@@ -116,13 +116,16 @@ func TestContractAPerUserPluginKeepsUsersApart(t *testing.T) {
 	})
 }
 
-func TestContractEachUserHasAShareOfTheQuota(t *testing.T) {
+func TestContractEachMemberHasAShareOfTheQuota(t *testing.T) {
 	onBothHosts(t, func(t *testing.T, c contract) {
 		c.gives(c.TryInstall(privateAlpha), "")
 		c.gives(c.fill("alone/", 1, 4<<20), "applied")
 		ada, bob := c.addUser("ada", sdk.Member), c.addUser("bob", sdk.Member)
-		check.Contains(t, c.fill("more/", 1, 1), "QUOTA_EXCEEDED: ", "share")
-		c.gives(c.do("apply", "delete alone/0000"), "applied")
+		c.gives(c.fill("more/", 1, 1000), "applied") // the invitations took nothing away
+		c.gives(c.as(ada).do("apply", "put k v"), "applied")
+		check.Contains(t, c.as(ada).do("give", sdk.FirstUser, "k"), "QUOTA_EXCEEDED: ", "share")
+		c.gives(c.as(ada).do("apply", "delete k"), "applied")
+		c.gives(c.do("apply", "delete alone/0000", "delete more/0000"), "applied")
 
 		const piece = contractQuota / 21
 		fillUp := func(user sdktest.Caller, prefix string) (pieces int) {
@@ -152,6 +155,23 @@ func TestContractMigrationsRunAndAreUndoneForEachUser(t *testing.T) {
 		next.Start = ""
 		c.gives(c.TryInstall(next), "")
 		c.gives(c.do("scan", "m")+ada.do("scan", "m"), "[m/a=a01 migrated=][m/a=b01 migrated=]")
+	})
+}
+
+func TestContractMembersGetNoOtherCredentialsOfASharedPlugin(t *testing.T) {
+	onBothHosts(t, func(t *testing.T, c contract) {
+		// It has opened nothing to members.
+		c.gives(c.TryInstall(fixture.Options{Name: "alpha", Version: "2"}), "")
+		ada := c.addUser("ada", sdk.Member, "alpha.write")
+		c.do("issue", "agent", "first")
+		check.Contains(t, c.as(ada).do("issue", "agent", "bot"), "FORBIDDEN: ", "Only an admin")
+
+		c.gives(c.TryInstall(sharedAlpha), "")
+		c.as(ada).do("issue", "agent", "bot")
+		for _, hers := range []sdktest.Caller{ada, tokenOf(ada, "own")} {
+			check.Equal(t, "what she lists", c.as(hers).do("credentials"), "bot;")
+		}
+		check.Equal(t, "what an admin lists", c.do("credentials"), "bot;first;")
 	})
 }
 

@@ -93,9 +93,14 @@ func TestACredentialOfASharedPluginNeverExceedsWhoeverIssuedIt(t *testing.T) {
 	agent.Get("/alpha/agent").Contains(t, http.StatusAccepted, "credential:bot:false")
 	h.EditUser("ada", admin.UserChange{Role: authz.Member})
 	agent.Get("/alpha/agent").Contains(t, http.StatusForbidden)
+	first := contract{h, t, sdktest.Owner}
+	first.gives(first.do("check", secret), "NOT_FOUND:")
 	h.SetReach("ada", admin.ScopeChange{Permissions: []string{"alpha.read"}})
 	agent.Get("/alpha/agent").Contains(t, http.StatusAccepted, "credential:bot:true")
 	ada.gives(ada.do("issue", "agent", "another"), "FORBIDDEN:")
+	first.gives(first.do("check", secret), "bot")
+	h.EditUser("ada", admin.UserChange{Role: authz.Auditor})
+	first.gives(first.do("check", secret), "NOT_FOUND:")
 }
 
 func TestRemovingAUserDeletesTheirDataFromPluginsThatDoNotRun(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/hostcore"
@@ -22,6 +23,17 @@ func (b brokerView) Users() (users []*pb.User) {
 		users = append(users, describeUser(user))
 	}
 	return users
+}
+
+func (b brokerView) Bounded(userID string) bool {
+	user, _ := b.host.opts.Credentials.User(userID)
+	return user.Role.HasReach()
+}
+
+func (b brokerView) Bars(holder hostcore.Caller, d *hostcore.Declaration) bool {
+	user, _ := b.host.opts.Credentials.User(holder.User.GetId())
+	actor := authz.Actor{User: user, Delegated: holder.Delegated}
+	return actor.PluginAccess(d.GetName(), d.GetPerUser()) == authz.NoAccess
 }
 
 // RemoveUser deletes the private data and the issued credentials of a user whom authn no longer has, also in plugins
