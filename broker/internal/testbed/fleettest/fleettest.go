@@ -12,6 +12,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
@@ -84,6 +85,13 @@ func (f *Fleet) NewCode(permissions ...string) string {
 
 // Add pairs a node of a kind, and returns it with its device token. AgentDock's kind is empty.
 func (f *Fleet) Add(name, kind string) (node *fleet.Node, token string) {
-	node, token, err := f.Pair(wire.PairRequest{Code: f.NewCode(), Name: name, DeviceID: rand.Text(), Kind: kind})
+	return f.AddFor(f.Owner.User(), name, kind)
+}
+
+// AddFor is Add for a user's node.
+func (f *Fleet) AddFor(user authz.User, name, kind string) (node *fleet.Node, token string) {
+	code, _, err := f.NewPairingCode(f.Owner, user, nil)
+	must.Do(err)
+	node, token, err = f.Pair(wire.PairRequest{Code: code, Name: name, DeviceID: rand.Text(), Kind: kind})
 	return must.Get(node, err), token
 }

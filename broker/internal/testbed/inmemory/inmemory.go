@@ -62,7 +62,12 @@ func New(t testing.TB) *Broker {
 
 // AddNode pairs a node whose one server, "app", has these tools. Those whose names start with "read" only read.
 func (b *Broker) AddNode(name string, tools ...string) (*fleet.Node, *Link) {
-	node, _ := b.fleet.Add(name, wire.NodeKind)
+	return b.AddNodeFor(b.fleet.Owner.User(), name, tools...)
+}
+
+// AddNodeFor is AddNode for a user's node.
+func (b *Broker) AddNodeFor(user authz.User, name string, tools ...string) (*fleet.Node, *Link) {
+	node, _ := b.fleet.AddFor(user, name, wire.NodeKind)
 	server := wire.Server{Name: "app", Status: wire.ServerReady}
 	for _, tool := range tools {
 		const definition = `{"name":%q,"inputSchema":{"type":"object"},"annotations":{"readOnlyHint":%t}}`
@@ -74,7 +79,19 @@ func (b *Broker) AddNode(name string, tools ...string) (*fleet.Node, *Link) {
 
 // Token creates a token, and returns its principal.
 func (b *Broker) Token(scope authz.ScopeSpec) *authn.Principal {
-	_, secret, err := b.Credentials.Create(b.Credentials.Local(), rand.Text(), scope, time.Time{})
+	return b.TokenFor(b.fleet.Owner.User(), scope)
+}
+
+// AddMember adds a member who reaches only their own nodes.
+func (b *Broker) AddMember(name string) authz.User {
+	user := authz.User{ID: "user_" + name, Name: name, Role: authz.Member}
+	b.Credentials.SetUser(user)
+	return user
+}
+
+// TokenFor is Token for a user's token.
+func (b *Broker) TokenFor(user authz.User, scope authz.ScopeSpec) *authn.Principal {
+	_, secret, err := b.Credentials.CreateFor(b.Credentials.Local(), user.ID, rand.Text(), scope, time.Time{})
 	must.Do(err)
 	return must.Get(b.Credentials.AuthenticateMCP(secret))
 }
