@@ -36,6 +36,9 @@ type Catalog struct {
 	MaxTools int
 	// HoldChanged withholds a tool that has changed until the owner accepts it.
 	HoldChanged bool
+	// Reaches reports whether the user whose space this is may use a shared listing's tool. Nil says that all may.
+	// It must not use the Catalog.
+	Reaches func(space string, shared *Listing) bool
 
 	definitions sync.Map // from [sha256.Size]byte to weak.Pointer[Definition]
 	central     atomic.Pointer[map[string]Curation]

@@ -99,7 +99,8 @@ type listings struct {
 
 	space string
 	// shared is nil for the shared nodes' own.
-	shared *listings
+	shared  *listings
+	reaches func(shared *Listing) bool
 	// lastID counts for all spaces, so that an id means one listing.
 	lastID   *uint64
 	reserved func(name string) bool

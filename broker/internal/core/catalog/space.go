@@ -2,7 +2,6 @@ package catalog
 
 import (
 	"cmp"
-	"maps"
 	"slices"
 )
 
@@ -18,35 +17,44 @@ func (c *Catalog) in(space string) *listings {
 	if c.personal[space] == nil {
 		all := newListings(c.reserved)
 		all.space, all.shared, all.lastID = space, c.shared, c.shared.lastID
+		all.reaches = func(shared *Listing) bool { return c.Reaches == nil || c.Reaches(space, shared) }
 		c.personal[space] = all
 	}
 	return c.personal[space]
 }
 
-// sharedHolds reports whether shared nodes have another tool under a name. A user's list has both spaces, and would
-// merge the two.
+// sharedHolds reports whether the space's user reaches another, shared tool under a name. Their list has both spaces,
+// and would merge the two.
 func (all *listings) sharedHolds(name, identity string) bool {
 	if all.shared == nil {
 		return false
 	}
 	holder := all.shared.byName[name]
-	return holder != nil && holder.Identity != identity
+	return holder != nil && holder.Identity != identity && all.reaches(holder)
 }
 
-// GiveWay renames the personal tools whose names have gone to other, shared tools. If it reports any, Save must follow,
-// and Refresh for each personal node.
-func (c *Catalog) GiveWay() (renamed bool) {
+// GiveWay renames the personal tools whose names have gone to other, shared tools: those of one space, or with "" those
+// of all. For the spaces that it returns, Save must follow, and Refresh for each node.
+func (c *Catalog) GiveWay(only string) (renamedIn map[string]bool) {
 	_, unlock := c.lock()
 	defer unlock()
-	for _, all := range c.personal {
-		for _, id := range slices.Sorted(maps.Keys(all.byID)) {
-			if listing := all.byID[id]; all.sharedHolds(listing.Name, listing.Identity) {
-				all.put(listing.renamed(all.prefixedName(listing.Identity, listing.FirstServer, listing.Full)))
-				renamed = true
+	renamedIn = map[string]bool{}
+	for space, all := range c.personal {
+		if only != "" && space != only {
+			continue
+		}
+		var losers []*Listing
+		for _, listing := range all.byID {
+			if all.sharedHolds(listing.Name, listing.Identity) {
+				losers, renamedIn[space] = append(losers, listing), true
 			}
 		}
+		slices.SortFunc(losers, func(a, b *Listing) int { return cmp.Compare(a.ID, b.ID) })
+		for _, listing := range losers {
+			all.put(listing.renamed(all.prefixedName(listing.Identity, listing.FirstServer, listing.Full)))
+		}
 	}
-	return renamed
+	return renamedIn
 }
 
 // Move returns the same tools with the names of another space. What was accepted of them stays so.

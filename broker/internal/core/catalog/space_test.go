@@ -43,7 +43,7 @@ func TestPersonalNodesChangeNoOtherSpacesNames(t *testing.T) {
 					sets[i][node] = c.buildIn(space)
 				}
 				sets[i][node] = c.Build(offered, sets[i][node])
-				c.GiveWay()
+				c.GiveWay("")
 				for name, set := range sets[i] {
 					sets[i][name] = c.Refresh(set)
 				}
@@ -68,7 +68,7 @@ func TestAPersonalToolGivesWayAndKeepsItsNamesInTheStore(t *testing.T) {
 	personal := c.buildIn("ada", offered...)
 	shared := c.buildIn("", serverOf("docs", "files", "read", "list"))
 	check.Equal(t, "the shared names", namesOf(shared), "list@docs read@docs")
-	check.Equal(t, "renamed", c.GiveWay(), true)
+	check.Equal(t, "renamed", c.GiveWay("")["ada"], true)
 	personal = c.Refresh(personal)
 	const want = "list@disk mine_read@mine send@mine"
 	check.Equal(t, "ada's names", namesOf(personal), want)

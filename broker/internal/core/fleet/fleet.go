@@ -3,8 +3,6 @@ package fleet
 import (
 	"cmp"
 	"context"
-	"maps"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -47,14 +45,16 @@ type Fleet struct {
 	nameMu  sync.Mutex // held across a write that takes or frees a name
 	mu      sync.RWMutex
 	byID    map[string]*Node
-	byName  map[nameKey]*Node
+	spaces  map[string]*space // by Record.Space
 	byToken map[authn.Hash]*Node
 	sorted  []*Node // nil when it is out of date
 }
 
 // Open loads the nodes.
 func Open(opts Options) (*Fleet, error) {
-	f := &Fleet{opts: opts, byID: map[string]*Node{}, byName: map[nameKey]*Node{}, byToken: map[authn.Hash]*Node{}}
+	f := &Fleet{opts: opts, byID: map[string]*Node{}, spaces: map[string]*space{}, byToken: map[authn.Hash]*Node{}}
+	f.bumpRevision("")
+	opts.Catalog.Reaches = f.reachesTool
 	err := opts.Store.View(context.Background(), func(tx store.Tx) error {
 		err := store.EachJSON(tx, nodeKeyPrefix, func(_ string, stored storedNode) error {
 			stored.UserID = cmp.Or(stored.UserID, authz.FirstUser)
@@ -69,7 +69,7 @@ func Open(opts Options) (*Fleet, error) {
 	if err != nil {
 		return nil, err
 	}
-	f.giveWay()
+	f.giveWay("")
 	opts.Users.WatchUsers(f.followUser)
 	return f, opts.Catalog.Save(store.Detached(opts.Store))
 }
@@ -88,26 +88,19 @@ func (f *Fleet) add(stored *storedNode) *Node {
 func (f *Fleet) index(node *Node, stored *storedNode) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	delete(f.byName, node.stored.Swap(stored).nameKey())
+	was, key := node.stored.Swap(stored).nameKey(), stored.nameKey()
+	from, to := f.changedSpace(was.space), f.changedSpace(key.space)
+	delete(from.byName, was.name)
 	if stored.removed {
 		delete(f.byID, node.ID)
 		delete(f.byToken, stored.TokenHash)
 	} else {
 		f.byID[node.ID] = node
-		f.byName[stored.nameKey()] = node
+		to.byName[key.name] = node
 		f.byToken[stored.TokenHash] = node
 	}
-	f.sorted = nil
-	f.bumpRevision()
+	f.sorted, from.sorted, to.sorted = nil, nil, nil
 }
-
-func (f *Fleet) bumpRevision() {
-	f.revision.Add(1)
-	f.Changed.Broadcast()
-}
-
-// Revision rises with each change to a node's record or tools, but not as nodes come and go.
-func (f *Fleet) Revision() uint64 { return f.revision.Load() }
 
 // Unshared counts how often a node has stopped being shared.
 func (f *Fleet) Unshared() uint64 { return f.unshared.Load() }
@@ -117,19 +110,6 @@ func (f *Fleet) Len() int {
 	f.mu.RLock()
 	defer f.mu.RUnlock()
 	return len(f.byID)
-}
-
-// Nodes lists the nodes by name. The caller must not change the slice.
-func (f *Fleet) Nodes() []*Node {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if f.sorted == nil {
-		f.sorted = make([]*Node, 0, len(f.byName))
-		for _, name := range slices.SortedFunc(maps.Keys(f.byName), nameKey.compare) {
-			f.sorted = append(f.sorted, f.byName[name])
-		}
-	}
-	return f.sorted
 }
 
 // Authenticate returns the node that a device token belongs to.

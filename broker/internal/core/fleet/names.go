@@ -28,7 +28,7 @@ func (f *Fleet) FindFor(userID, idOrName string) (*Node, error) {
 	key := strings.ToLower(strings.TrimSpace(idOrName))
 	f.mu.RLock()
 	defer f.mu.RUnlock()
-	if node := cmp.Or(f.byID[key], f.byName[nameKey{key, userID}], f.byName[nameKey{key, ""}]); node != nil {
+	if node := cmp.Or(f.byID[key], f.named(nameKey{key, userID}), f.named(nameKey{key, ""})); node != nil {
 		return node, nil
 	}
 	return nil, ErrNoNode(idOrName)
@@ -72,6 +72,15 @@ func (n *Node) Label() string {
 	return record.Name
 }
 
+// NameFor returns what a user can call the node by: its name, or its id if that name is also one of their own nodes'.
+func (n *Node) NameFor(userID string) string {
+	name := n.Record().Name
+	if meant, _ := n.fleet.FindFor(userID, name); meant != n {
+		return n.ID
+	}
+	return name
+}
+
 // Selectors turns the node names that a user gave into the ids that a scope holds. Tags stay tags.
 func Selectors(nodes []string, find func(idOrName string) (*Node, error)) ([]string, error) {
 	selectors := make([]string, len(nodes))
@@ -93,14 +102,15 @@ func Selectors(nodes []string, find func(idOrName string) (*Node, error)) ([]str
 	return selectors, nil
 }
 
-// nameTaken reports whether another node keeps this one from having the record's name. A personal node does not take a
-// shared one's, which an admin could mistake it for.
+// nameTaken reports whether another node keeps this one from having the record's name. A personal node does not take
+// the name of a shared one that its user reaches, since their calls of that name would then go elsewhere.
 func (f *Fleet) nameTaken(record Record) bool {
 	key := record.nameKey()
 	f.mu.RLock()
-	defer f.mu.RUnlock()
+	beside, shared := f.named(key), f.named(nameKey{key.name, ""})
+	f.mu.RUnlock()
 	other := func(node *Node) bool { return node != nil && node.ID != record.ID }
-	return other(f.byName[key]) || other(f.byName[nameKey{key.name, ""}])
+	return other(beside) || other(shared) && f.reachOf(record.UserID).AllowsNode(shared.Authz())
 }
 
 func (n *Node) checkName(next Record) error {

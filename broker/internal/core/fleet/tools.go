@@ -66,17 +66,18 @@ func (f *Fleet) loadOffers(tx store.Tx) error {
 func (n *Node) Announce(manifest wire.Manifest) error {
 	earlier := n.Offer()
 	err := n.announce(manifest)
-	if n.Offer() != earlier && !n.Record().Personal {
-		n.fleet.giveWay()
+	if n.Offer() != earlier {
+		n.fleet.giveWay(n.Record().Space())
 	}
 	return err
 }
 
-// giveWay must follow each change of the shared tools' names, outside any node's writeMu.
-func (f *Fleet) giveWay() {
-	if f.opts.Catalog.GiveWay() {
+// giveWay must follow each change that may show a user two tools of one name. It takes that user's id, or "" if it may
+// be any user. It must be called outside any node's writeMu.
+func (f *Fleet) giveWay(userID string) {
+	if spaces := f.opts.Catalog.GiveWay(userID); len(spaces) > 0 {
 		f.saveNames()
-		f.refresh(func(record Record) bool { return record.Personal })
+		f.refresh(func(record Record) bool { return spaces[record.Space()] })
 	}
 }
 
@@ -89,14 +90,18 @@ func (f *Fleet) saveNames() {
 
 // refresh gives some nodes' tools their present names.
 func (f *Fleet) refresh(chosen func(Record) bool) {
+	changed := map[string]bool{}
 	for _, node := range f.Nodes() {
 		if chosen(node.Record()) {
 			node.writeMu.Lock()
 			node.replaceSet(f.opts.Catalog.Refresh(node.Offer().Set))
 			node.writeMu.Unlock()
+			changed[node.Record().Space()] = true
 		}
 	}
-	f.bumpRevision()
+	for space := range changed {
+		f.bumpRevision(space)
+	}
 }
 
 // moveTools names the node's tools in another space. It needs n.writeMu.
@@ -104,16 +109,13 @@ func (n *Node) moveTools(space string) {
 	f := n.fleet
 	set := f.opts.Catalog.Move(n.Offer().Set, space)
 	f.saveNames()
-	err := store.Detached(
-		f.opts.Store,
-	)(
-		func(tx store.Tx) error { return tx.Set(bindingsKeyPrefix+n.ID, set.Bindings()) },
-	)
+	write := store.Detached(f.opts.Store)
+	err := write(func(tx store.Tx) error { return tx.Set(bindingsKeyPrefix+n.ID, set.Bindings()) })
 	if err != nil { // the old ones still say what was accepted
 		f.opts.Log.Error().Err(err).Str("node", n.Label()).Msg("cannot save the names of tools")
 	}
 	n.replaceSet(set)
-	f.bumpRevision()
+	f.bumpRevision(n.Record().Space())
 }
 
 func (n *Node) announce(manifest wire.Manifest) error {
@@ -145,7 +147,7 @@ func (n *Node) announce(manifest wire.Manifest) error {
 	if err != nil {
 		n.manifestHash = [sha256.Size]byte{} // so that the next link tries again
 	}
-	n.fleet.bumpRevision()
+	n.fleet.bumpRevision(n.Record().Space())
 	for _, tool := range set.Rejected {
 		if !tool.Central && !slices.Contains(earlier.Rejected, tool) {
 			n.fleet.opts.Log.Warn().Str("node", n.Label()).Str("server", tool.Server).Str("tool", tool.Tool).
@@ -220,7 +222,8 @@ func (f *Fleet) Curate(by *authn.Principal, name string, central bool, edit cata
 		return err
 	}
 	f.refresh(func(record Record) bool { return !record.Personal || record.UserID == by.User().ID })
-	f.giveWay()
+	f.bumpRevision("") // a central tool is on no node
+	f.giveWay("")
 	return nil
 }
 
@@ -284,6 +287,7 @@ func AcceptTool(by *authn.Principal, nodes []*Node, name, id string) error {
 	}
 	switch {
 	case accepted:
+		nodes[0].fleet.giveWay("") // a tool that now only reads may have come within a reach
 		return nil
 	case id != "":
 		return fault.New(fault.Conflict,
@@ -313,6 +317,6 @@ func (n *Node) acceptTool(by *authn.Principal, name, id string) (bool, error) {
 		return false, err
 	}
 	n.replaceSet(set)
-	n.fleet.bumpRevision()
+	n.fleet.bumpRevision(n.Record().Space())
 	return true, nil
 }

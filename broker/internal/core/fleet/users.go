@@ -2,8 +2,11 @@ package fleet
 
 import (
 	"cmp"
+	"slices"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/fault"
 )
@@ -19,8 +22,9 @@ func (f *Fleet) suspends(record Record) bool {
 	return user.Suspends(record.Authz())
 }
 
-// followUser cuts off a user's nodes, or lets them back.
+// followUser cuts off a user's nodes, or lets them back. Shared tools that they now reach may want their tools' names.
 func (f *Fleet) followUser(id string) {
+	f.giveWay(id)
 	f.nameMu.Lock()
 	defer f.nameMu.Unlock()
 	for _, node := range f.Nodes() {
@@ -32,15 +36,23 @@ func (f *Fleet) followUser(id string) {
 	}
 }
 
-func (f *Fleet) countIn(space string) (count int) {
-	f.mu.RLock()
-	defer f.mu.RUnlock()
-	for key := range f.byName {
-		if key.space == space {
-			count++
+// reachOf returns the most that a credential of a user's may use, also while they are disabled.
+func (f *Fleet) reachOf(userID string) *authz.Scope {
+	user, _ := f.opts.Users.User(userID)
+	user.Disabled = false
+	return new(authz.FullScope().Within(user, false))
+}
+
+// reachesTool reports whether a user may use a listing's tool on any shared node.
+func (f *Fleet) reachesTool(userID string, listing *catalog.Listing) bool {
+	reach := f.reachOf(userID)
+	return slices.ContainsFunc(f.NodesFor(""), func(node *Node) bool {
+		if !reach.AllowsNode(node.Authz()) {
+			return false
 		}
-	}
-	return count
+		tool := node.Offer().Find(listing.Name)
+		return tool != nil && tool.ID == listing.ID && reach.AllowsOnNode(node.Authz(), tool)
+	})
 }
 
 // RemoveUser deletes a user's open codes and personal nodes, and passes their shared nodes to the heir, as delegated.
@@ -78,6 +90,9 @@ func (f *Fleet) RemoveUser(by *authn.Principal, userID, heirID string) error {
 			return err
 		}
 	}
+	f.mu.Lock()
+	delete(f.spaces, userID)
+	f.mu.Unlock()
 	f.opts.Catalog.Forget(userID)
 	return f.opts.Catalog.Save(store.Detached(f.opts.Store))
 }

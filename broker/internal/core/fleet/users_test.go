@@ -65,6 +65,10 @@ func TestAPersonalNodeHoldsItsNameOnlyForItsUser(t *testing.T) {
 		check.Equal(t, user+"'s pi", must.Get(f.FindFor(user, "pi")).ID, want.ID)
 	}
 	f.Add("nas", "")
+	check.Equal(t, "the name of a shared node beyond the reach", bob.pair("NAS").Record().Name, "NAS")
+	user := ada.User()
+	user.Reach.AllNodes = true
+	f.Credentials.SetUser(user)
 	second := ada.pair("NAS")
 	check.Equal(t, "a shared node's name at pairing", second.Record().Name, "NAS-2")
 	expectCode(t, "and by a rename", second.Apply(ada.Principal, fleet.Change{Name: new("nas")}), fault.Conflict)
@@ -165,4 +169,29 @@ func TestEachMemberHasBoundsOfTheirOwn(t *testing.T) {
 	_, err = pairWith(f, must.Get(ada.code()), "a")
 	expectCode(t, "another node", err, fault.Conflict)
 	bob.pair("c")
+}
+
+func TestAUsersNodesAndRevisionLeaveOtherUsersOut(t *testing.T) {
+	f := newFleet(t)
+	ada, bob := newPerson(f, "ada", authz.Member), newPerson(f, "bob", authz.Member)
+	for _, name := range []string{"e", "B", "c"} {
+		ada.pair(name)
+	}
+	for _, name := range []string{"D", "a", "c", "f"} {
+		f.Add(name, "")
+	}
+	before := f.RevisionFor("user_ada")
+	bobs := bob.pair("b")
+	check.Equal(t, "ada's revision beside bob's node", f.RevisionFor("user_ada"), before)
+	var labels []string
+	for _, node := range f.NodesFor("user_ada") {
+		labels = append(labels, node.Label())
+	}
+	check.Equal(t, "ada's nodes", fmt.Sprint(labels), "[a ada/B c ada/c D ada/e f]")
+	for i, shared := range []bool{true, false} {
+		before = f.RevisionFor("user_ada")
+		apply(t, f, bobs, fleet.Change{Shared: new(shared)})
+		check.Equal(t, "her revision has risen", f.RevisionFor("user_ada") > before, true)
+		check.Equal(t, "her nodes", len(f.NodesFor("user_ada")), 8-i)
+	}
 }

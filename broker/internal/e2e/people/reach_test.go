@@ -242,12 +242,8 @@ func TestADisabledMembersNodesAndSessionsComeBack(t *testing.T) {
 	b.EditUser("ada", admin.UserChange{Disabled: new(true)})
 	check.Receive(t, stream.Ended)
 	b.AwaitOnline("laptop", false)
-	check.Equal(
-		t,
-		"her session",
-		ada.PostMCP(testbed.RPC("1", "ping", "{}"), session...).Status,
-		http.StatusUnauthorized,
-	)
+	refused := ada.PostMCP(testbed.RPC("1", "ping", "{}"), session...)
+	check.Equal(t, "her session", refused.Status, http.StatusUnauthorized)
 	check.Equal(t, "the reason", b.NodeInfo("laptop").UserDisabled, true)
 	b.EditUser("ada", admin.UserChange{Disabled: new(false)})
 	b.AwaitOnline("laptop", true)
@@ -274,5 +270,43 @@ func TestMoreTokensGiveAMemberNoMoreCalls(t *testing.T) {
 			check.Contains(t, client.Call("echo", "{}").Body, "RATE_LIMITED", "This user", "3/h")
 		}
 		b.Restart()
+	}
+}
+
+func TestOnlyWhatAMemberReachesChangesTheirNames(t *testing.T) {
+	t.Parallel()
+	for name, widen := range map[string]func(*testbed.Broker, string){
+		"by the reach": func(b *testbed.Broker, _ string) { b.SetReach("ada", admin.ScopeChange{AllNodes: true}) },
+		"by a tag":     func(b *testbed.Broker, id string) { b.ChangeNode(id, fleet.Change{AddTags: []string{"lab"}}) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			b := testbed.NewBroker(t)
+			ada := newCaller(b, "ada")
+			b.SetReach("ada", admin.ScopeChange{Nodes: []string{"tag:lab"}})
+			shared := b.NewNode("pi", echoAndWipe())
+			own := ada.newNode("pi", testbed.WithServers(mock.LegacyServer("mine", mock.Definition("wipe"))))
+			ada.AwaitTools("agentdock_context wipe")
+			check.Equal(t, "her node's name", b.NodeInfo(own.NodeID).Name, "pi")
+			b.NewNode("later", echoAndWipe())
+			ada.AwaitTools("agentdock_context wipe")
+			b.Manage(http.MethodDelete, "/v1/nodes/later", nil, nil)
+			answer := ada.Call("wipe", "{}").Body
+
+			widen(b, shared.NodeID)
+			for range 2 {
+				ada.AwaitTools("agentdock_context echo mine_wipe wipe")
+				ada.Call("wipe", "{}").Fails(t, "needs a node_id", "on pi is now mine_wipe")
+				ada.Call("fleet_call", `{"tool":"wipe"}`).Fails(t, "selects no node")
+				check.Equal(t, "her tool by its old name", ada.Call("wipe", `{"node_id":"pi"}`).Body, answer)
+				check.Contains(t, string(ada.ToolDefinitions()["wipe"]), `"required":["node_id"]`, "On "+shared.NodeID)
+				check.Equal(t, "the shared tool", ada.Call("wipe", `{"node_id":"`+shared.NodeID+`"}`).Text(t), "{}")
+				ada.Call("echo", `{"node_id":"pi"}`).Fails(t, "does not have echo", shared.NodeID)
+				check.Equal(t, "the admin's call", b.Call("wipe", "{}").Text(t), "{}")
+				b.Restart()
+				b.AwaitOnline(shared.NodeID, true)
+				b.AwaitOnline(own.NodeID, true)
+			}
+		})
 	}
 }

@@ -47,6 +47,20 @@ type mergedTool struct {
 	Providers
 	// variants has the tool once for each distinct definition.
 	variants []*catalog.Tool
+	// renamed is a personal tool of the caller's that had this name. A client that still means it must not be sent to
+	// another node, so a call has to name its node.
+	renamed *mergedTool
+}
+
+// needsNode reports whether a call must have a node_id.
+func (t *mergedTool) needsNode() bool { return t.Count > 1 || t.renamed != nil }
+
+// renamedNotice takes nil for a name that is not listed.
+func (t *mergedTool) renamedNotice() string {
+	if t == nil || t.renamed == nil {
+		return ""
+	}
+	return fmt.Sprintf(" The tool that had this name on %s is now %s.", t.renamed.where(), t.renamed.first().Name)
 }
 
 type variantKey struct {
@@ -64,16 +78,20 @@ func (t *mergedTool) add(node *fleet.Node, tool *catalog.Tool, isNew bool) {
 func (t *mergedTool) first() *catalog.Tool { return t.variants[0] }
 
 func (t *mergedTool) definition() mcp.Object {
-	return catalog.Merge(t.variants, t.Count, "On "+t.where()+".")
+	nodes := t.Count
+	if t.renamed != nil {
+		nodes += t.renamed.Count
+	}
+	return catalog.Merge(t.variants, nodes, "On "+t.where()+".")
 }
 
 func (s Set) inventory() *inventory {
-	revision := s.registry.opts.Fleet.Revision()
-	scope := s.Caller.Scope()
-	all, ok := s.registry.inventories.Get(s.Caller.ID)
+	scope, cached := s.Caller.Scope(), s.registry.inventories.of(s.Caller)
+	revision := s.registry.opts.Fleet.RevisionFor(scope.UserID())
+	all, ok := cached.Get(s.Caller.ID)
 	if !ok || all.revision < revision || all.plugins != s.plugins || all.scope != scope {
 		all = &inventory{revision: revision, plugins: s.plugins, scope: scope}
-		s.registry.inventories.Add(s.Caller.ID, all)
+		cached.Add(s.Caller.ID, all)
 	}
 	all.gather.Do(func() { all.fill(s) })
 	return all
@@ -97,6 +115,9 @@ func (all *inventory) fill(s Set) {
 			all.byName[full] = tool
 		}
 	}
+	for _, tool := range all.tools {
+		all.noteFormerNames(tool)
+	}
 	all.full = sync.OnceValue(func() *List { return all.fullList(s) })
 	all.compact = sync.OnceValue(func() *List { return all.compactList(s) })
 	all.search = sync.OnceValue(func() *searchIndex { return all.newSearchIndex(s) })
@@ -109,8 +130,21 @@ func (all *inventory) addTool(node *fleet.Node, tool *catalog.Tool) {
 		all.variants[key] = &Variant{Name: tool.Name, tool: tool}
 	}
 	all.variants[key].add(node, tool)
-	getOrAdd(all.byName, tool.Name).add(node, tool, isNew)
-	getOrAdd(all.servers, tool.Server).Add(node)
+	merged, server := getOrAdd(all.byName, tool.Name), getOrAdd(all.servers, tool.Server)
+	merged.userID, server.userID = all.scope.UserID(), all.scope.UserID()
+	merged.add(node, tool, isNew)
+	server.Add(node)
+}
+
+// noteFormerNames marks the tools that have a name which a personal one had.
+func (all *inventory) noteFormerNames(tool *mergedTool) {
+	for _, variant := range tool.variants {
+		for _, former := range variant.Former {
+			if heir := all.byName[former.Name]; variant.Space != "" && heir != nil && heir != tool {
+				heir.renamed = tool
+			}
+		}
+	}
 }
 
 func getOrAdd[K comparable, V any](values map[K]*V, key K) *V {
@@ -143,7 +177,7 @@ func (all *inventory) addApps(s Set, node *fleet.Node) {
 
 // OnlyProvider returns the node that has a listed tool, if the caller may use it on exactly one.
 func (s Set) OnlyProvider(name string) *fleet.Node {
-	if tool := s.inventory().byName[name]; tool != nil && tool.Count == 1 {
+	if tool := s.inventory().byName[name]; tool != nil && !tool.needsNode() {
 		return tool.First[0]
 	}
 	return nil
@@ -158,7 +192,7 @@ func (s Set) Providers(name string) *Providers {
 	if !slices.ContainsFunc(all.tools, func(t *mergedTool) bool { return t.first().IsAlso(name) }) {
 		return nil
 	}
-	var providers Providers
+	providers := Providers{userID: all.scope.UserID()}
 	for _, node := range s.Nodes() {
 		if len(s.ListedAs(node, name)) > 0 {
 			providers.Add(node)
@@ -186,6 +220,8 @@ type Providers struct {
 	Count int
 
 	last *fleet.Node
+	// userID is whom the nodes are named to.
+	userID string
 }
 
 // Add counts a node, unless it is the one that was added last.
@@ -206,7 +242,7 @@ func (p *Providers) where() string {
 	}
 	names := make([]string, len(p.First))
 	for i, node := range p.First {
-		names[i] = node.Record().Name
+		names[i] = node.NameFor(p.userID)
 	}
 	return strings.Join(names, ", ")
 }
@@ -214,7 +250,7 @@ func (p *Providers) where() string {
 func (p *Providers) String() string {
 	names := make([]string, len(p.First))
 	for i, node := range p.First {
-		names[i] = strconv.Quote(node.Record().Name)
+		names[i] = strconv.Quote(node.NameFor(p.userID))
 		if !node.Link.Status().Online {
 			names[i] += " (offline)"
 		}

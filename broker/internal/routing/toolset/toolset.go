@@ -10,8 +10,6 @@ import (
 	"strings"
 	"sync/atomic"
 
-	lru "github.com/hashicorp/golang-lru/v2"
-
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
@@ -48,15 +46,14 @@ type Options struct {
 // Registry has the tools of all nodes and plugins.
 type Registry struct {
 	opts           Options
-	inventories    *lru.Cache[string, *inventory] // by principal
+	inventories    inventories
 	plugins        atomic.Pointer[plugins]
 	pluginsChanged signal.Signal
 }
 
 // New returns a Registry with no plugins.
 func New(opts Options) *Registry {
-	inventories, _ := lru.New[string, *inventory](128) // fails only for a size below 1
-	r := &Registry{opts: opts, inventories: inventories}
+	r := &Registry{opts: opts, inventories: newInventories()}
 	r.SetPlugins(nil, nil)
 	return r
 }
@@ -130,7 +127,7 @@ func (s Set) InScope(node *fleet.Node, tool *catalog.Tool) bool {
 // Nodes returns the nodes that the caller sees, by name.
 func (s Set) Nodes() []*fleet.Node {
 	hidden := func(node *fleet.Node) bool { return !s.Sees(node) }
-	return slices.DeleteFunc(slices.Clone(s.registry.opts.Fleet.Nodes()), hidden)
+	return slices.DeleteFunc(slices.Clone(s.registry.opts.Fleet.NodesFor(s.Caller.Scope().UserID())), hidden)
 }
 
 // Tools yields the tools that the caller may use on a node, by name.
@@ -175,7 +172,8 @@ func (s Set) Explain(tool, nodeID string, node *fleet.Node) error {
 	case providers == nil:
 		return ErrUnknownTool(tool)
 	case nodeID == "":
-		return fault.New(fault.InvalidArgument, "%s needs a node_id, as a string. %s", tool, providers)
+		return fault.New(fault.InvalidArgument, "%s needs a node_id, as a string. %s%s",
+			tool, providers, s.inventory().byName[tool].renamedNotice())
 	case !s.Sees(node):
 		return fault.New(fault.UnknownNode, "There is no node %.100q. %s", nodeID, providers)
 	}

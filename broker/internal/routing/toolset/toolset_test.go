@@ -113,3 +113,19 @@ func TestMergingAllocatesNothingForAToolThatItHasSeen(t *testing.T) {
 		t.Errorf("%d more nodes cost %v allocations", moreNodes, added)
 	}
 }
+
+func TestAMembersListOutlastsOthersTokensAndNodes(t *testing.T) {
+	b := inmemory.New(t)
+	ada, bob := b.AddMember("ada"), b.AddMember("bob")
+	b.AddNodeFor(ada, "pi", "read")
+	listOf := func(caller *authn.Principal) *toolset.List { return b.Tools.For(caller).List(toolset.Endpoint{}) }
+	adas, admins := b.TokenFor(ada, authz.ScopeSpec{}), b.Token(authz.ScopeSpec{})
+	before := []*toolset.List{listOf(adas), listOf(admins)}
+	b.AddNodeFor(bob, "pi", "read")
+	for range 150 {
+		listOf(b.TokenFor(bob, authz.ScopeSpec{}))
+	}
+	if !slices.Equal(before, []*toolset.List{listOf(adas), listOf(admins)}) {
+		t.Error("a list was merged again")
+	}
+}

@@ -26,7 +26,7 @@ func (h *Host) shadowsOf(d *hostcore.Declaration) (shadows []Shadow) {
 		taken[strings.ToLower(tool.GetName())] = true
 	}
 	hidden := map[string]*toolset.Providers{}
-	for _, node := range h.opts.Fleet.Nodes() {
+	for _, node := range h.opts.Fleet.NodesFor("") {
 		for _, tool := range node.Offer().Tools {
 			if !taken[strings.ToLower(tool.Name)] {
 				continue
