@@ -58,8 +58,8 @@ func (d *Declaration) errBarred(caller Caller) error {
 			"This user may not use %s. An admin can give a member the permission %[1]s.read or %[1]s.write.",
 			d.GetName())
 	case caller.Delegated:
-		return fault.New(fault.Forbidden, "The data of %s is private to each user, and this credential or node was "+
-			"not made by its user. Sign in as that user, or use one that they made.", d.GetName())
+		return fault.New(fault.Forbidden, "The data of %s is private to each user, and someone else has made this "+
+			"credential, or has paired, shared or called this node. Sign in as its user, or use one that is theirs alone.", d.GetName())
 	}
 	return fault.New(fault.Forbidden, "The data of %s is private to each admin and member.", d.GetName())
 }

@@ -32,8 +32,8 @@ type users struct {
 // Holder says for whom a credential acts.
 type Holder struct {
 	UserID string `json:"user_id,omitempty"`
-	// MadeBy is the id of the user who made the credential, if that was someone else. Such a credential never reaches
-	// its user's private data.
+	// MadeBy is the id of the user who made the credential, if that was someone else, or who first shared or called
+	// another's node. Such a credential never reaches its user's private data.
 	MadeBy string `json:"made_by,omitempty"`
 }
 

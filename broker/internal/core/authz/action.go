@@ -101,12 +101,15 @@ func (a Actor) CheckRuntime(node Node) error {
 		return fault.New(fault.Forbidden,
 			`This node is another user's, and is not shared. "nexusd node share" shares it.`)
 	}
+	if a.Allows(Change, node.UserID) && node.Private && node.isGuest(a.User.ID, a.Delegated) {
+		return ErrPrivateNode
+	}
 	return a.Check(Change, node.UserID)
 }
 
 // Accepts reports whether the actor decides on the changes of a node's tools. Where others call them, an admin does.
 func (a Actor) Accepts(node Node) bool {
-	return a.CheckRuntime(node) == nil && (node.Personal || a.Allows(Administer, ""))
+	return a.Allows(Change, node.UserID) && a.SeesInside(node) && (node.Personal || a.Allows(Administer, ""))
 }
 
 // CheckCalls refuses a user for whom no token, grant or node could do anything.

@@ -20,9 +20,3 @@ func (a Actor) PluginPermissions(all []string, perUser bool) []string {
 	within := Scope{Permissions: all}.Within(a.User, a.Delegated)
 	return within.ForPlugin(perUser).Permissions
 }
-
-// MayOpenPrivateData reports whether the actor may let a node reach the private data of the node's user. Whoever can
-// run tools on a node can use its token, so on one that others reach, that is for its user alone.
-func (a Actor) MayOpenPrivateData(node Node) bool {
-	return node.Personal || a.Allows(UsePrivate, node.UserID)
-}

@@ -97,6 +97,9 @@ type Node struct {
 	// UserID is whose node it is. While it is Personal, nobody else reaches it.
 	UserID   string
 	Personal bool
+	// Delegated is set once someone else has paired, shared or used it. Otherwise it is Private while it has a
+	// permission for its user's private data.
+	Delegated, Private bool
 }
 
 // noScope allows nothing, not even the built-in tools.
@@ -149,8 +152,11 @@ func (s *Scope) Widest() *Scope { return cmp.Or(s.own, s) }
 // UserID returns the id of the user within whose rights the scope is, if there is one.
 func (s *Scope) UserID() string { return s.userID }
 
-// UserReaches reports whether any credential of the scope's user could reach a node.
+// UserReaches reports whether the credential could reach a node, were its own scope wide enough.
 func (s *Scope) UserReaches(node Node) bool {
+	if node.Private && s.IsGuestOn(node) {
+		return false
+	}
 	return node.UserID == s.userID || !node.Personal && (s.reach == nil || s.reach.selects(node))
 }
 

@@ -95,7 +95,7 @@ func (n *Node) Apply(by *authn.Principal, change Change) error {
 	if err == nil && (change.Shared != nil || len(change.AddTags) > 0) {
 		n.fleet.giveWay("")
 	}
-	if err == nil && (change.Shared != nil || len(change.RemoveTags) > 0) {
+	if err == nil && (change.Shared != nil || len(change.RemoveTags)+len(change.Allow) > 0) {
 		n.fleet.opts.Users.Recheck()
 	}
 	return err
@@ -170,7 +170,7 @@ func (n *Node) edit(record audit.Record, change func(*storedNode) error) error {
 // enforce makes next the node's record, and ends what that no longer allows. It needs both of edit's locks.
 func (n *Node) enforce(next *storedNode) {
 	was := n.stored.Load()
-	next.suspended = n.fleet.suspends(next.Record)
+	next.suspended, next.Private = n.fleet.suspends(next.Record), n.fleet.isPrivate(next.Record)
 	// In either order, nobody else sees the tools under their personal names.
 	if was.Personal && !next.Personal {
 		n.moveTools(next.Space())

@@ -43,6 +43,7 @@ type Fleet struct {
 	unshared atomic.Uint64
 
 	nameMu  sync.Mutex // held across a write that takes or frees a name
+	perUser []string   // the plugins that keep private data; it needs nameMu
 	mu      sync.RWMutex
 	byID    map[string]*Node
 	spaces  map[string]*space // by Record.Space
@@ -76,7 +77,7 @@ func Open(opts Options) (*Fleet, error) {
 
 func (f *Fleet) add(stored *storedNode) *Node {
 	node := &Node{ID: stored.ID, fleet: f}
-	stored.suspended = f.suspends(stored.Record)
+	stored.suspended, stored.Private = f.suspends(stored.Record), f.isPrivate(stored.Record)
 	node.stored.Store(stored)
 	node.offer.Store(&Offer{Set: f.opts.Catalog.Move(f.opts.Catalog.Build(nil, nil), stored.Space())})
 	node.Link = f.opts.NewLink(node)

@@ -99,11 +99,15 @@ type Record struct {
 	authn.Holder
 	// Personal is set on a member's node until an admin shares it.
 	Personal bool `json:"personal,omitempty"`
+	// Private is set while a permission opens its user's private data to it. Only their own credentials then use it.
+	Private bool `json:"private,omitempty"`
 }
 
 // Authz returns the node as package authz judges it.
 func (r Record) Authz() authz.Node {
-	return authz.Node{ID: r.ID, Tags: r.Tags, UserID: r.UserID, Personal: r.Personal}
+	return authz.Node{
+		ID: r.ID, Tags: r.Tags, UserID: r.UserID, Personal: r.Personal, Delegated: r.MadeBy != "", Private: r.Private,
+	}
 }
 
 // Space is where the node's name and those of its tools count: its user's id if it is personal, and else "".

@@ -87,7 +87,7 @@ func TestOnlyCredentialsAndNodesOfOnesOwnMakingReachNotes(t *testing.T) {
 	d.Sh("nexusd node share bens") // from now on others can run its tools, and so read its token
 	d.Callback(node.Client, read, request, http.StatusForbidden)
 	given := d.NewAgentDock("given", "--user ben")
-	ben.API(http.MethodPatch, "/v1/nodes/given", grant)
+	ben.API(http.MethodPatch, "/v1/nodes/given", grant).Contains(t, http.StatusForbidden, "pair it again")
 	d.Callback(given.Client, read, request, http.StatusForbidden)
 	d.CheckNoNoteLeaked()
 }

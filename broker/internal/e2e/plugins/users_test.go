@@ -186,6 +186,10 @@ func TestOnlyItsUserOpensPrivateDataToANodeThatOthersReach(t *testing.T) {
 	server := b.NodeInfo("dock").Servers[0].Name
 	eds := ed.NewToken(admin.TokenRequest{Name: "eds"}).AtServer("dock", server)
 	check.Contains(t, eds.Call("alpha_do", "{}").Body, "ed's data")
+	check.Lacks(t, b.AtServer("dock", server).Call("alpha_do", "{}").Body, "ed's data")
+
+	// A plugin may also answer a node that has no permission.
+	b.ChangeNode("dock", fleet.Change{DisallowAll: true})
 	check.Lacks(t, b.AtServer("dock", server).ListTools(), "alpha_do")
 	check.Contains(t, b.AtServer("dock", server).Call("alpha_do", "{}").Body, "UNKNOWN_TOOL")
 }

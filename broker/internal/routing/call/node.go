@@ -185,6 +185,9 @@ func (p *Pipeline) send(c *state, first *wire.Call, requestState, responses mcp.
 		}
 		first.Arguments = c.args.JSON()
 	}
+	if err := c.node.NoteUse(c.caller); err != nil {
+		return nil, err
+	}
 	round := *first
 	round.Extra = withInput(round.Extra, requestState, responses)
 	if _, keeps := c.node.Link.(fleet.Keeping); !keeps {

@@ -79,6 +79,11 @@ func (runtimeTarget) approval(c *state) (*approval.Call, error) {
 }
 
 func (runtimeTarget) dispatch(p *Pipeline, c *state) (mcp.Object, error) {
+	if c.Runtime.Method != http.MethodGet {
+		if err := c.node.NoteUse(c.caller); err != nil {
+			return nil, err
+		}
+	}
 	if c.Runtime.Change != "" {
 		c.record.Outcome = audit.Running
 		if err := p.Audit.Commit(c.record, nil); err != nil {

@@ -44,6 +44,8 @@ func (b credentialBounds) findNode(idOrName string) (*fleet.Node, error) {
 	switch record := node.Record(); {
 	case slices.Contains(b.held.Nodes, node.ID), reach.AllowsNode(record.Authz()):
 		return node, nil
+	case record.Private && reach.IsGuestOn(record.Authz()):
+		return nil, authz.ErrPrivateNode
 	case record.Personal:
 		return nil, fault.New(fault.Forbidden,
 			`The node %q is another user's, and is not shared. Share it first, with "nexusd node share".`, record.Name)

@@ -121,14 +121,8 @@ func (s *Session) ChangeNode(idOrName string, change fleet.Change) (fleet.Info, 
 		return fleet.Info{}, err
 	}
 	offered := parts.Plugins.NodePermissionNames()
-	mayOpen := s.actor.Actor().MayOpenPrivateData(node.Record().Authz())
-	barred := func(name string) bool { return !mayOpen && parts.Plugins.OpensPrivateData(name) }
-	if at := slices.IndexFunc(change.Allow, func(name string) bool {
-		return barred(name) && !slices.Contains(node.Record().Permissions, name)
-	}); at >= 0 {
-		return fleet.Info{}, fault.New(fault.Forbidden,
-			"%.100s would open the private data of the node's user, so only they can grant it.", change.Allow[at])
-	}
+	check := func(name string) error { return s.CheckGrant(node.Record(), name) }
+	barred := func(name string) bool { return parts.Plugins.OpensPrivateData(name) && check(name) != nil }
 	if change.AllowAll {
 		change.Allow = append(change.Allow, slices.DeleteFunc(slices.Clone(offered), barred)...)
 	}
@@ -141,16 +135,27 @@ func (s *Session) ChangeNode(idOrName string, change fleet.Change) (fleet.Info, 
 				name, cmp.Or(strings.Join(offered, ", "), "none"))
 		}
 	}
-	opensShared := slices.ContainsFunc(change.Allow, func(name string) bool {
-		return !parts.Plugins.OpensPrivateData(name)
-	})
-	if err := s.actor.Actor().CheckEdit(node.Record().Authz(), authz.NodeEdit{OpensShared: opensShared}); err != nil {
-		return fleet.Info{}, err
+	for _, name := range change.Allow {
+		if err := check(name); err != nil {
+			return fleet.Info{}, err
+		}
 	}
 	if err := node.Apply(s.actor, change); err != nil {
 		return fleet.Info{}, err
 	}
 	return node.Info(), nil
+}
+
+// CheckGrant says whether the actor may grant a node a permission.
+func (s *Session) CheckGrant(node fleet.Record, permission string) error {
+	parts, err := s.open(authz.Change, node.UserID)
+	switch {
+	case err != nil:
+		return err
+	case parts.Plugins.OpensPrivateData(permission):
+		return s.actor.Actor().CheckOpensPrivateData(node.Authz(), permission)
+	}
+	return s.actor.Actor().CheckEdit(node.Authz(), authz.NodeEdit{OpensShared: true})
 }
 
 // RemoveNode closes a node's link and forgets it.

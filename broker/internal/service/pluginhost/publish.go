@@ -32,8 +32,12 @@ func (h *Host) publish(plugins map[string]*plugin) {
 	byPrefix := map[string]*plugin{}
 	var all []*toolset.PluginTool
 	var sources []toolset.ContextSource
+	var perUser []string
 	for _, p := range h.sorted() {
 		v := p.version.Load()
+		if v.GetPerUser() {
+			perUser = append(perUser, p.name)
+		}
 		for _, prefix := range v.Prefixes {
 			byPrefix[prefix] = p
 		}
@@ -46,6 +50,7 @@ func (h *Host) publish(plugins map[string]*plugin) {
 			})
 		}
 	}
+	h.opts.Fleet.SetPerUserPlugins(perUser)
 	h.byPrefix.Store(&byPrefix)
 	h.saveCommands()
 	h.opts.Calls.Tools.SetPlugins(all, sources)

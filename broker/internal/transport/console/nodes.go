@@ -80,15 +80,22 @@ func showNode(r *request) error {
 		return r.redirect(nodesPath + "/" + node.ID)
 	}
 	var permissions []nodePermission
+	var ticked []string
 	for _, offered := range r.admin.Permissions(protocol.Node) {
 		held := slices.Contains(node.Permissions, offered.Name)
+		if r.admin.CheckGrant(node.Record, offered.Name) != nil && !held {
+			continue
+		}
+		if held {
+			ticked = append(ticked, offered.Name)
+		}
 		if r.PostFormValue("do") == "save" {
 			held = r.Checked("permission", offered.Name)
 		}
 		permissions = append(permissions, nodePermission{offered.Name, offered.Description, held})
 	}
 	return r.show("node.html", map[string]any{
-		"Node": node, "Grants": permissions, "Whole": found.SeenWhole(),
+		"Node": node, "Grants": permissions, "Ticked": ticked, "Whole": found.SeenWhole(),
 		"MayDescribe": found.Allows(r.SignIn.Principal, fleet.Change{Description: new(node.Description + ".")}),
 		"MayEnable":   !node.UserDisabled && found.Allows(r.SignIn.Principal, fleet.Change{Enabled: new(true)}),
 	})
@@ -115,8 +122,8 @@ func saveNode(r *request) error {
 			return page.At("tags", err)
 		}
 	}
-	if !r.Administers() { // the form has neither field
-		record.Tags, record.Permissions = nil, nil
+	if !r.Administers() { // the form has no such field
+		record.Tags = nil
 	}
 	oldTags := strings.Fields(r.Was("tags", strings.Join(record.Tags, " ")))
 	checked := r.PostForm["permission"]

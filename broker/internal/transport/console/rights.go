@@ -56,6 +56,9 @@ func (r *request) checkReach(node fleet.Record) error {
 	if r.SignIn.Scope().AllowsNode(node.Authz()) {
 		return nil
 	}
+	if node.Private && !node.Personal {
+		return authz.ErrPrivateNode
+	}
 	return fault.New(fault.Forbidden, "The node %q is not shared with you.", node.Name)
 }
 
