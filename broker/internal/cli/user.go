@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -140,6 +141,9 @@ func listUsers(c *Context) ([]user.Info, error) {
 
 func printUsers(c *Context, users []user.Info, nodes []fleet.Info) {
 	header := []string{"NAME", "ID", "ROLE", "STATUS", "SHARED NODES", "TOOLS", "LAST SEEN"}
+	if slices.ContainsFunc(users, func(u user.Info) bool { return u.SSO != nil }) {
+		header = append(header, "SIGN-IN")
+	}
 	c.Table(Rows(users, header, func(u user.Info) []string {
 		var shared, tools, seen string
 		if u.Role.HasReach() {
@@ -148,8 +152,18 @@ func printUsers(c *Context, users []user.Info, nodes []fleet.Info) {
 		if at := u.LastSeen(); !at.IsZero() {
 			seen = LocalTime(at)
 		}
-		return []string{u.Name, u.ID, string(u.Role), userStatus(u), shared, tools, seen}
+		return []string{u.Name, u.ID, string(u.Role), userStatus(u), shared, tools, seen, wayIn(u)}[:len(header)]
 	}))
+}
+
+// wayIn shows whom the provider has no say over.
+func wayIn(u user.Info) string {
+	if u.SSO != nil {
+		return u.SSO.Way
+	} else if u.HasPassword {
+		return "password"
+	}
+	return ""
 }
 
 func userStatus(u user.Info) string {

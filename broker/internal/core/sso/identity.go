@@ -28,6 +28,8 @@ type Identity struct {
 	GroupsKnown bool
 	// RefreshToken is empty if the provider gives none.
 	RefreshToken string
+	// Offline is set at a sign-in whose RefreshToken is meant to outlast the person's session at the provider.
+	Offline bool
 }
 
 type claims map[string]any

@@ -9,6 +9,7 @@ import (
 	"crypto/rand"
 	"crypto/subtle"
 	"errors"
+	"fmt"
 	"net/http"
 	"net/url"
 	"slices"
@@ -166,7 +167,13 @@ func (p *Provider) Finish(ctx context.Context, a Attempt, answer url.Values) (Id
 	case !same(a.Nonce, id.Nonce):
 		return Identity{}, invalid("its nonce is that of another sign-in")
 	}
-	return p.identify(ctx, d, tokens, id, id.Subject)
+	who, err := p.identify(ctx, d, tokens, id, id.Subject)
+	granted := d.client.Scopes // a provider need name the scopes only if it gave others (RFC 6749, 5.1)
+	if named := tokens.Extra("scope"); named != nil {
+		granted = strings.Fields(fmt.Sprint(named))
+	}
+	who.Offline = who.RefreshToken != "" && slices.Contains(granted, oidc.ScopeOfflineAccess)
+	return who, err
 }
 
 // Refresh asks about a subject again, without their browser. Even with an error, the Identity has the refresh token to

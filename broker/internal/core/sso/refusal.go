@@ -25,11 +25,19 @@ type Refusal struct {
 	// Reason is the outcome in the audit log.
 	Reason string
 	Fault  *fault.Error
+
+	oauthCode string
+}
+
+// IsInvalidGrant reports whether the provider said that a refresh token no longer works.
+func IsInvalidGrant(err error) bool {
+	refusal, ok := errors.AsType[*Refusal](err)
+	return ok && refusal.oauthCode == "invalid_grant"
 }
 
 // Refuse returns a Refusal.
 func Refuse(reason string, code fault.Code, format string, args ...any) *Refusal {
-	return &Refusal{reason, fault.New(code, format, args...)}
+	return &Refusal{Reason: reason, Fault: fault.New(code, format, args...)}
 }
 
 func (r *Refusal) Error() string { return r.Fault.Error() }
@@ -62,7 +70,9 @@ func (p *Provider) refused(code string) error {
 	if advice[code] == "" {
 		return Refuse(ProviderRefused, fault.Unauthorized, "%s refused the sign-in. Its log may say why.", p.Name())
 	}
-	return Refuse(ProviderRefused, fault.Unauthorized, "%s refused the sign-in (%s). %s", p.Name(), code, advice[code])
+	r := Refuse(ProviderRefused, fault.Unauthorized, "%s refused the sign-in (%s). %s", p.Name(), code, advice[code])
+	r.oauthCode = code
+	return r
 }
 
 // failed explains the error of a request for a part of the provider.

@@ -3,7 +3,9 @@ package sso_test
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net/http"
+	"net/http/httptest"
 	"net/url"
 	"slices"
 	"strings"
@@ -37,6 +39,18 @@ func checkRefusal(t *testing.T, err error, reason, words string) {
 	check.Equal(t, fmt.Sprint("a refusal: ", err), ok, true)
 	check.Equal(t, "the reason of "+err.Error(), refusal.Reason, reason)
 	check.Contains(t, err.Error(), words)
+}
+
+// amend sets fields in what an endpoint of the provider answers.
+func amend(at *idp.Provider, path string, serve http.HandlerFunc, fields idp.Claims) (undo func()) {
+	return at.Replace(path, func(w http.ResponseWriter, r *http.Request) {
+		recorded := httptest.NewRecorder()
+		serve(recorded, r)
+		answer := must.Decode[idp.Claims](recorded.Body.String())
+		maps.Copy(answer, fields)
+		w.Header().Set("Content-Type", "application/json")
+		fmt.Fprint(w, must.Encode(answer))
+	})
 }
 
 func TestHalfAConfigurationIsRefused(t *testing.T) {
@@ -125,13 +139,17 @@ func TestTheHighestRoleWinsInAnyOrder(t *testing.T) {
 }
 
 func TestScopesAreThoseThatTheProviderLists(t *testing.T) {
-	config := idp.New(t).Settings()
+	at := idp.New(t)
+	config := at.Settings()
 	asked := func() url.Values {
 		_, page, err := sso.New(config, publicURL).Start(t.Context())
 		must.Do(err)
 		return must.Get(url.Parse(page)).Query()
 	}
-	check.Equal(t, "the scopes", asked().Get("scope"), "openid profile email groups")
+	check.Equal(t, "the scopes", asked().Get("scope"), "openid profile email groups offline_access")
+	undo := amend(at, mockoidc.DiscoveryEndpoint, at.Discovery, idp.Claims{"scopes_supported": []string{"email", "x"}})
+	check.Equal(t, "where fewer are listed", asked().Get("scope"), "openid email")
+	undo()
 	check.Equal(t, "PKCE", asked().Get("code_challenge_method"), "S256")
 	check.Equal(t, "a prompt", asked().Has("prompt"), false)
 	config.Scopes, config.Prompt = []string{"roles email", "openid"}, "consent"
@@ -231,4 +249,15 @@ func TestARefreshReadsTheGroupsAgain(t *testing.T) {
 	at.Remove(idp.Named("ana"))
 	_, err = p.Refresh(t.Context(), who.Subject, who.RefreshToken)
 	checkRefusal(t, err, sso.ProviderRefused, "invalid_grant")
+}
+
+func TestATokenIsOfflineOnlyIfTheProviderGaveThatScope(t *testing.T) {
+	at := idp.New(t)
+	p := sso.New(at.Settings(), publicURL)
+	offline := func() bool { return must.Get(signIn(t, at, p, idp.Named("ana"))).Offline }
+	check.Equal(t, "with the scopes as asked for", offline(), true)
+	for named, want := range map[string]bool{"openid offline_access": true, "openid groups": false} {
+		amend(at, mockoidc.TokenEndpoint, at.Token, idp.Claims{"scope": named})
+		check.Equal(t, "with the scopes "+named, offline(), want)
+	}
 }

@@ -156,7 +156,7 @@ func (a *Accounts) replace(
 }
 
 var errLink = fault.New(fault.Unauthorized, `This link is unknown, used or expired. For a new invitation, ask an `+
-	`admin. On the broker's host, "nexusd admin recover" makes a link for an account that exists.`)
+	`admin. On the broker's host, "nexusd admin recover --user NAME" makes a link for an account that exists.`)
 
 // LinkInfo is what the set-up page shows.
 type LinkInfo struct {

@@ -135,7 +135,7 @@ func (a *Accounts) SignIn(w http.ResponseWriter, r *http.Request, name, password
 		})
 	}
 	switch {
-	case errors.Is(err, errWrong), errors.Is(err, errShutOut):
+	case errors.Is(err, errWrong), errors.Is(err, errShutOut), errors.Is(err, errSuspended):
 		refusal.Time = time.Now()
 		a.opts.Audit.Add(refusal)
 	case err == nil && known:
@@ -175,8 +175,10 @@ func (a *Accounts) addSignIn(userID string, s signInRecord, check func(*record) 
 	return a.change(userID, &audited, func(r *record) error {
 		if err := check(r); err != nil {
 			return err
-		} else if r.inForce().Disabled {
+		} else if r.Disabled {
 			return errShutOut
+		} else if r.SSO.Suspended {
+			return errSuspended
 		}
 		audited.Who, audited.User, r.Joined = r.Name, r.Name, true
 		audited.Share = r.inForce().Share()

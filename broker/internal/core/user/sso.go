@@ -48,6 +48,9 @@ type ssoRecord struct {
 	Suspended bool `json:"suspended,omitempty"`
 	// RefreshToken is sealed.
 	RefreshToken []byte `json:"refresh_token,omitempty"`
+	// Offline is as in sso.Identity, and RevokedAt is when the provider first refused such a token.
+	Offline   bool      `json:"offline,omitempty"`
+	RevokedAt time.Time `json:"revoked_at,omitzero"`
 }
 
 func (s ssoRecord) is(issuer, subject string) bool {
@@ -91,13 +94,24 @@ func (r *record) recoverSSO() {
 		r.SSO = ssoRecord{}
 	} else if r.SSO.Way != "" {
 		r.SSO.ConfirmedAt, r.SSO.GroupsRole, r.SSO.Suspended = now(), r.Role, false
+		r.SSO.RevokedAt = time.Time{}
 	}
 }
 
+const otherWaysIn = "Ask an admin for an invitation, open its link, and accept it there. If you have a password " +
+	"here, sign in with it, and link the provider under Account & Sessions."
+
 var (
+	errNotInvited = sso.Refuse("NO_GROUP", fault.Forbidden,
+		"Your account at the provider belongs to no user of this broker. "+otherWaysIn)
 	errNoGroup = sso.Refuse("NO_GROUP", fault.Forbidden,
-		"Your account at the provider is in no group that may use this broker. Ask an admin for a group or an "+
-			"invitation. If you have a password here, sign in with it.")
+		"Your account at the provider is in no group that may use this broker. "+otherWaysIn)
+	// An invitation would not help them, since their identity has its user.
+	errLeftGroups = sso.Refuse("NO_GROUP", fault.Forbidden,
+		"Your account at the provider is in no group that may use this broker, so your user here is suspended. "+
+			"Ask whoever manages the provider's groups.")
+	errSuspended = fault.New(fault.Unauthorized,
+		"This account is suspended until the single sign-on provider confirms it. Sign in through the provider.")
 	errGroupsUnknown = sso.Refuse("NO_GROUP", fault.Forbidden,
 		"The provider left your groups out, as some do when there are many. An admin must have it send only those "+
 			"that this broker uses.")
@@ -137,7 +151,7 @@ func (a *Accounts) admit(ctx context.Context, who sso.Identity, invitation strin
 	}
 	switch r = a.get(r.ID); {
 	case r.SSO.Suspended:
-		return r.ID, errNoGroup
+		return r.ID, errLeftGroups
 	case a.followsGroups(r) && r.Role != who.Role:
 		return r.ID, errLastAdmin
 	}
@@ -151,8 +165,11 @@ func (a *Accounts) confirm(r *record, who sso.Identity) error {
 	}
 	r.SSO.Issuer, r.SSO.Subject, r.SSO.GroupsRole, r.SSO.ConfirmedAt = who.Issuer, who.Subject, who.Role, now()
 	if who.RefreshToken != "" && r.SSO.Way != ByLinking {
-		r.SSO.RefreshToken = a.sealRefreshToken(*r, who.RefreshToken)
+		r.SSO.RefreshToken, r.SSO.Offline = a.sealRefreshToken(*r, who.RefreshToken), who.Offline
+	} else if !r.SSO.RevokedAt.IsZero() { // or the next refusal of it would sign them out again
+		r.SSO.RefreshToken = nil
 	}
+	r.SSO.RevokedAt = time.Time{}
 	return nil
 }
 
@@ -175,6 +192,8 @@ func (a *Accounts) joinByGroups(ctx context.Context, who sso.Identity) (string, 
 		return "", errRemoved
 	case !errors.Is(err, store.ErrNotFound):
 		return "", err
+	case !a.opts.Provider.MapsGroups():
+		return "", errNotInvited
 	case who.Role == "" && who.GroupsKnown:
 		return "", errNoGroup
 	}
@@ -268,7 +287,8 @@ func (a *Accounts) SSOAccount(userID string) SSOAccount {
 	r := a.get(userID)
 	account := SSOAccount{Provider: a.ProviderName(), HasPassword: r.hasPassword()}
 	if a.usesProvider(r) {
-		account.Way, account.Until, account.Renews = r.SSO.Way, a.confirmedUntil(r), r.SSO.RefreshToken != nil
+		account.Way, account.Until = r.SSO.Way, a.confirmedUntil(r)
+		account.Renews = r.SSO.RefreshToken != nil && r.SSO.RevokedAt.IsZero()
 	}
 	return account
 }

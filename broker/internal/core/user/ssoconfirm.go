@@ -14,12 +14,20 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/sso"
 )
 
+// revokedGrace is how long a user has to sign in again after the provider refuses their offline token. Most often they
+// were removed there, but such a token can also expire, or be lost with a response.
+const revokedGrace = 24 * time.Hour
+
 // confirmedUntil is zero for a user who needs no confirmation.
 func (a *Accounts) confirmedUntil(r record) time.Time {
 	if r.SSO.Way == "" || r.SSO.Way == ByLinking || r.hasPassword() && !a.usesProvider(r) {
 		return time.Time{}
 	}
-	return r.SSO.ConfirmedAt.Add(a.opts.SSOMaxAge)
+	until := r.SSO.ConfirmedAt.Add(a.opts.SSOMaxAge)
+	if sooner := r.SSO.RevokedAt.Add(revokedGrace); !r.SSO.RevokedAt.IsZero() && sooner.Before(until) {
+		return sooner
+	}
+	return until
 }
 
 func (a *Accounts) lapsed(r record) bool {
@@ -31,6 +39,9 @@ func (a *Accounts) lapsed(r record) bool {
 // audit record of that change, if it is one. The last admin stays as they are. It needs a.changing.
 func (a *Accounts) settled(r record) (record, *audit.Record) {
 	next, why := r, ", not confirmed within --oidc-max-age"
+	if !r.SSO.RevokedAt.IsZero() {
+		why = ", no sign-in since the provider refused their offline token"
+	}
 	next.SSO.Suspended = a.lapsed(r) || r.SSO.Suspended && !a.usesProvider(r)
 	if a.followsGroups(r) && r.SSO.GroupsRole == "" {
 		next.SSO.Suspended, why = true, ", in no mapped group"
@@ -102,7 +113,8 @@ func (a *Accounts) KeepConfirmed(ctx context.Context, log zerolog.Logger) {
 	}
 }
 
-// refresh suspends nobody for a refusal: providers answer alike for a removed person and for a session that has ended.
+// refresh acts on a refusal only of an offline token. For any other, providers answer alike for a removed person and
+// for a session that has ended.
 func (a *Accounts) refresh(ctx context.Context, asked record) error {
 	token, err := a.ssoSealer.Open(asked.SSO.RefreshToken, asked.key())
 	if err != nil {
@@ -117,13 +129,17 @@ func (a *Accounts) refresh(ctx context.Context, asked record) error {
 		return nil
 	}
 	if failed == nil {
+		who.Offline = r.SSO.Offline
 		failed = a.confirm(&r, who)
 	}
-	refusal, _ := errors.AsType[*sso.Refusal](failed)
 	switch {
 	case failed == nil:
-	case refusal != nil && refusal.Reason == sso.ProviderRefused && a.lapsed(r):
+	case sso.IsInvalidGrant(failed) && a.lapsed(r):
 		r.SSO.RefreshToken = nil
+	case sso.IsInvalidGrant(failed) && r.SSO.Offline && r.SSO.RevokedAt.IsZero():
+		r.SSO.RevokedAt, r.SignIns = now(), nil
+		audited := providerRecord(r, "owner.sign_out", ", the provider refused their offline token")
+		return errors.Join(failed, a.save(r, audited))
 	case who.RefreshToken != "" && who.RefreshToken != string(token):
 		r.SSO.RefreshToken = a.sealRefreshToken(r, who.RefreshToken)
 	default:

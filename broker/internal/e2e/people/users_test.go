@@ -60,6 +60,7 @@ func TestTheUserCommandsSayWhatAMemberReaches(t *testing.T) {
 	} {
 		check.Contains(t, d.ShFails("nexusd user "+args), want)
 	}
+	check.Lacks(t, run("list"), "SIGN-IN")
 	check.Contains(t, run("remove grace"), "Removed")
 	check.Equal(t, "users", len(must.Decode[[]user.Info](d.Sh("nexusd user list --json"))), 1)
 	check.Contains(t, d.Sh("nexusd audit --action user"), "user.invite", "user.join", "renamed to grace",

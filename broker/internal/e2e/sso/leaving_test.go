@@ -22,7 +22,7 @@ const briefAge = 4 * time.Second
 func briefly(c *broker.Config) { c.OIDC.MaxAge = briefAge }
 
 func TestSomeoneRemovedAtTheProviderLosesTheirAccess(t *testing.T) {
-	s := newSite(t, briefly)
+	s := newSite(t, briefly, func(c *broker.Config) { c.OIDC.Scopes = []string{"profile"} })
 	linked := s.NewUser("linked", authz.Member)
 	linked.Follow(linked.Get(s.link(linked, idp.Named("linked"))))
 	s.signIn(idp.Named("stays", "members"))
@@ -70,7 +70,7 @@ func TestAShortOutageCutsNobodyOff(t *testing.T) {
 	undo()
 	undo = s.provider.Break()
 	s.Restart()
-	web.PostForm("/console/sso", nil).Contains(t, http.StatusServiceUnavailable, "is not available", "admin recover")
+	web.PostForm("/console/sso", nil).Contains(t, http.StatusServiceUnavailable, "is not available", "recover --user")
 	check.Equal(t, "her sign-in and token", signedIn(ana.WebClient) && s.Accepts(token.Token), true)
 	check.Equal(t, "a password", web.SignInAs(bob.Name, testbed.UserPassword).Status, http.StatusSeeOther)
 	undo()
@@ -89,7 +89,7 @@ func TestALongOutageIsUndoneByRecoveryOrByItsEnd(t *testing.T) {
 	s.Manage(http.MethodPut, "/v1/owner", user.Reset{Recover: true, Account: "ana", Password: "a new password"}, nil)
 	check.Equal(t, "the password", s.NewWebClient().SignInAs("ana", "a new password").Status, http.StatusSeeOther)
 	s.awaitUser("ana", "admin suspended") // a password does not free her from the provider
-	s.NewWebClient().SignInAs("ana", "a new password").Contains(t, http.StatusUnauthorized, "disabled")
+	s.NewWebClient().SignInAs("ana", "a new password").Contains(t, http.StatusUnauthorized, "through the provider")
 
 	undo()
 	s.awaitUser("bob", "member active")

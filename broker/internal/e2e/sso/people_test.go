@@ -10,6 +10,7 @@ import (
 
 	"github.com/pquerna/otp/totp"
 
+	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
@@ -24,6 +25,21 @@ func TestAnAccountAtTheProviderIsNotEnough(t *testing.T) {
 	s.refusesPerson(idp.Named("planted-name"), "NO_GROUP", "in no group")
 	s.refusesPerson(idp.Named("planted-name", "planted-group"), "NO_GROUP", "in no group")
 	check.Lacks(t, s.auditLog(), "planted", "user.join")
+}
+
+func TestWithoutGroupsOnlyAnInvitationLetsSomeoneIn(t *testing.T) {
+	s := newSite(t, func(c *broker.Config) {
+		c.OIDC.AdminGroups, c.OIDC.MemberGroups, c.OIDC.AuditorGroups = nil, nil, nil
+	})
+	bob, secret, web := idp.Named("bob", "admins"), secretOf(s.Invite("bob", authz.Member)), s.NewWebClient()
+	page := web.Get(s.visit(web, bob))
+	page.Contains(t, http.StatusForbidden, "belongs to no user", "invitation, open its link")
+	check.Lacks(t, page.Body, "no group", "admin recover")
+	s.signIn(bob, "invitation", secret)
+	s.signIn(bob)
+	s.awaitUser("bob", "member active")
+	// Without the flag, that command would reset the first admin.
+	web.Get("/console/sign-in").Contains(t, http.StatusOK, "nexusd admin recover --user NAME")
 }
 
 func TestAPersonIsTheirIssuerAndSubject(t *testing.T) {
@@ -74,7 +90,7 @@ func TestARoleFollowsTheGroups(t *testing.T) {
 	s.signIn(idp.Named("ana", "auditors", "members"))
 	check.Equal(t, "the earlier sign-in's rights",
 		ana.API(http.MethodPost, "/v1/users", admin.InviteRequest{Name: "x", Role: authz.Admin}).Status, 403)
-	s.refusesPerson(idp.Named("ana"), "NO_GROUP", "in no group")
+	s.refusesPerson(idp.Named("ana"), "NO_GROUP", "your user here is suspended")
 	s.EditUser("ana", admin.UserChange{Disabled: new(false)}) // which is no way around the provider
 	for range 2 {
 		s.awaitUser("ana", "member suspended")

@@ -9,6 +9,7 @@ import (
 	"net/http/httptest"
 	"net/url"
 	"regexp"
+	"strings"
 	"testing"
 	"time"
 
@@ -113,6 +114,9 @@ func TestAnInvitedAdminRecoversWhileTheProviderIsDownInABrowser(t *testing.T) {
 	tab.Shows("Join this broker", "Accept with localhost")
 	through(tab, "Accept with localhost", provider, idp.Named("robert"))
 	tab.Menu("Sign out")
+	d.NewUser("ada")
+	check.Contains(t, strings.Join(strings.Fields(d.Sh("nexusd user list")), " "),
+		"SIGN-IN", " invitation ada ", " password")
 
 	must.Do(provider.Server.Close())
 	d.CrashAndRestart()

@@ -20,6 +20,9 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
+// Its refresh tokens outlast any session, but it does not list the scope that says so.
+func init() { mockoidc.ScopesSupported = append(mockoidc.ScopesSupported, "offline_access") }
+
 // Claims are what the provider says about someone.
 type Claims = map[string]any
 

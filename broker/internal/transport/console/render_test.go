@@ -70,7 +70,7 @@ func TestTemplatesUseOnlyNamesThatExist(t *testing.T) {
 		user.Summary{}, oauth.Request{}, pluginhost.Info{}, pluginhost.Offer{}, otp.Key{}, toolChange{},
 		toolWarnings{}, previewedTool{}, admin.ToolPreview{}, admin.Job{}, approval.Allowance{},
 		userPicker{}, roleChoice{}, admin.Invitation{}, admin.PluginChoice{}, user.LinkInfo{},
-		user.SSOAccount{}, user.LoginRequest{},
+		user.SSOAccount{}, ssoRefusal{}, user.LoginRequest{},
 	} {
 		addNames(names, seen, reflect.TypeOf(shown))
 	}

@@ -37,8 +37,16 @@ func withNext(path, next string) string {
 	return path + "?" + url.Values{"next": {cmp.Or(next, homePath)}}.Encode()
 }
 
+type ssoRefusal struct {
+	Back string
+	// ProviderFailed is set if the fault is not the person's, so that advice for the broker's host is of use.
+	ProviderFailed bool
+}
+
 func (r *request) showSSORefusal(problem error, back string) error {
-	return r.withProblem(problem).show("ssorefused.html", back)
+	refusal, refused := errors.AsType[*sso.Refusal](problem)
+	failed := refused && (refusal.Reason == sso.ProviderDown || refusal.Reason == sso.InvalidToken)
+	return r.withProblem(problem).show("ssorefused.html", ssoRefusal{back, failed})
 }
 
 func startSSO(r *request) error {
