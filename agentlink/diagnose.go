@@ -170,7 +170,7 @@ func (e *diagnoser) checkToken(ctx context.Context) diag.Finding {
 		err = errors.New("the answer is not about this node")
 	case err == nil && !e.status.Enabled:
 		return tokenCheck.Failed("On the broker, run: nexusd node enable "+e.identity.NodeID,
-			"The owner has disabled this node.")
+			"This node, or its user, is disabled.")
 	}
 	if err != nil {
 		e.status = wire.NodeStatus{}

@@ -40,7 +40,7 @@ func (b *Broker) ownRoutes() *web.Mux {
 	b.api.Register(mux, b.authenticateOwner)
 	b.registerMetrics(mux, b.authenticateOwner)
 
-	// The owner's sign-in, except for the pages that lead to one.
+	// A sign-in, except for the pages that lead to one.
 	b.console.Register(mux)
 
 	// A pairing code.

@@ -98,7 +98,7 @@ func Document(operations []Operation, plugins []Part) []byte {
 				"deviceToken": bearer("What a node gets when it pairs."),
 				"signIn": object{
 					"type": "apiKey", "in": "cookie", "name": "__Host-nexusd_sign_in",
-					"description": "The owner's sign-in; over plain HTTP the name has no prefix. " +
+					"description": "A user's sign-in; over plain HTTP the name has no prefix. " +
 						"A change also needs the header X-CSRF-Token.",
 				},
 			}},

@@ -96,9 +96,9 @@ func (s *Server) Retire() { s.retired.Store(true) }
 func (s *Server) stopped(mayHaveRun bool) error {
 	if mayHaveRun {
 		return fault.New(fault.OutcomeUnknown,
-			"The owner stopped or restarted the MCP server %q during the call. "+
+			"Someone stopped or restarted the MCP server %q during the call. "+
 				"The call may have run: check before repeating it.", s.config.Name)
 	}
 	return fault.New(fault.ServerUnavailable,
-		"The owner has stopped the MCP server %q, or is restarting it. The call did not run.", s.config.Name)
+		"Someone has stopped the MCP server %q, or is restarting it. The call did not run.", s.config.Name)
 }

@@ -122,7 +122,7 @@ func (s *Server) State() wire.Server {
 	return state
 }
 
-const signInWarning = `It refuses some calls until the owner signs in with "nexusd mcp authorize NODE SERVER".`
+const signInWarning = `It refuses some calls until someone signs in with "nexusd mcp authorize NODE SERVER".`
 
 // Transport names the one in use, which may not be the entry's. It is empty while the server is down.
 func (s *Server) Transport() string {

@@ -15,7 +15,7 @@ import (
 )
 
 func callCommand() *cobra.Command {
-	const short = "Call a tool as the owner; a JSON of - is read from standard input"
+	const short = "Call a tool with your own rights; a JSON of - is read from standard input"
 	cmd := Action("call TOOL [JSON]", short, func(c *Context) error {
 		arguments, err := readArguments(c.Cmd.InOrStdin(), c.Args[1:])
 		if err != nil {

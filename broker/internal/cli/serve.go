@@ -116,10 +116,10 @@ func limitFlags(flags *pflag.FlagSet, l *broker.Limits) {
 func timingFlags(flags *pflag.FlagSet, t *broker.Timing) {
 	flags.Var((*duration)(&t.AuditAge), "audit-max-age", "age at which audit records go")
 	flags.Var((*duration)(&t.PairingTTL), "pairing-ttl", "life of a pairing code")
-	flags.Var((*duration)(&t.SetUpLinkTTL), "setup-link-ttl", "life of a link on which the owner chooses a password")
+	flags.Var((*duration)(&t.SetUpLinkTTL), "setup-link-ttl", "life of a set-up or recovery link")
 	flags.Var((*duration)(&t.AccessTokenTTL), "oauth-token-ttl", "life of an OAuth access token")
 	flags.Var((*duration)(&t.RefreshGrace), "oauth-refresh-grace", "how long a replaced refresh token still works")
-	flags.Var((*duration)(&t.Approval), "approval-timeout", "how long a call waits for the owner's approval")
+	flags.Var((*duration)(&t.Approval), "approval-timeout", "how long a call waits for approval")
 	flags.Var((*duration)(&t.RequestState), "request-state-ttl",
 		"life of the state that a client gets with a server's question")
 	flags.Var((*duration)(&t.Heartbeat), "link-heartbeat", "time between pings on a link")

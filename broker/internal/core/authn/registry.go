@@ -254,13 +254,13 @@ func (r *Registry) AuthenticateMCP(secret string) (*Principal, error) {
 	case c != nil && c.principal.revoked():
 		return nil, fault.New(fault.Unauthorized, "The user of this credential is disabled. Ask an admin.")
 	case isToken && c.principal.expired():
-		return nil, fault.New(fault.Unauthorized, "This token has expired. Ask the owner for a new one.")
+		return nil, fault.New(fault.Unauthorized, "This token has expired. Ask its user for a new one.")
 	case isToken, c != nil && r.useAccessToken(c, hash):
 		return c.principal, nil
 	}
 	return nil, fault.New(fault.Unauthorized,
 		`This route needs a sign-in through OAuth, or an MCP token as "Authorization: Bearer TOKEN". `+
-			`The owner makes one with "nexusd token create NAME".`)
+			`A user makes one with "nexusd token create NAME".`)
 }
 
 // Register lets Lookup find a principal that has no token, such as a plugin's own.

@@ -57,7 +57,7 @@ func (c Call) details() map[string]string {
 	return map[string]string{"id": c.ID, "credential": c.Credential, "user": c.User, "tool": c.Tool, "node": c.Node}
 }
 
-// ApprovalWaiting is for a call that has begun to wait for the owner.
+// ApprovalWaiting is for a call that has begun to wait for a decision.
 func ApprovalWaiting(call Call) Event {
 	text := fmt.Sprintf("A call of %v waits for your approval.", call)
 	if call.User != "" {

@@ -222,7 +222,7 @@ func (n *Node) Refusal() *fault.Error {
 var (
 	errRemoved = fault.New(fault.Unauthorized,
 		"The broker does not know this device token; the node may have been removed. Pair it again.")
-	errDisabled  = fault.New(fault.NodeDisabled, `The owner has disabled this node. "nexusd node enable" undoes that.`)
+	errDisabled  = fault.New(fault.NodeDisabled, `This node is disabled. "nexusd node enable" undoes that.`)
 	errSuspended = fault.New(fault.NodeDisabled,
 		`This node's user is disabled. It links again once an admin has run "nexusd user enable".`)
 )

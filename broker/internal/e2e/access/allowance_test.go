@@ -196,7 +196,7 @@ func TestAWaitingCallSendsProgressAndThenTheToolsOwn(t *testing.T) {
 			return err
 		})
 		last := check.Receive(t, notices)
-		check.Contains(t, last.Message, "Waiting for the owner")
+		check.Contains(t, last.Message, "Waiting for a person")
 		d.Sh("nexusd approval allow " + strings.Fields(d.Sh("nexusd approval list"))[0])
 		for last.Progress < 0 {
 			next := check.Receive(t, notices)

@@ -182,7 +182,7 @@ func TestAChangedToolWidensNoScope(t *testing.T) {
 			reader.AtServer("n", "s").PostMCP(testbed.ToolCall("1", "wipe", "{}")).Status, 404)
 		if hold {
 			check.Equal(t, "withheld", b.ToolNames(), "agentdock_context keep new")
-			check.Contains(t, b.Call("wipe", `{"node_id":"n"}`).Body, "until the owner accepts")
+			check.Contains(t, b.Call("wipe", `{"node_id":"n"}`).Body, "until the change is accepted")
 			check.Contains(t, b.AtServer("n", "s").Call("wipe", "{}").Body, "no tool named")
 			continue
 		}

@@ -176,7 +176,7 @@ func TestRuntimeTellsACallThatItsServerWasStopped(t *testing.T) {
 			call := b.CallAsync("hang", `{"node_id":"n"}`)
 			b.AwaitHangs(1, 0)
 			b.ManageNode("POST mcp/s/disable", nil)
-			check.Receive(t, call).Fails(t, "OUTCOME_UNKNOWN", "owner stopped", "may have run")
+			check.Receive(t, call).Fails(t, "OUTCOME_UNKNOWN", "Someone stopped", "may have run")
 			b.AwaitTools("agentdock_context")
 		})
 	}

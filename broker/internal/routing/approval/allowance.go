@@ -22,7 +22,7 @@ var ErrNoAllowance = fault.New(fault.NotFound, "No allowance has that id: it may
 
 // Allowance lets a credential call one tool on one node without asking. It never widens the credential's scope.
 type Allowance struct {
-	// ID is that of the request which the owner allowed.
+	// ID is that of the request which was allowed.
 	ID     string `json:"id"`
 	Who    string `json:"who"`
 	WhoID  string `json:"who_id"`
@@ -119,7 +119,7 @@ func (q *Queue) recordUse(r *request, a *allowance) error {
 	record := r.record(r.Caller, actionUse, a.ID, r.Node)
 	record.Via = r.Via
 	if err := q.Audit.CommitActivity(record, nil); err != nil {
-		return unrecorded("The use of the owner's allowance", err)
+		return unrecorded("The use of an allowance", err)
 	}
 	return nil
 }

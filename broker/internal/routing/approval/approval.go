@@ -1,4 +1,4 @@
-// Package approval holds calls until the owner allows or denies them. It keeps everything in memory only.
+// Package approval holds calls until a person allows or denies them. It keeps everything in memory only.
 package approval
 
 import (
@@ -31,9 +31,9 @@ const (
 
 // ErrClosed is what Hold returns once the broker is stopping.
 var ErrClosed = fault.New(fault.NotApproved,
-	"The broker is stopping, so the owner cannot approve this call. It did not run.")
+	"The broker is stopping, so nobody can approve this call. It did not run.")
 
-// Call is a call that needs the owner's decision.
+// Call is a call that needs a person's decision.
 type Call struct {
 	ID    string `json:"id"`
 	Who   string `json:"who"`
@@ -55,7 +55,7 @@ type Call struct {
 	Withheld  bool      `json:"withheld,omitempty"`
 	StartedAt time.Time `json:"started_at"`
 	ExpiresAt time.Time `json:"expires_at"`
-	// Demands are those of the guards that have asked for the owner's decision.
+	// Demands are those of the guards that have asked for a decision.
 	Demands []Demand `json:"demands,omitempty"`
 	// ClientLeft marks a request that nobody waits for. Allowing it runs nothing, and makes an Allowance.
 	ClientLeft bool `json:"client_left,omitempty"`
@@ -66,7 +66,7 @@ type Call struct {
 	State mcp.Raw `json:"-"`
 }
 
-// Demand is a guard's wish that the owner decide on a call.
+// Demand is a guard's wish that a person decide on a call.
 type Demand struct {
 	Guard  string `json:"guard"`
 	Reason string `json:"reason"`
@@ -78,7 +78,7 @@ func (c *Call) size() int64 { return int64(len(c.Arguments) + len(c.Extra) + len
 type request struct {
 	Call
 	identity
-	// meta is the _meta that the owner is shown, unless the identity covers that.
+	// meta is the _meta that is shown for approval, unless the identity covers that.
 	meta    mcp.Raw
 	patient func() bool
 	// verdict gets one value from whoever takes a waiting call off the list.
@@ -86,7 +86,7 @@ type request struct {
 	lease   lease // set once the client has left
 }
 
-// verdict lets a call run unless it has an error. allowance is nil if the owner decided on this very call.
+// verdict lets a call run unless it has an error. allowance is nil if a person decided on this very call.
 type verdict struct {
 	err       error
 	allowance *allowance

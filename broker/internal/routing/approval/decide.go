@@ -20,7 +20,7 @@ const (
 )
 
 var errDenied = fault.New(fault.NotApproved,
-	"The owner denied this call, so it did not run. Do not repeat it unless they ask you to.")
+	"A person denied this call, so it did not run. Do not repeat it unless they ask you to.")
 
 // ErrNoCall is for an id that is not on the list.
 var ErrNoCall = fault.New(fault.NotFound,
@@ -67,7 +67,7 @@ func (q *Queue) commit(by *authn.Principal, id, action string) (*request, error)
 		return nil, err
 	}
 	if err := q.Audit.Commit(r.record(by, action, r.ID, r.Node), nil); err != nil {
-		r.verdict <- verdict{err: unrecorded("The owner's decision", err)}
+		r.verdict <- verdict{err: unrecorded("The decision", err)}
 		return nil, err
 	}
 	return r, nil

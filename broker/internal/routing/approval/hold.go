@@ -22,8 +22,8 @@ const (
 )
 
 var errClientLeft = fault.New(fault.NotApproved,
-	"The client left before the owner had approved the call. It did not run. "+
-		"If the owner allows it, the same call can be made again.")
+	"The client left before the call was approved. It did not run. "+
+		"If it is allowed, the same call can be made again.")
 
 // Waiter is who waits for a call. All of its fields are optional.
 type Waiter struct {
@@ -34,7 +34,7 @@ type Waiter struct {
 	// Patient reports whether the call is now a task or a handle, which may wait for hours. It must not block.
 	Patient func() bool
 	// UseMeta gets the _meta that the call must run with, which is nil for none. A repeated call is given that of the
-	// request which the owner was shown.
+	// request which was shown.
 	UseMeta func(meta mcp.Raw)
 }
 
@@ -52,11 +52,11 @@ func (w Waiter) mayReturn(ctx context.Context) bool {
 	return ctx.Err() == nil || !w.Patient() && !fault.Is(context.Cause(ctx), fault.Forbidden)
 }
 
-// Hold returns nil only if the owner has allowed the call, now or by an allowance.
+// Hold returns nil only if a person has allowed the call, now or by an allowance.
 func (q *Queue) Hold(ctx context.Context, call Call, waiter Waiter) error {
 	if !utf8.Valid(call.Arguments) || !utf8.Valid(call.Extra) {
 		return fault.New(fault.InvalidArgument,
-			"The arguments are not UTF-8, so the owner cannot be shown them. The call did not run.")
+			"The arguments are not UTF-8, so they cannot be shown for approval. The call did not run.")
 	}
 	if waiter.Connection == nil {
 		waiter.Connection = context.Background()
@@ -101,7 +101,7 @@ func (q *Queue) Hold(ctx context.Context, call Call, waiter Waiter) error {
 		waiter.UseMeta(meta)
 	}
 	if progress.last > math.Inf(-1) {
-		progress.report("The owner has allowed the call.")
+		progress.report("The call has been allowed.")
 	}
 	return nil
 }
@@ -138,7 +138,7 @@ func (q *Queue) admit(r *request) {
 		q.spend(a, r)
 		return
 	}
-	// A repeated call takes over its request, so that the id which the owner has seen stays good.
+	// A repeated call takes over its request, so that the id which was listed stays good.
 	at := slices.IndexFunc(q.requests, func(old *request) bool { return old.ClientLeft && old.identity == r.identity })
 	if at >= 0 {
 		old := q.requests[at]
@@ -147,7 +147,7 @@ func (q *Queue) admit(r *request) {
 	switch {
 	case !q.fits(r):
 		r.verdict <- verdict{err: fault.New(fault.RateLimited,
-			"Too many calls, or too large ones, are waiting for the owner's approval. This one did not run.")}
+			"Too many calls, or too large ones, are waiting for approval. This one did not run.")}
 	case at >= 0:
 		q.requests[at] = r
 	default:
@@ -186,7 +186,7 @@ func (q *Queue) wait(ctx context.Context, r *request, waiter Waiter, progress *p
 		case v := <-r.verdict:
 			return v
 		case <-reminder.C:
-			progress.report("Waiting for the owner to approve this call.")
+			progress.report("Waiting for a person to approve this call.")
 			reminder.Reset(progressInterval)
 			continue
 		case <-timeout.C:
@@ -200,10 +200,10 @@ func (q *Queue) wait(ctx context.Context, r *request, waiter Waiter, progress *p
 		}
 		err := waiter.gone(ctx)
 		if !q.giveUp(r, err != nil && waiter.mayReturn(ctx)) {
-			return <-r.verdict // the owner was just in time
+			return <-r.verdict // a decision was just in time
 		}
 		return verdict{err: cmp.Or[error](err, fault.New(fault.NotApproved,
-			"This call needs the owner's approval, which did not come within %v. It did not run.", limit))}
+			"This call needs a person's approval, which did not come within %v. It did not run.", limit))}
 	}
 }
 

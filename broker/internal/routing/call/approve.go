@@ -9,7 +9,7 @@ import (
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-// approve holds a destructive call until the owner decides, if the caller's credential demands that. It holds any
+// approve holds a destructive call until a person decides, if the caller's credential demands that. It holds any
 // call for which a guard does.
 func (p *Pipeline) approve(c *state) error {
 	shown, err := c.toApprove()
@@ -64,7 +64,7 @@ func ended() context.Context {
 	return ctx
 }
 
-// useMeta replaces the call's _meta, so that no part of what runs is new to the owner.
+// useMeta replaces the call's _meta, so that no part of what runs is new to whoever allowed it.
 func (c *state) useMeta(meta mcp.Raw) {
 	params := mcp.AsObject(c.Extra)
 	if bytes.Equal(params.Take("_meta"), meta) {

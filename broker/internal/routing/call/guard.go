@@ -244,7 +244,7 @@ func (c *state) errRefused(g *Guard, isAfter bool, reason string) error {
 
 // errGuardFailed leaves out the cause, which may quote the result that the guard was to check.
 func (c *state) errGuardFailed(g *Guard, isAfter bool) error {
-	const advice = ` The owner sees why in "nexusd guard list".`
+	const advice = ` An admin sees why in "nexusd guard list".`
 	if fate, withheld := c.describeOutcome(); isAfter {
 		return fault.New(fault.GuardUnavailable,
 			"%s, but the guard %s could not check its %s, which is withheld."+advice, fate, g.Name, withheld)

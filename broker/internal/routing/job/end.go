@@ -181,7 +181,7 @@ func (j *Job) end(rows []*Row, result mcp.Object, err error) {
 	if unattended {
 		s := j.State()
 		if s.Kind == "" && s.Failure == fault.NotApproved && s.Counts[Succeeded] == 0 {
-			return // nothing ran, and the owner can still allow the request
+			return // nothing ran, and the request can still be allowed
 		}
 		call := event.CallBy(s.Caller, s.Handle, s.Tool, s.Node)
 		t.opts.Events.Publish(event.JobFinished(call, string(s.Failure)))

@@ -43,7 +43,7 @@ func parseProgress(params mcp.Raw) *Progress {
 	return &Progress{number("progress"), number("total"), catalog.Clip(o.Text("message"), maxProgressMessage)}
 }
 
-// Summary describes a job to its caller or the owner, without its arguments and results.
+// Summary describes a job to its caller or to management, without its arguments and results.
 type Summary struct {
 	Handle string `json:"handle"`
 	Tool   string `json:"tool"`

@@ -231,7 +231,7 @@ func (t *Table) sweep() {
 	}
 }
 
-// Anyone stands for every credential, in the owner's Find and List.
+// Anyone stands for every credential, in Find and List.
 const Anyone = "*"
 
 // Find returns nil for another credential's job too.

@@ -168,7 +168,7 @@ func (s Set) Explain(tool, nodeID string, node *fleet.Node) error {
 	switch {
 	case s.Sees(node) && s.waitsForOwner(node, node.Offer().Find(tool)):
 		return fault.New(fault.UnknownTool,
-			"%s has changed on %q, and is withheld until the owner accepts the change.", tool, node.Record().Name)
+			"%s has changed on %q, and is withheld until the change is accepted.", tool, node.Record().Name)
 	case providers == nil:
 		return ErrUnknownTool(tool)
 	case nodeID == "":

@@ -83,7 +83,7 @@ func DescribeChange(c fleet.ToolChange) ToolChange {
 	}
 }
 
-// layOut puts each value of a definition on a line, with the members in order. It cuts nothing, since the owner
+// layOut puts each value of a definition on a line, with the members in order. It cuts nothing, since a person
 // accepts all of it.
 func layOut(definition mcp.Raw) string {
 	const maxIndented = 16 // each level widens every line

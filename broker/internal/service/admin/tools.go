@@ -17,7 +17,7 @@ import (
 // maxNamedNodes bounds the nodes that the description of a tool or a change names.
 const maxNamedNodes = 100
 
-// Tool is a tool of /mcp, as the owner sees it.
+// Tool is a tool of /mcp, as a user sees it.
 type Tool struct {
 	toolset.Entry
 	// Calls counts those of the last day.
@@ -38,7 +38,7 @@ type ToolInfo struct {
 	// Bytes is the size of its definition in a list.
 	Bytes int `json:"bytes"`
 	Calls int `json:"recent_calls"`
-	// Description is the owner's, if it replaces the tool's own.
+	// Description is an admin's, if it replaces the tool's own.
 	Description string `json:"description,omitempty"`
 	Hidden      bool   `json:"hidden"`
 	Featured    bool   `json:"featured"`

@@ -57,7 +57,7 @@ func (s state) Collect(metrics chan<- prometheus.Metric) {
 	out.gauge("nexusd_build_info", "The broker's version.", 1, prometheus.Labels{"version": s.Version})
 	out.gauge("nexusd_downloads_active", "Downloads under way.", float64(s.Transfers.Active(transfer.Down)), nil)
 	out.gauge("nexusd_uploads_active", "Uploads under way.", float64(s.Transfers.Active(transfer.Up)), nil)
-	out.gauge("nexusd_approvals_waiting", "Calls that wait for the owner.", float64(s.Approvals.Waiting()), nil)
+	out.gauge("nexusd_approvals_waiting", "Calls that wait for approval.", float64(s.Approvals.Waiting()), nil)
 	if leaf, source := s.Certificate(); leaf != nil {
 		out.gauge("nexusd_certificate_expiry_timestamp_seconds", "When the served certificate expires.",
 			float64(leaf.NotAfter.Unix()), prometheus.Labels{"source": string(source)})
@@ -183,7 +183,7 @@ func newEvents(registry prometheus.Registerer) *events {
 			durations.WithLabelValues(target),
 		}
 	}
-	decisions := counters("nexusd_approval_decisions_total", "The owner's decisions on calls that waited.", "decision")
+	decisions := counters("nexusd_approval_decisions_total", "Decisions on calls that waited.", "decision")
 	downloads := counters("nexusd_downloads_total", "Downloads that have ended.", "outcome")
 	downloaded := counters("nexusd_download_bytes_total", "Bytes sent by downloads that have ended.")
 	uploads := counters("nexusd_uploads_total", "Uploads that have ended.", "outcome")

@@ -119,7 +119,7 @@ var (
 		},
 	}
 	GetOwner = Route[None, user.Summary]{
-		Pattern: "GET /v1/owner", ID: "getOwner", Summary: "Show the owner's account and sign-ins",
+		Pattern: "GET /v1/owner", ID: "getOwner", Summary: "Show the caller's account and sign-ins",
 		serve: func(r *request, _ None) (user.Summary, error) { return r.admin.Owner(), nil },
 	}
 	ResetOwner = Route[user.Reset, user.Link]{

@@ -95,7 +95,7 @@ func (p *peer) Drop(reason *fault.Error) {
 	if reason.Code == fault.Unavailable {
 		p.suspendCalls("the broker stopped")
 	} else {
-		p.failCalls("the owner disconnected it")
+		p.failCalls("the broker disconnected it")
 	}
 }
 
