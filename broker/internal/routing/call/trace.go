@@ -138,7 +138,8 @@ func (c *state) requestAttributes() (a attributes) {
 		a.add(semconv.McpSessionIDKey, c.Client.Session) // its tag, since the id itself resumes streams
 	}
 	a.add("nexusd.credential.id", c.caller.ID)
-	a.add("nexusd.credential.name", c.caller.Name)
+	a.add("nexusd.credential.name", c.caller.PublicName())
+	a.add("nexusd.user.id", c.caller.User().ID)
 	a.add("nexusd.via", c.Via)
 	return a
 }
