@@ -100,7 +100,7 @@ func (o *office) tryAs(what, who string, try func(person string) (opened bool, a
 	}
 }
 
-// request counts a 404 as open: the routes of plugins are tried with ids that nothing has.
+// request counts a 404 as open, since it is tried with ids that nothing has.
 func (o *office) request(request string) func(string) (bool, string) {
 	return func(person string) (bool, string) {
 		resp := send(o.web[person], request)
@@ -146,6 +146,48 @@ func TestEachRoleOnEachRouteAndPageOfAPlugin(t *testing.T) {
 		o.tryAs(plugin.Name, inspectors, o.request("GET /v1/plugins/"+plugin.Name))
 		o.tryAs(plugin.Name+"'s log", admins, o.request("GET /v1/plugins/"+plugin.Name+"/logs"))
 	}
+}
+
+func TestNobodyElseFindsHerPrivateObjectsByTheirIDs(t *testing.T) {
+	t.Parallel()
+	o, tried := newOffice(t), 0
+	her := o.web[ada]
+	her.Manage(http.MethodPost, "/v1/chat/messages", `{"to":"dingotag","text":"numbatsummary"}`, nil)
+	var chat struct{ Threads []struct{ ID string } }
+	her.Manage(http.MethodGet, "/v1/chat/threads", nil, &chat)
+	ids := map[string]string{"{agent}": "dingotag", "{name...}": "quokkafolder", "{thread}": chat.Threads[0].ID}
+	state := func() (all string) {
+		for _, target := range []string{"/v1/agents", "/v1/vault", "/v1/chat/threads"} {
+			all += send(her, "GET "+target).Body
+		}
+		return all
+	}
+	before := state()
+	for _, plugin := range o.plugins {
+		for _, route := range plugin.Routes {
+			pattern := route.GetPattern()
+			placeholder := regexp.MustCompile(`\{.*?\}`).FindString(pattern)
+			// Users' names are no secret.
+			if !plugin.PerUser || bundledRule(pattern) != "member" || placeholder == "" || placeholder == "{person}" {
+				continue
+			}
+			if tried++; ids[placeholder] == "" {
+				t.Fatalf("ada has nothing for %s", pattern)
+			}
+			at := func(id string) string { return strings.Replace(pattern, placeholder, id, 1) + "?wait=0" }
+			for _, person := range people[:slices.Index(people, ada)] {
+				hers, none := send(o.web[person], at(ids[placeholder])), send(o.web[person], at("nothing"))
+				check.Equal(t, pattern+" for "+person, hers.Status, none.Status)
+				check.Equal(t, "its answer", strings.ReplaceAll(hers.Body, ids[placeholder], "nothing"), none.Body)
+			}
+			if strings.HasPrefix(pattern, http.MethodGet) {
+				send(her, at(ids[placeholder])).Contains(t, http.StatusOK, "dingotag")
+			}
+		}
+	}
+	check.Equal(t, "there are such routes", tried > 0, true)
+	check.Equal(t, "her data", state(), before)
+	check.Contains(t, before, "dingotag", "quokkafolder", "numbatsummary")
 }
 
 // commandsBelow lists the commands that start with words, as the help shows them.

@@ -4,14 +4,17 @@ import (
 	"cmp"
 	"net/http"
 	"net/http/httptest"
+	"net/url"
 	"slices"
 	"strconv"
 	"strings"
 	"testing"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+	"github.com/nexusd/nexusd/broker/internal/transport/console"
 )
 
 // Who gets through.
@@ -24,8 +27,9 @@ const (
 	nobody     = ""
 )
 
-// roleRules has, for the people who get through, requests to every route that a sign-in opens. Everybody else must be
-// refused. team.make has the placeholders. A request succeeds, unless it starts with the status that it gets.
+// roleRules has, for the people who get through, requests to every route that a sign-in opens, and for every action of
+// a page's forms. Everybody else must be refused. team.make has the placeholders, and PASSWORD is the
+// asker's own. A request succeeds, unless it starts with the status that it gets.
 var roleRules = map[string][]string{
 	signedIn: {
 		"GET /v1/me", "GET /v1/users", "GET /v1/owner", "GET /v1/openapi.json", "GET /v1/audit?limit=10000",
@@ -41,6 +45,10 @@ var roleRules = map[string][]string{
 		"404 GET /console/account/sso", // this broker has no provider; e2e/sso has one
 		"400 POST /console/account do=password&new_password=a&repeated=b",
 		"400 POST /console/account/second-factor do=enable&key=%25",
+		"400 POST /console/account/login?{login} do=allow&code=wrong",
+		"POST /console/account do=second-factor-off&password=PASSWORD",
+		"404 POST /console/account do=sso-link&password=PASSWORD",
+		"409 POST /console/account do=sso-unlink&password=PASSWORD",
 	},
 	callers: {
 		`POST /v1/tokens {"name":"{name}"}`, `POST /v1/tokens {"name":"{name}","nodes":["{shared}"]}`,
@@ -77,6 +85,15 @@ var roleRules = map[string][]string{
 		"GET /console/nodes/{shared}/glance?wait=yes", "POST /console/nodes/{node} do=unshare",
 		"GET /console/people/invite", "POST /console/people/invite do=invite&name={name}&role=auditor",
 		"POST /console/people/{ada} do=enable", "POST /console/people/{user} do=remove",
+		"POST /console/people/{user} do=disable", "POST /console/people/{user} do=invite",
+		"POST /console/people/{user} do=save&was=%7B%7D&name={name}&role=auditor",
+		"POST /console/tools/echo do=unfeature", "POST /console/tools/echo do=save&description={name}",
+		"POST /console/tools/echo do=hide", "POST /console/tools/echo do=unhide",
+		"POST /console/nodes/{spare-node} do=share", "POST /console/plugins do=move-guard&guard={plugin}.g",
+		"POST /console/plugins/{plugin} do=restart", "POST /console/plugins/{spare-plugin} do=disable",
+		"POST /console/plugins/{spare-plugin} do=remove",
+		"POST /console/plugins/{plugin} do=nexus-settings&field.colour={name}",
+		"404 POST /console/plugins/{plugin} do=nexus-settings-test", // this plugin has no such test
 	},
 	ada + " " + inspectors: {
 		"GET /v1/users/{ada}", "GET /v1/nodes/{node}", "GET /v1/audit?user={ada}",
@@ -96,6 +113,10 @@ var roleRules = map[string][]string{
 		"POST /console do=allow&id={call}", "POST /console/activity do=deny&id={call}",
 		"POST /console/activity do=allow-tool&id={call}", "POST /console/activity do=end-allowance&id={allowance}",
 		"POST /console/activity do=cancel&id={job}", "POST /console/account do=end&id={sign-in}",
+		"POST /console do=deny&id={call}", "POST /console do=allow-tool&id={call}",
+		"POST /console do=end-allowance&id={allowance}", "POST /console/activity do=allow&id={call}",
+		"POST /console/nodes/{spare-node} do=disable", "POST /console/nodes/{spare-node} do=save&name={name}",
+		"POST /console/people/{ada} do=revoke&id={token}", "POST /console/people/{ada} do=end&id={sign-in}",
 	},
 	ada: {
 		`POST /v1/tokens {"name":"{name}","nodes":["{node}"]}`, "GET /v1/tools/preview/{token}",
@@ -120,6 +141,14 @@ var roleRules = map[string][]string{
 		"GET /console/mcp/server?node={node}&name=x&wait=yes", "POST /console/mcp/server?node={node}&name=x do=refresh",
 		"GET /console/mcp/add?node={node}", "POST /console/mcp/add?node={node} do=add&name=x&command=c",
 		"GET /console/mcp/edit?node={node}&name=x", "POST /console/mcp/edit?node={node}&name=x do=save&was=%7B%7D",
+		"POST /console/files?node={agentlink} do=upload&path={folder}&name={name}&size=1",
+		"POST /console/mcp/server?node={node}&name=x do=enable",
+		"POST /console/mcp/server?node={node}&name=x do=disable",
+		"POST /console/mcp/server?node={node}&name=x do=remove",
+		"POST /console/mcp/server?node={node}&name=x do=authorize",
+		"POST /console/mcp/server?node={node}&name=x do=auth_clear",
+		"POST /console/mcp/server?node={node}&name=x do=set&key=K&value=v",
+		"POST /console/mcp/server?node={node}&name=x do=unset&key=K",
 	},
 	nobody: {"PUT /v1/owner {}", "POST /v1/plugins x", "POST /v1/plugins/inspect x", "POST /v1/backup"},
 }
@@ -152,6 +181,10 @@ func TestEachRouteOfASignInHasARuleForTheRoles(t *testing.T) {
 			words := strings.Fields(placeholders.ReplaceAllString(request, "x"))
 			_, pattern := routes.Handler(httptest.NewRequest(words[0], words[1], nil))
 			ruled[pattern] = true
+			if len(words) > 2 {
+				action, _, _ := strings.Cut(words[2], "&")
+				ruled[pattern+" "+action] = true
+			}
 		}
 	}
 	withoutSignIn := map[string]bool{}
@@ -163,6 +196,14 @@ func TestEachRouteOfASignInHasARuleForTheRoles(t *testing.T) {
 	for _, pattern := range patterns {
 		if !ruled[pattern] && !withoutSignIn[pattern] && triedApart[pattern] == nil {
 			t.Errorf("the route %q has no rule in roleRules", pattern)
+		}
+	}
+	var pages web.Mux
+	console.New(console.Options{}).Register(&pages)
+	check.Equal(t, "there are actions", len(pages.Actions) > 0, true)
+	for _, action := range pages.Actions {
+		if !ruled[action] {
+			t.Errorf("the form %q has no rule in roleRules", action)
 		}
 	}
 }
@@ -185,7 +226,11 @@ func TestEachRoleOnEachRoute(t *testing.T) {
 func (w *team) try(rule string, allowed []string) {
 	status, request := expectation(rule)
 	ask := func(person, request string) testbed.Response {
-		resp := send(w.web[person], request)
+		password := testbed.UserPassword
+		if person == firstAdmin {
+			password = testbed.OwnerPassword
+		}
+		resp := send(w.web[person], strings.ReplaceAll(request, "PASSWORD", url.QueryEscape(password)))
 		must.Do(resp.Err)
 		for _, word := range unseen[person] {
 			if strings.Contains(resp.Body, word) && !strings.Contains(request, word) {
@@ -199,7 +244,7 @@ func (w *team) try(rule string, allowed []string) {
 			continue
 		}
 		resp := ask(person, w.fill(request))
-		if !refused(resp) {
+		if !refused(resp) || resp.Status == status {
 			w.T.Errorf("%s: %s is not refused, and gets %d", rule, person, resp.Status)
 		}
 		if absent := hers.Replace(request); person == bob && absent != request {

@@ -114,6 +114,7 @@ func (w *team) herDock() *testbed.AgentDock {
 
 func (w *team) herAgentlink() string {
 	dir := w.T.TempDir()
+	w.objects["{folder}"] = url.QueryEscape(dir)
 	must.Do(os.WriteFile(filepath.Join(dir, herRuntime), nil, 0o600))
 	pairing := w.ada.NewPairingCode()
 	n := &testbed.Node{Broker: w.Broker, Log: check.NewTranscript(w.T, "ada's node")}
@@ -230,7 +231,7 @@ func (w *team) make(placeholder string) (id string) {
 var placeholders = regexp.MustCompile(`\{[a-z-]+\}`)
 
 // lasting are the placeholders whose objects no rule uses up.
-var lasting = []string{"{node}", "{agentlink}", "{shared}", "{ada}", "{plugin}", "{authorize}"}
+var lasting = []string{"{node}", "{agentlink}", "{folder}", "{shared}", "{ada}", "{plugin}", "{authorize}"}
 
 // fill puts an object in the place of each placeholder.
 func (w *team) fill(text string) string {

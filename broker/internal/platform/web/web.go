@@ -114,6 +114,8 @@ func Source(r *http.Request) netip.Addr {
 type Mux struct {
 	mux      http.ServeMux
 	Patterns []string
+	// Actions has "PATTERN do=ACTION" for each thing that a route's forms can do.
+	Actions []string
 }
 
 // Handle adds a route.

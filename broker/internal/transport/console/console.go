@@ -94,6 +94,9 @@ func (c *Console) Register(mux *web.Mux) {
 		if forms != nil {
 			private("POST "+path, func(r *request) error { return r.submit(forms, show) })
 		}
+		for action := range forms {
+			mux.Actions = append(mux.Actions, "POST "+path+" do="+action)
+		}
 	}
 	public("GET /{$}", showLanding)
 	public("GET "+user.EntryPath, acceptInvitation)
