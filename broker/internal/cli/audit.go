@@ -92,6 +92,9 @@ func auditRow(r audit.Record) []string {
 	if authn.IsGrantID(r.WhoID) { // an OAuth client chooses its own name
 		who = fmt.Sprintf("%s %q", r.WhoID, who)
 	}
+	if r.MadeBy != "" {
+		who += " (made by someone else)"
+	}
 	if r.Via != "" {
 		who += " via " + r.Via
 	}

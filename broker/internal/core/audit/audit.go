@@ -56,6 +56,8 @@ type Record struct {
 	// User is the person for whom the credential acted.
 	User   string `json:"user,omitzero"`
 	UserID string `json:"user_id,omitzero"`
+	// MadeBy is the id of who made the credential for that person, and so may be the one who used it.
+	MadeBy string `json:"made_by,omitzero"`
 	Action string `json:"action"`
 	Tool   string `json:"tool,omitzero"`
 	Node   string `json:"node,omitzero"`

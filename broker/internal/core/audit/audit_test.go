@@ -41,8 +41,8 @@ func addNow(l *Log, record Record) {
 
 func TestEveryFieldIsStored(t *testing.T) {
 	want := Record{
-		time.Unix(1e9, 5e6).UTC(), `a"`, "b", "ann", "user_1", "c", "d\n", "é", "f", "g", "via", "h", 12.345, 6, 7,
-		true, true, "", ToolKey{},
+		time.Unix(1e9, 5e6).UTC(), `a"`, "b", "ann", "user_1", "user_2", "c", "d\n", "é", "f", "g", "via", "h",
+		12.345, 6, 7, true, true, "", ToolKey{},
 	}
 	got := write(t, storetest.New(t), Retention{time.Hour, 1 << 30, 1 << 30}, 1, func(l *Log, _ Record) { l.Add(want) })
 	if got[0] != want {

@@ -122,6 +122,7 @@ func (r *Record) appendLine(out []byte, position int) []byte {
 	text(`,"who_id":`, r.WhoID)
 	text(`,"user":`, r.User)
 	text(`,"user_id":`, r.UserID)
+	text(`,"made_by":`, r.MadeBy)
 	text(`,"action":`, r.Action)
 	text(`,"tool":`, r.Tool)
 	text(`,"node":`, r.Node)

@@ -35,6 +35,7 @@ type Principal struct {
 	// Resource is the only endpoint that an OAuth grant opens. It is empty for any other credential.
 	Resource string
 
+	madeBy string // of its Holder
 	valid  context.Context
 	limits atomic.Pointer[limits]
 	edited signal.Signal
@@ -164,6 +165,7 @@ func (p *Principal) AuditRecord(action, subject string) audit.Record {
 	record := audit.Record{Who: p.Name, WhoID: p.ID, PrivateWho: p.PrivateName, Action: action, Subject: subject}
 	if current := p.limits.Load(); current != nil && current.user != nil {
 		record.User, record.UserID, record.Share = current.user.Name, current.user.ID, current.share
+		record.MadeBy = p.madeBy
 	}
 	return record
 }

@@ -64,6 +64,7 @@ func (r *Registry) Attach(p *Principal, holder Holder) *Principal {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	user, known := u.byID[holder.UserID]
+	p.madeBy = holder.MadeBy
 	p.actFor(user, holder.MadeBy != "", u.meters[user.ID])
 	if !known || user.Disabled {
 		revoke()
