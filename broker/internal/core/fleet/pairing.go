@@ -53,6 +53,9 @@ func (f *Fleet) NewPairingCode(
 	code, hash := authn.NewSecret("pair_")
 	expires = time.Now().Add(f.opts.PairingTTL).UTC().Truncate(time.Millisecond)
 	record := by.AuditRecord("pairing.create", Change{Allow: permissions}.summary())
+	if user.ID != record.UserID {
+		record.Subject = strings.TrimSuffix("for "+user.Name+", "+record.Subject, ", ")
+	}
 	return code, expires, f.opts.Audit.Commit(record, func(tx store.Tx) error {
 		created := pairingCode{expires, permissions, by.HolderFor(user.ID), !user.SharesNodes()}
 		open, limit := 0, maxOpenCodes

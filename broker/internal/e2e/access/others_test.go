@@ -115,6 +115,7 @@ func TestTheCommandsActForAnotherUser(t *testing.T) {
 
 	pairing := must.Decode[admin.Pairing](d.Sh("nexusd pair --user ada --trust --json"))
 	check.Equal(t, "what trust gives a node that reaches nothing", len(pairing.Permissions), 0)
+	check.Contains(t, d.Sh("nexusd audit --action pairing"), "for ada")
 	d.PairAgentDock(pairing.Code, "desk").Connect()
 	sees := func() bool { return strings.Contains(d.Call("fleet_tools", `{"query":"echo"}`).Body, "desk") }
 	check.Eventually(t, "it is online", func() bool { return strings.Contains(d.Sh("nexusd node list"), "online") })
