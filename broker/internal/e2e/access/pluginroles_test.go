@@ -181,7 +181,7 @@ func TestNobodyElseFindsHerPrivateObjectsByTheirIDs(t *testing.T) {
 				check.Equal(t, "its answer", strings.ReplaceAll(hers.Body, ids[placeholder], "nothing"), none.Body)
 			}
 			if strings.HasPrefix(pattern, http.MethodGet) {
-				send(her, at(ids[placeholder])).Contains(t, http.StatusOK, "dingotag")
+				send(her, at(ids[placeholder])).Contains(t, http.StatusOK, ids[placeholder])
 			}
 		}
 	}
