@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"net/http"
 	"net/url"
 	"os"
@@ -60,7 +59,7 @@ func logIn(c *Context, opts loginOptions) (me admin.Identity, _ error) {
 	if err := private.MkdirAll(cliutil.LoginDir()); err != nil {
 		return me, fmt.Errorf("cannot make a folder for the login in this user's home: %w", err)
 	}
-	old, _ := readLogin() // a damaged one is replaced
+	old, oldErr := readLogin() // a damaged one is replaced
 	login := savedLogin{URL: address.String()}
 	if old != nil && old.URL == login.URL {
 		login.CA = old.CA
@@ -75,7 +74,9 @@ func logIn(c *Context, opts loginOptions) (me admin.Identity, _ error) {
 	if err := private.WriteJSON(loginPath(), login); err != nil {
 		return me, errors.Join(fmt.Errorf("cannot save the login: %w", err), login.end(c))
 	}
-	if old != nil {
+	if oldErr != nil {
+		c.Cmd.PrintErrln("The earlier login could not be read, so it was not ended. End it in its broker's console.")
+	} else if old != nil {
 		if err := old.end(c); err != nil {
 			c.Cmd.PrintErrf("The earlier login to %s was not ended (%v). End it in that console.\n", old.URL, err)
 		} else if old.URL != login.URL {
@@ -83,8 +84,7 @@ func logIn(c *Context, opts loginOptions) (me admin.Identity, _ error) {
 		}
 	}
 	if t := newTarget(c.Cmd.Flag(dataDirFlag).DefValue, "", ""); t.isLocal() {
-		c.Cmd.PrintErrf("Commands still go to this machine's own broker, in %s. For this login, add --broker %s or "+
-			"set NEXUS_BROKER.\n", t.dataDir, login.URL)
+		c.Cmd.PrintErrf("Commands still go to this machine's own broker, in %s. %s\n", t.dataDir, t.howToUse(&login))
 	}
 	c.Client = client
 	return whoAmI(c)
@@ -151,7 +151,12 @@ func askForLogin(c *Context, address *url.URL, ca string, opts loginOptions) (to
 func awaitLogin(ctx context.Context, flow oauth2.Config, request *oauth2.DeviceAuthResponse) (*oauth2.Token, error) {
 	for {
 		granted, err := flow.DeviceAccessToken(ctx, request)
-		if _, away := errors.AsType[*url.Error](err); !away || ctx.Err() != nil {
+		_, away := errors.AsType[*url.Error](err)
+		if refused, ok := errors.AsType[*oauth2.RetrieveError](err); ok {
+			status := refused.Response.StatusCode
+			away = status == http.StatusTooManyRequests || status >= http.StatusInternalServerError
+		}
+		if !away || ctx.Err() != nil {
 			return granted, err
 		}
 	}
@@ -213,42 +218,49 @@ func (l *savedLogin) end(ctx context.Context) error {
 }
 
 type logoutReport struct {
-	// URL is empty if there was no login.
+	// URL is empty if there was no login, or it could not be read.
 	URL string `json:"url"`
 	// Ended is false if the broker may still accept the login.
 	Ended bool `json:"ended"`
+	// Removed is true if this machine had a login.
+	Removed bool `json:"removed"`
 }
 
 func logoutCommand() *cobra.Command {
 	var force bool
-	fetch := func(c *Context) (report logoutReport, _ error) {
-		login, err := readLoginTo(c.Cmd.Flag(brokerFlag).Value.String())
-		if err != nil && (!force || c.Cmd.Flag(brokerFlag).Changed) {
-			return report, err
-		}
-		if login != nil {
-			if err = login.end(c); err != nil && !force {
-				return report, fmt.Errorf("you are still logged in: %w; --force only removes the login here", err)
-			}
-			report = logoutReport{login.URL, err == nil}
-		}
-		if err := os.Remove(loginPath()); !errors.Is(err, fs.ErrNotExist) {
-			return report, err
-		}
-		return report, nil
-	}
+	fetch := func(c *Context) (logoutReport, error) { return logOut(c, force) }
 	cmd := Command("logout", "End the login, here and on its broker", fetch, func(c *Context, report logoutReport) {
 		switch {
-		case report.URL == "":
+		case !report.Removed:
 			c.Println("You are not logged in.")
 		case report.Ended:
 			c.Printf("Logged out of %s.\n", report.URL)
 		default:
-			c.Printf("Removed the login from this machine. %s was not told, so end it in that console.\n", report.URL)
+			c.Printf("Removed the login from this machine. %s was not told, so end it in that console.\n",
+				cmp.Or(report.URL, "Its broker"))
 		}
 	})
 	cmd.Flags().BoolVar(&force, "force", false, "remove the login from this machine even if the broker cannot be told")
 	return ignoresLogin(cmd)
+}
+
+func logOut(c *Context, force bool) (report logoutReport, _ error) {
+	login, err := readLogin()
+	switch {
+	case login != nil:
+		named := cmp.Or(c.Cmd.Flag(brokerFlag).Value.String(), variable(brokerVariable))
+		if err := checkBroker(login, named); err != nil {
+			return report, err
+		}
+		if err = login.end(c); err != nil && !force {
+			return report, fmt.Errorf("you are still logged in: %w; --force only removes the login here", err)
+		}
+		report.URL, report.Ended = login.URL, err == nil
+	case err == nil || !force: // there is none, or it cannot be read
+		return report, err
+	}
+	report.Removed = true
+	return report, os.Remove(loginPath())
 }
 
 func whoAmICommand() *cobra.Command {

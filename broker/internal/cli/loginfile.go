@@ -1,12 +1,14 @@
 package cli
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"net/url"
 	"path/filepath"
+	"regexp"
 	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
@@ -37,40 +39,48 @@ func readLogin() (*savedLogin, error) {
 		return nil, fmt.Errorf("cannot read your login: %w", err)
 	}
 	var login savedLogin
-	if json.Unmarshal(data, &login) != nil || login.Token == "" {
+	if data, err = readText(bytes.NewReader(data)); err != nil || json.Unmarshal(data, &login) != nil {
 		return nil, errDamagedLogin()
 	}
+	address, err := parseBrokerURL(login.URL)
+	if err != nil || login.Token == "" {
+		return nil, errDamagedLogin()
+	}
+	login.URL = address.String()
 	return &login, nil
 }
 
 func errDamagedLogin() error {
-	return fmt.Errorf(`%s is damaged; "nexusd login URL" replaces it`, loginPath())
+	return fmt.Errorf(`%s is damaged; "nexusd login URL" replaces it, and "nexusd logout --force" removes it`,
+		loginPath())
 }
 
-// readLoginTo is readLogin for the value of --broker. If that is not empty, the login must be to it.
-func readLoginTo(broker string) (*savedLogin, error) {
-	login, err := readLogin()
-	if broker == "" || err != nil {
-		return login, err
+// checkBroker requires a login, which may be nil, to be to the broker that --broker names, if it names one.
+func checkBroker(login *savedLogin, broker string) error {
+	if broker == "" {
+		return nil
 	}
 	address, err := parseBrokerURL(broker)
 	switch {
 	case err != nil:
-		return nil, fmt.Errorf("--%s: %w", brokerFlag, err)
+		return fmt.Errorf("--%s or %s: %w", brokerFlag, brokerVariable, err)
 	case login == nil:
-		return nil, fmt.Errorf(`you are not logged in; run "nexusd login %s"`, address)
+		return fmt.Errorf(`you are not logged in; run "nexusd login %s"`, address)
 	case login.URL != address.String():
-		return nil, fmt.Errorf(`you are logged in to %s; "nexusd login %s" replaces that login`, login.URL, address)
+		return fmt.Errorf(`you are logged in to %s; "nexusd login %s" replaces that login`, login.URL, address)
 	}
-	return login, nil
+	return nil
 }
+
+// ownPage matches an address that someone has copied from a browser or an MCP client, and captures its origin.
+var ownPage = regexp.MustCompile(`(?i)^([^/]+//[^/?#]+)/+(?:console|mcp|nodes|v1)(?:[/?#].*)?$`)
 
 // parseBrokerURL gives each address one spelling. A bare name means HTTPS.
 func parseBrokerURL(text string) (*url.URL, error) {
 	if text = strings.TrimSpace(text); !strings.Contains(text, "://") {
 		text = "https://" + text
 	}
-	address, err := trust.ParseEndpoint(text, "login")
+	address, err := trust.ParseEndpoint(ownPage.ReplaceAllString(text, "$1"), "login")
 	if err != nil {
 		return nil, err
 	}

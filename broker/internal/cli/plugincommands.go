@@ -69,12 +69,16 @@ func (p Program) addPluginCommands(root *cobra.Command, args []string, sources m
 	if isKnown() || len(args) > 0 && slices.Contains([]string{"completion", "--version", "-v"}, args[0]) {
 		return // nor need these wait for a remote broker
 	}
-	installed, err := installedCommands(targetIn(root, args))
+	t := targetIn(root, args)
+	installed, err := installedCommands(t)
 	for _, plugin := range slices.Sorted(maps.Keys(installed)) {
 		add(plugin, installed[plugin])
 	}
-	if _, _, unknown := root.Find(args); err != nil && unknown != nil && !slices.Contains(builtIn, args[0]) {
-		root.PrintErrf("nexusd: the commands of installed plugins are not known: %v\n", err)
+	if _, _, unknown := root.Find(args); unknown != nil && !slices.Contains(builtIn, args[0]) {
+		root.PrintErr(t.unusedLogin()) // its broker may have the command
+		if err != nil {
+			root.PrintErrf("nexusd: the commands of installed plugins are not known: %v\n", err)
+		}
 	}
 }
 

@@ -85,8 +85,34 @@ func targetIn(root *cobra.Command, args []string) target {
 
 // isLocal reports whether the data directory wins over a login.
 func (t target) isLocal() bool {
-	_, err := os.Lstat(t.dataDir)
-	return t.broker == "" && (t.dirNamed || !errors.Is(err, fs.ErrNotExist))
+	return t.broker == "" && (t.dirNamed || mayHoldBroker(runtime.GOOS, t.dataDir))
+}
+
+// mayHoldBroker is false on Windows, which runs none, and where the program itself may be kept in that folder.
+func mayHoldBroker(system, dir string) bool {
+	_, err := os.Lstat(dir)
+	return system != "windows" && !errors.Is(err, fs.ErrNotExist)
+}
+
+// howToUse tells the user of a local target how to reach their login's broker.
+func (t target) howToUse(login *savedLogin) string {
+	always := "set " + brokerVariable + " to that URL"
+	if t.dirNamed { // the two variables cannot be set together
+		always = "unset " + dataDirVariable + " and " + always
+	}
+	return fmt.Sprintf("For your login, add --broker %s, or %s.", login.URL, always)
+}
+
+// unusedLogin is a line about a login that the default data directory outranks, or "" if there is none.
+func (t target) unusedLogin() string {
+	if t.dirNamed || !t.isLocal() {
+		return ""
+	}
+	login, _ := readLogin() // a damaged one must not stop a script on the host
+	if login == nil {
+		return ""
+	}
+	return fmt.Sprintf("Using this machine's broker in %s. %s\n", t.dataDir, t.howToUse(login))
 }
 
 // login returns the one that the command uses, or nil for the data directory.
@@ -97,7 +123,11 @@ func (t target) login() (*savedLogin, error) {
 	case t.isLocal():
 		return nil, nil
 	}
-	return readLoginTo(t.broker)
+	login, err := readLogin()
+	if err = cmp.Or(err, checkBroker(login, t.broker)); err != nil {
+		return nil, err
+	}
+	return login, nil
 }
 
 func (t target) client() (*api.Client, error) {
@@ -118,9 +148,7 @@ func connect(cmd *cobra.Command) (*api.Client, error) {
 	switch {
 	case err != nil || t.dirNamed || t.broker != "":
 	case client.Remote == nil:
-		if login, _ := readLogin(); login != nil { // a damaged one must not stop a script on the host
-			cmd.PrintErrf("Using this machine's broker in %s. For your login, add --broker %s\n", t.dataDir, login.URL)
-		}
+		cmd.PrintErr(t.unusedLogin())
 	case isatty.IsTerminal(os.Stderr.Fd()):
 		client.Remote.BeforeChange = sync.OnceFunc(func() { cmd.PrintErrf("Using %s\n", client.Remote.URL) })
 	}
@@ -150,11 +178,12 @@ func hostOnly(cmd *cobra.Command) *cobra.Command {
 }
 
 func checkOnHost(cmd *cobra.Command) error {
-	login, err := targetOf(cmd).login()
+	t := targetOf(cmd)
+	login, err := t.login()
 	switch {
 	case login != nil:
 		return fmt.Errorf("%q works only on the broker's host, and not through your login to %s; run it there, "+
-			"or for a broker on this machine add --data-dir", cmd.CommandPath(), login.URL)
+			"or for a broker on this machine add --data-dir %s", cmd.CommandPath(), login.URL, t.dataDir)
 	case runtime.GOOS == "windows":
 		return errWindows
 	}

@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"net/http/httputil"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -13,6 +14,8 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+
+	"golang.org/x/text/encoding/unicode"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/user"
@@ -253,10 +256,11 @@ func TestALoginGoesOnlyToItsBroker(t *testing.T) {
 	defer missing.Close()
 	b := testbed.NewBroker(t)
 	for arguments, want := range map[string]string{
-		"http://nexus.invalid": "would expose the login", b.URL + "/console": "use " + b.URL,
+		"http://nexus.invalid": "would expose the login", b.URL + "/nexus": "use " + b.URL,
 		b.URL + " --ca-pin sha256:" + strings.Repeat("0", 64): "does not match the CA pin",
 		b.URL + " --ca-pin 12":                                "64 hex digits", redirecting.URL: "does not follow",
 		odd.URL: "no link to a console", missing.URL: "offers no login",
+		missing.Listener.Addr().String(): `run "nexusd login ` + missing.URL + `"`,
 	} {
 		check.Contains(t, laptop.ShFails("nexusd login "+arguments), want)
 	}
@@ -275,7 +279,8 @@ func TestALoginGoesOnlyToItsBroker(t *testing.T) {
 	for _, damaged := range []string{"{", `{"url":"http://nexus.invalid","token":"nxl_planted"}`} {
 		laptop.WriteFile(file, damaged)
 		check.Contains(t, laptop.ShFails("nexusd node list"), "is damaged", "nexusd login URL")
-		laptop.Sh("nexusd openapi && nexusd logout --force && test ! -e " + file)
+		check.Contains(t, laptop.ShFails("nexusd logout"), "is damaged", "--force")
+		check.Contains(t, laptop.Sh("nexusd openapi && nexusd logout --force && test ! -e "+file), "was not told")
 	}
 }
 
@@ -290,7 +295,9 @@ func TestAMachinesOwnBrokerOutranksALogin(t *testing.T) {
 		check.Contains(t, host.ShFails("nexusd "+command), "works only on the broker's host", far.URL, "--data-dir")
 	}
 	check.Equal(t, "what the refusals made", host.Sh("ls -A . .config"), ".:\n.config\n\n.config:\nnexusd-login\n")
-	check.Contains(t, host.ShFails("nexusd node list --data-dir missing"), "no broker is running on missing")
+	for _, named := range []string{"nexusd node list --data-dir missing", "env NEXUS_DATA_DIR=missing nexusd node list"} {
+		check.Contains(t, host.ShFails(named), "no broker is running on missing")
+	}
 
 	own, address := host.Serve("--listen 127.0.0.1:0")
 	near, dir := "http://"+address, filepath.Join(host.Home(), ".config", "nexusd")
@@ -307,10 +314,65 @@ func TestAMachinesOwnBrokerOutranksALogin(t *testing.T) {
 	check.Contains(t, host.Sh("nexusd token create near 2>&1"), "this machine's broker", "--broker "+far.URL)
 	check.Lacks(t, host.Sh("nexusd token list --broker "+far.URL+" 2>&1"), "near", "Using")
 	check.Contains(t, host.ShFails("nexusd backup b --broker "+far.URL), "works only on the broker's host")
-	check.Contains(t, host.LogIn(web), "Commands still go to this machine's own broker")
+	check.Contains(t, host.LogIn(web), "Commands still go to this machine's own broker", "or set NEXUS_BROKER")
+	check.Contains(t, host.StartLogin("env NEXUS_DATA_DIR=elsewhere nexusd login "+far.URL).Confirm(web),
+		"in elsewhere", "unset NEXUS_DATA_DIR and set NEXUS_BROKER")
+	check.Contains(t, host.ShFails("nexusd far-command"), "unknown command", "--broker "+far.URL)
+	check.Equal(t, "the notice to a script that names its directory",
+		host.Sh("NEXUS_DATA_DIR="+dir+" nexusd token list 2>&1 >/dev/null"), "")
 
 	own.Stop(syscall.SIGTERM)
 	check.Contains(t, host.ShFails("nexusd token create lost"), "no broker is running", "--broker "+far.URL)
 	host.WriteFile(".config/nexusd-login/login.json", "{")
 	host.Sh("NEXUS_BACKUP_PASSPHRASE=a-long-passphrase nexusd backup b")
+}
+
+func TestALoginOutlastsAnEditorAndACopy(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t)
+	web, laptop := b.SignInOwner(), testbed.NewLaptop(t)
+	laptop.StartLogin(strings.Replace(loginCommand(web), b.URL, strings.ToUpper(b.URL)+"/console/nodes", 1)).Confirm(web)
+	const file = ".config/nexusd-login/login.json"
+	saved := laptop.Sh("cat " + file)
+	edited := strings.NewReplacer(`",`, "\",\r\n  ", "\n", "\r\n", b.URL, strings.ToUpper(b.URL)+"/").Replace(saved)
+	wide := must.Get(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(edited))
+	for _, content := range []string{edited, "\ufeff" + edited, wide} {
+		laptop.WriteFile(file, content)
+		laptop.Sh("chmod 644 " + file + " && nexusd node list --broker " + b.URL)
+		check.Equal(t, "the file's mode", must.Get(os.Stat(laptop.LoginFile())).Mode().Perm(), 0o600)
+	}
+
+	other := testbed.NewBroker(t)
+	laptop.WriteFile(file, strings.Replace(saved, b.URL, other.URL, 1))
+	check.Contains(t, laptop.ShFails("nexusd node list"), "the CA that your login pinned", "logout --force")
+	laptop.WriteFile(file, "")
+	check.Contains(t, laptop.LogIn(web), "could not be read, so it was not ended")
+
+	// A script that names its broker ends no login to another.
+	check.Contains(t, laptop.ShFails("env NEXUS_BROKER="+other.URL+" nexusd logout --force"), "logged in to "+b.URL)
+	logOut := "NEXUS_BROKER=" + b.URL + " nexusd logout"
+	check.Contains(t, laptop.Sh(logOut), "Logged out")
+	check.Contains(t, laptop.Sh(logOut), "not logged in")
+}
+
+func TestALoginWaitsOutABusyProxy(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewBroker(t)
+	web, laptop := b.SignInOwner(), testbed.NewLaptop(t)
+	forward := &httputil.ReverseProxy{
+		Rewrite: func(r *httputil.ProxyRequest) { r.SetURL(must.Get(url.Parse(b.URL))) }, Transport: b.HTTP.Transport,
+	}
+	refusals := []int{http.StatusTooManyRequests, http.StatusServiceUnavailable}
+	var polls atomic.Int32
+	proxy := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if n := int(polls.Load()); r.URL.Path != oauth.LoginTokenPath || n == len(refusals) {
+			forward.ServeHTTP(w, r)
+		} else {
+			polls.Add(1)
+			w.Header().Set("Content-Type", "application/json")
+			w.WriteHeader(refusals[n])
+		}
+	}))
+	defer proxy.Close()
+	check.Contains(t, laptop.StartLogin("nexusd login "+proxy.URL).Confirm(web), "Logged in to "+proxy.URL)
 }

@@ -10,6 +10,8 @@ import (
 	"net/url"
 	"strings"
 	"time"
+
+	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // Remote is a broker that a Client reaches over the network.
@@ -45,17 +47,30 @@ func (r *Remote) RoundTrip(req *http.Request) (*http.Response, error) {
 		r.BeforeChange()
 	}
 	resp, err := r.transport.RoundTrip(req)
-	if _, untrusted := errors.AsType[x509.UnknownAuthorityError](err); untrusted {
-		return nil, fmt.Errorf(`cannot trust %s: %w; if it is self-signed, run the "nexusd login" that `+
-			`"nexusd whoami" prints on its host, which has --ca-pin`, r.URL, err)
-	} else if err != nil {
-		return nil, fmt.Errorf("the request to %s failed: %w", r.URL, err)
+	if err != nil {
+		return nil, r.explain(err)
 	}
 	if err := r.checkAnswered(resp); err != nil {
 		_ = resp.Body.Close() // it is not wanted
 		return nil, err
 	}
 	return resp, nil
+}
+
+func (r *Remote) explain(err error) error {
+	_, untrusted := errors.AsType[x509.UnknownAuthorityError](err)
+	_, plain := errors.AsType[tls.RecordHeaderError](err)
+	switch {
+	case untrusted && r.transport.TLSClientConfig.RootCAs != nil:
+		return fmt.Errorf(`cannot trust %s: its certificate is not from the CA that your login pinned; if its admin `+
+			`has changed that, run "nexusd logout --force" and log in again`, r.URL)
+	case untrusted:
+		return fmt.Errorf(`cannot trust %s: %w; if it is self-signed, run the "nexusd login" that `+
+			`"nexusd whoami" prints on its host, which has --ca-pin`, r.URL, err)
+	case plain && wire.IsLoopback(r.URL.Hostname()):
+		return fmt.Errorf(`%s does not speak HTTPS; run "nexusd login http://%s"`, r.URL.Host, r.URL.Host)
+	}
+	return fmt.Errorf("the request to %s failed: %w", r.URL, err)
 }
 
 // checkAnswered refuses a response that came from something in front of the broker.
