@@ -200,6 +200,36 @@ func TestStoppingOrNarrowingClosesThreadsBothWays(t *testing.T) {
 	ann.refused("PUT", PeoplePath+"/ben", object{"agents": []string{"x"}, "all_agents": true}, 400, "only one")
 }
 
+func TestAnAllowanceAfterAStopOpensOnlyWhatItNames(t *testing.T) {
+	ann, ben := newPeople(t)
+	ben.allow("ann")
+	var answers []Draft
+	for i := range 200 { // as many threads as two people can have
+		thread := ann.agent(fmt.Sprint("ada", i)).tell("self@ben", "question").Thread
+		answers = append(answers, Draft{Thread: thread, Text: "answer"})
+	}
+	ben.send(answers[1])
+	ann.stop("ben")
+	ann.allow("ben", "ada0")
+	ben.send(answers[0])
+	for _, answer := range answers[1:] {
+		ben.cannotSend(answer, sdk.NotFound)
+	}
+}
+
+func TestARemovedPersonsAddressReachesNobody(t *testing.T) {
+	ann, ben := newPeople(t)
+	ben.allow("ann")
+	ann.tell("self@ben", "hello")
+	ann.host.RemoveUser("user_ben")
+	lookalike := ann.person("removed-ben")
+	lookalike.allow("ann")
+	ann.cannotSend(Draft{To: "self@removed:ben", Text: "for ben"}, sdk.NotFound)
+	ann.cannotSend(Draft{Thread: "self@removed:ben", Text: "for ben"}, sdk.NotFound)
+	ann.tell("self@removed-ben", "for the other")
+	equal(t, "the old thread", ann.history("self@removed:ben", ""), "hello")
+}
+
 func TestAddressesFollowTheirPerson(t *testing.T) {
 	ann, ben := newPeople(t)
 	ada := ann.agent("ada")

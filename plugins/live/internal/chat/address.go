@@ -12,6 +12,9 @@ import (
 // self stands for the person in an address, as in self@ada.
 const self = "self"
 
+// removedPrefix goes before the handle of a person who was removed, which then reaches nobody.
+const removedPrefix = "removed:"
+
 // An address is a word in an agent's shell commands, so it has nothing that a shell would interpret.
 var notInAddress = regexp.MustCompile(`[^\pL\pM\pN._-]+`)
 
@@ -60,6 +63,9 @@ func directoryFor(ctx context.Context, threads ...threadRecord) (directory, erro
 
 // find takes a person's id, name or handle, and returns their id, or "".
 func (d directory) find(person string) string {
+	if strings.HasPrefix(strings.ToLower(person), removedPrefix) {
+		return ""
+	}
 	return cmp.Or(d.users[person].ID, d.byHandle[handleOf(person)])
 }
 
@@ -77,11 +83,10 @@ func (d directory) hasChat(id string) bool {
 	return known && !user.Disabled && user.Role != sdk.Auditor
 }
 
-// otherPerson returns the handle of the other person in a shared thread. That of
-// one who was removed has a colon, so that it reaches nobody who takes the name.
+// otherPerson returns the handle of the other person in a shared thread.
 func (d directory) otherPerson(t threadRecord) string {
 	if _, known := d.users[t.otherUser()]; !known {
-		return "removed:" + t.Handle
+		return removedPrefix + t.Handle
 	}
 	return d.handle(t.otherUser())
 }

@@ -126,6 +126,11 @@ func (s *Service) setContact(
 		if err := fill(&record); err != nil {
 			return err
 		}
+		if record.Stopped {
+			if err := c.endAnswers(ctx, record.UserID); err != nil {
+				return err
+			}
+		}
 		c.put(contactKey(record.UserID), record)
 		return sdk.Audit(ctx, action, people.handle(record.UserID))
 	})
@@ -133,4 +138,19 @@ func (s *Service) setContact(
 		return Contact{}, err
 	}
 	return record.contact(ctx, people)
+}
+
+// endAnswers takes from a person the right to answer in the threads that the owner's side began, so that a later
+// allowance opens only what it names. maxShared threads fit one change.
+func (c *change) endAnswers(ctx context.Context, user string) error {
+	for t, err := range scan[threadRecord](ctx, threadPrefix) {
+		if err != nil {
+			return err
+		}
+		if t.Began && t.otherUser() == user {
+			t.Began = false
+			c.put(threadKey(t.ID), t)
+		}
+	}
+	return nil
 }
