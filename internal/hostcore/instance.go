@@ -125,7 +125,7 @@ func (in *Instance) describeCaller(caller Caller) *pb.Caller {
 func (in *Instance) Start(ctx context.Context, commit Updater) error {
 	stored, err := in.state.storedSettings()
 	settings, encodeErr := json.Marshal(stored.Values)
-	if err := cmp.Or(err, encodeErr); err != nil {
+	if err := cmp.Or(err, encodeErr, in.state.checkStaysPrivate(in.Declaration)); err != nil {
 		return err
 	}
 	err = in.state.migrate(in.GetStorageFormat(), commit, func(format uint32) error {

@@ -96,6 +96,19 @@ func (s *State) withinShare(userID string, held, free int64) bool {
 	return held <= free || free >= 0 && !s.Broker.Bounded(userID)
 }
 
+// checkStaysPrivate refuses a version that would show the first user's private data to others, and lose theirs.
+func (s *State) checkStaysPrivate(d *Declaration) error {
+	if d.GetPerUser() {
+		return nil
+	}
+	h, err := readHeader(s.KV)
+	if err == nil && (len(h.ByUser) > 0 || h.PerUser && h.Used > 0 && len(s.Broker.Users()) > 1) {
+		err = fault.New(fault.Conflict, "The stored data of %s is private to each user, but this version is not "+
+			"per-user. Install one that is, or remove the plugin with --purge, which deletes everybody's data.", s.Name)
+	}
+	return err
+}
+
 // notePerUser records whether the keys under dataPrefix are the first user's, for when the plugin is not installed.
 func (s *State) notePerUser(perUser bool) error {
 	if h, err := readHeader(s.KV); err != nil || h.Used == 0 || h.PerUser == perUser {

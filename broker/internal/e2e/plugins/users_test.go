@@ -137,6 +137,31 @@ func TestRemovingAUserDeletesTheirDataFromPluginsThatDoNotRun(t *testing.T) {
 	check.Contains(t, h.request(sdktest.Owner, "GET /beta/owner/x"), "FORBIDDEN", "private to each user")
 }
 
+func TestAnUpgradeCannotMakePrivateDataShared(t *testing.T) {
+	t.Parallel()
+	h := &brokerHost{Broker: testbed.NewBroker(t)}
+	shared, private := fixture.Options{Name: "beta"}, fixture.Options{Name: "beta", PerUser: true}
+	const fill, scan, refusal = `{"do":"fill","args":["k","10"],"count":1}`, `{"do":"scan"}`, "private to each user"
+	h.Install(private)
+	h.callAs(t.Context(), sdktest.Owner, "beta_do", fill)
+	h.Install(shared, private) // one person can go back and forth
+	ed := h.addUser("ed", sdk.Admin)
+	check.Contains(t, h.TryInstall(shared), refusal)
+	check.Contains(t, h.callAs(t.Context(), sdktest.Owner, "beta_do", scan), "k0000")
+	h.Manage(http.MethodDelete, "/v1/plugins/beta", nil, nil)
+	check.Contains(t, h.TryInstall(shared), refusal)
+
+	h.Manage(http.MethodDelete, "/v1/plugins/beta?purge=true", nil, nil)
+	h.Install(private)
+	check.Equal(t, "ed's write", h.callAs(t.Context(), ed, "beta_do", fill), "applied")
+	check.Contains(t, h.TryInstall(shared), refusal)
+	h.Manage(http.MethodDelete, "/v1/plugins/beta?purge=true", nil, nil)
+	h.Install(shared, private)
+	for _, user := range []sdktest.Caller{sdktest.Owner, ed} {
+		check.Lacks(t, h.callAs(t.Context(), user, "beta_do", scan), "k0000")
+	}
+}
+
 func TestAPluginSeesAPersonalNodeOnlyForItsUser(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
