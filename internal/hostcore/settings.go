@@ -109,6 +109,7 @@ func (s *State) Configure(
 	if err := apply(values); err != nil {
 		return err
 	}
+	defer s.changes.add("")
 	return save(func(tx Tx) error { return tx.Set(settingsKey, s.sealer.Seal(whole, settingsKey)) })
 }
 

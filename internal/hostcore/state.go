@@ -105,8 +105,9 @@ type StateOptions struct {
 // State is what a plugin keeps across its processes and versions: its storage, settings, credentials and events.
 type State struct {
 	StateOptions
-	sealer seal.Sealer
-	inbox  inbox
+	sealer  seal.Sealer
+	inbox   inbox
+	changes changeCounts
 
 	// migrating keeps an undoing from bringing back what RemoveUser has deleted.
 	migrating sync.Mutex

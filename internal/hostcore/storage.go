@@ -93,12 +93,6 @@ func (s *State) Used() (int64, error) {
 	return h.Used, err
 }
 
-// DataVersion grows with each batch that the plugin writes.
-func (s *State) DataVersion() (uint64, error) {
-	h, err := readHeader(s.KV)
-	return h.Version, err
-}
-
 func versionOf(stored []byte) uint64 {
 	if stored == nil {
 		return 0
@@ -225,7 +219,7 @@ func (s hostServer) Apply(ctx context.Context, batch *pb.Batch) (*pb.Applied, er
 		return nil, fault.New(fault.Forbidden, "The credential is read-only for this plugin, so nothing was written.")
 	}
 	applied := &pb.Applied{}
-	return applied, changeHeader(s.KV.Update, func(tx Tx, h *header) error {
+	err = changeHeader(s.KV.Update, func(tx Tx, h *header) error {
 		before := *h
 		before.ByUser = maps.Clone(h.ByUser)
 		h.Version++
@@ -237,6 +231,12 @@ func (s hostServer) Apply(ctx context.Context, batch *pb.Batch) (*pb.Applied, er
 		}
 		return s.checkQuota(active.User.GetId(), batch, &before, h)
 	})
+	for _, op := range batch.GetOperations() {
+		if err == nil && op.GetKind() != pb.Operation_KIND_CHECK {
+			s.changes.add(op.GetUserId())
+		}
+	}
+	return applied, err
 }
 
 // checkQuota holds a member to a share also in another user's storage, which would otherwise be a way to fill it all.

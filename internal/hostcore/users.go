@@ -127,6 +127,7 @@ func (s *State) RemoveUser(d *Declaration, id string) error {
 	if err := s.deleteCredentialsOf(id); err != nil {
 		return err
 	}
+	s.changes.forget(id)
 	s.migrating.Lock()
 	defer s.migrating.Unlock()
 	if err := s.recoverMigration(); err != nil { // an undoing may have failed

@@ -18,25 +18,49 @@ var (
 	menuLink = regexp.MustCompile(`(?:<li>|</a>|">)<a href="(/[\w/-]+)"`)
 )
 
+// openQuiet waits until a page has stopped changing, and returns a function that asks for it as its script would.
+func openQuiet(web *testbed.WebClient, page string) (again func() testbed.Response) {
+	var version string
+	again = func() testbed.Response {
+		return web.Do(http.MethodGet, page, "", "X-Console-Part", "1", "X-Console-Version", version)
+	}
+	check.Eventually(web.T, "a quiet page", func() bool {
+		version = pageVersion.FindStringSubmatch(web.Get(page).Body)[1]
+		return again().Status == http.StatusNoContent
+	})
+	return again
+}
+
 func TestAPageThatOthersFillIsMadeAgainOnlyAfterAChange(t *testing.T) {
 	t.Parallel()
 	d := testbed.NewDaemon(t)
-	web := d.SignInOwner()
-	again := func(shown testbed.Response) testbed.Response {
-		version := pageVersion.FindStringSubmatch(shown.Body)[1]
-		return web.Do(http.MethodGet, "/live/vault", "", "X-Console-Part", "1", "X-Console-Version", version)
-	}
-	shown := web.Get("/live/vault")
-	for _, change := range []string{
-		"echo value | nexusd vault set KEY", "nexusd plugin config live loop_cap=2", "nexusd plugin restart live",
-	} {
-		check.Eventually(t, "a quiet page", func() bool {
-			shown = web.Get("/live/vault")
-			return again(shown).Status == http.StatusNoContent
-		})
+	root, ada := d.SignInOwner(), d.NewUser("ada --role member")
+	const vault = "/live/vault"
+
+	roots, adas := openQuiet(root, vault), openQuiet(ada.WebClient, vault)
+	d.Sh("echo value | nexusd vault set KEY")
+	roots().Contains(t, http.StatusOK, "KEY")
+	check.Equal(t, "ada's page after the admin's write", adas().Status, http.StatusNoContent)
+
+	roots = openQuiet(root, vault)
+	ada.Manage(http.MethodPut, "/v1/vault/HERS", `{"value":"hers"}`, nil)
+	adas().Contains(t, http.StatusOK, "HERS")
+	check.Equal(t, "the admin's page after ada's write", roots().Status, http.StatusNoContent)
+
+	for _, change := range []string{"nexusd plugin config live loop_cap=2", "nexusd plugin restart live"} {
+		roots, adas = openQuiet(root, vault), openQuiet(ada.WebClient, vault)
 		d.Sh(change)
-		again(shown).Contains(t, http.StatusOK, "KEY")
+		roots().Contains(t, http.StatusOK, "KEY")
+		adas().Contains(t, http.StatusOK, "HERS")
 	}
+
+	// Only those who may read shared data can tell when it changes.
+	const recall = "/recall/library"
+	check.Lacks(t, ada.Get(recall).Body, "data-version")
+	d.Sh("nexusd user edit ada --permission recall.read")
+	adas = openQuiet(ada.WebClient, recall)
+	d.WithToken(d.NewToken("writer")).RecallEdit("create", "recall/shared-page.md", `"content":"Text."`).Text(t)
+	adas().Contains(t, http.StatusOK, "shared-page")
 }
 
 func TestAFormsAnswerIsNeverLoadedAgain(t *testing.T) {

@@ -167,13 +167,13 @@ func (s *Session) Permissions(holder string) []pluginhost.Permission {
 // Pages lists the plugins' console pages. It needs no session, because a sign-in may lead only to a known page.
 func (s *Service) Pages() []pluginhost.Page { return s.Plugins.Pages() }
 
-// PluginDataVersion grows with each batch that a plugin writes.
-func (s *Session) PluginDataVersion(name string) (uint64, error) {
+// PageVersion changes when a plugin's page may have changed for the user.
+func (s *Session) PageVersion(page pluginhost.Page) (string, error) {
 	parts, err := s.openOwn(authz.View)
 	if err != nil {
-		return 0, err
+		return "", err
 	}
-	return parts.Plugins.DataVersion(name)
+	return parts.Plugins.PageVersion(page, s.actor)
 }
 
 // ServePage passes the request for a console page to its plugin, whose host decides who may open which.

@@ -3,6 +3,7 @@ package pluginhost
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"net/http"
 	"strings"
 	"sync"
@@ -287,13 +288,15 @@ func (page Page) admit(person *authn.Principal) error {
 	return page.declaration.AdmitPage(routeCaller(person, page.declaration), page.Page)
 }
 
-// DataVersion grows with each batch that a plugin writes.
-func (h *Host) DataVersion(name string) (uint64, error) {
-	p, err := h.find(name)
-	if err != nil {
-		return 0, err
+// PageVersion changes with the plugin's state and settings, and with the data that a person can see on the page. It
+// tells nothing of another user's data.
+func (h *Host) PageVersion(page Page, person *authn.Principal) (string, error) {
+	p, err := h.find(page.Plugin)
+	if err := cmp.Or(err, page.admit(person)); err != nil {
+		return "", err
 	}
-	return p.state.DataVersion()
+	info := p.info()
+	return fmt.Sprint(info.State, " ", info.PID, " ", p.state.ChangesFor(person.User().ID)), nil
 }
 
 // Pages lists those of all plugins, running or not.

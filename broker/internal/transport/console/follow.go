@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
@@ -63,11 +64,9 @@ func (r *request) nodeUnchanged(node fleet.Info) bool {
 	return r.unchanged(node.Record, node.Online, changes, period)
 }
 
-func (r *request) pluginUnchanged(plugin string) bool {
-	info, _ := r.admin.Plugin(plugin) // the page will say what is wrong
-	settings, _ := r.admin.Settings(plugin)
-	data, _ := r.admin.PluginDataVersion(plugin)
-	return r.unchanged(info.State, info.PID, data, settings.Values, settings.Secrets)
+func (r *request) pluginUnchanged(page pluginhost.Page) bool {
+	version, err := r.admin.PageVersion(page)
+	return err == nil && r.unchanged(version) // otherwise the page says what is wrong
 }
 
 // follows reports whether loading the page's address would show the same page. A form's answer may be the only place

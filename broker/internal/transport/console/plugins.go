@@ -199,7 +199,7 @@ func (c *Console) ServePluginPage(w http.ResponseWriter, httpRequest *http.Reque
 }
 
 func showPluginPage(r *request, page pluginhost.Page) error {
-	if r.pluginUnchanged(page.Plugin) {
+	if r.pluginUnchanged(page) {
 		return nil
 	}
 	ctx := r.Context()
