@@ -15,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
@@ -290,8 +291,15 @@ func TestTheOverviewAsksAnAgentDockOnceForAllItsPages(t *testing.T) {
 	check.Equal(t, "requests for three tabs", slow.requests(), 3)
 	check.Equal(t, "records", len(b.AuditRecords("action=node.request")), 6)
 
+	// Another user is shown only what was read for them, and in their name.
+	cy := b.NewUser("cy", authz.Admin)
+	check.Lacks(t, cy.Get("/console").Body, "Move the database")
+	check.Contains(t, getRegion(cy.WebClient, summary(ad)).Body, "Move the database")
+	check.Equal(t, "cy's records", len(b.AuditRecords("action=node.request&user=cy")), 3)
+
 	web.Submit("/console/tasks/task?id=tsk_db&node="+ad.ID, "do", "delete")
 	check.Contains(t, web.Get("/console").Body, summary(ad))
+	check.Contains(t, cy.Get("/console").Body, summary(ad))
 }
 
 func TestAPageGivesUpOnASlowNode(t *testing.T) {

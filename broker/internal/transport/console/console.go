@@ -66,7 +66,7 @@ type Console struct {
 	Options
 	began       time.Time
 	notices     *lru.Cache[string, string]   // by sign-in, until its next page
-	summaries   *lru.Cache[string, *summary] // by node
+	summaries   *lru.Cache[summaryKey, *summary]
 	summarizing singleflight.Group
 }
 
@@ -74,7 +74,7 @@ type Console struct {
 func New(opts Options) *Console {
 	c := &Console{Options: opts, began: time.Now()}
 	c.notices, _ = lru.New[string, string](128) // fails only for a size below 1
-	c.summaries, _ = lru.New[string, *summary](512)
+	c.summaries, _ = lru.New[summaryKey, *summary](512)
 	return c
 }
 

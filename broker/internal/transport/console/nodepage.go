@@ -181,7 +181,7 @@ func changeNode(change func(context.Context, nodeRequest) error) handler {
 			"The node %q did not answer within a minute. It may have made the change: check before repeating it.",
 			n.Node.Name))
 		defer cancel()
-		defer n.console.summaries.Remove(n.Node.ID)
+		defer n.console.forgetSummaries(n.Node.ID)
 		return change(ctx, n)
 	})
 }

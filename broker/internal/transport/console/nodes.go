@@ -3,6 +3,7 @@ package console
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"net/http"
 	"slices"
 	"strconv"
@@ -206,8 +207,8 @@ func showNewNodes(r *request) error {
 }
 
 const (
-	// Each read of a node is audited. So all pages share a summary for summaryTTL, and a page that stays open renews
-	// it only after summaryRefresh, or later if it is left alone.
+	// Each read of a node is audited. So a user's pages share a summary for summaryTTL, and a page that stays open
+	// renews it only after summaryRefresh, or later if it is left alone.
 	summaryTTL     = time.Minute
 	summaryRefresh = 5 * time.Minute
 
@@ -320,8 +321,19 @@ func (n nodeRequest) readSummary() *summary {
 	return result
 }
 
+// summaryKey keeps users' summaries apart: each read is judged and audited as its user's, and its failure is theirs.
+type summaryKey struct{ userID, nodeID string }
+
+func (c *Console) forgetSummaries(nodeID string) {
+	for _, key := range c.summaries.Keys() {
+		if key.nodeID == nodeID {
+			c.summaries.Remove(key)
+		}
+	}
+}
+
 func (r *request) lastSummary(nodeID string) (last *summary, fresh bool) {
-	last, _ = r.console.summaries.Get(nodeID)
+	last, _ = r.console.summaries.Get(summaryKey{r.Me().ID, nodeID})
 	return last, last != nil && time.Since(last.At) < max(summaryTTL, nodeRefresh(r.idle()))
 }
 
@@ -332,8 +344,7 @@ type summaryRegion struct {
 	Last         *summary
 }
 
-// SummaryOf never asks the node. It is nil unless that is an AgentDock that is online, and that the user
-// may ask: all who may share one summary.
+// SummaryOf never asks the node. It is nil unless that is an AgentDock that is online, and that the user may ask.
 func (r *request) SummaryOf(node fleet.Info) *summaryRegion {
 	if !node.CallsBack() || !node.Online || !r.ManagesServers(node) {
 		return nil
@@ -357,9 +368,10 @@ func showSummary(r *request) error {
 		return err
 	}
 	if r.Query("wait") != "" && r.SummaryOf(node) != nil {
-		_, _, _ = r.console.summarizing.Do(node.ID, func() (any, error) { // a summary holds its own failure
+		key := summaryKey{r.Me().ID, node.ID}
+		_, _, _ = r.console.summarizing.Do(fmt.Sprint(key), func() (any, error) { // a summary holds its own failure
 			if _, fresh := r.lastSummary(node.ID); !fresh {
-				r.console.summaries.Add(node.ID, nodeRequest{request: r, Node: node}.readSummary())
+				r.console.summaries.Add(key, nodeRequest{request: r, Node: node}.readSummary())
 			}
 			return nil, nil
 		})
