@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
@@ -59,6 +60,28 @@ func TestThePageSaysWhyAGoalMatches(t *testing.T) {
 	contains(t, try("goal", `"><b>cake`), "Plain task", `value="&#34;&gt;&lt;b&gt;cake"`)
 	long := strings.Repeat("x", maxQueryBytes+1)
 	contains(t, try("goal", long), `class="problem"`, long)
+}
+
+func TestAReadersPagesOfferNothingThatIsRefused(t *testing.T) {
+	t.Parallel()
+	f := newFixture(t)
+	reader := f.As(f.AddUser("ada", sdk.Member, "workflow.read"))
+	const publish = "/console/tools/" + toolName
+	contains(t, f.Visit(listPage).Body, publish)
+	equal(t, strings.Contains(reader.Visit(listPage).Body, publish), false)
+
+	f.do(publishArgs("a", "1", args{"source_evolution_id": "evo_0123456789abcdef"}))
+	for address, offers := range map[string][]string{
+		listPage + "?goal=a": {"/vector/embeddings"},
+		pageOf("a", "1"):     {`name="retire"`, "/evolution/records"},
+	} {
+		contains(t, f.Visit(address).Body, offers...)
+		shown := reader.Visit(address).Body
+		contains(t, shown, "Title of a")
+		for _, offer := range offers {
+			equal(t, strings.Contains(shown, offer), false)
+		}
+	}
 }
 
 func TestThePagesArePaged(t *testing.T) {
