@@ -13,6 +13,7 @@ import (
 )
 
 func TestACommandLineLogsInInABrowser(t *testing.T) {
+	t.Parallel()
 	d, laptop := testbed.NewDaemon(t), testbed.NewLaptop(t)
 	d.InitOwner()
 	d.NewUser("ada --role member")
