@@ -77,9 +77,13 @@ func TestAnAdminInvitesEditsDisablesAndRemovesAPerson(t *testing.T) {
 		web.Follow(openPerson(web, id)("name", "Ada L", "role", "auditor", "level", "full", "reach", "all")),
 		"Calls nothing",
 	)
+	own := ada.Get("/console/access?user=" + id).Body
+	check.Contains(t, own, `<span class="badge">Calls nothing</span>`)
+	check.Lacks(t, own, "May write", "Preview</a>")
 	check.Equal(t, "the hidden reach counted", userNamed(b, id).Reach.AllNodes, false)
 
-	check.Contains(t, web.Follow(web.Submit(page, "do", "disable")), "Ada L is disabled", `value="enable"`)
+	check.Contains(t, web.Follow(web.Submit(page, "do", "disable")), "Ada L is disabled", `value="enable"`,
+		"Stopped with its user")
 	check.Contains(t, ada.Get("/console").Header.Get("Location"), "/console/sign-in")
 	check.Equal(t, "her last sign-in is forgotten", userNamed(b, id).LastSignIn.IsZero(), false)
 	check.Contains(t, web.Follow(web.Submit(page, "do", "enable")), "Active",

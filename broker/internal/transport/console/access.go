@@ -29,15 +29,24 @@ type credential struct {
 	Expired, Editable, Own bool
 	// InReach is set if its user's reach bounds it.
 	InReach bool
-	Use     trend.Use
+	// Idle says why it can call nothing, whatever its scope.
+	Idle string
+	Use  trend.Use
 }
 
 func (r *request) describeCredential(grant authn.Grant) credential {
 	holder, _ := r.admin.FindUser(grant.UserID) // one who is gone has no credentials
+	var idle string
+	if holder.Disabled || holder.Status == user.Suspended {
+		idle = "Stopped with its user"
+	} else if !holder.Acts() {
+		idle = describeRole(holder.Role).Reach
+	}
 	return credential{
 		Grant: grant, Where: r.selectorNames(grant.Nodes), Whose: r.Whose(grant.User), Use: r.admin.UseOf(grant.Token),
 		Expired:  !grant.ExpiresAt.IsZero() && time.Now().After(grant.ExpiresAt),
 		Editable: r.MayChange(grant.UserID), Own: grant.UserID == r.Me().ID, InReach: holder.Role.HasReach(),
+		Idle: idle,
 	}
 }
 
