@@ -226,6 +226,11 @@ func TestThePagesOfBundledPluginsSuitEachRole(t *testing.T) {
 		pages := walk(t, d.NewUser(arguments).WebClient)
 		checkNoPageHas(t, pages, "ROOTS_KEY", "roots-agent")
 		check.Equal(t, arguments+" sees Recall", strings.Contains(pages["/console"], `href="/recall`), seesRecall)
+		if strings.Contains(arguments, "recall.read") {
+			maps.DeleteFunc(pages, func(address, _ string) bool { return !strings.HasPrefix(address, "/recall") })
+			check.Contains(t, allOf(pages), "Text.", "Make a zip")
+			checkNoPageHas(t, pages, "New document", ">Edit<", ">Move<", ">Delete<", ">Restore<", ">Import<")
+		}
 	}
 }
 
