@@ -291,7 +291,8 @@ func (d *Declaration) CanGrant(holder, name string) bool {
 }
 
 func (d *Declaration) usesTool(name string) bool {
-	return slices.ContainsFunc(d.GetUses().GetTools(), func(pattern string) bool { return wildcard.Match(pattern, name) })
+	matches := func(pattern string) bool { return wildcard.Match(pattern, name) }
+	return slices.ContainsFunc(d.GetUses().GetTools(), matches)
 }
 
 // checkOpenAPI keeps a plugin from describing another's routes. It comes after checkRoutes.

@@ -19,7 +19,7 @@ const (
 
 var (
 	errSpoolFull = sdk.Errorf(sdk.TooLarge, "It is over %d GiB. Import its folders one by one.", maxSpool>>30)
-	errNoRoom    = sdk.Errorf(sdk.QuotaExceeded, "Uploads and zips have taken the room that the broker keeps for them. "+
+	errNoRoom    = sdk.Errorf(sdk.QuotaExceeded, "Uploads and zips have taken the room that is kept for them. "+
 		"Try again in an hour, or import or export a folder with nexusd recall.")
 )
 
