@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/hex"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -284,4 +285,18 @@ func (r *Registry) Lookup(id string) (*Principal, bool) {
 		return c.principal, true
 	}
 	return nil, false
+}
+
+// ShareOf is Principal.Share by id, also for a credential that has expired or whose user is disabled. gone is set for a
+// token or a grant that has been deleted, and so never comes back.
+func (r *Registry) ShareOf(id string) (share string, gone bool) {
+	if p, ok := r.registered.Load(id); ok {
+		return p.(*Principal).Share(), false
+	}
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	if c := r.byID[id]; c != nil {
+		return c.principal.Share(), false
+	}
+	return id, strings.HasPrefix(id, tokenIDPrefix) || strings.HasPrefix(id, grantIDPrefix)
 }

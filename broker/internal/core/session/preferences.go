@@ -18,7 +18,7 @@ import (
 
 const (
 	preferenceKeyPrefix = "session/"
-	// maxPreferences is a fair limit. Past its share, a credential loses those that it changed longest ago.
+	// maxPreferences is a fair limit. Past its part, a share loses those that it changed longest ago.
 	maxPreferences = 1024
 	maxURIs        = 256
 	maxURIBytes    = 32 << 10
@@ -42,7 +42,6 @@ type Preferences struct {
 	limit       int64
 
 	changing sync.Mutex // held across a write
-	usage    fair.Usage // guarded by changing
 	mu       sync.RWMutex
 	byKey    map[string]Preference
 }
@@ -59,7 +58,6 @@ func OpenPreferences(db store.Store, credentials *authn.Registry) (*Preferences,
 		opened, openErr := p.sealer.Open(sealed, key)
 		err = cmp.Or(err, openErr, json.Unmarshal(opened, &stored))
 		p.byKey[key] = stored
-		p.usage.Add(stored.Credential, 1)
 	}
 	return p, err
 }
@@ -98,7 +96,7 @@ func (p *Preferences) Change(credential, key string, change func(*Preference)) e
 	var dropped []string
 	if next.LogLevel == "" && len(next.URIs) == 0 {
 		dropped = []string{key}
-	} else if !exists && !p.usage.Allows(p.limit, credential, 1) {
+	} else if !exists && !p.hasRoom(credential) {
 		dropped = p.replaceable(credential)
 		if dropped == nil {
 			return fault.New(fault.RateLimited,
@@ -117,33 +115,38 @@ func (p *Preferences) Change(credential, key string, change func(*Preference)) e
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.forget(key)
 	p.byKey[key] = next
-	p.usage.Add(credential, 1)
 	for _, other := range dropped {
-		p.forget(other)
+		delete(p.byKey, other)
 	}
 	return nil
 }
 
-func (p *Preferences) forget(key string) {
-	if old, exists := p.byKey[key]; exists {
-		p.usage.Release(old.Credential, 1)
-		delete(p.byKey, key)
+func (p *Preferences) shareOf(credential string) string {
+	share, _ := p.credentials.ShareOf(credential)
+	return share
+}
+
+// hasRoom counts anew each time, since a credential's share follows its user's role. It needs changing.
+func (p *Preferences) hasRoom(credential string) bool {
+	var usage fair.Usage
+	for _, stored := range p.byKey {
+		usage.Add(p.shareOf(stored.Credential), 1)
 	}
+	return usage.Allows(p.limit, p.shareOf(credential), 1)
 }
 
 // replaceable returns the keys to drop so that a credential may store one more: those of credentials
-// that have ended, or else its own oldest.
+// that have ended, or else the oldest of its share.
 func (p *Preferences) replaceable(credential string) (keys []string) {
 	var oldest string
+	share := p.shareOf(credential)
 	for key, stored := range p.byKey {
-		if stored.Credential == credential {
-			if oldest == "" || stored.Changed.Before(p.byKey[oldest].Changed) {
-				oldest = key
-			}
-		} else if _, valid := p.credentials.Lookup(stored.Credential); !valid && stored.Credential != "" {
+		older := oldest == "" || stored.Changed.Before(p.byKey[oldest].Changed)
+		if _, valid := p.credentials.Lookup(stored.Credential); !valid && stored.Credential != "" {
 			keys = append(keys, key)
+		} else if older && p.shareOf(stored.Credential) == share {
+			oldest = key
 		}
 	}
 	if keys == nil && oldest != "" {

@@ -26,6 +26,8 @@ func orPanic[T any](value T, err error) T {
 	return value
 }
 
+func ownShare(credential string) (share string, gone bool) { return credential, false }
+
 func countKeys(t *testing.T, db store.Store, prefix string) (count int) {
 	err := db.View(context.Background(), func(tx store.Tx) error {
 		return tx.ScanKeys(prefix, "", store.Ascending, func(string) (bool, error) {
@@ -45,7 +47,7 @@ func TestNoDeletedSessionComesBackAndNoneInUseEnds(t *testing.T) {
 	callers := []*authn.Principal{{ID: "a"}, {ID: "a2"}, {ID: ""}}
 	var s *Table
 	restart := func() {
-		s = orPanic(Open(db))
+		s = orPanic(Open(db, ownShare))
 		s.deleted.limit = limit
 	}
 	restart()
@@ -86,10 +88,10 @@ func TestNoDeletedSessionComesBackAndNoneInUseEnds(t *testing.T) {
 
 func TestAFloodOfSessionsLeavesAnothersAlone(t *testing.T) {
 	db, noisy, quiet := storetest.New(t), &authn.Principal{ID: "noisy"}, &authn.Principal{ID: "quiet"}
-	s := orPanic(Open(db))
+	s := orPanic(Open(db, ownShare))
 	idle, deleted := s.Begin(quiet, mcp.March2025, nil), s.Begin(quiet, mcp.March2025, nil)
 	orPanic(0, s.Delete(deleted))
-	s = orPanic(Open(db))
+	s = orPanic(Open(db, ownShare))
 	s.deleted.limit = 16
 	cached := s.Begin(quiet, mcp.March2025, nil)
 	for i := range 3 * maxCached {
@@ -100,17 +102,15 @@ func TestAFloodOfSessionsLeavesAnothersAlone(t *testing.T) {
 	if s.Find(quiet, idle.ID) == nil || s.Find(quiet, deleted.ID) != nil || s.Find(quiet, cached.ID) != cached {
 		t.Error("the other credential's sessions have changed")
 	}
-	if len(s.cached[noisy.ID]) > maxCached {
-		t.Errorf("%d sessions are in memory", len(s.cached[noisy.ID]))
+	if s.usage.Held(noisy.ID) > maxCached {
+		t.Errorf("%d sessions are in memory", s.usage.Held(noisy.ID))
 	}
 }
 
 func TestACredentialReplacesOnlyItsOwnPreferencesAndThoseOfTheRevoked(t *testing.T) {
 	const limit = 8
 	db := storetest.New(t)
-	log := orPanic(audit.Open(db, audit.Retention{Age: time.Hour, ManagementBytes: math.MaxInt32}, zerolog.Nop()))
-	defer log.Close()
-	credentials := orPanic(authn.Open(db, log, ""))
+	credentials := openCredentials(t, db)
 	newToken := func(name string) string {
 		token, _, err := credentials.Create(credentials.Local(), name, authz.ScopeSpec{}, time.Time{})
 		return orPanic(token.ID, err)
@@ -135,5 +135,53 @@ func TestACredentialReplacesOnlyItsOwnPreferencesAndThoseOfTheRevoked(t *testing
 	got = append(got, fill(second, 60), fill(first, 0))
 	if want := []int{limit, limit / 2, 1, limit, limit - 1, 0}; !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
+	}
+}
+
+func openCredentials(t *testing.T, db store.Store) *authn.Registry {
+	log := orPanic(audit.Open(db, audit.Retention{Age: time.Hour, ManagementBytes: math.MaxInt32}, zerolog.Nop()))
+	t.Cleanup(log.Close)
+	return orPanic(authn.Open(db, log, ""))
+}
+
+func TestAMembersTokensHaveOneShareAndLeaveNothingBehind(t *testing.T) {
+	const limit = 8
+	db := storetest.New(t)
+	credentials := openCredentials(t, db)
+	credentials.SetUser(authz.User{ID: "user_ada", Name: "ada", Role: authz.Member})
+	newToken := func(user string, n int) *authn.Principal {
+		_, secret, err := credentials.CreateFor(credentials.Local(), user, fmt.Sprint(n), authz.ScopeSpec{}, time.Time{})
+		return orPanic(credentials.AuthenticateMCP(orPanic(secret, err)))
+	}
+	s, p := orPanic(Open(db, credentials.ShareOf)), orPanic(OpenPreferences(db, credentials))
+	s.deleted.limit, p.limit = limit, limit
+	setLevel := func(open *Session) error {
+		return p.Change(open.Caller.ID, open.Key(""), func(asked *Preference) { asked.LogLevel = "debug" })
+	}
+	quiet := newToken(authz.FirstUser, 0)
+	var idle []*Session
+	for range 200 {
+		idle = append(idle, s.Begin(quiet, mcp.March2025, nil))
+	}
+	orPanic(0, s.Delete(s.Begin(quiet, mcp.March2025, nil)))
+	for n := range 40 {
+		noisy := newToken("user_ada", n)
+		for range 200 {
+			s.Begin(noisy, mcp.March2025, nil)
+		}
+		orPanic(0, setLevel(s.Begin(noisy, mcp.March2025, nil)))
+		orPanic(0, s.Delete(s.Begin(noisy, mcp.March2025, nil)))
+	}
+	if slices.ContainsFunc(idle, func(open *Session) bool { return s.Find(quiet, open.ID) != open }) {
+		t.Error("another user's sessions were pushed out")
+	}
+	if err := setLevel(idle[0]); err != nil || s.deleted.minStartTime(quiet.ID) != 0 {
+		t.Errorf("another user has no room for a preference (%v), or has lost a deletion", err)
+	}
+
+	orPanic(0, credentials.RemoveUser("user_ada", store.Detached(db)))
+	orPanic(0, s.Delete(idle[1]))
+	if keys := countKeys(t, db, deletedKeyPrefix); keys != 2 || len(s.deleted.byCredential) != 1 {
+		t.Errorf("%d keys of %d credentials are left", keys, len(s.deleted.byCredential))
 	}
 }

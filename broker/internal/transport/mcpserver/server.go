@@ -69,7 +69,7 @@ func Open(opts Options) (s *Server, err error) {
 			"name": "nexusd", "title": "Nexusd", "version": opts.Version, wire.BrokerIDField: opts.BrokerID,
 		}),
 	}
-	if s.sessions, err = session.Open(opts.Store); err != nil {
+	if s.sessions, err = session.Open(opts.Store, opts.Credentials.ShareOf); err != nil {
 		return nil, err
 	}
 	s.preferences, err = session.OpenPreferences(opts.Store, opts.Credentials)
