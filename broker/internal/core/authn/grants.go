@@ -180,7 +180,7 @@ func (r *Registry) CreateGrant(grant Grant, ttls TokenTTLs) (Issued, error) {
 	if _, known := r.User(grant.UserID); !known { // removed just now, which would leave the grant behind
 		return Issued{}, ErrNoGrant
 	}
-	if err := r.checkRoom(grant.UserID, true); err != nil {
+	if err := r.checkRoom(grant.UserID, grant.ScopeSpec, true); err != nil {
 		return Issued{}, err
 	}
 	grant.CreatedAt = time.Now().UTC().Truncate(time.Second)

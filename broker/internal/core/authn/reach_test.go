@@ -3,6 +3,7 @@ package authn
 import (
 	"context"
 	"fmt"
+	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -172,5 +173,29 @@ func TestAShareFollowsTheRole(t *testing.T) {
 		check.Equal(t, "after a demotion", p.Share(), user.ID)
 		f.SetUser(user)
 		check.Equal(t, "after a promotion", p.Share(), p.ID)
+	})
+}
+
+func TestAMembersCredentialsAreBoundedInNumberAndSize(t *testing.T) {
+	withRegistry(t, func(t *testing.T, f *fixture) {
+		f.SetUser(ada(true))
+		large := authz.ScopeSpec{Tools: []string{strings.Repeat("a", maxScopeBytes)}}
+		create := func(userID string, scope authz.ScopeSpec) error {
+			_, _, err := f.CreateFor(f.Local(), userID, "last", scope, time.Time{})
+			return err
+		}
+		check.Contains(t, fmt.Sprint(create("user_ada", large)), "8 KiB")
+		_, err := f.CreateGrant(Grant{Token: Token{Holder: Holder{UserID: "user_ada"}, ScopeSpec: large}}, TokenTTLs{})
+		check.Contains(t, fmt.Sprint(err), "8 KiB")
+		_, err = f.EditToken(f.Local(), f.holderOf(f.adasToken("first")).ID, func(s *authz.ScopeSpec, _ *time.Time) error {
+			*s = large
+			return nil
+		})
+		check.Contains(t, fmt.Sprint(err), "8 KiB")
+		for n := range maxHeldInShare - 1 {
+			f.adasToken(fmt.Sprint(n))
+		}
+		check.Contains(t, fmt.Sprint(create("user_ada", authz.ScopeSpec{})), "500 tokens")
+		check.Equal(t, "an admin's", create(authz.FirstUser, large), nil)
 	})
 }

@@ -204,6 +204,9 @@ func (r *Registry) edit(c *credential, edit Edit, update store.Updater) error {
 	if err := edit(&next.ScopeSpec, &next.ExpiresAt); err != nil {
 		return err
 	}
+	if err := r.checkSize(c.UserID, c.ScopeSpec, next.ScopeSpec); err != nil {
+		return err
+	}
 	if !slices.Equal(next.Tools, c.Tools) {
 		next.stampTools()
 	}

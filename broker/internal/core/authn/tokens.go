@@ -13,8 +13,6 @@ import (
 const (
 	tokenKeyPrefix = "token/"
 	tokenIDPrefix  = "token_"
-	// maxHeld bounds one user's tokens, and likewise their grants.
-	maxHeld = 10_000
 )
 
 // ErrNoToken does not repeat the name: people paste the secret itself.
@@ -70,20 +68,6 @@ func (r *Registry) findToken(userID, idOrName string) *credential {
 	return nil
 }
 
-// checkRoom refuses a user's next token or grant if they have too many of its kind. It needs r.changing.
-func (r *Registry) checkRoom(userID string, grant bool) error {
-	held := 0
-	for _, c := range r.byID {
-		if c.UserID == userID && c.isGrant() == grant {
-			held++
-		}
-	}
-	if held >= maxHeld {
-		return fault.New(fault.RateLimited, "A user can have %d tokens, and as many grants. Revoke some.", maxHeld)
-	}
-	return nil
-}
-
 // Create makes an MCP token and returns its secret, for the only time. With a
 // zero expires it lasts until it is revoked.
 func (r *Registry) Create(by *Principal, name string, scope authz.ScopeSpec, expires time.Time) (Token, string, error) {
@@ -103,7 +87,7 @@ func (r *Registry) CreateFor(
 	if _, known := r.User(userID); !known { // removed just now, which would leave the token behind
 		return Token{}, "", errNoUser
 	}
-	if err := r.checkRoom(userID, false); err != nil {
+	if err := r.checkRoom(userID, scope, false); err != nil {
 		return Token{}, "", err
 	}
 	if r.findToken(userID, name) != nil {
