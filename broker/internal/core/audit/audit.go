@@ -329,10 +329,14 @@ type Work struct {
 	record Record
 }
 
+// spareWork saves each call a copy of its record on the heap.
+var spareWork = sync.Pool{New: func() any { return new(Work) }}
+
 // Begin records work that is still running a second after record.Time, so that a crash cannot hide it.
 func (l *Log) Begin(record *Record) *Work {
 	r := &l.running
-	w := &Work{list: r, record: *record}
+	w := spareWork.Get().(*Work)
+	w.list, w.record = r, *record
 	w.record.Outcome = Running
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -344,23 +348,25 @@ func (l *Log) Begin(record *Record) *Work {
 	return w
 }
 
-// End must follow Begin.
+// End must follow Begin, once.
 func (w *Work) End() {
 	w.list.mu.Lock()
-	defer w.list.mu.Unlock()
 	delete(w.list.work, w)
+	w.list.mu.Unlock()
+	*w = Work{}
+	spareWork.Put(w)
 }
 
 func (l *Log) sweep() {
 	r := &l.running
 	next := runningAfter
-	var overdue []*Work
+	var overdue []Record
 	r.mu.Lock()
 	for w := range r.work {
 		if left := runningAfter - time.Since(w.record.Time); left > 0 {
 			next = min(next, left)
 		} else {
-			overdue = append(overdue, w)
+			overdue = append(overdue, w.record)
 			delete(r.work, w)
 		}
 	}
@@ -369,8 +375,8 @@ func (l *Log) sweep() {
 		time.AfterFunc(max(next, flushDelay/5), l.sweep)
 	}
 	r.mu.Unlock()
-	slices.SortFunc(overdue, func(a, b *Work) int { return a.record.Time.Compare(b.record.Time) })
-	for _, w := range overdue {
-		l.Add(w.record)
+	slices.SortFunc(overdue, func(a, b Record) int { return a.Time.Compare(b.Time) })
+	for _, record := range overdue {
+		l.Add(record)
 	}
 }

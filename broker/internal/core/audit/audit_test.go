@@ -119,7 +119,7 @@ func TestOnlyWorkThatLastsIsRecordedAsRunning(t *testing.T) {
 	}
 	log.sweep()
 	log.sweep()
-	for _, work := range append(begun, young) {
+	for _, work := range []*Work{begun[3], begun[6], begun[7], young} {
 		work.End()
 	}
 	page, err := log.Recent(Query{Outcome: Running, Limit: 100})

@@ -24,8 +24,8 @@ const (
 	management = "management"
 	// maxHolders keeps a batch's small values within one transaction.
 	maxHolders = 512
-
-	typicalRecord = 256 // bytes
+	// maxTypical is the most bytes that a batch's first record makes it expect of each.
+	maxTypical = 512
 )
 
 // entry is a record that is not written yet.
@@ -88,7 +88,8 @@ func batchLength(entries []entry) int {
 func encodeBatch(at int64, entries []entry) map[chunk][]byte {
 	first := entries[0].holder()
 	several := slices.ContainsFunc(entries, func(e entry) bool { return e.holder() != first })
-	byHolder := map[string][]byte{first: make([]byte, 0, len(entries)*typicalRecord)}
+	typical := len(entries[0].appendLine(nil, len(entries))) * 9 / 8 // a buffer that is too short is copied whole
+	byHolder := map[string][]byte{first: make([]byte, 0, len(entries)*min(typical, maxTypical))}
 	position := 0
 	for i := range entries {
 		holder := entries[i].holder()

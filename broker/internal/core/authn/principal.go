@@ -211,11 +211,12 @@ func (p *Principal) addCheck(run func()) (remove func()) {
 // an edit. allowed must not block.
 func (p *Principal) BindWhile(ctx context.Context, allowed func() bool) (context.Context, context.CancelFunc) {
 	bound, unbind := p.Bind(ctx)
+	b := bound.(*Binding)
 	remove := p.addCheck(func() {
-		if p.revoked() {
-			bound.(*Binding).Cancel(errRevoked)
+		if b.principal.revoked() {
+			b.Cancel(errRevoked)
 		} else if !allowed() {
-			bound.(*Binding).Cancel(errEdited)
+			b.Cancel(errEdited)
 		}
 	})
 	return bound, func() {

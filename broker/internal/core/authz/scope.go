@@ -118,7 +118,7 @@ type Scope struct {
 func FullScope() Scope { return Scope{allNodes: true, allTools: true} }
 
 // AllowsNode reports whether the node is in scope.
-func (s Scope) AllowsNode(node Node) bool { return s.UserReaches(node) && s.selects(node) }
+func (s *Scope) AllowsNode(node Node) bool { return s.UserReaches(node) && s.selects(node) }
 
 func (s *Scope) selects(node Node) bool {
 	return s.allNodes || slices.ContainsFunc(s.nodes, func(selector string) bool {
@@ -127,13 +127,19 @@ func (s *Scope) selects(node Node) bool {
 	})
 }
 
+// UsesTags reports whether a node's tags can decide if it is in scope.
+func (s *Scope) UsesTags() bool {
+	isTag := func(selector string) bool { return strings.HasPrefix(selector, TagPrefix) }
+	return slices.ContainsFunc(s.nodes, isTag) || s.reach != nil && s.reach.UsesTags()
+}
+
 // AllowsAnyTool reports whether the scope leaves nodes' tools alone. For one node, ask the scope that On returns.
-func (s Scope) AllowsAnyTool() bool {
+func (s *Scope) AllowsAnyTool() bool {
 	return s.allTools && len(s.excluded) == 0 && !s.ReadOnly && (s.reach == nil || s.reach.AllowsAnyTool())
 }
 
 // AllowsTool reports whether a node's tool is in scope. Ask the scope that On returns.
-func (s Scope) AllowsTool(tool *catalog.Tool) bool {
+func (s *Scope) AllowsTool(tool *catalog.Tool) bool {
 	switch {
 	case s.ReadOnly && !tool.ReadOnly, s.excludesTool(tool), s.reach != nil && !s.reach.AllowsTool(tool):
 		return false
@@ -147,20 +153,20 @@ func (s Scope) AllowsTool(tool *catalog.Tool) bool {
 }
 
 // AllowsOnNode is AllowsNode and AllowsTool together. A nil tool stands for every tool.
-func (s Scope) AllowsOnNode(node Node, tool *catalog.Tool) bool {
+func (s *Scope) AllowsOnNode(node Node, tool *catalog.Tool) bool {
 	on := s.On(node)
 	return s.AllowsNode(node) && (on.AllowsAnyTool() || tool != nil && on.AllowsTool(tool))
 }
 
 // AllowsShadowedTool is AllowsTool for one whose name is a central tool's. A pattern that has that name
 // means the central tool, so no pattern includes this one.
-func (s Scope) AllowsShadowedTool(tool *catalog.Tool) bool {
+func (s *Scope) AllowsShadowedTool(tool *catalog.Tool) bool {
 	return s.allTools && (s.reach == nil || s.reach.allTools) && s.AllowsTool(tool)
 }
 
 // excludesTool tries each name that the tool has had or could have got, since which of them it is listed under
 // depends on the tools that came before it.
-func (s Scope) excludesTool(tool *catalog.Tool) bool {
+func (s *Scope) excludesTool(tool *catalog.Tool) bool {
 	if len(s.excluded) == 0 {
 		return false
 	}
@@ -181,7 +187,7 @@ func (s Scope) excludesTool(tool *catalog.Tool) bool {
 }
 
 // Excludes reports whether an exclusion matches name, in any letter case.
-func (s Scope) Excludes(name string) bool {
+func (s *Scope) Excludes(name string) bool {
 	return s.excludes(name) || s.reach != nil && s.reach.excludes(name)
 }
 

@@ -96,7 +96,7 @@ func TestPluginAccess(t *testing.T) {
 func TestAnExclusionDoesNotTakeAServerByPartOfItsName(t *testing.T) {
 	tool := &toolsOf([]string{"files"}, "read")[0]
 	for pattern, want := range map[string]bool{"!f*": true, "!*_read": true, "!files_*": false} {
-		if got := (ScopeSpec{Tools: []string{pattern}}).Scope().AllowsTool(tool); got != want {
+		if got := new((ScopeSpec{Tools: []string{pattern}}).Scope()).AllowsTool(tool); got != want {
 			t.Errorf("%s: got %t, want %t", pattern, got, want)
 		}
 	}
@@ -244,7 +244,7 @@ func TestMalformedPatternsAreRefused(t *testing.T) {
 func TestAWildcardCrossesTheSlashesInAName(t *testing.T) {
 	tool := &toolsOf([]string{"s"}, "GET:/items/{id}")[0]
 	for pattern, want := range map[string]bool{"!GET:*": false, "!*/items/*": false, "GET:*": true, "!POST:*": true} {
-		if got := (ScopeSpec{Tools: []string{pattern}}).Scope().AllowsTool(tool); got != want {
+		if got := new((ScopeSpec{Tools: []string{pattern}}).Scope()).AllowsTool(tool); got != want {
 			t.Errorf("%s allows it: %v", pattern, got)
 		}
 	}

@@ -154,7 +154,8 @@ func TestOnlyAdminsAndItsUserRunANode(t *testing.T) {
 func TestAScopeForNobodyReachesNoPersonalNodeUnlessItIsForThatOne(t *testing.T) {
 	var anyTool *catalog.Tool
 	for _, node := range sampledNodes {
-		check.Equal(t, "a plugin on "+node.ID, FullScope().AllowsOnNode(node, anyTool), !node.Personal)
-		check.Equal(t, "a callback on "+node.ID, OnlyNode(ownNode).AllowsOnNode(node, anyTool), node.ID == ownNode.ID)
+		check.Equal(t, "a plugin on "+node.ID, new(FullScope()).AllowsOnNode(node, anyTool), !node.Personal)
+		callback := OnlyNode(ownNode)
+		check.Equal(t, "a callback on "+node.ID, callback.AllowsOnNode(node, anyTool), node.ID == ownNode.ID)
 	}
 }

@@ -105,7 +105,7 @@ func (h *Host) Offers() (offers []Offer) {
 // and the default ones that come with such a scope, less without.
 func (h *Host) PermissionsFor(spec authz.ScopeSpec, without []string) ([]string, error) {
 	wanted := slices.Clone(spec.Permissions)
-	unnarrowed := len(spec.Nodes) == 0 && spec.Scope().AllowsAnyTool()
+	unnarrowed := len(spec.Nodes) == 0 && new(spec.Scope()).AllowsAnyTool()
 	for _, p := range h.sorted() {
 		v := p.version.Load()
 		for _, permission := range v.GetPermissions() {
