@@ -180,6 +180,9 @@ func (n *Node) enforce(next *storedNode) {
 		n.fleet.unshared.Add(1)
 		n.moveTools(next.Space())
 	}
+	if slices.ContainsFunc(was.Tags, func(tag string) bool { return !slices.Contains(next.Tags, tag) }) {
+		n.fleet.untagged.Add(1)
+	}
 	lost := slices.ContainsFunc(was.Permissions, func(name string) bool {
 		return !slices.Contains(next.Permissions, name)
 	})

@@ -38,9 +38,9 @@ type Fleet struct {
 	// Changed is broadcast when the Revision rises.
 	Changed signal.Signal
 
-	opts     Options
-	revision atomic.Uint64
-	unshared atomic.Uint64
+	opts               Options
+	revision           atomic.Uint64
+	unshared, untagged atomic.Uint64
 
 	nameMu  sync.Mutex // held across a write that takes or frees a name
 	perUser []string   // the plugins that keep private data; it needs nameMu
@@ -103,8 +103,13 @@ func (f *Fleet) index(node *Node, stored *storedNode) {
 	f.sorted, from.sorted, to.sorted = nil, nil, nil
 }
 
-// Unshared counts how often a node has stopped being shared.
-func (f *Fleet) Unshared() uint64 { return f.unshared.Load() }
+// Losses rises when a node may have left a scope that was not edited: by being unshared, or by losing a tag.
+func (f *Fleet) Losses(scope *authz.Scope) uint64 {
+	if scope.UsesTags() {
+		return f.unshared.Load() + f.untagged.Load()
+	}
+	return f.unshared.Load()
+}
 
 // Len counts the nodes.
 func (f *Fleet) Len() int {

@@ -21,6 +21,8 @@ import (
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
+	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
@@ -302,4 +304,38 @@ func TestTheConsoleBeginsASignInAndARefusalIsShown(t *testing.T) {
 
 	document := b.URL + "/oauth/mcp/nodes/" + n.NodeID + "/client.json"
 	b.WithToken("").Get(document).Contains(t, http.StatusOK, `"client_id":"`+document+`"`, n.NodeID+"/callback")
+}
+
+func TestAMemberSignsInToAServerOnTheirPersonalNode(t *testing.T) {
+	t.Parallel()
+	p, b := newProvider(t, statelessHandler()), testbed.NewBroker(t)
+	ada, bob := b.NewUser("ada", authz.Member), b.NewUser("bob", authz.Member)
+	b.SetReach("bob", admin.ScopeChange{AllNodes: true})
+	n := b.PairWith(ada.NewPairingCode(), "n", b.URL).Connect(testbed.WithServers(p.config))
+	path, browser := "/v1/nodes/"+n.NodeID+"/mcp/s", b.WithToken("")
+	awaitState := func(text string) {
+		check.Eventually(t, text, func() bool { return strings.Contains(ada.API(http.MethodGet, path, nil).Body, text) })
+	}
+	awaitState("auth_required")
+	check.Equal(t, "bob's sign-in", bob.API(http.MethodPost, path+"/authorize", nil).Status, http.StatusNotFound)
+	adas := ada.NewToken(admin.TokenRequest{Name: "token"})
+	var begun struct {
+		URL string `json:"authorization_url"`
+	}
+	ada.Manage(http.MethodPost, path+"/authorize", nil, &begun)
+	callback := b.NewWebClient().Get(begun.URL).Header.Get("Location")
+
+	b.EditUser("ada", admin.UserChange{Disabled: new(true)})
+	browser.Get(callback).Contains(t, http.StatusBadRequest, "No node took")
+	b.EditUser("ada", admin.UserChange{Disabled: new(false)})
+	b.AwaitOnline(n.NodeID, true)
+	browser.Get(callback).Contains(t, http.StatusOK, "You can close this page")
+
+	_, secret, _ := strings.Cut(callback, "state=")
+	check.Lacks(t, must.Encode(b.AuditRecords("")), secret, "the-code")
+	adas.AwaitTools(mock.SDKTools)
+	testbed.SDKText(t, adas.SDKSession("2026-07-28", nil), &sdk.CallToolParams{Name: "whoami"})
+	for _, other := range []testbed.Client{b.Client, bob.NewToken(admin.TokenRequest{Name: "token"})} {
+		check.Equal(t, "another user has the tool", other.HasTool("whoami"), false)
+	}
 }

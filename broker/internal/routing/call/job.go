@@ -67,15 +67,16 @@ func (p *Pipeline) track(c *state) error {
 
 // whileScopeStays is the permit of a result that could hold anything that the caller's scope allows now.
 func (p *Pipeline) whileScopeStays(caller *authn.Principal) Permit {
-	scope, unshared := caller.Scope(), p.Fleet.Unshared()
-	return func() bool { return p.Fleet.Unshared() == unshared && reflect.DeepEqual(caller.Scope(), scope) }
+	scope := caller.Scope()
+	losses := p.Fleet.Losses(scope)
+	return func() bool { return p.Fleet.Losses(scope) == losses && reflect.DeepEqual(caller.Scope(), scope) }
 }
 
 func userOf(node *fleet.Node) string {
 	if node == nil {
 		return ""
 	}
-	return node.Record().UserID
+	return node.Authz().UserID
 }
 
 // progress reports to the call's job, which shows it to the client if that wants it.

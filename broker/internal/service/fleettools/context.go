@@ -86,10 +86,11 @@ func (b builtins) describeFleet(
 		return nil, err
 	}
 	for {
-		scope, unshared := tools.Caller.Scope(), b.pipeline.Fleet.Unshared()
+		scope := tools.Caller.Scope()
+		losses := b.pipeline.Fleet.Losses(scope)
 		output := query.run(ctx, tools)
 		// The caller may have lost something during the wait.
-		if scope == tools.Caller.Scope() && unshared == b.pipeline.Fleet.Unshared() {
+		if scope == tools.Caller.Scope() && losses == b.pipeline.Fleet.Losses(scope) {
 			return output, nil
 		}
 	}
