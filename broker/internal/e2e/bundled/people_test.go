@@ -4,6 +4,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"syscall"
 	"testing"
 
 	"filippo.io/age"
@@ -90,6 +91,33 @@ func TestOnlyCredentialsAndNodesOfOnesOwnMakingReachNotes(t *testing.T) {
 	ben.API(http.MethodPatch, "/v1/nodes/given", grant).Contains(t, http.StatusForbidden, "pair it again")
 	d.Callback(given.Client, read, request, http.StatusForbidden)
 	d.CheckNoNoteLeaked()
+}
+
+func TestARestoreGivesEachPersonTheirOwnDataBack(t *testing.T) {
+	t.Parallel()
+	d := newDaemonOnFixedPort(t)
+	d.InitOwner()
+	ben := d.NewUser("ben --role member")
+	bens, codex := ben.NewToken(admin.TokenRequest{Name: "laptop"}), inviteAgent(ben, "codex")
+	bens.Call(notesTool, notesWriting).Text(t)
+	ben.Manage(http.MethodPut, "/v1/vault/key", object{"value": "the-value-of-ben"}, nil)
+	ben.Manage(http.MethodPut, "/v1/chat/people/admin", object{"all_agents": true}, nil)
+	d.Sh("nexusd chat send codex@ben Before")
+
+	const passphrase = "NEXUS_BACKUP_PASSPHRASE='a passphrase for the test' "
+	d.Sh(passphrase + "nexusd backup b && nexusd user remove ben")
+	d.Process.Stop(syscall.SIGTERM)
+	d.Sh(`rm -r "$NEXUS_DATA_DIR" && ` + passphrase + "nexusd restore b")
+	d.StartBroker()
+
+	check.Contains(t, bens.Call(notesTool, notesReading).Text(t), "platypustext")
+	check.Contains(t, d.ShFails("nexusd call "+notesTool+" '"+notesReading+"'"), "no private note")
+	d.Sh("nexusd chat send codex@ben After")
+	agent := agentClient(d.Client, codex.Key)
+	agent.Get("/agents/events?wait=0").Contains(t, http.StatusOK, "Before", "After")
+	agent.Get("/agents/vault/pull/key").Contains(t, http.StatusOK, "the-value-of-ben")
+	agentClient(d.Client, d.InviteAgent("create codex").Key).Get("/agents/vault/pull/key").
+		Contains(t, http.StatusNotFound)
 }
 
 func TestOnlyTheFirstUserChoosesTheirNotesKeyFile(t *testing.T) {
