@@ -245,10 +245,13 @@ func TestEachCredentialOpensOnlyItsOwnRoutes(t *testing.T) {
 	}
 }
 
-// bundledRules say who may call the bundled plugins' routes. The first that matches a pattern counts.
+// bundledRules say who may call the bundled plugins' routes. They have no wildcards, so that a new route needs a rule.
 var bundledRules = []struct{ pattern, callers string }{
 	{`POST /v1/(recall/(import|export)|workflow/import|evolution/query)|GET /v1/evolution/records/\{id\}`, "member"},
-	{`POST /v1/recall/purge|[A-Z]+ /v1/(vector|notify|evolution)(/.*)?`, "owner"},
+	{`POST /v1/recall/purge|GET /v1/vector/status|POST /v1/vector/(rebuild|test)`, "owner"},
+	{`POST /v1/evolution/(import|runs|test)|GET /v1/evolution/runs|DELETE /v1/evolution/records/\{id\}`, "owner"},
+	{`(GET|POST) /v1/notify/receivers|DELETE /v1/notify/receivers/\{receiver\}`, "owner"},
+	{`POST /v1/notify/receivers/\{receiver\}/test`, "owner"},
 	{
 		`(GET|POST) /v1/recall|(GET|DELETE) /v1/recall/\{path\.\.\.\}|POST /v1/recall/(search|preview|context-index)`,
 		"node",
@@ -260,7 +263,10 @@ var bundledRules = []struct{ pattern, callers string }{
 	},
 	{`POST /v1/private-notes/(search|read|write|delete|status|maintenance)`, "node"},
 	{`POST /internal/recall/lifecycle/(query|transition)`, "node owner"},
-	{`[A-Z]+ /v1/(notes|agents|chat|vault)(/.*)?`, "member"},
+	{`POST /v1/notes/(export|identity|import)|GET /v1/vault|(PUT|DELETE) /v1/vault/\{name\.\.\.\}`, "member"},
+	{`(GET|POST) /v1/agents|DELETE /v1/agents/\{agent\}|POST /v1/agents/\{agent\}/key`, "member"},
+	{`GET /v1/chat/(changes|people|threads(/\{thread\}(/messages)?)?)|DELETE /v1/chat/threads/\{thread\}`, "member"},
+	{`POST /v1/chat/(messages|threads(/\{thread\}/read)?)|(PUT|DELETE) /v1/chat/people/\{person\}`, "member"},
 	{`GET /api/agents/(me|events|vault|vault/pull/\{name\.\.\.\})|POST /api/agents/presence`, "credential:agent-key"},
 }
 
