@@ -193,7 +193,8 @@ func (s *Session) CreatePairing(forUser string, trust bool) (Pairing, error) {
 	}
 	pairing := Pairing{User: user.Name, Endpoint: parts.PublicURL, CAPin: parts.CAPin}
 	if trust {
-		if err := s.actor.Actor().CheckEdit(authz.Node{UserID: user.ID}, authz.NodeEdit{OpensShared: true}); err != nil {
+		future := authz.Node{UserID: user.ID}
+		if err := s.actor.Actor().CheckEdit(future, authz.NodeEdit{OpensShared: true}); err != nil {
 			return Pairing{}, fault.At("trust", err)
 		}
 		bounds := s.boundsOf(parts, s.actor.HolderFor(user.ID))
