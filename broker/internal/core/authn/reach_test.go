@@ -187,7 +187,8 @@ func TestAMembersCredentialsAreBoundedInNumberAndSize(t *testing.T) {
 		check.Contains(t, fmt.Sprint(create("user_ada", large)), "8 KiB")
 		_, err := f.CreateGrant(Grant{Token: Token{Holder: Holder{UserID: "user_ada"}, ScopeSpec: large}}, TokenTTLs{})
 		check.Contains(t, fmt.Sprint(err), "8 KiB")
-		_, err = f.EditToken(f.Local(), f.holderOf(f.adasToken("first")).ID, func(s *authz.ScopeSpec, _ *time.Time) error {
+		first := f.holderOf(f.adasToken("first"))
+		_, err = f.EditToken(f.Local(), first.ID, func(s *authz.ScopeSpec, _ *time.Time) error {
 			*s = large
 			return nil
 		})

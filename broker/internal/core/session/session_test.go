@@ -150,7 +150,8 @@ func TestAMembersTokensHaveOneShareAndLeaveNothingBehind(t *testing.T) {
 	credentials := openCredentials(t, db)
 	credentials.SetUser(authz.User{ID: "user_ada", Name: "ada", Role: authz.Member})
 	newToken := func(user string, n int) *authn.Principal {
-		_, secret, err := credentials.CreateFor(credentials.Local(), user, fmt.Sprint(n), authz.ScopeSpec{}, time.Time{})
+		name := fmt.Sprint(n)
+		_, secret, err := credentials.CreateFor(credentials.Local(), user, name, authz.ScopeSpec{}, time.Time{})
 		return orPanic(credentials.AuthenticateMCP(orPanic(secret, err)))
 	}
 	s, p := orPanic(Open(db, credentials.ShareOf)), orPanic(OpenPreferences(db, credentials))

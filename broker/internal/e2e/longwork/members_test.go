@@ -127,7 +127,9 @@ func TestAMembersNotificationsEndWithTheirReach(t *testing.T) {
 			note := func(text string) { must.Get(heard.Write([]byte(text))) }
 			client := c.SDKSession(version, &sdk.ClientOptions{
 				ToolListChangedHandler: func(context.Context, *sdk.ToolListChangedRequest) { note("tools ") },
-				ResourceUpdatedHandler: func(context.Context, *sdk.ResourceUpdatedNotificationRequest) { note("update ") },
+				ResourceUpdatedHandler: func(context.Context, *sdk.ResourceUpdatedNotificationRequest) {
+					note("update ")
+				},
 			})
 			must.Do(client.Subscribe(t.Context(), &sdk.SubscribeParams{URI: uri}))
 			return client, heard

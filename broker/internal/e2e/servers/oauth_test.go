@@ -314,7 +314,9 @@ func TestAMemberSignsInToAServerOnTheirPersonalNode(t *testing.T) {
 	n := b.PairWith(ada.NewPairingCode(), "n", b.URL).Connect(testbed.WithServers(p.config))
 	path, browser := "/v1/nodes/"+n.NodeID+"/mcp/s", b.WithToken("")
 	awaitState := func(text string) {
-		check.Eventually(t, text, func() bool { return strings.Contains(ada.API(http.MethodGet, path, nil).Body, text) })
+		check.Eventually(t, text, func() bool {
+			return strings.Contains(ada.API(http.MethodGet, path, nil).Body, text)
+		})
 	}
 	awaitState("auth_required")
 	check.Equal(t, "bob's sign-in", bob.API(http.MethodPost, path+"/authorize", nil).Status, http.StatusNotFound)
