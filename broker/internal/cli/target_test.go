@@ -8,7 +8,7 @@ import (
 func TestABrokersURLAsPeopleTypeIt(t *testing.T) {
 	const origin = "https://nexus.example.com"
 	for typed, want := range map[string]string{
-		"nexus.example.com": origin, " HTTPS://Nexus.Example.COM:443//\r": origin, "nexus.example.com/MCP/": origin,
+		"nexus.example.com": origin, "\tHTTPS://Nexus.Example.COM:443//\r": origin, "nexus.example.com/MCP/": origin,
 		origin + "/console": origin, origin + "/console/sign-in?next=%2Fconsole#top": origin,
 		origin + "/nodes/nas/files/mcp": origin, "nexus.example.com:8443/mcp": origin + ":8443",
 		"HTTP://LOCALHOST:80/v1": "http://localhost", "http://[::1]:8080/console/": "http://[::1]:8080",

@@ -295,8 +295,8 @@ func TestAMachinesOwnBrokerOutranksALogin(t *testing.T) {
 		check.Contains(t, host.ShFails("nexusd "+command), "works only on the broker's host", far.URL, "--data-dir")
 	}
 	check.Equal(t, "what the refusals made", host.Sh("ls -A . .config"), ".:\n.config\n\n.config:\nnexusd-login\n")
-	for _, named := range []string{"nexusd node list --data-dir missing", "env NEXUS_DATA_DIR=missing nexusd node list"} {
-		check.Contains(t, host.ShFails(named), "no broker is running on missing")
+	for _, named := range []string{"nexusd --data-dir missing", "env NEXUS_DATA_DIR=missing nexusd"} {
+		check.Contains(t, host.ShFails(named+" node list"), "no broker is running on missing")
 	}
 
 	own, address := host.Serve("--listen 127.0.0.1:0")
@@ -331,7 +331,8 @@ func TestALoginOutlastsAnEditorAndACopy(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	web, laptop := b.SignInOwner(), testbed.NewLaptop(t)
-	laptop.StartLogin(strings.Replace(loginCommand(web), b.URL, strings.ToUpper(b.URL)+"/console/nodes", 1)).Confirm(web)
+	pasted := strings.ToUpper(b.URL) + "/console/nodes"
+	laptop.StartLogin(strings.Replace(loginCommand(web), b.URL, pasted, 1)).Confirm(web)
 	const file = ".config/nexusd-login/login.json"
 	saved := laptop.Sh("cat " + file)
 	edited := strings.NewReplacer(`",`, "\",\r\n  ", "\n", "\r\n", b.URL, strings.ToUpper(b.URL)+"/").Replace(saved)
