@@ -124,7 +124,7 @@ func (b *Broker) open() (err error) {
 	}
 	b.users, err = user.Open(user.Options{
 		Store: b.store, Credentials: b.credentials, Audit: b.audit, PublicURL: b.URL(), LinkTTL: c.Timing.SetUpLinkTTL,
-		Memory: c.Limits.Memory, Provider: b.provider, SSOMaxAge: c.OIDC.MaxAge,
+		Memory: c.Limits.Memory, PasswordKiB: c.PasswordKiB, Provider: b.provider, SSOMaxAge: c.OIDC.MaxAge,
 	})
 	if err != nil {
 		return err

@@ -60,6 +60,8 @@ type Config struct {
 	Limits  Limits
 	Timing  Timing
 	Version string
+	// PasswordKiB is the memory that a new password's hash takes. It defaults to 64 MiB, and only tests lower it.
+	PasswordKiB uint32
 	// Resolver is the doctor's. It defaults to the system's.
 	Resolver diag.Resolver
 	// Traces gets the spans of calls. It defaults to none.

@@ -51,6 +51,7 @@ func NewBroker(t *testing.T, changes ...func(*broker.Config)) *Broker {
 	b.Config.AuthToken = APIToken
 	b.Config.Log = zerolog.New(b.Log)
 	b.Config.Timing.Drain = time.Second
+	b.Config.PasswordKiB = passwordKiB
 	for _, change := range changes {
 		change(&b.Config)
 	}
@@ -208,3 +209,9 @@ func FastHeartbeat(c *broker.Config) {
 	c.Timing.Grace = time.Hour
 	c.Timing.ReconnectWait = time.Hour
 }
+
+var passwordKiB uint32
+
+// CheapenPasswords makes each Broker hash passwords in almost no time. It is for the TestMain of a package whose tests
+// sign in often, and test no sign-in's limits or races.
+func CheapenPasswords() { passwordKiB = 64 }

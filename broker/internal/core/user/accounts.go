@@ -42,6 +42,8 @@ type Options struct {
 	LinkTTL time.Duration
 	// Memory is the broker's. With little, passwords are checked one at a time.
 	Memory int64
+	// PasswordKiB is the memory that a new password's hash takes. It defaults to 64 MiB.
+	PasswordKiB uint32
 	// Provider is nil while single sign-on is off. SSOMaxAge is how long its word about a user counts, even then.
 	Provider  *sso.Provider
 	SSOMaxAge time.Duration
@@ -105,7 +107,8 @@ func Open(opts Options) (*Accounts, error) {
 	}
 	keys := opts.Store.Keyring()
 	a := &Accounts{
-		opts: opts, sealer: keys.Sealer("second factor"), key: keys.Key("browsers"), hasher: newHasher(opts.Memory),
+		opts: opts, sealer: keys.Sealer("second factor"), key: keys.Key("browsers"),
+		hasher:  newHasher(opts.Memory, opts.PasswordKiB),
 		guesses: throttle.New(10, 6*time.Second), newBrowsers: throttle.New(60, 2*time.Second),
 		visits: throttle.New(60, time.Second), ssoSealer: keys.Sealer("single sign-on"),
 		codes: map[string]codeGuard{}, byID: map[string]record{}, live: map[authn.Hash]*SignIn{},

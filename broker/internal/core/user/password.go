@@ -41,19 +41,21 @@ type passwordHash struct {
 }
 
 // newHash has no Sum yet, so no password matches it.
-func newHash() passwordHash {
-	return passwordHash{Salt: []byte(rand.Text()), Time: 3, KiB: 64 << 10, Threads: 2}
+func (h *hasher) newHash() passwordHash {
+	return passwordHash{Salt: []byte(rand.Text()), Time: 3, KiB: h.kib, Threads: 2}
 }
 
 // hasher bounds the memory that passwords take. Strangers share one short queue. Each user has one place of their own,
 // so that no flood, a stranger's or another user's, locks them out.
 type hasher struct {
+	kib              uint32
 	slots, strangers chan struct{}
 	places           sync.Map // from a user's id to a channel with room for one
 }
 
-func newHasher(memory int64) *hasher {
+func newHasher(memory int64, kib uint32) *hasher {
 	return &hasher{
+		kib:       cmp.Or(kib, 64<<10),
 		slots:     make(chan struct{}, min(max(memory/memoryPerHash, 1), maxHashing)),
 		strangers: make(chan struct{}, maxHashing+maxWaiting),
 	}
@@ -90,7 +92,7 @@ func (h *hasher) hash(ctx context.Context, asker, password string) (hash passwor
 		return hash, fault.At("new_password", fault.New(fault.InvalidArgument,
 			"A password must have %d to %d characters.", MinPassword, maxPassword))
 	}
-	hash = newHash()
+	hash = h.newHash()
 	hash.Sum, err = h.sum(ctx, asker, password, hash)
 	return hash, err
 }
@@ -98,7 +100,7 @@ func (h *hasher) hash(ctx context.Context, asker, password string) (hash passwor
 // check does the same work where there is no password, so that its time does not tell which names exist.
 func (h *hasher) check(ctx context.Context, asker, password string, hash passwordHash) (bool, error) {
 	if hash.Sum == nil {
-		hash = newHash()
+		hash = h.newHash()
 	}
 	sum, err := h.sum(ctx, asker, password, hash)
 	return err == nil && subtle.ConstantTimeCompare(sum, hash.Sum) == 1, err
