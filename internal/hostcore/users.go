@@ -59,7 +59,8 @@ func (d *Declaration) errBarred(caller Caller) error {
 			d.GetName())
 	case caller.Delegated:
 		return fault.New(fault.Forbidden, "The data of %s is private to each user, and someone else has made this "+
-			"credential, or has paired, shared or called this node. Sign in as its user, or use one that is theirs alone.", d.GetName())
+			"credential, or has paired, shared or called this node. Sign in as its user, or use one that is "+
+			"theirs alone.", d.GetName())
 	}
 	return fault.New(fault.Forbidden, "The data of %s is private to each admin and member.", d.GetName())
 }

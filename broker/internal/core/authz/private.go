@@ -25,8 +25,8 @@ func (a Actor) CheckOpensPrivateData(node Node, permission string) error {
 		return fault.New(fault.Forbidden,
 			"%.100s would open the private data of the node's user, so only they can grant it.", permission)
 	case node.Delegated:
-		return fault.New(fault.Forbidden, "%.100s would open your private data to a node that someone else has paired, "+
-			"shared or called, and whose token they may know. Remove the node and pair it again first.", permission)
+		return fault.New(fault.Forbidden, "%.100s would open your private data to a node that someone else has "+
+			"paired, shared or called, and whose token they may know. Remove it and pair it again.", permission)
 	}
 	return nil
 }
