@@ -56,7 +56,8 @@ func (t *pluginTarget) dispatch(p *Pipeline, c *state) (mcp.Object, error) {
 	if span.end(err); err != nil {
 		return nil, err
 	}
-	reserved, ok := p.Results.Try(c.caller.Share(), int64(len(raw))) // the result is in memory already, so it cannot wait
+	// The result is in memory already, so it cannot wait.
+	reserved, ok := p.Results.Try(c.caller.Share(), int64(len(raw)))
 	c.Memory.Replace(&reserved)
 	if !ok {
 		return nil, memory.ErrResultLost

@@ -259,7 +259,8 @@ func (s *Server) EndStreams(ctx context.Context) {
 }
 
 var errTooManyOpen = fault.New(fault.RateLimited,
-	"This credential, or its user, has too many requests open. Nothing was run; try again when some have been answered.")
+	"This credential, or its user, has too many requests open. Nothing was run; "+
+		"try again when some have been answered.")
 
 // openMessages counts those that have not been answered. Small ones reserve no memory, so this is their only bound.
 type openMessages struct {
