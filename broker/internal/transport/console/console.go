@@ -65,7 +65,7 @@ type Options struct {
 type Console struct {
 	Options
 	began       time.Time
-	notices     *lru.Cache[string, string]   // by sign-in, until its next page
+	notices     *lru.Cache[string, string] // by sign-in, until its next page
 	summaries   *lru.Cache[summaryKey, *summary]
 	summarizing singleflight.Group
 }
