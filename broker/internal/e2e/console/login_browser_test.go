@@ -29,6 +29,7 @@ func TestACommandLineLogsInInABrowser(t *testing.T) {
 	tab.Fill("[name=code]", denied.Code)
 	tab.Click("Allow")
 	tab.Await("That is not this request's code")
+	tab.AwaitValue("document.readyState", "complete") // until then the script may put the refused code back
 	tab.Set("[name=code]", login.Code)
 	tab.Press("Allow")
 	tab.Await("Go back to your terminal", "nexusd login on")
