@@ -72,6 +72,11 @@ func TestAMemberJoinsWorksAndIsDisabledInABrowser(t *testing.T) {
 	check.Receive(t, held).Text(t)
 	check.Contains(t, d.Sh("cat hers/diary.txt"), "Dear diary")
 
+	// Text looks a node up by an id, which is stale just after a page has loaded itself again.
+	adasPage := func() string {
+		ada.AwaitValue("document.readyState", "complete")
+		return evaluate(ada, "return main.innerText")
+	}
 	ada.Open(d.URL + "/console/files?node=laptop")
 	ada.Await("notes.txt")
 	root.Menu("People")
@@ -83,12 +88,12 @@ func TestAMemberJoinsWorksAndIsDisabledInABrowser(t *testing.T) {
 	root.Await("It is saved", "Own machines only")
 	check.Equal(t, "the call succeeds", script.Call("list_dir", onLaptop).Succeeded(), false)
 	ada.Await("You have no such node")
-	check.Lacks(t, ada.Text("main"), "notes.txt", "laptop")
+	check.Lacks(t, adasPage(), "notes.txt", "laptop")
 
 	ada.Menu("MCP Access")
 	d.Sh("nexusd user edit ada --role auditor")
 	ada.Await("Anyone", "everything")
-	check.Lacks(t, ada.Text("main"), "New token", "Revoke")
+	check.Lacks(t, adasPage(), "New token", "Revoke")
 	menu := evaluate(ada, `return document.querySelector("#menu").textContent`)
 	check.Contains(t, menu, "Auditor", "People")
 	check.Lacks(t, menu, "Files")
