@@ -131,7 +131,7 @@ func checkVerdict(verdict *pb.Verdict, call *pb.GuardedCall, isAfter bool) (prob
 	case decision != pb.Verdict_DECISION_ALLOW && decision != pb.Verdict_DECISION_ASK_OWNER:
 		return "has no known decision"
 	case decision == pb.Verdict_DECISION_ASK_OWNER && isAfter:
-		return "asks the owner about a call that has run"
+		return "asks for approval of a call that has run"
 	case len(replacement) == 0:
 	case !isJSON(replacement) || bytes.TrimSpace(replacement)[0] != '{':
 		return "has a replacement that is not a JSON object"
