@@ -92,7 +92,7 @@ func (n *Node) Allows(by *authn.Principal, change Change) bool {
 // calls are cancelled whose callers have lost the node.
 func (n *Node) Apply(by *authn.Principal, change Change) error {
 	err := n.apply(by, change)
-	if err == nil && (change.Shared != nil || len(change.AddTags) > 0) {
+	if err == nil && (change.Shared != nil || change.DisallowAll || len(change.AddTags)+len(change.Disallow) > 0) {
 		n.fleet.giveWay("")
 	}
 	if err == nil && (change.Shared != nil || len(change.RemoveTags)+len(change.Allow) > 0) {

@@ -70,7 +70,6 @@ func Open(opts Options) (*Fleet, error) {
 	if err != nil {
 		return nil, err
 	}
-	f.giveWay("")
 	opts.Users.WatchUsers(f.followUser)
 	return f, opts.Catalog.Save(store.Detached(opts.Store))
 }

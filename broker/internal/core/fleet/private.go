@@ -9,8 +9,10 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 )
 
-// SetPerUserPlugins names the plugins whose permissions make a node Private.
+// SetPerUserPlugins names the plugins whose permissions make a node Private. Only then is it known who reaches which
+// node, so the first call also settles the names of members' tools.
 func (f *Fleet) SetPerUserPlugins(names []string) {
+	defer f.giveWay("")
 	f.nameMu.Lock()
 	defer f.nameMu.Unlock()
 	f.perUser = names

@@ -13,6 +13,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/fleettest"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
@@ -76,6 +77,31 @@ func TestAPersonalNodeHoldsItsNameOnlyForItsUser(t *testing.T) {
 	expectCode(t, "sharing a second pi", adas.Apply(f.Owner, fleet.Change{Shared: new(true)}), fault.Conflict)
 	apply(t, f, adas, fleet.Change{Shared: new(true), Name: new("adas-pi")})
 	check.Equal(t, "its holder", adas.Record().Holder, authn.Holder{UserID: "user_ada", MadeBy: authz.FirstUser})
+}
+
+func TestAPrivateNodeRenamesNoToolOfAMember(t *testing.T) {
+	f := newFleet(t)
+	f.SetPerUserPlugins([]string{"notes"})
+	ada := newPerson(f, "ada", authz.Member)
+	user := ada.User()
+	user.Reach.AllNodes = true
+	f.Credentials.SetUser(user)
+	offerWipe := func(node *fleet.Node, server string) string {
+		wipe := mcp.Raw(`{"name":"wipe","inputSchema":{"type":"object"}}`)
+		must.Do(node.Announce(wire.Manifest{
+			Servers: []wire.Server{{Name: server, Status: wire.ServerReady, Tools: []mcp.Raw{wipe}}},
+		}))
+		return node.ID
+	}
+	dock := offerWipe(must.Get(pairWith(f, f.NewCode("notes.private"), "dock")), "theirs")
+	own := offerWipe(ada.pair("pi"), "mine")
+	tools := func() string { return fmt.Sprint(must.Get(f.Find(own)).Info().Tools) }
+	check.Equal(t, "at first", tools(), "[wipe]")
+	f.Reopen()
+	f.SetPerUserPlugins([]string{"notes"})
+	check.Equal(t, "after a restart", tools(), "[wipe]")
+	apply(t, f, must.Get(f.Find(dock)), fleet.Change{Disallow: []string{"notes.private"}})
+	check.Equal(t, "once she reaches it", tools(), "[mine_wipe]")
 }
 
 func TestAMemberChangesNothingThatOthersRelyOn(t *testing.T) {
