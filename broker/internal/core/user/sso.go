@@ -57,6 +57,13 @@ func (s ssoRecord) is(issuer, subject string) bool {
 	return subject != "" && s.Issuer == issuer && s.Subject == subject
 }
 
+// forgetRefusal also drops the token that was refused, whose next refusal would sign the user out again.
+func (s *ssoRecord) forgetRefusal() {
+	if !s.RevokedAt.IsZero() {
+		s.RefreshToken, s.RevokedAt = nil, time.Time{}
+	}
+}
+
 // inForce is the user as decisions see them.
 func (r record) inForce() authz.User {
 	user := r.User
@@ -94,7 +101,7 @@ func (r *record) recoverSSO() {
 		r.SSO = ssoRecord{}
 	} else if r.SSO.Way != "" {
 		r.SSO.ConfirmedAt, r.SSO.GroupsRole, r.SSO.Suspended = now(), r.Role, false
-		r.SSO.RevokedAt = time.Time{}
+		r.SSO.forgetRefusal()
 	}
 }
 
@@ -164,12 +171,10 @@ func (a *Accounts) confirm(r *record, who sso.Identity) error {
 		return errGroupsUnknown
 	}
 	r.SSO.Issuer, r.SSO.Subject, r.SSO.GroupsRole, r.SSO.ConfirmedAt = who.Issuer, who.Subject, who.Role, now()
+	r.SSO.forgetRefusal()
 	if who.RefreshToken != "" && r.SSO.Way != ByLinking {
 		r.SSO.RefreshToken, r.SSO.Offline = a.sealRefreshToken(*r, who.RefreshToken), who.Offline
-	} else if !r.SSO.RevokedAt.IsZero() { // or the next refusal of it would sign them out again
-		r.SSO.RefreshToken = nil
 	}
-	r.SSO.RevokedAt = time.Time{}
 	return nil
 }
 

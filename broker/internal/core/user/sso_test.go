@@ -76,6 +76,19 @@ func TestARefusedOfflineTokenSignsOutAndSuspendsAfterADay(t *testing.T) {
 	check.Equal(t, "back", f.after(time.Hour), "active, signed in: true")
 }
 
+func TestARecoveryOutlastsARefusedOfflineToken(t *testing.T) {
+	f := newSSOFixture(t)
+	f.provider.Remove(ana)
+	f.after(time.Hour)
+	must.Do(f.change(f.id, nil, func(r *record) error {
+		r.recoverSSO()
+		return nil
+	}))
+	must.Do(f.Begin(httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/", nil), f.id))
+	check.Equal(t, "an hour later", f.after(time.Hour), "active, signed in: true")
+	check.Equal(t, "a day later", f.after(25*time.Hour), "active, signed in: true")
+}
+
 func TestASessionThatEndsAtTheProviderCostsNothingWithinTheMaxAge(t *testing.T) {
 	f := newSSOFixture(t, "profile")
 	f.provider.Remove(ana)
