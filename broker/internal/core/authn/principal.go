@@ -12,6 +12,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/platform/signal"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 // Kind is the sort of credential that a principal has.
@@ -165,7 +166,9 @@ func (p *Principal) AuditRecord(action, subject string) audit.Record {
 	record := audit.Record{Who: p.Name, WhoID: p.ID, PrivateWho: p.PrivateName, Action: action, Subject: subject}
 	if current := p.limits.Load(); current != nil && current.user != nil {
 		record.User, record.UserID, record.Share = current.user.Name, current.user.ID, current.share
-		record.MadeBy = p.madeBy
+		if p.Kind != protocol.Node { // a node's may be a user who has only called it
+			record.MadeBy = p.madeBy
+		}
 	}
 	return record
 }

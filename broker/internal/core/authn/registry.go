@@ -255,6 +255,8 @@ func (r *Registry) AuthenticateMCP(secret string) (*Principal, error) {
 	isToken := c != nil && !c.isGrant()
 	r.mu.RUnlock()
 	switch {
+	case c != nil && c.principal.revoked() && r.MakerLeft(Holder{c.principal.User().ID, c.principal.madeBy}):
+		return nil, fault.New(fault.Unauthorized, "Whoever made this token is no longer an admin. Make a new one.")
 	case c != nil && c.principal.revoked():
 		return nil, fault.New(fault.Unauthorized, "The user of this credential is disabled. Ask an admin.")
 	case isToken && c.principal.expired():

@@ -26,6 +26,7 @@ func TestWhatAnAdminMadeForOthersEndsWithTheirRights(t *testing.T) {
 		b.EditUser("eve", change)
 		for range 2 {
 			check.Equal(t, "the token after "+must.Encode(change), b.Accepts(token.Token), false)
+			check.Contains(t, token.Call("agentdock_context", "{}").Body, "no longer an admin")
 			check.Equal(t, "the code after "+must.Encode(change),
 				b.Do(http.MethodPost, "/v1/nodes/pair", testbed.PairRequest(code.Code, "n")).Status, 401)
 			b.EditUser("admin", admin.UserChange{Disabled: new(false)})

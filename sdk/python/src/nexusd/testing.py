@@ -226,6 +226,6 @@ def _verdict_of(verdict: pb.Verdict, call: Call) -> Verdict:
     if verdict.decision == pb.Verdict.DECISION_REFUSE:
         return Refuse(verdict.reason)
     if verdict.decision == pb.Verdict.DECISION_ASK_OWNER:
-        require(not call.result, "INVALID_RESULT", "The guard's verdict asks the owner about a call that has run.")
+        require(not call.result, "INVALID_RESULT", "The guard's verdict asks for approval of a call that has run.")
         return AskOwner(verdict.reason, replacement)
     return Allow() if replacement is None else Change(replacement)
