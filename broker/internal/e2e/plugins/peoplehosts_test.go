@@ -92,8 +92,12 @@ func (h *brokerHost) nodeOf(user sdktest.Caller, permissions ...string) func(str
 		pairing = h.users[user.UserID].NewPairingCode()
 	}
 	node := h.PairAgentDock(pairing.Code, fmt.Sprint("dock-", user.Delegated))
-	if len(permissions) > 0 {
-		h.ChangeNode(node.ID, fleet.Change{Allow: permissions})
+	switch grant := (fleet.Change{Allow: permissions}); {
+	case len(permissions) == 0:
+	case h.Plugin("alpha").PerUser: // only the node's user opens their private data to it
+		h.users[user.UserID].Manage(http.MethodPatch, "/v1/nodes/"+node.ID, grant, nil)
+	default:
+		h.ChangeNode(node.ID, grant)
 	}
 	return func(request string) string {
 		method, path, _ := strings.Cut(request, " ")

@@ -19,7 +19,10 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 )
 
-func TestMain(m *testing.M) { testbed.Main(m) }
+func TestMain(m *testing.M) {
+	testbed.CheapenPasswords()
+	testbed.Main(m)
+}
 
 // site is a broker with its provider.
 type site struct {
