@@ -2,6 +2,7 @@
 package textutil
 
 import (
+	"regexp"
 	"strings"
 	"unicode/utf8"
 
@@ -45,4 +46,12 @@ func CutFrontMatter(text string, isFence func(line string) bool) (header, rest s
 		end += len(line)
 	}
 	return "", text, false
+}
+
+// An address is a word in an agent's shell commands, so it has nothing that a shell would interpret.
+var notInHandle = regexp.MustCompile(`[^\pL\pM\pN._-]+`)
+
+// Handle is how a user's name is written after the @ of an address. The broker refuses a name whose handle is taken.
+func Handle(name string) string {
+	return strings.Trim(notInHandle.ReplaceAllString(strings.ToLower(name), "-"), "-")
 }

@@ -150,7 +150,7 @@ func TestNamesAreUniqueAsAddresses(t *testing.T) {
 	bob := f.join("bob", authz.Member)
 	for name, code := range map[string]fault.Code{
 		"ADA LOVELACE": fault.Conflict, "ada-lovelace": fault.Conflict, "ada @ lovelace": fault.Conflict,
-		"ａｄｍｉｎ": fault.Conflict, " Admin ": fault.Conflict,
+		"ａｄｍｉｎ": fault.Conflict, " Admin ": fault.Conflict, "admin!": fault.Conflict, "admin™": fault.Conflict,
 		"": fault.InvalidArgument, "@!": fault.InvalidArgument, "a/b": fault.InvalidArgument,
 		"a\nb": fault.InvalidArgument, "User_First": fault.InvalidArgument, bob: fault.InvalidArgument,
 		strings.Repeat("a", authn.MaxName+1): fault.InvalidArgument,

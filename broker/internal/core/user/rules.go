@@ -11,6 +11,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 // MaxUsers includes those who are invited or disabled.
@@ -42,11 +43,11 @@ func (a *Accounts) keepAnAdmin(before, next record) error {
 	return nil
 }
 
-var notInAddress = regexp.MustCompile(`[^\pL\p{Nd}._-]+`)
+var notPlain = regexp.MustCompile(`[^\pL\p{Nd}._-]+`)
 
-// address is how a name stands in an agent@person address. Names that look the same have the same.
-func address(name string) string {
-	return notInAddress.ReplaceAllString(strings.ToLower(norm.NFKC.String(name)), "-")
+// plainName is the same for names that look the same.
+func plainName(name string) string {
+	return notPlain.ReplaceAllString(strings.ToLower(norm.NFKC.String(name)), "-")
 }
 
 // checkName returns the name, trimmed, if the user with this id may take it.
@@ -55,10 +56,11 @@ func (a *Accounts) checkName(id, name string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	wanted := address(name)
+	wanted, handle := plainName(name), textutil.Handle(name)
 	random, hasPrefix := strings.CutPrefix(wanted, authn.UserIDPrefix)
 	other := a.first(func(r record) bool {
-		return r.ID != id && (strings.EqualFold(r.Name, name) || address(r.Name) == wanted)
+		return r.ID != id &&
+			(strings.EqualFold(r.Name, name) || plainName(r.Name) == wanted || textutil.Handle(r.Name) == handle)
 	})
 	switch {
 	case !strings.ContainsFunc(name, func(r rune) bool { return unicode.IsLetter(r) || unicode.IsDigit(r) }):

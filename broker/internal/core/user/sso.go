@@ -228,7 +228,7 @@ func providerRecord(r record, action, detail string) *audit.Record {
 // freeName makes a name that nobody has out of the provider's suggestion. It needs a.changing.
 func (a *Accounts) freeName(suggested string) string {
 	const longest = 40
-	plain := []rune(strings.Trim(address(suggested), "-._"))
+	plain := []rune(strings.Trim(plainName(suggested), "-._"))
 	for _, base := range []string{string(plain[:min(len(plain), longest)]), "user"} {
 		name := base
 		for n := 2; ; n++ {

@@ -3,10 +3,10 @@ package chat
 import (
 	"cmp"
 	"context"
-	"regexp"
 	"strings"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 // self stands for the person in an address, as in self@ada.
@@ -14,14 +14,6 @@ const self = "self"
 
 // removedPrefix goes before the handle of a person who was removed, which then reaches nobody.
 const removedPrefix = "removed:"
-
-// An address is a word in an agent's shell commands, so it has nothing that a shell would interpret.
-var notInAddress = regexp.MustCompile(`[^\pL\pM\pN._-]+`)
-
-// handleOf is how a person's name is written after the @.
-func handleOf(name string) string {
-	return strings.Trim(notInAddress.ReplaceAllString(strings.ToLower(name), "-"), "-")
-}
 
 // isAddress reports whether text has the form agent@person. No agent's own name has.
 func isAddress(text string) bool {
@@ -41,7 +33,7 @@ func loadDirectory(ctx context.Context) (directory, error) {
 	d := directory{map[string]sdk.User{}, map[string]string{}}
 	for _, user := range users {
 		d.users[user.ID] = user
-		handle := handleOf(user.Name)
+		handle := textutil.Handle(user.Name)
 		if _, taken := d.byHandle[handle]; taken || handle == "" {
 			d.byHandle[handle] = ""
 		} else {
@@ -66,12 +58,12 @@ func (d directory) find(person string) string {
 	if strings.HasPrefix(strings.ToLower(person), removedPrefix) {
 		return ""
 	}
-	return cmp.Or(d.users[person].ID, d.byHandle[handleOf(person)])
+	return cmp.Or(d.users[person].ID, d.byHandle[textutil.Handle(person)])
 }
 
 // handle returns what reaches a user after the @: their name's handle, or else their id.
 func (d directory) handle(user string) string {
-	if handle := handleOf(d.users[user].Name); d.find(handle) == user {
+	if handle := textutil.Handle(d.users[user].Name); d.find(handle) == user {
 		return handle
 	}
 	return user
