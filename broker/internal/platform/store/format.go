@@ -8,7 +8,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -64,27 +63,35 @@ func CheckDump(format, secret []byte) error {
 	return record.checkVersion("it")
 }
 
-// Init checks a store that has just been opened, and loads its keys from dataDir. Only a new store gets new keys.
-func Init(ctx context.Context, s Store, dataDir string) (keys keyring.Keyring, err error) {
-	record, err := ReadJSON[formatRecord](ctx, s, FormatKey)
-	isNew := errors.Is(err, ErrNotFound)
-	if err != nil && !isNew {
-		return keys, err
-	}
-	if err := record.checkVersion(dataDir); err != nil {
-		return keys, err
-	}
-	path := filepath.Join(dataDir, keyring.File)
-	keys, err = keyring.Load(path, isNew)
-	switch {
-	case err != nil:
-		return keys, err
-	case isNew:
-		return keys, formatRecord{Version: Format(), KeyCheck: keyCheck(keys)}.save(ctx, s)
-	case !hmac.Equal(record.KeyCheck, keyCheck(keys)):
-		return keys, fmt.Errorf("%s is not this database's sealing key; restore the right one from a backup", path)
-	}
-	return keys, nil
+// Init checks a store that has just been opened, and loads its keys from keyFile. Only a new store gets new keys. name
+// is what errors call the store.
+func Init(ctx context.Context, s Store, name, keyFile string) (keys keyring.Keyring, err error) {
+	err = s.Update(ctx, func(tx Tx) error {
+		record, err := GetJSON[formatRecord](tx, FormatKey)
+		isNew := errors.Is(err, ErrNotFound)
+		if err != nil && !isNew {
+			return err
+		}
+		if err := record.checkVersion(name); err != nil {
+			return err
+		}
+		keys, err = keyring.Load(keyFile, isNew)
+		switch {
+		case err != nil:
+			return err
+		case isNew:
+			return SetJSON(tx, FormatKey, formatRecord{Version: Format(), KeyCheck: keyCheck(keys)})
+		case !hmac.Equal(record.KeyCheck, keyCheck(keys)):
+			return ErrWrongKey(keyFile)
+		}
+		return nil
+	})
+	return keys, err
+}
+
+// ErrWrongKey says that a key file belongs to other data.
+func ErrWrongKey(keyFile string) error {
+	return fmt.Errorf("%s is not this database's sealing key; restore the right one from a backup", keyFile)
 }
 
 // StoredFormat returns the format that the data has reached. Below Format, it needs Migrate before any other use than

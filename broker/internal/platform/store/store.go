@@ -1,5 +1,5 @@
-// Package store defines the broker's durable state: keys and values in transactions. Package badger implements it,
-// and package storetest holds the contract that each implementation must pass.
+// Package store defines the broker's durable state: keys and values in transactions. Packages badger and postgres
+// implement it, and package storetest holds the contract that both must pass.
 package store
 
 import (
@@ -9,10 +9,33 @@ import (
 	"fmt"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
+	"github.com/nexusd/nexusd/internal/fault"
 )
 
 // ErrNotFound reports a key that has no value.
 var ErrNotFound = errors.New("no such key")
+
+// ErrStale refuses a write under a Follower's prefixes, because another process has changed a key there that the
+// Follower has yet to apply.
+var ErrStale = fault.New(fault.Conflict, "Another broker changed the same data just now. Nothing was written; try again.")
+
+// Keys under TransientPrefix describe running processes. Dump leaves them out.
+const TransientPrefix = "~"
+
+// Follower keeps a cache in step with the keys under its prefixes. Its functions run one at a time, and may read the
+// store but not write it.
+type Follower struct {
+	Prefixes []string
+	// Load fills the cache. It may be nil.
+	Load func(Tx) error
+	// Apply gets the keys that other processes have set or deleted, in byte order, and a snapshot that has those
+	// changes. All Followers get the same snapshot, in the order of their Follow. Apply may get a change again, and one
+	// that Load has seen. After an error it is tried again, and the broker counts as cut off until it succeeds.
+	Apply func(tx Tx, keys []string) error
+	// Unguarded spares writes under the prefixes ErrStale. It is for those that decide from what their Tx reads, not
+	// from the cache. Apply's snapshot may then be older than this process's own last write.
+	Unguarded bool
+}
 
 // Store is a transactional key-value store. Keys sort as bytes.
 type Store interface {
@@ -21,13 +44,17 @@ type Store interface {
 	// Update returns once the change is on disk. ctx can stop it only before the commit begins, so a cancelled Update
 	// has written nothing. It may call change again after a conflict, so change must have no effect outside its Tx,
 	// nor call Update. On a nearly full disk it fails with fault.DiskFull, unless it only deletes or amends.
+	// A database that stays out of reach gives fault.Unavailable, and only then may the change have been written.
 	Update(ctx context.Context, change func(Tx) error) error
 	// Dump visits every record of a snapshot, while writes go on. It calls taken once it has the snapshot.
 	Dump(ctx context.Context, taken func() error, visit func(key string, value []byte) error) error
-	// Watch reports, in commit order, the keys under prefix that each later commit sets or deletes. It never slows
-	// a writer: the channel is closed if its reader falls behind, as it is when ctx ends or the store closes.
-	// So a cache calls Watch, loads its keys, reads each reported key again, and starts over after a close.
-	Watch(ctx context.Context, prefix string) <-chan []string
+	// Follow loads a cache, and from then on tells it what other processes change.
+	Follow(Follower) error
+	// Change runs change, which decides from a Follower's cache, writes, and then updates the cache. If it fails with
+	// ErrStale, Change brings the caches up to date and runs it again, so it must have no effect before its write.
+	// When Change returns, the other brokers that answer have applied the write. The caller must hold no lock that a
+	// Follower takes: change takes it.
+	Change(change func() error) error
 	// Keyring returns the keys that belong to this data.
 	Keyring() keyring.Keyring
 	Close() error

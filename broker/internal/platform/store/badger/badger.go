@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -36,14 +35,10 @@ const (
 	// A value of largeValue bytes goes to a value log, which holds valueLogEntries at most.
 	largeValue      = 1 << 10
 	valueLogEntries = 4096
-
-	// maxBacklog is how many commits a watcher may fall behind.
-	maxBacklog = 256
 )
 
 // database implements store.Store.
 type database struct {
-	feed
 	db          *badgerdb.DB
 	dataDir     string
 	log         zerolog.Logger
@@ -56,18 +51,12 @@ type database struct {
 	// unwritten counts the bytes of commits under way, and stale those replaced since the last collection.
 	unwritten, stale atomic.Int64
 	dumps            atomic.Int32
-
-	ordering sync.Mutex
-	// published is closed when the feed has the newest commit.
-	published chan struct{}
 }
 
 // Open opens the store in dataDir, or creates it. One process can have it open. store.Migrate must follow.
 func Open(dataDir string, log zerolog.Logger) (_ store.Store, err error) {
-	s := &database{dataDir: dataDir, log: log, published: make(chan struct{})}
-	close(s.published)
-	s.watchers = map[chan []string]watcher{}
-	if s.lock, err = lockDir(dataDir); err != nil {
+	s := &database{dataDir: dataDir, log: log}
+	if s.lock, err = LockDir(dataDir); err != nil {
 		return nil, err
 	}
 	if _, err = os.Stat(filepath.Join(dataDir, loadingFile)); err == nil {
@@ -80,7 +69,7 @@ func Open(dataDir string, log zerolog.Logger) (_ store.Store, err error) {
 	}
 	var ctx context.Context
 	ctx, s.stop = context.WithCancel(context.Background())
-	if s.keys, err = store.Init(ctx, s, dataDir); err != nil {
+	if s.keys, err = store.Init(ctx, s, dataDir, filepath.Join(dataDir, keyring.File)); err != nil {
 		return nil, errors.Join(err, s.Close())
 	}
 	if err := s.renewTombstones(); err != nil { // a crash may have cut a rewrite short
@@ -90,7 +79,8 @@ func Open(dataDir string, log zerolog.Logger) (_ store.Store, err error) {
 	return s, nil
 }
 
-func lockDir(dataDir string) (*flock.Flock, error) {
+// LockDir makes a data directory, and keeps other brokers out of it.
+func LockDir(dataDir string) (*flock.Flock, error) {
 	if err := os.MkdirAll(dataDir, 0o700); err != nil {
 		return nil, fmt.Errorf("cannot create the data directory: %w", err)
 	}
@@ -141,7 +131,7 @@ func badgerOptions(dir string, log zerolog.Logger) badgerdb.Options {
 		WithVerifyValueChecksum(true).
 		WithNumCompactors(2).WithNumGoroutines(1).
 		WithMetricsEnabled(false).
-		// lockDir guards the directory. Badger frees its own lock by closing the file, so a child process that is
+		// LockDir guards the directory. Badger frees its own lock by closing the file, so a child process that is
 		// being started at that moment would keep the lock until its exec.
 		WithBypassLockGuard(true).
 		WithLogger(logAdapter{log})
@@ -177,29 +167,22 @@ func (s *database) tryUpdate(ctx context.Context, change func(store.Tx) error) e
 	if err := checkSpace(s.dataDir, s.unwritten.Add(size), min(tx.priority(), tx.capped)); err != nil {
 		return err
 	}
-	return s.commit(tx)
-}
-
-// commit publishes transactions in the order in which Badger numbers them. It holds no lock while it waits for the
-// disk, so concurrent commits still share one sync.
-func (s *database) commit(tx *transaction) error {
-	result := make(chan error, 1)
-	published := make(chan struct{})
-	defer close(published)
-	s.ordering.Lock()
-	previous := s.published
-	s.published = published
-	tx.txn.CommitWith(func(err error) { result <- err })
-	s.ordering.Unlock()
-
-	<-previous
-	if err := <-result; err != nil {
+	if err := tx.txn.Commit(); err != nil {
 		return err
 	}
 	s.stale.Add(tx.replaced)
-	s.publish(tx.keys)
 	return nil
 }
+
+// Follow only loads, since no other process has the directory open.
+func (s *database) Follow(f store.Follower) error {
+	if f.Load == nil {
+		return nil
+	}
+	return s.View(context.Background(), f.Load)
+}
+
+func (s *database) Change(change func() error) error { return change() }
 
 func (s *database) Dump(ctx context.Context, taken func() error, visit func(key string, value []byte) error) error {
 	s.dumps.Add(1)
@@ -220,7 +203,6 @@ func (s *database) Dump(ctx context.Context, taken func() error, visit func(key 
 func (s *database) Keyring() keyring.Keyring { return s.keys }
 
 func (s *database) Close() error {
-	s.endWatches()
 	s.stop()
 	s.maintenance.Wait()
 	if checkSpace(s.dataDir, 0, store.Vital) != nil { // closing writes a table
@@ -241,66 +223,3 @@ func (l logAdapter) Errorf(format string, args ...any)   { l.write(zerolog.Error
 func (l logAdapter) Warningf(format string, args ...any) { l.write(zerolog.WarnLevel, format, args) }
 func (logAdapter) Infof(string, ...any)                  {}
 func (logAdapter) Debugf(string, ...any)                 {}
-
-// feed tells watchers of commits.
-type feed struct {
-	mu sync.Mutex
-	// watchers is nil once the store is closed.
-	watchers map[chan []string]watcher
-}
-
-type watcher struct {
-	prefix      string
-	stopWaiting func() bool // for the watcher's context
-}
-
-func (f *feed) Watch(ctx context.Context, prefix string) <-chan []string {
-	changes := make(chan []string, maxBacklog)
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if f.watchers == nil {
-		close(changes)
-		return changes
-	}
-	f.watchers[changes] = watcher{prefix, context.AfterFunc(ctx, func() {
-		f.mu.Lock()
-		defer f.mu.Unlock()
-		f.drop(changes)
-	})}
-	return changes
-}
-
-func (f *feed) publish(keys []string) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	for changes, w := range f.watchers {
-		unwanted := func(key string) bool { return !strings.HasPrefix(key, w.prefix) }
-		wanted := slices.DeleteFunc(slices.Clone(keys), unwanted)
-		if len(wanted) == 0 {
-			continue
-		}
-		select {
-		case changes <- wanted:
-		default:
-			f.drop(changes)
-		}
-	}
-}
-
-// drop needs f.mu.
-func (f *feed) drop(changes chan []string) {
-	if w, open := f.watchers[changes]; open {
-		w.stopWaiting()
-		delete(f.watchers, changes)
-		close(changes)
-	}
-}
-
-func (f *feed) endWatches() {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	for changes := range f.watchers {
-		f.drop(changes)
-	}
-	f.watchers = nil
-}

@@ -22,7 +22,7 @@ const (
 	// pauseFactor keeps collection to a tenth of the time.
 	pauseFactor = 9
 	// Keys under scratchPrefix exist only within a collection.
-	scratchPrefix = "~"
+	scratchPrefix = store.TransientPrefix
 	flushKey      = scratchPrefix + "flush"
 
 	// deleteBatchSize keys fit in one transaction.

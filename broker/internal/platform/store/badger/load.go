@@ -45,7 +45,7 @@ func Load(dataDir string, fill func(put func(key string, value []byte) error) er
 	if err := CheckEmpty(dataDir); err != nil {
 		return err
 	}
-	lock, err := lockDir(dataDir)
+	lock, err := LockDir(dataDir)
 	if err != nil {
 		return err
 	}

@@ -12,9 +12,8 @@ import (
 
 // transaction implements store.Tx.
 type transaction struct {
-	ctx  context.Context
-	txn  *badgerdb.Txn
-	keys []string // that it has written
+	ctx context.Context
+	txn *badgerdb.Txn
 	cost
 }
 
@@ -51,7 +50,6 @@ func (tx *transaction) Delete(key string) error {
 
 // replace counts a write, and reports whether the key had a value.
 func (tx *transaction) replace(key string, size int) bool {
-	tx.keys = append(tx.keys, key)
 	tx.written += int64(len(key) + size)
 	old, err := tx.txn.Get([]byte(key))
 	if err == nil {
@@ -65,7 +63,6 @@ func (tx *transaction) Raise(priority store.Priority) { tx.raised = priority }
 func (tx *transaction) Cap(priority store.Priority) { tx.capped = priority }
 
 func (tx *transaction) Attach(key string, value []byte) error {
-	tx.keys = append(tx.keys, key)
 	tx.attached += int64(len(key) + len(value))
 	return tx.txn.Set([]byte(key), value)
 }

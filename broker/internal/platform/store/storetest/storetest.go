@@ -66,8 +66,7 @@ func Run(t *testing.T, open func(testing.TB) store.Store) {
 		"a cancelled context stops reads":           testCancelledRead,
 		"a view is a snapshot":                      testSnapshot,
 		"concurrent updates are serialized":         testCommitOrder,
-		"a watch reports sets and deletes":          testWatch,
-		"a watcher that falls behind is dropped":    testSlowWatcher,
+		"a follower is loaded, and hears no echo":   testFollow,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -128,7 +127,6 @@ func testScan(t *testing.T, s store.Store) {
 }
 
 func testFailedUpdate(t *testing.T, s store.Store) {
-	changes := s.Watch(t.Context(), "")
 	refused := errors.New("refused")
 	err := s.Update(t.Context(), func(tx store.Tx) error { return errors.Join(store.SetJSON(tx, "k", 1), refused) })
 	if !errors.Is(err, refused) {
@@ -146,8 +144,6 @@ func testFailedUpdate(t *testing.T, s store.Store) {
 	if value, err := store.ReadJSON[int](t.Context(), s, "k"); !errors.Is(err, store.ErrNotFound) {
 		t.Errorf("the key has %d: %v", value, err)
 	}
-	set(t, s, "next")
-	expect(t, <-changes, "[next]")
 }
 
 func testCancelledRead(t *testing.T, s store.Store) {
@@ -177,13 +173,11 @@ func testSnapshot(t *testing.T, s store.Store) {
 	}))
 }
 
-// Each update writes a key named after the count that it read, which shows the order of the commits.
 func testCommitOrder(t *testing.T, s store.Store) {
 	const rounds = 10
-	changes := s.Watch(t.Context(), "n/")
 	increment := func(tx store.Tx) error {
 		count, _ := store.GetJSON[int](tx, "count") // missing at first
-		return errors.Join(store.SetJSON(tx, "count", count+1), tx.Set("n/"+strconv.Itoa(count), nil))
+		return store.SetJSON(tx, "count", count+1)
 	}
 	errs := make([]error, 8)
 	for range rounds {
@@ -194,40 +188,33 @@ func testCommitOrder(t *testing.T, s store.Store) {
 		writers.Wait()
 		check(t, errs...)
 	}
-	for n := range rounds * len(errs) {
-		expect(t, <-changes, fmt.Sprintf("[n/%d]", n))
-	}
 	count, err := store.ReadJSON[int](t.Context(), s, "count")
 	check(t, err)
 	expect(t, count, strconv.Itoa(rounds*len(errs)))
 }
 
-func testWatch(t *testing.T, s store.Store) {
+func testFollow(t *testing.T, s store.Store) {
 	set(t, s, "a/old")
-	ctx, cancel := context.WithCancel(t.Context())
-	defer cancel()
-	changes := s.Watch(ctx, "a/")
-	set(t, s, "b/1")
-	set(t, s, "a/1", "b/2", "a/2")
-	check(t, s.Update(ctx, func(tx store.Tx) error { return errors.Join(tx.Delete("a/old"), tx.Attach("a/3", nil)) }))
-	expect(t, <-changes, "[a/1 a/2]")
-	expect(t, <-changes, "[a/old a/3]")
-	cancel()
-	if keys, open := <-changes; open {
-		t.Errorf("got %v after the end", keys)
+	var loaded []byte
+	check(t, s.Follow(store.Follower{
+		Prefixes: []string{"a/"},
+		Load: func(tx store.Tx) (err error) {
+			loaded, err = tx.Get("a/old")
+			return err
+		},
+		Apply: func(_ store.Tx, keys []string) error {
+			t.Errorf("its own changes came back: %v", keys)
+			return nil
+		},
+	}))
+	expect(t, string(loaded), "A/OLD")
+	runs := 0
+	for range 2 {
+		check(t, s.Change(func() error {
+			runs++
+			set(t, s, "a/new")
+			return nil
+		}))
 	}
-}
-
-func testSlowWatcher(t *testing.T, s store.Store) {
-	slow, quick := s.Watch(t.Context(), ""), s.Watch(t.Context(), "")
-	for n := range cap(slow) + 2 {
-		set(t, s, strconv.Itoa(n))
-		expect(t, <-quick, fmt.Sprintf("[%d]", n))
-	}
-	seen := 0
-	for keys := range slow { // it ends without a gap
-		expect(t, keys, fmt.Sprintf("[%d]", seen))
-		seen++
-	}
-	expect(t, seen, strconv.Itoa(cap(slow)))
+	expect(t, runs, "2")
 }

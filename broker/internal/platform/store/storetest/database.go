@@ -1,0 +1,54 @@
+package storetest
+
+import (
+	"context"
+	"crypto/rand"
+	"net/url"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/postgres"
+)
+
+// ServerVariable has the URL of a PostgreSQL server on which tests may make databases. scripts/cluster sets it.
+const ServerVariable = "NEXUSD_TEST_POSTGRES"
+
+// Database is a PostgreSQL database, with the path for its sealing key.
+type Database struct{ URL, KeyFile string }
+
+// NewDatabase makes an empty database that is dropped with the test.
+func NewDatabase(tb testing.TB) Database {
+	tb.Helper()
+	server := os.Getenv(ServerVariable)
+	if server == "" {
+		tb.Fatalf("this test needs PostgreSQL at %s; run it through scripts/cluster", ServerVariable)
+	}
+	run := func(sql string) {
+		ctx := context.Background()
+		conn, err := pgx.Connect(ctx, server)
+		check(tb, err)
+		_, err = conn.Exec(ctx, sql)
+		check(tb, err, conn.Close(ctx))
+	}
+	name := "test_" + strings.ToLower(rand.Text())
+	run("create database " + name)
+	tb.Cleanup(func() { run("drop database " + name + " with (force)") })
+	address, err := url.Parse(server)
+	check(tb, err)
+	address.Path = "/" + name
+	return Database{address.String(), filepath.Join(tb.TempDir(), keyring.File)}
+}
+
+// Open returns a store that is closed with the test. Each is like another broker's.
+func (d Database) Open(tb testing.TB) *postgres.Store {
+	tb.Helper()
+	s, err := postgres.Open(d.URL, d.KeyFile)
+	check(tb, err)
+	tb.Cleanup(func() { check(tb, s.Close()) })
+	return s
+}
