@@ -21,9 +21,9 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/link/agentlink"
 	"github.com/nexusd/nexusd/broker/internal/core/sso"
 	"github.com/nexusd/nexusd/broker/internal/core/user"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
-	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
@@ -64,6 +64,8 @@ type Broker struct {
 	results  *memory.Pool
 
 	store       store.Store
+	cluster     *cluster.Cluster // nil for a single broker
+	unlockDir   func() error     // nil if the store has the lock
 	edge        *edge.Edge
 	local       net.Listener
 	audit       *audit.Log
@@ -104,7 +106,7 @@ func New(config Config) (*Broker, error) {
 
 func (b *Broker) open() (err error) {
 	c := b.config
-	if b.store, err = badger.Open(c.DataDir, c.Log); err != nil {
+	if err := b.openStore(); err != nil {
 		return err
 	}
 	if err := upgrade(b.backupSource(), c.Bundled, c.Log); err != nil {
@@ -317,8 +319,5 @@ func (b *Broker) close() error {
 		b.savingTrend.Wait()
 		b.trend.Save()
 	}
-	if b.store == nil {
-		return nil
-	}
-	return b.store.Close()
+	return b.closeStore()
 }

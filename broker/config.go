@@ -43,6 +43,7 @@ type SetUpLink = user.Link
 type Config struct {
 	DataDir string
 	Network
+	Cluster Cluster
 	// AuthToken opens the management API to the network. Empty means closed.
 	AuthToken string
 	// ShowSetUpLink gets a new link at each start, until the broker has its owner. The link is a credential, so it is
@@ -68,6 +69,29 @@ type Config struct {
 	Traces trace.TracerProvider
 	// Log defaults to none.
 	Log zerolog.Logger
+}
+
+// Cluster makes a broker one of several. Without a DatabaseURL, the broker keeps its data in its data directory.
+type Cluster struct {
+	DatabaseURL string
+	// PeerURL is where the other brokers reach this one, and PeerListen the address behind it.
+	PeerURL, PeerListen string
+	SealingKeyFile      string
+}
+
+func (c Cluster) check() error {
+	switch {
+	case c == Cluster{}:
+		return nil
+	case c.DatabaseURL == "":
+		return errors.New("--peer-url, --peer-listen and --sealing-key-file need --database-url")
+	case c.PeerURL == "":
+		return errors.New("--database-url needs --peer-url, at which other brokers reach this one, " +
+			"such as https://10.0.0.5:7443")
+	case c.SealingKeyFile == "":
+		return errors.New("--database-url needs --sealing-key-file, with the same key for every broker")
+	}
+	return nil
 }
 
 // Limits bound single requests and the broker's memory and disk.
@@ -129,6 +153,8 @@ type Timing struct {
 	AuditAge time.Duration
 	// PluginTimeout is how long a plugin may take to start or to answer a health check.
 	PluginTimeout time.Duration
+	// PeerSilence is how long a broker may be silent before the others go on without it.
+	PeerSilence time.Duration
 	// PageTimeout is how long a page of the console waits to read from a node or a plugin.
 	PageTimeout time.Duration
 }
@@ -157,7 +183,7 @@ func DefaultConfig() Config {
 			PairingTTL: 10 * time.Minute, Drain: 20 * time.Second, AuditAge: 90 * 24 * time.Hour,
 			PluginTimeout: 10 * time.Second, RequestState: wire.QuestionTimeout, PageTimeout: 8 * time.Second,
 			SetUpLinkTTL: time.Hour, AccessTokenTTL: time.Hour, RefreshGrace: 2 * time.Hour,
-			Approval: 5 * time.Minute, RecordAfter: 3 * time.Second,
+			Approval: 5 * time.Minute, RecordAfter: 3 * time.Second, PeerSilence: 10 * time.Second,
 		},
 	}
 }
@@ -171,6 +197,7 @@ func (c Config) check() error {
 	return errors.Join(
 		c.Check(),
 		c.OIDC.Check(),
+		c.Cluster.check(),
 		between("--memory", l.Memory, 1<<20, 1<<50),
 		between("--max-request-size", l.RequestBytes, 1<<10, 1<<30),
 		between("--max-result-size", l.ResultBytes, 1<<10, 1<<30),
@@ -195,6 +222,7 @@ func (c Config) check() error {
 		between("--link-grace", t.Grace, 0, 24*time.Hour),
 		between("--reconnect-wait", t.ReconnectWait, 0, time.Hour),
 		between("--keep-alive", t.KeepAlive, time.Millisecond, time.Hour),
+		between("--peer-silence", t.PeerSilence, time.Second, 10*time.Minute),
 		between("--drain-timeout", t.Drain, 0, time.Hour),
 	)
 }

@@ -73,8 +73,8 @@ func (b *Broker) ownRoutes() *web.Mux {
 
 // publicRoutes adds those of plugins, each of which names its own credential.
 func (b *Broker) publicRoutes() http.Handler {
-	return b.edge.Guard(b.originAccess(),
-		b.plugins.Routes(b.authenticateOwner, b.console.ServePluginPage, b.ownRoutes()))
+	routes := b.plugins.Routes(b.authenticateOwner, b.console.ServePluginPage, b.ownRoutes())
+	return b.edge.Guard(b.originAccess(), b.cluster.Routes(routes))
 }
 
 // originAccess opens MCP endpoints and the links of files to the origins that the owner has listed.

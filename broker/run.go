@@ -9,6 +9,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/user"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
@@ -23,6 +24,7 @@ func (b *Broker) Run(ctx context.Context) error {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
 	listeners := &servers{base: b.lifetime, log: b.config.Log, fail: fail}
+	defer context.AfterFunc(b.cluster.Context(), func() { fail(ErrRemoved) })()
 	b.plugins.Start()
 	if err := b.jobs.Start(b.calls); err != nil {
 		return errors.Join(err, b.local.Close(), b.close())
@@ -34,6 +36,7 @@ func (b *Broker) Run(ctx context.Context) error {
 			return errors.Join(err, b.local.Close(), b.close())
 		}
 	}
+	b.cluster.SetState(cluster.Ready)
 	b.ready.Store(true)
 	listeners.start(b.local, b.localRoutes(), nil)
 	listeners.start(b.edge.Listener, b.publicRoutes(), b.edge.TLS)
@@ -46,6 +49,7 @@ func (b *Broker) Run(ctx context.Context) error {
 
 	b.monitor.Run(ctx, b.config.Timing.monitorInterval()) // until ctx ends, so the stop itself is no news
 	b.ready.Store(false)
+	b.cluster.SetState(cluster.Draining)
 	b.config.Log.Info().Msg("stopping; running requests may finish first")
 	b.plugins.EndLongRequests()
 	b.jobs.Drain()
@@ -63,7 +67,7 @@ func (b *Broker) Run(ctx context.Context) error {
 	b.plugins.Close()
 	listeners.drain(finalResponseTimeout)
 	b.end(errStopping)
-	err := listeners.close()
+	err := errors.Join(listeners.close(), context.Cause(b.cluster.Context()))
 	if quic != nil {
 		err = errors.Join(err, quic.Close())
 	}

@@ -1,6 +1,8 @@
 package cli
 
 import (
+	"errors"
+
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
@@ -31,13 +33,18 @@ func (p Program) serveCommand() *cobra.Command {
 		var stopTraces func()
 		config.Traces, stopTraces = tracing.Start(p.Version, config.Log)
 		defer stopTraces()
-		b, err := p.newBroker(c.Cmd.Root(), config)
-		if err != nil {
-			return err
-		}
 		cliutil.LimitHeap(config.Limits.HeapLimit())
 		defer cliutil.TuneGC(48 << 20)()
-		return b.Run(c.Context)
+		for {
+			b, err := p.newBroker(c.Cmd.Root(), config)
+			if err == nil {
+				err = b.Run(c.Context)
+			}
+			if !errors.Is(err, broker.ErrRemoved) || c.Err() != nil {
+				return err
+			}
+			config.Log.Warn().Err(err).Msg("joining the cluster again")
+		}
 	})
 	cmd.Example = `  nexusd serve --domain nexus.example.com
   nexusd serve --self-signed --listen :8443 --public-url https://nas.example.net:8443
@@ -54,6 +61,7 @@ func (p Program) serveCommand() *cobra.Command {
 		`withhold a tool whose definition has changed, until "nexusd tool accept"`)
 	cliutil.AddLogFlag(cmd, "info")
 	oidcFlags(cmd.Flags(), &config.OIDC)
+	clusterFlags(cmd.Flags(), &config.Cluster)
 	limitFlags(cmd.Flags(), &config.Limits)
 	timingFlags(cmd.Flags(), &config.Timing)
 	return cmd
@@ -98,6 +106,14 @@ func oidcFlags(flags *pflag.FlagSet, o *broker.OIDC) {
 		"how long a user keeps their access after the provider last confirmed them")
 }
 
+func clusterFlags(flags *pflag.FlagSet, c *broker.Cluster) {
+	flags.StringVar(&c.DatabaseURL, "database-url", "",
+		"`URL` of the PostgreSQL database that several brokers share; give it as NEXUS_DATABASE_URL, which ps does not show")
+	flags.StringVar(&c.PeerURL, "peer-url", "", "`URL` at which the other brokers reach this one")
+	flags.StringVar(&c.PeerListen, "peer-listen", "", "`address` to listen on for them (default: from --peer-url)")
+	flags.StringVar(&c.SealingKeyFile, "sealing-key-file", "", "`file` with the sealing key, the same for every broker")
+}
+
 func limitFlags(flags *pflag.FlagSet, l *broker.Limits) {
 	flags.Var((*byteSize)(&l.Memory), "memory",
 		"what the broker and its plugins may use, if not all that the machine or the cgroup has")
@@ -129,5 +145,6 @@ func timingFlags(flags *pflag.FlagSet, t *broker.Timing) {
 	flags.Var((*duration)(&t.KeepAlive), "keep-alive", "time between signs of life on a long call's response")
 	flags.Var((*duration)(&t.PluginTimeout), "plugin-timeout",
 		"how long a plugin may take to start or to answer a health check")
+	flags.Var((*duration)(&t.PeerSilence), "peer-silence", "silence after which the other brokers go on without one")
 	flags.Var((*duration)(&t.Drain), "drain-timeout", "how long running requests may delay a stop")
 }

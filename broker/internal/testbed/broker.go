@@ -44,6 +44,13 @@ type Broker struct {
 // NewBroker starts a broker, which stops when the test ends. The changes apply to its configuration first.
 func NewBroker(t *testing.T, changes ...func(*broker.Config)) *Broker {
 	t.Helper()
+	b := startBroker(t, changes...)
+	b.Token = b.NamedToken("everything").Token
+	return b
+}
+
+func startBroker(t *testing.T, changes ...func(*broker.Config)) *Broker {
+	t.Helper()
 	b := &Broker{Client: Client{T: t}, Config: broker.DefaultConfig(), Log: check.NewTranscript(t, "broker")}
 	b.Config.DataDir = t.TempDir()
 	b.Config.Listen = fmt.Sprint("127.0.0.1:", FreePort()) // so that no other test takes it during a Restart
@@ -58,7 +65,6 @@ func NewBroker(t *testing.T, changes ...func(*broker.Config)) *Broker {
 	b.Start()
 	t.Cleanup(func() { b.Stop() })
 	b.HTTP = b.NewHTTPClient()
-	b.Token = b.NamedToken("everything").Token
 	return b
 }
 
