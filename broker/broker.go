@@ -112,7 +112,8 @@ func (b *Broker) open() (err error) {
 	if err := upgrade(b.backupSource(), c.Bundled, c.Log); err != nil {
 		return err
 	}
-	if b.edge, err = edge.Open(c.Network, c.DataDir, c.Log); err != nil {
+	home := edge.Home{DataDir: c.DataDir, Store: b.store, Cluster: b.cluster}
+	if b.edge, err = edge.Open(c.Network, home, c.Log); err != nil {
 		return err
 	}
 	b.provider = sso.New(c.OIDC, b.URL())

@@ -137,7 +137,7 @@ func TestADomainWhoseCARefuses(t *testing.T) {
 	dir, err := os.MkdirTemp("", "nexusd-acme-")
 	must(t, err)
 	defer os.RemoveAll(dir)
-	e, err := edge.Open(config, dir, zerolog.Nop())
+	e, err := edge.Open(config, edge.Home{DataDir: dir}, zerolog.Nop())
 	must(t, err)
 	defer e.Close()
 	for deadline := time.Now().Add(time.Minute); e.RenewalProblem() == nil && time.Now().Before(deadline); {
@@ -159,7 +159,7 @@ func TestADomainWhoseCARefuses(t *testing.T) {
 }
 
 func TestAListenerForAllWithNoPublicURL(t *testing.T) {
-	e, err := edge.Open(edge.Config{Listen: ":0", SelfSigned: true}, t.TempDir(), zerolog.Nop())
+	e, err := edge.Open(edge.Config{Listen: ":0", SelfSigned: true}, edge.Home{DataDir: t.TempDir()}, zerolog.Nop())
 	must(t, err)
 	defer e.Close()
 	expect(t, (&Doctor{Network: Network{Edge: e, Addr: e.Listener.Addr()}}).describe(), diag.Warn,

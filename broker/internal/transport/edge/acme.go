@@ -21,9 +21,11 @@ import (
 	"github.com/nexusd/nexusd/internal/clock"
 )
 
+const acmeFolder = "acme"
+
 // startACME obtains and renews the certificate of a Domain in the background, until Close. It sets every field that
 // certmagic would otherwise take from its globals.
-func (e *Edge) startACME(dataDir string, log zerolog.Logger) error {
+func (e *Edge) startACME(home Home, log zerolog.Logger) error {
 	s := e.settings
 	logger := zap.New(zapBridge{log.With().Str("from", "acme").Logger()})
 	template := certmagic.ACMEIssuer{
@@ -46,12 +48,18 @@ func (e *Edge) startACME(dataDir string, log zerolog.Logger) error {
 		}
 	}
 
+	var storage certmagic.Storage = &certmagic.FileStorage{Path: filepath.Join(home.DataDir, acmeFolder)}
+	closeStorage := func() {}
+	if home.Cluster != nil {
+		shared := newSharedStorage(home)
+		storage, closeStorage = shared, shared.close
+	}
 	var config *certmagic.Config
 	e.acmeCache = certmagic.NewCache(certmagic.CacheOptions{
 		Logger: logger, GetConfigForCert: func(certmagic.Certificate) (*certmagic.Config, error) { return config, nil },
 	})
 	config = certmagic.New(e.acmeCache, certmagic.Config{
-		Storage: &certmagic.FileStorage{Path: filepath.Join(dataDir, "acme")}, Logger: logger,
+		Storage: storage, Logger: logger,
 		DefaultServerName: s.Domain, FallbackServerName: s.Domain, OnEvent: e.noteACMEEvent,
 	})
 	issuer := certmagic.NewACMEIssuer(config, template)
@@ -71,6 +79,7 @@ func (e *Edge) startACME(dataDir string, log zerolog.Logger) error {
 	e.stopACME = func() {
 		cancel()
 		obtaining.Wait()
+		closeStorage()
 	}
 	return nil
 }

@@ -1,6 +1,7 @@
 package edge
 
 import (
+	"bytes"
 	"cmp"
 	"crypto/ecdsa"
 	"crypto/elliptic"
@@ -21,6 +22,8 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/sharedfile"
 	"github.com/nexusd/nexusd/internal/atomicfile"
 	"github.com/nexusd/nexusd/internal/diag"
 )
@@ -107,6 +110,9 @@ func (c *certFiles) certificate(*tls.ClientHelloInfo) (*tls.Certificate, error) 
 }
 
 const (
+	caCertFile = "tls/ca.pem"
+	caKeyFile  = "tls/ca.key"
+
 	caLifetime   = 30 * 365 * 24 * time.Hour
 	leafLifetime = 90 * 24 * time.Hour
 	// maxClockSkew lets in clients whose clocks are behind.
@@ -123,39 +129,82 @@ type ownCA struct {
 	leaf *tls.Certificate
 }
 
-func openOwnCA(dataDir, publicHost string) (*ownCA, error) {
-	dir := filepath.Join(dataDir, "tls")
-	certPath, keyPath := filepath.Join(dir, "ca.pem"), filepath.Join(dir, "ca.key")
-	if _, err := os.Stat(certPath); errors.Is(err, fs.ErrNotExist) {
-		if err := createCA(certPath, keyPath); err != nil {
-			return nil, fmt.Errorf("cannot create the broker's CA: %w", err)
-		}
+func openOwnCA(home Home, publicHost string) (own *ownCA, err error) {
+	own = &ownCA{publicHost: publicHost}
+	if home.Cluster == nil {
+		own.ca, err = openCAFiles(home.DataDir)
+	} else {
+		own.ca, err = openSharedCA(home)
 	}
-	ca, err := tls.LoadX509KeyPair(certPath, keyPath)
-	if err != nil {
-		return nil, fmt.Errorf("cannot load the broker's CA; restore %s from a backup, or remove it and pair every "+
-			"node again: %w", dir, err)
-	}
-	return &ownCA{ca: ca, publicHost: publicHost}, nil
+	return own, err
 }
 
-// createCA writes the certificate last: until then a crash leaves nothing pinned.
-func createCA(certPath, keyPath string) error {
+func openCAFiles(dataDir string) (ca tls.Certificate, err error) {
+	certPath, keyPath := filepath.Join(dataDir, caCertFile), filepath.Join(dataDir, caKeyFile)
+	if _, err := os.Stat(certPath); errors.Is(err, fs.ErrNotExist) {
+		if err := createCAFiles(certPath, keyPath); err != nil {
+			return ca, fmt.Errorf("cannot create the broker's CA: %w", err)
+		}
+	}
+	if ca, err = tls.LoadX509KeyPair(certPath, keyPath); err != nil {
+		return ca, fmt.Errorf("cannot load the broker's CA; restore %s from a backup, or remove it and pair every "+
+			"node again: %w", filepath.Dir(certPath), err)
+	}
+	return ca, nil
+}
+
+// createCAFiles writes the certificate last: until then a crash leaves nothing pinned.
+func createCAFiles(certPath, keyPath string) error {
+	cert, key, err := newCA()
+	if err := cmp.Or(err, os.MkdirAll(filepath.Dir(keyPath), 0o700)); err != nil {
+		return err
+	}
+	if err := atomicfile.WriteFile(keyPath, key, 0o600); err != nil {
+		return err
+	}
+	return atomicfile.WriteFile(certPath, cert, 0o644)
+}
+
+// openSharedCA makes the cluster's CA if it has none. Only the certificate goes to the data directory, for clients.
+func openSharedCA(home Home) (ca tls.Certificate, err error) {
+	var cert, key []byte
+	err = store.Detached(home.Store)(func(tx store.Tx) (err error) {
+		if cert, err = sharedfile.Get(tx, caCertFile); err == nil {
+			key, err = sharedfile.Get(tx, caKeyFile)
+		} else if errors.Is(err, fs.ErrNotExist) {
+			cert, key, err = newCA()
+			err = cmp.Or(err, sharedfile.Set(tx, caCertFile, 0o644, cert), sharedfile.Set(tx, caKeyFile, 0o600, key))
+		}
+		return err
+	})
+	if err == nil {
+		ca, err = tls.X509KeyPair(cert, key)
+	}
+	if err != nil {
+		return ca, fmt.Errorf("cannot load the cluster's CA from the database: %w", err)
+	}
+	certPath := filepath.Join(home.DataDir, caCertFile)
+	if present, _ := os.ReadFile(certPath); bytes.Equal(present, cert) {
+		return ca, nil
+	}
+	if _, err := os.Stat(filepath.Join(home.DataDir, caKeyFile)); err == nil {
+		return ca, fmt.Errorf("%s holds a single broker's CA, which is not the cluster's; give this broker a new "+
+			"--data-dir", filepath.Dir(certPath))
+	}
+	return ca, cmp.Or(os.MkdirAll(filepath.Dir(certPath), 0o700), atomicfile.WriteFile(certPath, cert, 0o644))
+}
+
+// newCA returns a certificate and its key, as PEM.
+func newCA() (cert, key []byte, err error) {
 	ca, err := issue(&x509.Certificate{
 		Subject: pkix.Name{CommonName: "Nexusd CA " + rand.Text()[:8]}, NotAfter: time.Now().Add(caLifetime),
 		IsCA: true, BasicConstraintsValid: true, MaxPathLenZero: true, KeyUsage: x509.KeyUsageCertSign,
 	}, nil)
 	if err != nil {
-		return err
+		return nil, nil, err
 	}
-	key, err := x509.MarshalPKCS8PrivateKey(ca.PrivateKey)
-	if err := cmp.Or(err, os.MkdirAll(filepath.Dir(keyPath), 0o700)); err != nil {
-		return err
-	}
-	if err := atomicfile.WriteFile(keyPath, encodePEM("PRIVATE KEY", key), 0o600); err != nil {
-		return err
-	}
-	return atomicfile.WriteFile(certPath, encodePEM("CERTIFICATE", ca.Leaf.Raw), 0o644)
+	key, err = x509.MarshalPKCS8PrivateKey(ca.PrivateKey)
+	return encodePEM("CERTIFICATE", ca.Leaf.Raw), encodePEM("PRIVATE KEY", key), err
 }
 
 func encodePEM(kind string, der []byte) []byte {

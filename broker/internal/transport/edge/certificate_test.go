@@ -25,7 +25,7 @@ func TestTheServedCertificateAndItsSourceAreTold(t *testing.T) {
 		},
 	} {
 		c.config.Listen = "127.0.0.1:0"
-		e, err := Open(c.config, dir, zerolog.Nop())
+		e, err := Open(c.config, Home{DataDir: dir}, zerolog.Nop())
 		if err != nil {
 			t.Fatal(err)
 		}

@@ -46,15 +46,15 @@ type Edge struct {
 	renewal   atomic.Pointer[error]
 }
 
-// Open binds the listeners and prepares TLS. Certificates are kept in dataDir.
-func Open(config Config, dataDir string, log zerolog.Logger) (*Edge, error) {
+// Open binds the listeners and prepares TLS.
+func Open(config Config, home Home, log zerolog.Logger) (*Edge, error) {
 	s, err := config.parse()
 	if err != nil {
 		return nil, err
 	}
 	e := &Edge{settings: s}
 	if err = e.bind(log); err == nil {
-		err = e.prepareTLS(dataDir, log)
+		err = e.prepareTLS(home, log)
 	}
 	if err != nil {
 		e.Close()
@@ -123,7 +123,7 @@ func (e *Edge) derivePublicURL(log zerolog.Logger) {
 	s.public = origin(scheme, cmp.Or(s.Domain, host), strconv.Itoa(port(e.Listener)))
 }
 
-func (e *Edge) prepareTLS(dataDir string, log zerolog.Logger) (err error) {
+func (e *Edge) prepareTLS(home Home, log zerolog.Logger) (err error) {
 	s := e.settings
 	if !s.secure() {
 		return nil
@@ -131,9 +131,9 @@ func (e *Edge) prepareTLS(dataDir string, log zerolog.Logger) (err error) {
 	e.TLS = &tls.Config{MinVersion: tls.VersionTLS12, NextProtos: []string{"h2", "http/1.1"}}
 	switch {
 	case s.Domain != "":
-		err = e.startACME(dataDir, log)
+		err = e.startACME(home, log)
 	case s.SelfSigned:
-		own, err := openOwnCA(dataDir, s.public.Hostname())
+		own, err := openOwnCA(home, s.public.Hostname())
 		if err != nil {
 			return err
 		}

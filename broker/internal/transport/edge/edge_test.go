@@ -52,7 +52,7 @@ func TestThePublicURLIsWrittenOneWay(t *testing.T) {
 			t.Errorf("%q: got %v, %v", given, s.public, err)
 		}
 	}
-	e, err := Open(Config{Listen: "localhost:0", SelfSigned: true}, t.TempDir(), zerolog.Nop())
+	e, err := Open(Config{Listen: "localhost:0", SelfSigned: true}, Home{DataDir: t.TempDir()}, zerolog.Nop())
 	if err != nil {
 		t.Fatal(err)
 	}

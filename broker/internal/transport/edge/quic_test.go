@@ -37,7 +37,7 @@ func TestQUICReachesABrokerOverWhicheverFamilyWorks(t *testing.T) {
 		dead, live netip.Addr
 	}{{"[::1]:0", v4, v6}, {"127.0.0.1:0", v6, v4}, {listen: ":0", live: v6}, {listen: ":0", live: v4}} {
 		t.Run(c.listen+" at "+c.live.String(), func(t *testing.T) {
-			e := must.Get(Open(Config{Listen: c.listen, SelfSigned: true}, t.TempDir(), zerolog.Nop()))
+			e := must.Get(Open(Config{Listen: c.listen, SelfSigned: true}, Home{DataDir: t.TempDir()}, zerolog.Nop()))
 			defer e.Close()
 			serving := e.TLS.Clone()
 			serving.NextProtos = []string{wire.ALPN}
