@@ -1,0 +1,5 @@
+package testservers
+
+import "syscall"
+
+func signalWhenOrphaned(attr *syscall.SysProcAttr, signal syscall.Signal) { attr.Pdeathsig = signal }
