@@ -166,8 +166,10 @@ func (r *Registry) useAccessToken(c *credential, hash Hash) bool {
 
 // CreateGrant gives grant its id and its first tokens. It also deletes the grants that have expired.
 func (r *Registry) CreateGrant(grant Grant, ttls TokenTTLs) (Issued, error) {
-	r.changing.Lock()
-	defer r.changing.Unlock()
+	return changed(r, func() (Issued, error) { return r.createGrant(grant, ttls) })
+}
+
+func (r *Registry) createGrant(grant Grant, ttls TokenTTLs) (Issued, error) {
 	for _, old := range r.byID {
 		if old.isGrant() && old.expired() {
 			if err := r.remove(old, r.unaudited); err != nil {
@@ -217,8 +219,10 @@ func (r *Registry) grantOf(clientID, token string) *credential {
 
 // Refresh replaces a refresh token, and issues an access token. check may refuse first.
 func (r *Registry) Refresh(clientID, refresh string, ttls TokenTTLs, check func(Grant) error) (Issued, error) {
-	r.changing.Lock()
-	defer r.changing.Unlock()
+	return changed(r, func() (Issued, error) { return r.refresh(clientID, refresh, ttls, check) })
+}
+
+func (r *Registry) refresh(clientID, refresh string, ttls TokenTTLs, check func(Grant) error) (Issued, error) {
 	c := r.grantOf(clientID, refresh)
 	if c == nil || c.expired() || c.principal.revoked() || !strings.HasPrefix(refresh, refreshPrefix) {
 		return Issued{}, ErrNoGrant
@@ -247,37 +251,33 @@ func (r *Registry) Refresh(clientID, refresh string, ttls TokenTTLs, check func(
 
 // EditGrant is EditToken for a grant.
 func (r *Registry) EditGrant(by *Principal, id string, edit Edit) (Grant, error) {
-	r.changing.Lock()
-	defer r.changing.Unlock()
-	if c := r.byID[id]; c != nil && c.isGrant() && !c.expired() {
-		err := r.edit(c, edit, r.audited(by, "grant.edit", c))
-		return c.describe(), err
-	}
-	return Grant{}, ErrNoSuchGrant
+	return changed(r, func() (Grant, error) {
+		if c := r.byID[id]; c != nil && c.isGrant() && !c.expired() {
+			err := r.edit(c, edit, r.audited(by, "grant.edit", c))
+			return c.describe(), err
+		}
+		return Grant{}, ErrNoSuchGrant
+	})
 }
 
 // RevokeGrant ends a grant, with its tokens, its open calls and its download links.
 func (r *Registry) RevokeGrant(by *Principal, id string) (Grant, error) {
-	r.changing.Lock()
-	defer r.changing.Unlock()
-	if c := r.byID[id]; c != nil && c.isGrant() {
-		return c.describe(), r.remove(c, r.audited(by, "grant.revoke", c))
-	}
-	return Grant{}, ErrNoSuchGrant
+	return changed(r, func() (Grant, error) {
+		if c := r.byID[id]; c != nil && c.isGrant() {
+			return c.describe(), r.remove(c, r.audited(by, "grant.revoke", c))
+		}
+		return Grant{}, ErrNoSuchGrant
+	})
 }
 
 // RevokeMisused ends a grant, if it still exists, for something that its client did.
 func (r *Registry) RevokeMisused(id, why string) error {
-	r.changing.Lock()
-	defer r.changing.Unlock()
-	return r.revokeAsClient(r.byID[id], why)
+	return r.change(func() error { return r.revokeAsClient(r.byID[id], why) })
 }
 
 // RevokeByToken revokes the grant of a client's token, if there is one.
 func (r *Registry) RevokeByToken(clientID, token string) error {
-	r.changing.Lock()
-	defer r.changing.Unlock()
-	return r.revokeAsClient(r.grantOf(clientID, token), "by its client")
+	return r.change(func() error { return r.revokeAsClient(r.grantOf(clientID, token), "by its client") })
 }
 
 func (r *Registry) revokeAsClient(c *credential, why string) error {

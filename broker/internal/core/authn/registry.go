@@ -90,6 +90,7 @@ func (c *credential) expired() bool {
 
 // Registry holds the credentials of callers. Those of nodes are the fleet's.
 type Registry struct {
+	store store.Store
 	// unaudited commits the changes that need no audit record.
 	unaudited store.Updater
 	audit     *audit.Log
@@ -111,7 +112,7 @@ type Registry struct {
 func Open(s store.Store, log *audit.Log, apiToken string) (*Registry, error) {
 	ctx := context.Background()
 	r := &Registry{
-		unaudited: store.Detached(s), audit: log, refreshKey: s.Keyring().Key("refresh tokens"),
+		store: s, unaudited: store.Detached(s), audit: log, refreshKey: s.Keyring().Key("refresh tokens"),
 		local: NewPrincipal(ctx, Owner, LocalID, "owner (local)", authz.FullScope()),
 		byID:  map[string]*credential{}, byHash: map[Hash]*credential{},
 		users: users{
@@ -131,17 +132,7 @@ func Open(s store.Store, log *audit.Log, apiToken string) (*Registry, error) {
 		r.Register(r.api)
 	}
 	r.applyUser(authz.FirstUser, &authz.User{ID: authz.FirstUser, Name: "admin", Role: authz.Admin})
-	for _, prefix := range []string{tokenKeyPrefix, grantKeyPrefix} {
-		records, err := store.ReadAllJSON[record](ctx, s, prefix)
-		if err != nil {
-			return nil, err
-		}
-		for _, stored := range records {
-			stored.UserID = cmp.Or(stored.UserID, authz.FirstUser)
-			r.index(r.newCredential(stored), &stored)
-		}
-	}
-	return r, nil
+	return r, r.follow()
 }
 
 // index makes next the credential's record. With nil it removes the credential.

@@ -82,51 +82,53 @@ func (r *Registry) CreateFor(
 	if err := cmp.Or(err, scope.Check(), checkExpiry(expires)); err != nil {
 		return Token{}, "", err
 	}
-	r.changing.Lock()
-	defer r.changing.Unlock()
-	if _, known := r.User(userID); !known { // removed just now, which would leave the token behind
-		return Token{}, "", errNoUser
-	}
-	if err := r.checkRoom(userID, scope, false); err != nil {
-		return Token{}, "", err
-	}
-	if r.findToken(userID, name) != nil {
-		return Token{}, "", fault.At("name", fault.New(fault.Conflict,
-			"A token is already named %q. Revoke it, or choose another name.", name))
-	}
 	secret, hash := NewSecret("nxm_")
-	next := record{Hash: hash}
-	next.Token = Token{
-		ID: NewID(tokenIDPrefix), Name: name, Holder: by.HolderFor(userID), ScopeSpec: scope,
-		CreatedAt: time.Now().UTC().Truncate(time.Second), ExpiresAt: expires.UTC(),
-	}
-	next.stampTools()
-	c := r.newCredential(next)
-	if err := r.save(c, next, r.audited(by, "token.create", c)); err != nil {
+	token, err := changed(r, func() (Token, error) {
+		if _, known := r.User(userID); !known { // removed just now, which would leave the token behind
+			return Token{}, errNoUser
+		}
+		if err := r.checkRoom(userID, scope, false); err != nil {
+			return Token{}, err
+		}
+		if r.findToken(userID, name) != nil {
+			return Token{}, fault.At("name", fault.New(fault.Conflict,
+				"A token is already named %q. Revoke it, or choose another name.", name))
+		}
+		next := record{Hash: hash}
+		next.Token = Token{
+			ID: NewID(tokenIDPrefix), Name: name, Holder: by.HolderFor(userID), ScopeSpec: scope,
+			CreatedAt: time.Now().UTC().Truncate(time.Second), ExpiresAt: expires.UTC(),
+		}
+		next.stampTools()
+		c := r.newCredential(next)
+		err := r.save(c, next, r.audited(by, "token.create", c))
+		return c.describe().Token, err
+	})
+	if err != nil {
 		return Token{}, "", err
 	}
-	return c.describe().Token, secret, nil
+	return token, secret, nil
 }
 
 // EditToken keeps the token's secret. When it returns, the work that the token no longer allows is cancelled.
 func (r *Registry) EditToken(by *Principal, idOrName string, edit Edit) (Token, error) {
-	r.changing.Lock()
-	defer r.changing.Unlock()
-	if c := r.findToken(by.User().ID, idOrName); c != nil {
-		err := r.edit(c, edit, r.audited(by, "token.edit", c))
-		return c.describe().Token, err
-	}
-	return Token{}, ErrNoToken
+	return changed(r, func() (Token, error) {
+		if c := r.findToken(by.User().ID, idOrName); c != nil {
+			err := r.edit(c, edit, r.audited(by, "token.edit", c))
+			return c.describe().Token, err
+		}
+		return Token{}, ErrNoToken
+	})
 }
 
 // Revoke ends a token, with its open calls and its download links.
 func (r *Registry) Revoke(by *Principal, idOrName string) (Token, error) {
-	r.changing.Lock()
-	defer r.changing.Unlock()
-	if c := r.findToken(by.User().ID, idOrName); c != nil {
-		return c.describe().Token, r.remove(c, r.audited(by, "token.revoke", c))
-	}
-	return Token{}, ErrNoToken
+	return changed(r, func() (Token, error) {
+		if c := r.findToken(by.User().ID, idOrName); c != nil {
+			return c.describe().Token, r.remove(c, r.audited(by, "token.revoke", c))
+		}
+		return Token{}, ErrNoToken
+	})
 }
 
 var errNoUser = fault.At("user", fault.New(fault.NotFound, `No user has that name. "nexusd user list" shows them.`))

@@ -14,8 +14,12 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 )
 
-// UserIDPrefix starts the id of each user.
-const UserIDPrefix = "user_"
+const (
+	// UserIDPrefix starts the id of each user.
+	UserIDPrefix = "user_"
+	// UserKeyPrefix and a user's id are the key of the record that package user stores.
+	UserKeyPrefix = "user/"
+)
 
 // users keeps each principal within the present rights of its user. Package user stores them, and reports each change.
 type users struct {

@@ -22,7 +22,7 @@ import (
 )
 
 const (
-	keyPrefix    = "user/"
+	keyPrefix    = authn.UserKeyPrefix
 	publicURLKey = "public-url"
 	// firstName is the first user's until they choose one.
 	firstName = "admin"
