@@ -58,7 +58,8 @@ type Broker struct {
 	keepingUsage sync.WaitGroup
 	trend        *trend.Trend
 	savingTrend  sync.WaitGroup
-	confirming   sync.WaitGroup
+	// keepingUsers confirms those of single sign-on, and clears up after removed ones.
+	keepingUsers sync.WaitGroup
 
 	requests web.BodyLimits
 	results  *memory.Pool
@@ -128,12 +129,14 @@ func (b *Broker) open() (err error) {
 	b.users, err = user.Open(user.Options{
 		Store: b.store, Credentials: b.credentials, Audit: b.audit, PublicURL: b.URL(), LinkTTL: c.Timing.SetUpLinkTTL,
 		Memory: c.Limits.Memory, PasswordKiB: c.PasswordKiB, Provider: b.provider, SSOMaxAge: c.OIDC.MaxAge,
+		Cluster: b.cluster,
 	})
 	if err != nil {
 		return err
 	}
 	b.users.Settle(c.Log) // before any request, since time has passed while the broker was stopped
 	b.keepingUsage.Go(func() { b.credentials.KeepUsage(b.lifetime, c.Log) })
+	b.keepingUsage.Go(func() { b.users.KeepSeen(b.lifetime) })
 	b.nodes.QUIC = b.edge.UDP != nil
 	b.requests = web.BodyLimits{
 		Bytes: c.Limits.RequestBytes, Depth: c.Limits.JSONDepth, Pool: memory.NewPool(c.Limits.requestPool()),
@@ -168,7 +171,7 @@ func (b *Broker) open() (err error) {
 		return err
 	}
 	// Not earlier, or the fleet could miss a change between loading its nodes and watching their users.
-	b.confirming.Go(func() { b.users.KeepConfirmed(b.lifetime, c.Log) })
+	b.keepingUsers.Go(func() { b.users.KeepConfirmed(b.lifetime, c.Log) })
 	b.local, err = edge.ListenLocal(c.DataDir)
 	return err
 }
@@ -265,9 +268,7 @@ func (b *Broker) wireManagement() (err error) {
 		Plugins: b.plugins, Audit: b.audit, Trend: b.trend, Doctor: b.doctor.Run, PublicURL: b.URL(),
 		CAPin: b.edge.CAPin,
 	}
-	if err := management.FinishRemovals(b.lifetime, b.credentials.Local()); err != nil {
-		c.Log.Error().Err(err).Msg("cannot delete all that a removed user left; the next start tries again")
-	}
+	b.finishRemovals(management)
 	b.api = &api.API{
 		Admin: management, Calls: b.calls, Fleet: b.fleet, BrokerID: b.id(), Log: c.Log, Limits: b.requests,
 		Transfers: b.transfers, KeepAlive: c.Timing.KeepAlive,
@@ -299,7 +300,7 @@ func (b *Broker) Addr() net.Addr { return b.edge.Listener.Addr() }
 func (b *Broker) close() error {
 	b.end(nil)
 	b.keepingUsage.Wait()
-	b.confirming.Wait()
+	b.keepingUsers.Wait()
 	if b.calls != nil {
 		b.jobs.Close()
 		b.calls.Close()

@@ -32,8 +32,7 @@ func (r Role) Check() error {
 	return nil
 }
 
-// HasReach reports whether a Reach limits the calls of this role. Such a user's credentials have one share of each
-// limit together.
+// HasReach reports whether a Reach limits the calls of this role.
 func (r Role) HasReach() bool { return r == Member }
 
 // User is a person, as far as decisions need to know. The zero User is nobody, and has no rights.

@@ -15,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/sso"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/throttle"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -34,6 +35,7 @@ var ErrUnknown = fault.New(fault.NotFound, `No user has that id or name. "nexusd
 // Options configure Accounts.
 type Options struct {
 	Store       store.Store
+	Cluster     *cluster.Cluster
 	Credentials *authn.Registry
 	Audit       *audit.Log
 	// PublicURL is empty while the broker is stopped. The last one then serves for links.
@@ -56,13 +58,16 @@ type record struct {
 	Joined   bool         `json:"joined,omitempty"`
 	Password passwordHash `json:"password,omitzero"`
 	// SecondFactor is the sealed TOTP secret, and LastStep the time step of the last code that was used.
-	SecondFactor []byte          `json:"second_factor,omitempty"`
-	LastStep     int64           `json:"last_step,omitempty"`
-	Links        []link          `json:"links,omitempty"`
-	SignIns      []signInRecord  `json:"sign_ins,omitempty"`
-	SSO          ssoRecord       `json:"sso,omitzero"`
-	Logins       []loginDecision `json:"logins,omitempty"`
-	LastSignIn   time.Time       `json:"last_sign_in,omitzero"`
+	SecondFactor []byte `json:"second_factor,omitempty"`
+	LastStep     int64  `json:"last_step,omitempty"`
+	// Factors counts the second factors that the user has had.
+	Factors    int             `json:"factors,omitempty"`
+	Codes      codeGuard       `json:"codes,omitzero"`
+	Links      []link          `json:"links,omitempty"`
+	SignIns    []signInRecord  `json:"sign_ins,omitempty"`
+	SSO        ssoRecord       `json:"sso,omitzero"`
+	Logins     []loginDecision `json:"logins,omitempty"`
+	LastSignIn time.Time       `json:"last_sign_in,omitzero"`
 }
 
 func (r record) key() string { return keyPrefix + r.ID }
@@ -86,22 +91,18 @@ type Accounts struct {
 	visits    *throttle.Throttle
 	ssoSealer seal.Sealer
 
-	changing sync.Mutex           // held across a write
-	codes    map[string]codeGuard // by user id, and guarded by changing
+	changing sync.Mutex // held across a write
 	mu       sync.RWMutex
 	byID     map[string]record
 	live     map[authn.Hash]*SignIn
 
-	finishing sync.Mutex // held by FinishRemovals
+	seen      chan struct{} // wakes KeepSeen
+	finishing sync.Mutex    // held by FinishRemovals
 	entry     atomic.Pointer[authn.Hash]
 }
 
 // Open loads the accounts into opts.Credentials. A new broker gets its first user, who has no password yet.
-func Open(opts Options) (*Accounts, error) {
-	stored, err := store.ReadAllJSON[record](context.Background(), opts.Store, keyPrefix)
-	if err != nil {
-		return nil, err
-	}
+func Open(opts Options) (_ *Accounts, err error) {
 	if opts.PublicURL, err = keepPublicURL(opts.Store, opts.PublicURL); err != nil {
 		return nil, err
 	}
@@ -111,20 +112,46 @@ func Open(opts Options) (*Accounts, error) {
 		hasher:  newHasher(opts.Memory, opts.PasswordKiB),
 		guesses: throttle.New(10, 6*time.Second), newBrowsers: throttle.New(60, 2*time.Second),
 		visits: throttle.New(60, time.Second), ssoSealer: keys.Sealer("single sign-on"),
-		codes: map[string]codeGuard{}, byID: map[string]record{}, live: map[authn.Hash]*SignIn{},
-		logins: keys.Sealer("login requests"),
+		byID: map[string]record{}, live: map[authn.Hash]*SignIn{},
+		logins: keys.Sealer("login requests"), seen: make(chan struct{}, 1),
 	}
-	if len(stored) == 0 {
-		first := authz.User{ID: authz.FirstUser, Name: firstName, Role: authz.Admin, CreatedAt: now()}
-		return a, a.save(record{User: first}, nil)
+	if err := opts.Store.Follow(store.Follower{Prefixes: []string{keyPrefix}, Load: a.load, Apply: a.follow}); err != nil {
+		return nil, err
 	}
-	for _, r := range stored {
+	return a, a.exclusively(func() error {
+		if a.Len() == 0 {
+			first := authz.User{ID: authz.FirstUser, Name: firstName, Role: authz.Admin, CreatedAt: now()}
+			return a.save(record{User: first}, nil)
+		}
+		if a.get(authz.FirstUser).ID == "" { // a Registry starts with them
+			return opts.Credentials.RemoveUser(authz.FirstUser, func(func(store.Tx) error) error { return nil })
+		}
+		return nil
+	})
+}
+
+func (a *Accounts) load(tx store.Tx) error {
+	return store.EachJSON(tx, keyPrefix, func(_ string, r record) error {
 		a.apply(r)
+		return nil
+	})
+}
+
+// follow puts in force what other brokers have written.
+func (a *Accounts) follow(tx store.Tx, keys []string) error {
+	a.changing.Lock()
+	defer a.changing.Unlock()
+	for _, key := range keys {
+		switch r, err := store.GetJSON[record](tx, key); {
+		case errors.Is(err, store.ErrNotFound):
+			a.forget(strings.TrimPrefix(key, keyPrefix))
+		case err != nil:
+			return err
+		default:
+			a.apply(r)
+		}
 	}
-	if _, kept := a.byID[authz.FirstUser]; !kept { // a Registry starts with them
-		err = opts.Credentials.RemoveUser(authz.FirstUser, func(func(store.Tx) error) error { return nil })
-	}
-	return a, err
+	return nil
 }
 
 // keepPublicURL stores the present URL, or returns the last one if there is none.
@@ -186,11 +213,32 @@ func (a *Accounts) find(idOrName string) (record, error) {
 	return r, nil
 }
 
-// change edits one user's record. It returns when the change is on disk and in force. No other change runs meanwhile.
-// audited, which edit may still fill in, commits with it. It is nil for bookkeeping.
+// exclusively runs a change of users under a.changing, and again if another broker's came first. When it returns, the
+// change is in force on every broker that answers.
+func (a *Accounts) exclusively(change func() error) error {
+	return a.opts.Store.Change(func() error {
+		a.changing.Lock()
+		defer a.changing.Unlock()
+		return change()
+	})
+}
+
+// change edits one user's record, exclusively. audited, which edit may still fill in, commits with it. It is nil for
+// bookkeeping.
 func (a *Accounts) change(id string, audited *audit.Record, edit func(*record) error) error {
-	a.changing.Lock()
-	defer a.changing.Unlock()
+	var blank audit.Record
+	if audited != nil {
+		blank = *audited
+	}
+	return a.exclusively(func() error {
+		if audited != nil {
+			*audited = blank // an earlier try may have filled it in
+		}
+		return a.tryChange(id, audited, edit)
+	})
+}
+
+func (a *Accounts) tryChange(id string, audited *audit.Record, edit func(*record) error) error {
 	next := a.get(id)
 	if next.ID == "" {
 		return ErrUnknown
@@ -233,4 +281,13 @@ func (a *Accounts) apply(next record) {
 	defer a.mu.Unlock()
 	a.syncSignIns(a.byID[next.ID], next)
 	a.byID[next.ID] = next
+}
+
+// forget is apply for a user who is removed. The Registry knows of it already.
+func (a *Accounts) forget(id string) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.syncSignIns(a.byID[id], record{})
+	delete(a.byID, id)
+	a.hasher.places.Delete(id)
 }

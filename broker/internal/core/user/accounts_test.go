@@ -277,7 +277,7 @@ func TestARemovalIsOfferedUntilItIsFinished(t *testing.T) {
 	_, token, err := f.opts.Credentials.Create(f.host, "t", authz.ScopeSpec{}, time.Time{})
 	must.Do(errors.Join(err, f.remove(authz.FirstUser)))
 	failure := errors.New("no room")
-	check.Equal(t, "a failure", errors.Is(f.FinishRemovals(func(Removal) error { return failure }), failure), true)
+	check.Equal(t, "a failure", errors.Is(f.FinishRemovals(t.Context(), func(Removal) error { return failure }), failure), true)
 
 	f.restart()
 	_, known := f.opts.Credentials.User(authz.FirstUser)
@@ -288,7 +288,7 @@ func TestARemovalIsOfferedUntilItIsFinished(t *testing.T) {
 	f.want("setting them up again", err, fault.Conflict)
 	var offered []Removal
 	for range 2 {
-		must.Do(f.FinishRemovals(func(removal Removal) error {
+		must.Do(f.FinishRemovals(t.Context(), func(removal Removal) error {
 			offered = append(offered, removal)
 			return nil
 		}))

@@ -1,8 +1,9 @@
 package user
 
 import (
-	"cmp"
 	"context"
+	"errors"
+	"fmt"
 	"net/url"
 	"strings"
 	"time"
@@ -11,11 +12,14 @@ import (
 	"github.com/pquerna/otp/hotp"
 	"github.com/pquerna/otp/totp"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
 const (
 	stepSeconds = 30
+	secretBytes = 20
 	// wrongCode is the outcome of a sign-in that had the right password.
 	wrongCode        = "WRONG_CODE"
 	codesBeforePause = 5
@@ -24,40 +28,37 @@ const (
 // codeGuard doubles a pause with each wrong code past the first few, from wherever it comes.
 // A code has only six digits, and whoever gets this far has the password.
 type codeGuard struct {
-	wrong int
-	until time.Time
+	Wrong int       `json:"wrong"`
+	Until time.Time `json:"until,omitzero"`
 }
 
 func (g *codeGuard) try(right func() bool) bool {
-	if time.Now().Before(g.until) {
+	if time.Now().Before(g.Until) {
 		return false
 	}
 	if right() {
-		g.wrong = 0
+		*g = codeGuard{}
 		return true
 	}
-	g.wrong++
-	if g.wrong >= codesBeforePause {
+	g.Wrong++
+	if g.Wrong >= codesBeforePause {
 		const maxDoublings = 11 // 17 hours
-		g.until = time.Now().Add(stepSeconds * time.Second << min(g.wrong-codesBeforePause, maxDoublings))
+		g.Until = time.Now().Add(stepSeconds * time.Second << min(g.Wrong-codesBeforePause, maxDoublings))
 	}
 	return false
 }
 
 // NewSecondFactor returns a TOTP key to show. It counts once EnableSecondFactor has had a code of it. Until then a
-// sign-in gets the same one, since a phone may load the page again on the way back from the app.
+// sign-in gets the same one, from any broker, since a phone may load the page again on the way back
+// from the app.
 func (a *Accounts) NewSecondFactor(s *SignIn) (*otp.Key, error) {
 	public, err := url.Parse(a.opts.PublicURL)
 	if err != nil {
 		return nil, err
 	}
 	label := s.User().Name + "@" + public.Hostname()
-	key, err := totp.Generate(totp.GenerateOpts{Issuer: "Nexusd", AccountName: label})
-	if err != nil {
-		return nil, err
-	}
-	s.offeredKey.CompareAndSwap(nil, key)
-	return cmp.Or(s.offeredKey.Load(), key), nil
+	secret := keyring.Sign(a.key, fmt.Sprint("second factor ", s.hash, " ", a.get(s.userID).Factors))[:secretBytes]
+	return totp.Generate(totp.GenerateOpts{Issuer: "Nexusd", AccountName: label, Secret: secret})
 }
 
 // consumeCode takes a code of this time step or the one on either side, and each only once.
@@ -81,10 +82,20 @@ func (a *Accounts) checkCode(r *record, code string) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	guard := a.codes[r.ID]
-	right := guard.try(func() bool { return r.consumeCode(string(secret), code) })
-	a.codes[r.ID] = guard
-	return right, nil
+	if r.Codes.try(func() bool { return r.consumeCode(string(secret), code) }) {
+		return true, nil
+	}
+	// The count is stored before the answer is given, so that guesses at several brokers at once each count. The pause
+	// bounds these writes.
+	if counted := a.get(r.ID); counted.Codes != r.Codes {
+		counted.Codes = r.Codes
+		if err := a.save(counted, nil); errors.Is(err, store.ErrStale) {
+			return false, err
+		} else if err != nil { // a full disk must not allow more guesses
+			a.apply(counted)
+		}
+	}
+	return false, nil
 }
 
 // EnableSecondFactor demands a code at every later sign-in.
@@ -101,7 +112,7 @@ func (a *Accounts) EnableSecondFactor(ctx context.Context, s *SignIn, password, 
 				"That is not the app's present code, so nothing was changed. Check the clock of both machines."))
 		}
 		r.SecondFactor = a.sealer.Seal([]byte(secret), r.key())
-		s.offeredKey.Store(nil)
+		r.Factors++
 		return nil
 	})
 }

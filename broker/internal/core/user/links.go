@@ -53,7 +53,8 @@ func (a *Accounts) addLink(r *record, l link, ttl time.Duration) Link {
 	var secret string
 	secret, l.Hash = authn.NewSecret("nxs_")
 	l.Expires = now().Add(ttl)
-	r.Links = append(r.Links[max(len(r.Links)-maxLinks+1, 0):], l)
+	room := maxLinks + len(a.opts.Cluster.Members()) // each new broker shows a set-up link
+	r.Links = append(r.Links[max(len(r.Links)-room+1, 0):], l)
 	return Link{cmp.Or(l.User, r.Name), a.urlWith(SetUpPath, secret), l.Expires}
 }
 
@@ -147,10 +148,9 @@ func (a *Accounts) replace(
 			audited.Action = "user.join"
 		}
 		r.Name, r.Joined, r.Password = cmp.Or(name, r.Name), true, hash
-		r.SecondFactor, r.LastStep, r.Links, r.SignIns = nil, 0, nil, nil
+		r.SecondFactor, r.LastStep, r.Codes, r.Links, r.SignIns = nil, 0, codeGuard{}, nil, nil
 		r.recoverSSO()
 		audited.Subject = r.Name
-		delete(a.codes, id)
 		return nil
 	})
 }

@@ -47,9 +47,15 @@ func (r record) subject() string { return r.Name + " " + r.ID }
 
 // Invite adds a user, and returns the link on which they choose a password. For a user who has not joined yet, it
 // replaces the link.
-func (a *Accounts) Invite(by *authn.Principal, name string, edit Edit) (Info, Link, error) {
-	a.changing.Lock()
-	defer a.changing.Unlock()
+func (a *Accounts) Invite(by *authn.Principal, name string, edit Edit) (info Info, created Link, err error) {
+	err = a.exclusively(func() (err error) {
+		info, created, err = a.invite(by, name, edit)
+		return err
+	})
+	return info, created, err
+}
+
+func (a *Accounts) invite(by *authn.Principal, name string, edit Edit) (Info, Link, error) {
 	next := a.named(name)
 	switch {
 	case next.ID == "":
@@ -140,8 +146,10 @@ type Removal struct {
 // Remove deletes a user with their sign-ins, tokens and grants, in one transaction. That leaves a Removal, for
 // FinishRemovals. allowed runs while no other change of any user does.
 func (a *Accounts) Remove(by *authn.Principal, id string, allowed func() error) error {
-	a.changing.Lock()
-	defer a.changing.Unlock()
+	return a.exclusively(func() error { return a.remove(by, id, allowed) })
+}
+
+func (a *Accounts) remove(by *authn.Principal, id string, allowed func() error) error {
 	r := a.get(id)
 	if r.ID == "" {
 		return ErrUnknown
@@ -163,16 +171,10 @@ func (a *Accounts) Remove(by *authn.Principal, id string, allowed func() error) 
 				deleteCredentials(tx), tx.Delete(r.key()), store.SetJSON(tx, removalPrefix+id, removal), r.SSO.ban(tx))
 		})
 	})
-	if err != nil {
-		return err
+	if err == nil {
+		a.forget(id)
 	}
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.syncSignIns(r, record{})
-	delete(a.byID, id)
-	delete(a.codes, id)
-	a.hasher.places.Delete(id)
-	return nil
+	return err
 }
 
 // heir is the wanted admin, or the oldest if that is no admin any more or is the user who leaves.
@@ -184,12 +186,29 @@ func (a *Accounts) heir(wanted, leaving string) string {
 }
 
 // FinishRemovals has finish delete what removed users have left. It offers each Removal again, also after a restart,
-// until finish succeeds.
-func (a *Accounts) FinishRemovals(finish func(Removal) error) error {
+// until finish succeeds. In a cluster, one broker does so at a time.
+func (a *Accounts) FinishRemovals(ctx context.Context, finish func(Removal) error) error {
 	// One at a time, so that what passes to an heir who is being removed passes on again.
 	a.finishing.Lock()
 	defer a.finishing.Unlock()
-	removals, failed := store.ReadAllJSON[Removal](context.Background(), a.opts.Store, removalPrefix)
+	if removals, err := a.removals(ctx); len(removals) == 0 {
+		return err
+	}
+	return a.opts.Cluster.Hold(ctx, "user removals", func(ctx context.Context) error {
+		return a.finishRemovals(ctx, finish)
+	})
+}
+
+func (a *Accounts) removals(ctx context.Context) (map[string]Removal, error) {
+	return store.ReadAllJSON[Removal](ctx, a.opts.Store, removalPrefix)
+}
+
+func (a *Accounts) finishRemovals(ctx context.Context, finish func(Removal) error) error {
+	removals, failed := a.removals(ctx)
+	// finish must know of all that the users had, and of the last holder's work.
+	if err := a.opts.Cluster.CatchUp(ctx); err != nil {
+		return err
+	}
 	for _, removal := range removals {
 		removal.HeirID = a.heir(removal.HeirID, removal.UserID)
 		err := finish(removal)

@@ -151,8 +151,7 @@ func (a *Accounts) ChangePassword(w http.ResponseWriter, request *http.Request, 
 	defer a.rememberBrowser(w, request, s.userID)
 	return change(func(r *record) error {
 		r.SignIns = slices.DeleteFunc(r.SignIns, func(other signInRecord) bool { return other.ID != s.ID })
-		r.Password, r.Links = hash, nil
-		delete(a.codes, r.ID)
+		r.Password, r.Codes, r.Links = hash, codeGuard{}, nil
 		return nil
 	})
 }

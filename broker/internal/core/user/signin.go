@@ -3,12 +3,11 @@ package user
 import (
 	"context"
 	"errors"
+	"maps"
 	"net/http"
 	"slices"
 	"sync/atomic"
 	"time"
-
-	"github.com/pquerna/otp"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
@@ -16,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/platform/throttle"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
@@ -63,11 +63,13 @@ type SignIn struct {
 	// CSRFToken must come with each of its requests that changes something.
 	CSRFToken string
 
+	hash        authn.Hash
 	userID      string
 	commandLine bool
 	valid       context.Context
 	end         context.CancelFunc
-	offeredKey  atomic.Pointer[otp.Key]
+	// seen is set while LastSeen is due to be stored.
+	seen atomic.Bool
 }
 
 // syncSignIns makes a user's live sign-ins those of their next record. It needs a.mu.
@@ -83,7 +85,10 @@ func (a *Accounts) syncSignIns(before, next record) {
 		if old != nil && old.Name == next.Name {
 			continue
 		}
-		s := &SignIn{CSRFToken: a.sign("csrf " + string(stored.Hash)), userID: next.ID, commandLine: stored.CommandLine}
+		s := &SignIn{
+			CSRFToken: a.sign("csrf " + string(stored.Hash)),
+			hash:      stored.Hash, userID: next.ID, commandLine: stored.CommandLine,
+		}
 		if old == nil {
 			s.valid, s.end = context.WithCancel(context.Background())
 		} else { // a principal's name is fixed, so a rename takes a new one
@@ -203,15 +208,41 @@ func (a *Accounts) signInOf(secret string) *SignIn {
 	if at < 0 {
 		return nil
 	}
-	if time.Since(stored[at].LastSeen) > saveSeenInterval {
-		_ = a.change(s.userID, nil, func(r *record) error { // a full disk must not sign anyone out
-			if at := slices.IndexFunc(r.SignIns, matches); at >= 0 {
-				r.SignIns[at].LastSeen = now().Truncate(time.Second)
-			}
-			return nil
-		})
+	if time.Since(stored[at].LastSeen) > saveSeenInterval && !s.seen.Swap(true) {
+		clock.Wake(a.seen)
 	}
 	return s
+}
+
+// KeepSeen stores when sign-ins were last used, so that no request waits for that, until ctx ends.
+func (a *Accounts) KeepSeen(ctx context.Context) {
+	for {
+		select {
+		case <-a.seen:
+		case <-ctx.Done():
+			return
+		}
+		a.mu.RLock()
+		live := slices.Collect(maps.Values(a.live))
+		a.mu.RUnlock()
+		for _, s := range live {
+			if s.seen.Load() && ctx.Err() == nil {
+				a.saveSeen(s)
+			}
+		}
+	}
+}
+
+func (a *Accounts) saveSeen(s *SignIn) {
+	defer s.seen.Store(false)
+	_ = a.change(s.userID, nil, func(r *record) error { // after a failure, its next request asks again
+		at := slices.IndexFunc(r.SignIns, func(stored signInRecord) bool { return stored.Hash == s.hash })
+		if at < 0 {
+			return errNoSignIn
+		}
+		r.SignIns[at].LastSeen = now().Truncate(time.Second)
+		return nil
+	})
 }
 
 // End ends a sign-in, with its open requests. One that by may not see is answered as if there were none.

@@ -136,9 +136,15 @@ var (
 
 // admit returns the id of the user whom the provider has vouched for, whom it may create. With an error, the id is
 // that of the user who is refused, if there is one.
-func (a *Accounts) admit(ctx context.Context, who sso.Identity, invitation string) (string, error) {
-	a.changing.Lock()
-	defer a.changing.Unlock()
+func (a *Accounts) admit(ctx context.Context, who sso.Identity, invitation string) (id string, err error) {
+	err = a.exclusively(func() (err error) {
+		id, err = a.tryAdmit(ctx, who, invitation)
+		return err
+	})
+	return id, err
+}
+
+func (a *Accounts) tryAdmit(ctx context.Context, who sso.Identity, invitation string) (string, error) {
 	r := a.withIdentity(who)
 	switch {
 	case invitation != "" && r.ID != "":

@@ -68,24 +68,31 @@ func (a *Accounts) saveSettled(r record) error { return a.save(a.settled(r)) }
 // Settle suspends the users whom the provider has not confirmed in time, and makes the changes that had to wait for a
 // second admin.
 func (a *Accounts) Settle(log zerolog.Logger) {
-	a.changing.Lock()
-	defer a.changing.Unlock()
 	for _, r := range a.where(record.hasSSO) {
-		if next, audited := a.settled(r); audited != nil {
-			if err := a.save(next, audited); err != nil {
-				log.Error().Err(err).Str("user", r.Name).Msg("cannot apply what the sign-on provider said")
+		err := a.exclusively(func() error {
+			if next, audited := a.settled(a.get(r.ID)); audited != nil {
+				return a.save(next, audited)
 			}
+			return nil
+		})
+		if err != nil {
+			log.Error().Err(err).Str("user", r.Name).Msg("cannot apply what the sign-on provider said")
 		}
 	}
 }
 
 func (r record) hasSSO() bool { return r.SSO.Way != "" }
 
-// KeepConfirmed asks the provider about each user who has a refresh token, and calls Settle, until ctx ends.
+// KeepConfirmed asks the provider about each user who has a refresh token, and calls Settle, until ctx ends. One
+// broker of a cluster does so, since a provider may end the session of a refresh token that it sees twice.
 func (a *Accounts) KeepConfirmed(ctx context.Context, log zerolog.Logger) {
 	if a.opts.Provider == nil && len(a.where(record.hasSSO)) == 0 {
 		return
 	}
+	a.opts.Cluster.Lead(ctx, "single sign-on", func(ctx context.Context) { a.keepConfirmed(ctx, log) })
+}
+
+func (a *Accounts) keepConfirmed(ctx context.Context, log zerolog.Logger) {
 	round, every := min(time.Minute, a.opts.SSOMaxAge/8), min(time.Hour, a.opts.SSOMaxAge/4)
 	ticker := time.NewTicker(round)
 	defer ticker.Stop()
@@ -99,6 +106,10 @@ func (a *Accounts) KeepConfirmed(ctx context.Context, log zerolog.Logger) {
 		slices.SortStableFunc(due, func(a, b record) int { return asked[a.ID].Compare(asked[b.ID]) })
 		// A slow provider must not hold up Settle, so the rest wait for the next round.
 		for start := time.Now(); len(due) > 0 && time.Since(start) < round && ctx.Err() == nil; due = due[1:] {
+			// The last leader may have replaced the token just now. Nor could a new one be stored without the database.
+			if a.opts.Cluster.CatchUp(ctx) != nil || a.opts.Cluster.Context().Err() != nil {
+				break
+			}
 			asked[due[0].ID] = time.Now()
 			if err := a.refresh(ctx, a.get(due[0].ID)); err != nil && ctx.Err() == nil {
 				log.Warn().Err(err).Str("user", due[0].Name).Msg("the sign-on provider did not confirm a user")
@@ -121,9 +132,11 @@ func (a *Accounts) refresh(ctx context.Context, asked record) error {
 		return err
 	}
 	who, failed := a.opts.Provider.Refresh(ctx, asked.SSO.Subject, string(token))
+	return a.exclusively(func() error { return a.noteRefresh(asked, string(token), who, failed) })
+}
 
-	a.changing.Lock()
-	defer a.changing.Unlock()
+// noteRefresh stores the provider's answer to a refresh with token. It needs a.changing.
+func (a *Accounts) noteRefresh(asked record, token string, who sso.Identity, failed error) error {
 	r := a.get(asked.ID)
 	if !bytes.Equal(r.SSO.RefreshToken, asked.SSO.RefreshToken) { // they have signed in since, or are removed
 		return nil
@@ -140,7 +153,7 @@ func (a *Accounts) refresh(ctx context.Context, asked record) error {
 		r.SSO.RevokedAt, r.SignIns = now(), nil
 		audited := providerRecord(r, "owner.sign_out", ", the provider refused their offline token")
 		return errors.Join(failed, a.save(r, audited))
-	case who.RefreshToken != "" && who.RefreshToken != string(token):
+	case who.RefreshToken != "" && who.RefreshToken != token:
 		r.SSO.RefreshToken = a.sealRefreshToken(r, who.RefreshToken)
 	default:
 		return failed

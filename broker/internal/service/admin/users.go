@@ -195,7 +195,7 @@ func (s *Session) RemoveUser(ctx context.Context, idOrName string) (user.Info, e
 
 // FinishRemovals deletes the nodes and data of users who are removed. At a start, it completes what a crash cut off.
 func (s *Service) FinishRemovals(ctx context.Context, by *authn.Principal) error {
-	return s.Users.FinishRemovals(func(removal user.Removal) error { return s.clearAfter(ctx, by, removal) })
+	return s.Users.FinishRemovals(ctx, func(removal user.Removal) error { return s.clearAfter(ctx, by, removal) })
 }
 
 // clearAfter may run more than once for a removal.
