@@ -39,17 +39,19 @@ type Broker struct {
 	Log       *check.Transcript
 	Transport string // of new nodes: "tcp", which "" means too, or "quic"
 	Stop      func()
+
+	balancer *balancer // nil for one broker
 }
 
 // NewBroker starts a broker, which stops when the test ends. The changes apply to its configuration first.
 func NewBroker(t *testing.T, changes ...func(*broker.Config)) *Broker {
 	t.Helper()
-	b := startBroker(t, changes...)
+	b := startBroker(t, Balanced(), changes...)
 	b.Token = b.NamedToken("everything").Token
 	return b
 }
 
-func startBroker(t *testing.T, changes ...func(*broker.Config)) *Broker {
+func startBroker(t *testing.T, balanced bool, changes ...func(*broker.Config)) *Broker {
 	t.Helper()
 	b := &Broker{Client: Client{T: t}, Config: broker.DefaultConfig(), Log: check.NewTranscript(t, "broker")}
 	b.Config.DataDir = t.TempDir()
@@ -62,6 +64,9 @@ func startBroker(t *testing.T, changes ...func(*broker.Config)) *Broker {
 	for _, change := range changes {
 		change(&b.Config)
 	}
+	if balanced {
+		b.balancer = newBalancer(t, b.Config.DataDir)
+	}
 	b.Start()
 	t.Cleanup(func() { b.Stop() })
 	b.HTTP = b.NewHTTPClient()
@@ -70,13 +75,21 @@ func startBroker(t *testing.T, changes ...func(*broker.Config)) *Broker {
 
 // Start starts the broker from Config, at the address that it had before.
 func (b *Broker) Start() {
-	server := must.Get(broker.New(b.Config))
-	b.Config.Listen = server.Addr().String()
-	b.URL = "http://" + b.Config.Listen
-	if b.Config.SelfSigned || b.Config.TLSCert != "" {
-		b.URL = "https://" + b.Config.Listen
+	if b.balancer != nil {
+		b.startBalanced()
+	} else {
+		server := must.Get(broker.New(b.Config))
+		b.Config.Listen = server.Addr().String()
+		b.Stop = RunUntilStopped(b.T, server.Run)
 	}
-	b.Stop = RunUntilStopped(b.T, server.Run)
+	b.URL = b.address()
+}
+
+func (b *Broker) address() string {
+	if b.Config.SelfSigned || b.Config.TLSCert != "" {
+		return "https://" + b.Config.Listen
+	}
+	return "http://" + b.Config.Listen
 }
 
 // Restart stops the broker and starts it again.
@@ -118,7 +131,11 @@ func OverEachTransport(t *testing.T, test func(*testing.T, *Broker), changes ...
 
 // TryManage makes a management request on the local socket. answer may be nil.
 func (b *Broker) TryManage(method, path string, body, answer any) error {
-	return api.Client{DataDir: b.Config.DataDir}.Do(context.Background(), method, path, body,
+	local := api.Client{DataDir: b.Config.DataDir}
+	if b.balancer != nil {
+		local.DataDir = b.balancer.nextDataDir()
+	}
+	return local.Do(context.Background(), method, path, body,
 		cmp.Or[any](answer, new(json.RawMessage)))
 }
 

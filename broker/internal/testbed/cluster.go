@@ -30,7 +30,7 @@ func NewCluster(t *testing.T, count int, changes ...func(*broker.Config)) (broke
 		c.Cluster = broker.Cluster{DatabaseURL: db.URL, SealingKeyFile: db.KeyFile, PeerURL: newPeerURL()}
 	}
 	for range count {
-		brokers = append(brokers, startBroker(t, append([]func(*broker.Config){join}, changes...)...))
+		brokers = append(brokers, startBroker(t, false, append([]func(*broker.Config){join}, changes...)...))
 	}
 	token := brokers[0].NamedToken("everything").Token
 	for _, b := range brokers {

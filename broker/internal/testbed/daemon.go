@@ -47,9 +47,17 @@ func NewDaemon(t *testing.T, env ...string) *Daemon {
 // StartBroker starts the process, and waits until it is ready.
 func (d *Daemon) StartBroker() {
 	var address string
-	d.Process, address = d.Serve("--self-signed --listen " + cmp.Or(d.Address, "127.0.0.1:0"))
+	if Balanced() {
+		address = d.startBalanced()
+	} else {
+		d.Process, address = d.Serve("--self-signed --listen " + cmp.Or(d.Address, "127.0.0.1:0"))
+	}
 	d.Client = d.NewClient(address, d.Token)
-	check.Eventually(d.T, "readiness", func() bool { return d.Get("/readyz").Status == http.StatusOK })
+	awaitReadiness(d.Client)
+}
+
+func awaitReadiness(c Client) {
+	check.Eventually(c.T, "readiness", func() bool { return c.Get("/readyz").Status == http.StatusOK })
 }
 
 // CrashAndRestart kills the broker, and starts it again.
@@ -67,8 +75,12 @@ func (d *Daemon) Plugin(name string) pluginhost.Info {
 // FilesContaining lists the files of the data directory that hold text.
 func (d *Daemon) FilesContaining(text string) []string { return FilesContaining(d.DataDir, text) }
 
-// FilesContaining lists the files below dir that hold text.
+// FilesContaining lists the files below dir that hold text. For the data directory of Balanced brokers, it searches
+// all of theirs, and their database.
 func FilesContaining(dir, text string) (files []string) {
+	if l, isBalanced := balancers.Load(dir); isBalanced {
+		files = l.(*balancer).othersContaining(text)
+	}
 	must.Do(filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.Type().IsRegular() && bytes.Contains(must.Get(os.ReadFile(path)), []byte(text)) {
 			files = append(files, path)

@@ -2,10 +2,12 @@ package testbed
 
 import (
 	"bytes"
+	"cmp"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -21,6 +23,8 @@ type Machine struct {
 	DataDir, StateDir string
 	Env               []string
 	Attributes        *syscall.SysProcAttr // of every command, such as another user
+
+	balancer *balancer // of a Daemon that is three brokers
 }
 
 // NewMachine returns a machine with an empty home, and with these further variables.
@@ -43,6 +47,10 @@ func NewMachine(t *testing.T, env ...string) *Machine {
 func (m *Machine) Command(script string) *exec.Cmd {
 	cmd := exec.Command("sh", "-c", script)
 	cmd.Env = m.Env
+	if i := slices.Index(m.Env, "NEXUS_DATA_DIR="+m.DataDir); i >= 0 && m.balancer != nil {
+		cmd.Env = slices.Clone(m.Env)
+		cmd.Env[i] = "NEXUS_DATA_DIR=" + m.balancer.nextDataDir()
+	}
 	cmd.Dir = m.Home()
 	cmd.SysProcAttr = m.Attributes
 	return cmd
@@ -76,6 +84,8 @@ type Process struct {
 	*os.Process
 	Output     *check.Transcript
 	ExitStatus func() int // waits for the end
+
+	others []*Process // that get its signals too
 }
 
 // Start starts a command line in the background.
@@ -85,7 +95,26 @@ func (m *Machine) Start(script string) *Process {
 
 // StartCommand starts cmd in the background. script names its output in the log of a failed test.
 func (m *Machine) StartCommand(cmd *exec.Cmd, script string) *Process {
-	p := &Process{Output: check.NewTranscript(m.T, script)}
+	return m.startWithOutput(cmd, check.NewTranscript(m.T, script))
+}
+
+// startTogether starts command lines that act as one, with the first one's id and the worst exit status.
+func (m *Machine) startTogether(scripts []string) *Process {
+	output := check.NewTranscript(m.T, scripts[0])
+	var all []*Process
+	for _, script := range scripts {
+		all = append(all, m.startWithOutput(m.Command("exec "+script), output))
+	}
+	return &Process{Process: all[0].Process, Output: output, others: all[1:], ExitStatus: func() (status int) {
+		for _, p := range all {
+			status = cmp.Or(status, p.ExitStatus())
+		}
+		return status
+	}}
+}
+
+func (m *Machine) startWithOutput(cmd *exec.Cmd, output *check.Transcript) *Process {
+	p := &Process{Output: output}
 	cmd.Stdout = p.Output
 	cmd.Stderr = p.Output
 	must.Do(cmd.Start())
@@ -101,7 +130,9 @@ func (m *Machine) StartCommand(cmd *exec.Cmd, script string) *Process {
 
 // Stop sends a signal, and returns the exit status.
 func (p *Process) Stop(signal syscall.Signal) int {
-	_ = p.Signal(signal) // it may have ended
+	for _, process := range append([]*Process{p}, p.others...) {
+		_ = process.Signal(signal) // it may have ended
+	}
 	return p.ExitStatus()
 }
 

@@ -17,6 +17,8 @@ type Relay struct {
 	target string
 	tcp    net.Listener
 	udp    *net.UDPConn
+	// udpTargets, if set, get the sources of UDP packets in turn.
+	udpTargets []string
 
 	Down, UDPDown atomic.Bool
 	// UDPAllowance, if set, is how many packets pass from each source.
@@ -51,15 +53,28 @@ func (b *Broker) NewRelay() *Relay {
 	r.workers.Go(r.relayTCP)
 	r.workers.Go(r.relayUDP)
 	b.T.Cleanup(func() {
-		r.mu.Lock()
-		r.closed = true
-		r.mu.Unlock()
 		_ = r.tcp.Close()
-		_ = r.udp.Close()
-		r.Cut()
-		r.workers.Wait()
+		r.close()
 	})
 	return r
+}
+
+// newUDPBalancer gives each source of packets to the next target, until close.
+func newUDPBalancer(address string, targets []string) *Relay {
+	r := &Relay{udpTargets: targets}
+	r.udp = must.Get(net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.MustParseAddrPort(address))))
+	must.Do(r.udp.SetReadBuffer(4 << 20))
+	r.workers.Go(r.relayUDP)
+	return r
+}
+
+func (r *Relay) close() {
+	r.mu.Lock()
+	r.closed = true
+	r.mu.Unlock()
+	_ = r.udp.Close()
+	r.Cut()
+	r.workers.Wait()
 }
 
 func (r *Relay) add(conns ...net.Conn) *Flow {
@@ -178,7 +193,11 @@ func (r *Relay) relayUDP() {
 		}
 		// Each QUIC handshake has a long header, and may come from a port that was used before.
 		if f := sources[source]; f == nil || f.Dead.Load() && buffer[0]&0x80 != 0 {
-			f = r.add(must.Get(net.Dial("udp", r.target)))
+			target := r.target
+			if r.udpTargets != nil {
+				target = r.udpTargets[len(sources)%len(r.udpTargets)]
+			}
+			f = r.add(must.Get(net.Dial("udp", target)))
 			sources[source] = f
 			r.workers.Go(func() { r.returnUDP(f, source) })
 		}

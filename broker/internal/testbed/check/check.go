@@ -3,15 +3,20 @@ package check
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
+	"os"
 	"strings"
 	"sync"
 	"testing"
 	"time"
 )
 
-// Timeout only turns a hang into a failure. No test measures speed.
-const Timeout = 60 * time.Second
+// Timeout only turns a hang into a failure. No test measures speed. To see a failure sooner, set NEXUSD_TEST_WAIT=10s.
+var Timeout = func() time.Duration {
+	wait, _ := time.ParseDuration(os.Getenv("NEXUSD_TEST_WAIT")) // 0 if it is not set
+	return cmp.Or(wait, time.Minute)
+}()
 
 // Eventually waits until holds returns true. what names the condition in a failure.
 func Eventually(t *testing.T, what string, holds func() bool) {

@@ -13,10 +13,11 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/postgres"
+	"github.com/nexusd/nexusd/internal/testservers"
 )
 
 // ServerVariable has the URL of a PostgreSQL server on which tests may make databases. scripts/cluster sets it.
-const ServerVariable = "NEXUSD_TEST_POSTGRES"
+const ServerVariable = testservers.PostgresVariable
 
 // Database is a PostgreSQL database, with the path for its sealing key.
 type Database struct{ URL, KeyFile string }
