@@ -146,6 +146,7 @@ func (b *Broker) open() (err error) {
 		Timing: c.Timing.Timing, ReconnectWait: c.Timing.ReconnectWait, PublicURL: b.URL(), Log: c.Log,
 		MaxCalls: c.Limits.NodeCalls, MaxRequest: c.Limits.RequestBytes, MaxResult: c.Limits.ResultBytes,
 		Results: b.results, Manifests: memory.NewPool(c.Limits.requestPool()),
+		Cluster: b.cluster, PeerSilence: c.Timing.PeerSilence,
 	})
 	b.nodes.Hub = agentlink.NewHub(links)
 	b.docks = &agentdock.Hub{Host: links}

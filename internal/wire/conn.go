@@ -172,7 +172,7 @@ func (c *Conn) Goodbye(reason *fault.Error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.closing.Swap(true) {
-		c.sendLast(Frame{Kind: KindGoodbye, Payload: mcp.Encode(reason)})
+		c.SendLast(Frame{Kind: KindGoodbye, Payload: mcp.Encode(reason)})
 		c.timer.Stop()
 		c.timer = time.AfterFunc(goodbyeTimeout, func() { c.Close(reason) })
 	}

@@ -61,6 +61,9 @@ const (
 	KindKeep                       // keep the call for Timing.Keep without a link; it may overtake its Call
 	KindClaim                      // Origin: this id now stands for that kept call of an earlier broker process
 	kindWrite                      // FileWrite and its bytes; an empty Chunk says that they are stored
+	KindPlace                      // between brokers: the status of a node's link
+	KindLink                       // between brokers: an agentlink node's link has begun or ended, or should end
+	KindRoute                      // between brokers: the link that a call's id belongs to
 	endRequired
 )
 

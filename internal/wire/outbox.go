@@ -139,8 +139,8 @@ func (o *outbox) promoteBacklog(limit int64) {
 	})
 }
 
-// sendLast queues a small frame behind all the small ones that wait.
-func (o *outbox) sendLast(f Frame) {
+// SendLast queues a small frame behind all the small ones that wait.
+func (o *outbox) SendLast(f Frame) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.promoteBacklog(maxBacklog)

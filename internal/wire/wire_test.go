@@ -191,7 +191,7 @@ func TestOneCredentialsSmallFramesTakeTurnsWithAnothers(t *testing.T) {
 			last = frame.ID
 		}
 	}
-	out.sendLast(Frame{Kind: KindGoodbye})
+	out.SendLast(Frame{Kind: KindGoodbye})
 	for frame, err := in.receive(); frame.Kind != KindGoodbye; frame, err = in.receive() {
 		if err != nil || frame.ID != last && frame.ID != last+1 {
 			t.Fatalf("frame %d came after %d: %v", frame.ID, last, err)

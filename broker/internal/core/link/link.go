@@ -8,12 +8,15 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/signal"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/group"
 	"github.com/nexusd/nexusd/internal/wire"
 )
+
+var errStopping = fault.New(fault.Unavailable, "The broker is stopping.")
 
 // Options are the settings of all links.
 type Options struct {
@@ -24,8 +27,11 @@ type Options struct {
 	MaxRequest, MaxResult int64
 	// Results is shared among credentials, and Manifests among nodes.
 	Results, Manifests *memory.Pool
-	PublicURL          string
-	Log                zerolog.Logger
+	// Cluster is nil for a single broker. PeerSilence is how long it bears with a silent member.
+	Cluster     *cluster.Cluster
+	PeerSilence time.Duration
+	PublicURL   string
+	Log         zerolog.Logger
 }
 
 // Host owns the connections of all nodes, of either protocol.
@@ -35,6 +41,8 @@ type Host struct {
 	Context context.Context
 	// Workers serve the connections.
 	Workers group.Group
+	// Directory is nil for a single broker.
+	Directory *Directory
 
 	stop context.CancelCauseFunc
 }
@@ -43,16 +51,18 @@ type Host struct {
 func NewHost(opts Options) *Host {
 	h := &Host{Options: opts}
 	h.Context, h.stop = context.WithCancelCause(opts.Log.WithContext(context.Background()))
+	if opts.Cluster != nil {
+		h.Directory = newDirectory(h)
+	}
 	return h
 }
 
 // Close says goodbye to the nodes, fails their calls and waits for every connection.
 func (h *Host) Close(nodes []*fleet.Node) {
-	stopping := fault.New(fault.Unavailable, "The broker is stopping.")
 	h.Workers.Close()
-	h.stop(stopping)
+	h.stop(errStopping)
 	for _, node := range nodes {
-		node.Link.Drop(stopping)
+		node.Link.Drop(errStopping)
 	}
 	h.Workers.Wait()
 }

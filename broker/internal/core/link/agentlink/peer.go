@@ -60,6 +60,7 @@ type peer struct {
 	changed     signal.Signal // a link has come, or none is expected any more
 	lastSeen    time.Time
 	transport   string
+	term        link.Term // that of the latest link
 	duplicateAt time.Time
 }
 
@@ -189,6 +190,7 @@ func (p *peer) attach(c *connection, hello wire.Hello, welcome wire.Welcome) err
 	p.current = c
 	p.boot, p.generation = hello.Boot, hello.Generation
 	p.transport = c.Session.Transport()
+	p.term = p.hub.Directory.Take(p.node.ID, p, p.status())
 	c.Send(wire.Frame{Kind: wire.KindWelcome, Payload: mcp.Encode(welcome)})
 	for id, call := range p.calls {
 		if call.kept { // the first Keep may have been lost
@@ -231,6 +233,7 @@ func (p *peer) unlink() {
 	if p.current != nil {
 		p.lastSeen = time.Now().Add(-p.current.Session.Silence())
 		p.current = nil
+		p.hub.Directory.GiveUp(p.node.ID, p.status())
 	}
 	for _, call := range p.calls {
 		if call.listener && call.sent { // its caller must learn that notices may be missing
@@ -274,8 +277,29 @@ func (p *peer) offline() error {
 
 // Status implements fleet.Link.
 func (p *peer) Status() fleet.Status {
+	if status, elsewhere := p.hub.Directory.Status(p.node.ID); elsewhere {
+		return status
+	}
+	return p.LocalStatus()
+}
+
+// Displace implements link.Local.
+func (p *peer) Displace(term link.Term) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if p.current != nil && p.term == term {
+		p.current.Close(errReplaced)
+	}
+}
+
+// LocalStatus implements link.Local.
+func (p *peer) LocalStatus() fleet.Status {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.status()
+}
+
+func (p *peer) status() fleet.Status {
 	status := link.NewStatus(cmp.Or(p.transport, wire.TransportTCP), p.lastSeen, 0)
 	if c := p.current; c != nil {
 		// A link that has missed a heartbeat is kept, but not shown as online.
