@@ -27,6 +27,7 @@ type peer struct {
 	end       context.CancelFunc
 	dial      func(ctx context.Context, protocol string) (*tls.Conn, error)
 	transport *http.Transport
+	raw       *http.Transport // for each RawMethod
 
 	wake chan struct{} // there is something to announce
 	// applied is the last announcement that it has answered, and silent is set if it failed to answer a later one.
@@ -45,6 +46,7 @@ func (c *Cluster) newPeer(m Member) *peer {
 		Protocols: onlyHTTP2(), HTTP2: c.http2(), DisableCompression: true,
 		DialTLSContext: func(ctx context.Context, _, _ string) (net.Conn, error) { return p.dial(ctx, protocolHTTP) },
 	}
+	p.raw = newRawTransport(p.transport)
 	c.workers.Go(func() { c.keepTelling(p) })
 	return p
 }
