@@ -58,6 +58,7 @@ type Broker struct {
 	keepingUsage sync.WaitGroup
 	trend        *trend.Trend
 	savingTrend  sync.WaitGroup
+	savingFleet  sync.WaitGroup
 	// keepingUsers confirms those of single sign-on, and clears up after removed ones.
 	keepingUsers sync.WaitGroup
 
@@ -152,7 +153,7 @@ func (b *Broker) open() (err error) {
 	b.docks = &agentdock.Hub{Host: links}
 	b.fleet, err = fleet.Open(fleet.Options{
 		Store: b.store, Audit: b.audit, NewLink: b.newLink, PairingTTL: c.Timing.PairingTTL, Log: c.Log,
-		Users: b.credentials,
+		Users: b.credentials, Cluster: b.cluster,
 		Catalog: &catalog.Catalog{
 			Reserved: b.reservedTools(), MaxTools: c.Limits.NodeTools, HoldChanged: c.HoldChangedTools,
 		},
@@ -161,6 +162,7 @@ func (b *Broker) open() (err error) {
 		return err
 	}
 	b.nodes.Fleet = b.fleet
+	b.savingFleet.Go(func() { b.fleet.Run(b.lifetime) })
 	if err := b.wireCalls(); err != nil {
 		return err
 	}
@@ -171,7 +173,6 @@ func (b *Broker) open() (err error) {
 	if err := b.wireManagement(); err != nil {
 		return err
 	}
-	// Not earlier, or the fleet could miss a change between loading its nodes and watching their users.
 	b.keepingUsers.Go(func() { b.users.KeepConfirmed(b.lifetime, c.Log) })
 	b.local, err = edge.ListenLocal(c.DataDir)
 	return err
@@ -300,6 +301,7 @@ func (b *Broker) Addr() net.Addr { return b.edge.Listener.Addr() }
 // close also works on a broker that failed to open.
 func (b *Broker) close() error {
 	b.end(nil)
+	b.savingFleet.Wait()
 	b.keepingUsage.Wait()
 	b.keepingUsers.Wait()
 	if b.calls != nil {

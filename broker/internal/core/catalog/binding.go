@@ -50,20 +50,37 @@ func (s *Set) bindings() (all []binding) {
 // Bindings returns what Restore needs besides the node's manifest.
 func (s *Set) Bindings() []byte { return mcp.Encode(s.bindings()) }
 
-// Restore returns the Set that had this space, and these servers and Bindings.
+// Restore returns the Set that had this space, and these servers and Bindings. It names the tools that have no listing.
 func (c *Catalog) Restore(space string, servers []wire.Server, bindings []byte) (*Set, error) {
+	return c.restore(space, servers, bindings, (*binder).assign)
+}
+
+// Mirror is Restore, but changes no listing. It leaves out the tools that have none, and reports whether all have one.
+func (c *Catalog) Mirror(space string, servers []wire.Server, bindings []byte) (set *Set, whole bool, err error) {
+	set, err = c.restore(space, servers, bindings, func(b *binder) {
+		tools := b.set.Tools
+		for i := range tools {
+			tools[i].Listing = b.kept(&tools[i])
+		}
+		b.set.Tools = slices.DeleteFunc(tools, func(tool Tool) bool { return tool.Listing == nil })
+		whole = len(b.set.Tools) == len(tools)
+	})
+	return set, whole, err
+}
+
+func (c *Catalog) restore(space string, servers []wire.Server, bindings []byte, assign func(*binder)) (*Set, error) {
 	var past []binding
 	if err := json.Unmarshal(bindings, &past); err != nil {
 		return nil, fmt.Errorf("the names of its tools are damaged: %w", err)
 	}
 	set := c.check(servers)
 	set.space = space
-	c.bind(set, past)
+	c.bind(set, past, assign)
 	return set, nil
 }
 
 // bind gives each of a node's tools its listing, and compares it with what was accepted.
-func (c *Catalog) bind(set *Set, past []binding) {
+func (c *Catalog) bind(set *Set, past []binding, assign func(*binder)) {
 	byKey := make(map[toolKey]binding, len(past))
 	// A server that has left the node leaves its listings to a successor, as when its entry is renamed.
 	held, vacated := map[uint64]bool{}, map[uint64]binding{}
@@ -77,7 +94,7 @@ func (c *Catalog) bind(set *Set, past []binding) {
 	}
 	_, unlock := c.lock()
 	all := c.in(set.space)
-	(&binder{all, set, byKey, held, vacated, map[string]bool{}}).assign()
+	assign(&binder{all, set, byKey, held, vacated, map[string]bool{}})
 	set.absent = c.stillAbsent(set, past)
 	all.count(set, 1)
 	unlock()

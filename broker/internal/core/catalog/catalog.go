@@ -5,9 +5,6 @@ package catalog
 import (
 	"cmp"
 	"crypto/sha256"
-	"errors"
-	"fmt"
-	"maps"
 	"runtime"
 	"slices"
 	"strings"
@@ -15,19 +12,12 @@ import (
 	"sync/atomic"
 	"weak"
 
-	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-const (
-	listingKeyPrefix  = "listing/"
-	curationKeyPrefix = "curation/"
-	// listingsPerWrite keeps a transaction within what a store takes.
-	listingsPerWrite = 200
-	// maxUnused bounds the listings that no node has any more, which are kept in case their tools come back.
-	maxUnused = 20_000
-)
+// maxUnused bounds the listings that no node has any more, which are kept in case their tools come back.
+const maxUnused = 20_000
 
 // Catalog makes the Sets of one broker. It works without Load, and then starts empty.
 type Catalog struct {
@@ -78,86 +68,45 @@ func (c *Catalog) lock() (*listings, func()) {
 	return c.shared, c.mu.Unlock
 }
 
-// Load reads what Save and Curate wrote. Restore or Adopt must follow for each node.
-func (c *Catalog) Load(tx store.Tx) error {
-	all, unlock := c.lock()
-	defer unlock()
-	*all = *newListings(c.reserved)
-	clear(c.personal)
-	central := map[string]Curation{}
-	defer c.central.Store(&central)
-	return errors.Join(
-		store.EachJSON(tx, listingKeyPrefix, func(_ string, listing *Listing) error {
-			c.in(listing.Space).index(listing)
-			return nil
-		}),
-		store.EachJSON(tx, curationKeyPrefix, func(key string, curation Curation) error {
-			central[strings.TrimPrefix(key, curationKeyPrefix)] = curation
-			return nil
-		}),
-	)
-}
-
-// Save writes the listings that have changed. It must come before the write of a Set's Bindings.
-func (c *Catalog) Save(update store.Updater) error {
-	shared, unlock := c.lock()
-	defer unlock()
-	err := shared.save(update)
-	for space, all := range c.personal {
-		if err = cmp.Or(err, all.save(update)); len(all.byID)+len(all.bound)+len(all.unsaved) == 0 {
-			delete(c.personal, space)
-		}
-	}
-	return err
-}
-
-func (all *listings) save(update store.Updater) error {
-	for ids := range slices.Chunk(slices.Sorted(maps.Keys(all.unsaved)), listingsPerWrite) {
-		err := update(func(tx store.Tx) (err error) {
-			tx.Raise(store.Routine)
-			for _, id := range ids {
-				err = cmp.Or(err, saveListing(tx, id, all.byID[id]))
-			}
-			return err
-		})
-		if err != nil {
-			return err
-		}
-		for _, id := range ids {
-			delete(all.unsaved, id)
-		}
-	}
-	return nil
-}
-
-// saveListing deletes the record if listing is nil.
-func saveListing(tx store.Tx, id uint64, listing *Listing) error {
-	key := fmt.Sprintf("%s%012d", listingKeyPrefix, id)
-	if listing == nil {
-		return tx.Delete(key)
-	}
-	return store.SetJSON(tx, key, listing)
-}
-
-// Build returns what a node offers now, in place of previous and in its space. previous may be nil.
-func (c *Catalog) Build(servers []wire.Server, previous *Set) *Set {
-	previous = cmp.Or(previous, &Set{})
-	set := c.check(servers)
-	set.space = previous.space
-	c.bind(set, previous.bindings())
-	c.Release(previous)
+// Empty returns the Set of a node that has never linked.
+func (c *Catalog) Empty(space string) *Set {
+	set := c.check(nil)
+	set.space = space
 	return set
 }
 
-// Release is for the Set of a node that has been removed.
+// Parse does the slow part of Succeed, which is quick for these servers for as long as the result is kept.
+func (c *Catalog) Parse(servers []wire.Server) any { return c.check(servers) }
+
+// Succeed returns what a node offers now, in the space of previous. Release must follow for the one of the two Sets
+// that the node does not keep.
+func (c *Catalog) Succeed(servers []wire.Server, previous *Set) *Set {
+	set := c.check(servers)
+	set.space = previous.space
+	c.bind(set, previous.bindings(), (*binder).assign)
+	return set
+}
+
+// Build is Succeed for a node that keeps the new Set. previous may be nil.
+func (c *Catalog) Build(servers []wire.Server, previous *Set) *Set {
+	previous = cmp.Or(previous, &Set{})
+	defer c.Release(previous)
+	return c.Succeed(servers, previous)
+}
+
+// Release is for a Set that no node has any more.
 func (c *Catalog) Release(set *Set) {
 	_, unlock := c.lock()
 	defer unlock()
-	all := c.in(set.space)
-	all.count(set, -1)
-	if set.space == "" {
-		all.evict(maxUnused)
-	} else {
+	c.in(set.space).count(set, -1)
+}
+
+// Evict forgets the listings that no node has, where there are too many. Save must follow.
+func (c *Catalog) Evict() {
+	shared, unlock := c.lock()
+	defer unlock()
+	shared.evict(maxUnused)
+	for _, all := range c.personal {
 		all.evict(maxUnusedPersonal)
 	}
 }

@@ -94,11 +94,16 @@ func (c *Catalog) CurateCentral(name string, edit Edit, update store.Updater) er
 	}); err != nil {
 		return err
 	}
+	c.setCentral(name, curation)
+	return nil
+}
+
+// setCentral needs c.mu.
+func (c *Catalog) setCentral(name string, curation Curation) {
 	central := map[string]Curation{}
 	maps.Copy(central, *cmp.Or(c.central.Load(), &central))
 	central[name] = curation
 	c.central.Store(&central)
-	return nil
 }
 
 // Curate changes the shared nodes' tool that is listed as name, or if they offer none, that of the curator's own space.

@@ -95,7 +95,8 @@ type listings struct {
 	uses map[string]int
 	// bound counts the nodes that have or had each listing's tool, and offered those that have it.
 	bound, offered map[uint64]int
-	unsaved        map[uint64]bool
+	// unsaved has, for each listing that differs from the store, what that holds: nil if nothing.
+	unsaved map[uint64]*Listing
 
 	space string
 	// shared is nil for the shared nodes' own.
@@ -109,7 +110,7 @@ type listings struct {
 func newListings(reserved func(string) bool) *listings {
 	return &listings{
 		byID: map[uint64]*Listing{}, byName: map[string]*Listing{}, byIdentity: map[string][]uint64{},
-		uses: map[string]int{}, bound: map[uint64]int{}, offered: map[uint64]int{}, unsaved: map[uint64]bool{},
+		uses: map[string]int{}, bound: map[uint64]int{}, offered: map[uint64]int{}, unsaved: map[uint64]*Listing{},
 		lastID: new(uint64), reserved: reserved,
 	}
 }
@@ -146,7 +147,9 @@ func (all *listings) remove(id uint64) {
 		return
 	}
 	delete(all.byID, id)
-	delete(all.byName, listing.Name)
+	if all.byName[listing.Name] == listing { // or else a change that passes the name on is half applied
+		delete(all.byName, listing.Name)
+	}
 	all.countNames(listing, -1)
 	isIt := func(other uint64) bool { return other == id }
 	all.byIdentity[listing.Identity] = slices.DeleteFunc(all.byIdentity[listing.Identity], isIt)
@@ -157,9 +160,21 @@ func (all *listings) remove(id uint64) {
 
 // put is index for a listing that Save must write.
 func (all *listings) put(listing *Listing) *Listing {
+	all.touch(listing.ID)
 	all.index(listing)
-	all.unsaved[listing.ID] = true
 	return listing
+}
+
+// discard is remove for a listing that Save must delete.
+func (all *listings) discard(id uint64) {
+	all.touch(id)
+	all.remove(id)
+}
+
+func (all *listings) touch(id uint64) {
+	if _, touched := all.unsaved[id]; !touched {
+		all.unsaved[id] = all.byID[id]
+	}
 }
 
 // create lists a tool under listing's names.
@@ -230,7 +245,6 @@ func (all *listings) evict(limit int) {
 	}
 	slices.SortFunc(unused, func(a, b *Listing) int { return cmp.Or(curated(a)-curated(b), cmp.Compare(a.ID, b.ID)) })
 	for _, listing := range unused[:len(unused)-limit*3/4] {
-		all.remove(listing.ID)
-		all.unsaved[listing.ID] = true
+		all.discard(listing.ID)
 	}
 }

@@ -221,6 +221,7 @@ func TestUnusedNamesAreBounded(t *testing.T) {
 			tools = append(tools, fmt.Sprint("t", round, "_", i))
 		}
 		set = c.Build(servers(serverOf("churn", "churn", tools...)), set)
+		c.Evict()
 	}
 	all := c.shared
 	if len(all.byID) > maxUnused+2001 || len(all.uses) != len(all.byID) || len(set.absent) != 1000 {

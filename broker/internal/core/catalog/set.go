@@ -14,14 +14,16 @@ import (
 const (
 	// maxRejected bounds the reasons that are kept for one node.
 	maxRejected     = 50
-	maxServers      = 256
 	maxText         = 1_000
 	maxInstructions = 64 << 10
 	maxServerInfo   = 16 << 10
 )
 
-// MaxViews bounds those of one node.
-const MaxViews = 64
+// These bound the servers and views of one node.
+const (
+	MaxServers = 256
+	MaxViews   = 64
+)
 
 // Tool is one tool of one node.
 type Tool struct {
@@ -182,7 +184,7 @@ func (s *Set) edit(change func(*Tool)) *Set {
 func (c *Catalog) check(servers []wire.Server) *Set {
 	set := &Set{Servers: []Server{}, Rejected: []RejectedTool{}}
 	refused := 0
-	for _, server := range servers[:min(len(servers), maxServers)] {
+	for _, server := range servers[:min(len(servers), MaxServers)] {
 		described := describeServer(server)
 		seen := map[string]bool{}
 		for position, raw := range server.Tools {
@@ -210,9 +212,9 @@ func (c *Catalog) check(servers []wire.Server) *Set {
 		set.Rejected = append(set.Rejected,
 			RejectedTool{Tool: "...", Reason: fmt.Sprintf("%d more tools were set aside", refused-maxRejected)})
 	}
-	if len(servers) > maxServers {
+	if len(servers) > MaxServers {
 		set.Rejected = append(set.Rejected,
-			RejectedTool{Tool: "...", Reason: fmt.Sprintf("the node has more than %d servers", maxServers)})
+			RejectedTool{Tool: "...", Reason: fmt.Sprintf("the node has more than %d servers", MaxServers)})
 	}
 	return set
 }

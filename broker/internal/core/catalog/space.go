@@ -57,11 +57,9 @@ func (c *Catalog) GiveWay(only string) (renamedIn map[string]bool) {
 	return renamedIn
 }
 
-// Move returns the same tools with the names of another space. What was accepted of them stays so.
+// Move returns the same tools with the names of another space. What was accepted of them stays so. Release must follow
+// for the one of the two Sets that the node does not keep.
 func (c *Catalog) Move(set *Set, space string) *Set {
-	if set.space == space {
-		return set
-	}
 	next := set.edit(func(tool *Tool) {
 		if tool.Listing = unlisted; tool.Change != nil {
 			tool.Definition, tool.Change = tool.Change.After, nil
@@ -75,8 +73,7 @@ func (c *Catalog) Move(set *Set, space string) *Set {
 		return cmp.Or(order[a.Server]-order[b.Server], a.Position-b.Position)
 	})
 	next.space = space
-	c.bind(next, set.bindings())
-	c.Release(set)
+	c.bind(next, set.bindings(), (*binder).assign)
 	return next
 }
 
@@ -86,8 +83,7 @@ func (c *Catalog) Forget(space string) {
 	defer unlock()
 	if all := c.personal[space]; all != nil {
 		for id := range all.byID {
-			all.remove(id)
-			all.unsaved[id] = true
+			all.discard(id)
 		}
 	}
 }

@@ -13,7 +13,7 @@ import (
 )
 
 func (c *Catalog) buildIn(space string, all ...wire.Server) *Set {
-	return c.Build(all, c.Move(c.Build(nil, nil), space))
+	return c.Build(all, c.Empty(space))
 }
 
 func TestPersonalNodesChangeNoOtherSpacesNames(t *testing.T) {
@@ -100,6 +100,7 @@ func TestAUsersUnusedNamesHaveABoundOfTheirOwn(t *testing.T) {
 	c.Release(c.buildIn("", serverOf("s", "p", "kept")))
 	for i := range 2 * maxUnusedPersonal {
 		c.Release(c.buildIn("ada", serverOf("s", "p", fmt.Sprint("tool", i))))
+		c.Evict()
 	}
 	check.Equal(t, "within the bound", len(c.personal["ada"].byID) <= maxUnusedPersonal, true)
 	check.Equal(t, "the shared names", len(c.shared.byID), 1)

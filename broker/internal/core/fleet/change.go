@@ -95,9 +95,6 @@ func (n *Node) Apply(by *authn.Principal, change Change) error {
 	if err == nil && (change.Shared != nil || change.DisallowAll || len(change.AddTags)+len(change.Disallow) > 0) {
 		n.fleet.giveWay("")
 	}
-	if err == nil && (change.Shared != nil || len(change.RemoveTags)+len(change.Allow) > 0) {
-		n.fleet.opts.Users.Recheck()
-	}
 	return err
 }
 
@@ -145,78 +142,97 @@ func (n *Node) Remove(by *authn.Principal) error {
 }
 
 func (n *Node) edit(record audit.Record, change func(*storedNode) error) error {
-	n.fleet.nameMu.Lock()
-	defer n.fleet.nameMu.Unlock()
-	n.writeMu.Lock()
-	defer n.writeMu.Unlock()
-	stored := *n.stored.Load()
-	if stored.removed {
-		return fault.New(fault.UnknownNode, "The node has been removed.")
+	f := n.fleet
+	return f.change(func() error {
+		stored := *n.stored.Load()
+		if stored.removed {
+			return fault.New(fault.UnknownNode, "The node has been removed.")
+		}
+		record.Node, record.NodeID = stored.Name, n.ID
+		if err := change(&stored); err != nil {
+			return err
+		}
+		if stored.Space() != n.Record().Space() {
+			return n.move(&stored, record)
+		}
+		if err := f.opts.Audit.Commit(record, stored.save); err != nil {
+			return err
+		}
+		n.enforce(&stored, nil)
+		return nil
+	})
+}
+
+// move saves a record that puts the node into another space, where its tools get other names.
+func (n *Node) move(stored *storedNode, record audit.Record) error {
+	f := n.fleet
+	offer := *n.Offer()
+	offer.Set = f.opts.Catalog.Move(offer.Set, stored.Space())
+	err := f.saveNames()
+	if err == nil {
+		err = f.opts.Audit.Commit(record, func(tx store.Tx) error {
+			return errors.Join(stored.save(tx), tx.Attach(bindingsKeyPrefix+n.ID, offer.Bindings()))
+		})
 	}
-	record.Node, record.NodeID = stored.Name, n.ID
-	if err := change(&stored); err != nil {
+	if err != nil {
+		f.opts.Catalog.Release(offer.Set)
 		return err
 	}
-	if err := n.save(&stored, n.fleet.opts.Audit.Updater(record)); err != nil {
-		return err
-	}
-	n.enforce(&stored)
-	if stored.removed {
-		n.fleet.opts.Catalog.Release(n.Offer().Set)
-	}
+	n.enforce(stored, &offer)
 	return nil
 }
 
-// enforce makes next the node's record, and ends what that no longer allows. It needs both of edit's locks.
-func (n *Node) enforce(next *storedNode) {
-	was := n.stored.Load()
-	next.suspended, next.Private = n.fleet.suspends(next.Record), n.fleet.isPrivate(next.Record)
+// enforce makes next the node's record, and ends what that no longer allows. If the node changes its space, moved has
+// its tools there. It needs f.writing.
+func (n *Node) enforce(next *storedNode, moved *Offer) {
+	f, was := n.fleet, n.stored.Load()
+	next.suspended, next.Private = f.suspends(next.Record), f.isPrivate(next.Record)
 	// In either order, nobody else sees the tools under their personal names.
-	if was.Personal && !next.Personal {
-		n.moveTools(next.Space())
+	if moved != nil && was.Personal {
+		n.setOffer(moved)
 	}
-	n.fleet.index(n, next)
-	if next.Personal && !was.Personal {
-		n.fleet.unshared.Add(1)
-		n.moveTools(next.Space())
+	f.index(n, next)
+	if moved != nil && !was.Personal {
+		f.unshared.Add(1)
+		n.setOffer(moved)
 	}
-	if slices.ContainsFunc(was.Tags, func(tag string) bool { return !slices.Contains(next.Tags, tag) }) {
-		n.fleet.untagged.Add(1)
+	untagged := hasMore(was.Tags, next.Tags)
+	if untagged {
+		f.untagged.Add(1)
 	}
-	lost := slices.ContainsFunc(was.Permissions, func(name string) bool {
-		return !slices.Contains(next.Permissions, name)
-	})
 	refusal := n.Refusal()
-	if n.grantCtx != nil && (lost || refusal != nil || next.Holder != was.Holder) {
-		n.revokeGrant()
-		n.grantCtx = nil
+	if hasMore(was.Permissions, next.Permissions) || refusal != nil || next.Holder != was.Holder {
+		n.endGrant()
 	}
 	if refusal != nil {
 		n.Link.Drop(refusal)
 	}
-}
-
-func (n *Node) save(stored *storedNode, update store.Updater) error {
-	return update(func(tx store.Tx) error {
-		if stored.removed {
-			return errors.Join(
-				tx.Delete(nodeKeyPrefix+n.ID), tx.Delete(manifestKeyPrefix+n.ID), tx.Delete(bindingsKeyPrefix+n.ID))
-		}
-		return store.SetJSON(tx, nodeKeyPrefix+n.ID, stored)
-	})
-}
-
-// SetExpected records whether the node means to come back by itself.
-func (n *Node) SetExpected(expected bool) error {
-	n.writeMu.Lock()
-	defer n.writeMu.Unlock()
-	stored := *n.stored.Load()
-	if stored.Expected == expected {
-		return nil
+	if next.removed {
+		f.opts.Catalog.Release(n.Offer().Set)
 	}
-	stored.Expected = expected
-	n.stored.Store(&stored)
-	return n.save(&stored, store.Detached(n.fleet.opts.Store))
+	f.mustRecheck = f.mustRecheck || untagged || moved != nil || next.Private && !was.Private
+}
+
+// hasMore reports whether some has a name that others lacks.
+func hasMore(some, others []string) bool {
+	return slices.ContainsFunc(some, func(name string) bool { return !slices.Contains(others, name) })
+}
+
+func (n *Node) endGrant() {
+	n.grantMu.Lock()
+	defer n.grantMu.Unlock()
+	if n.grantCtx != nil {
+		n.revokeGrant()
+		n.grantCtx = nil
+	}
+}
+
+func (s *storedNode) save(tx store.Tx) error {
+	if s.removed {
+		return errors.Join(
+			tx.Delete(nodeKeyPrefix+s.ID), tx.Delete(manifestKeyPrefix+s.ID), tx.Delete(bindingsKeyPrefix+s.ID))
+	}
+	return store.SetJSON(tx, nodeKeyPrefix+s.ID, s)
 }
 
 // cleanDescription returns a description as it is stored.

@@ -1,8 +1,6 @@
 package fleet
 
 import (
-	"cmp"
-	"context"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -13,6 +11,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/signal"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 )
@@ -25,6 +24,7 @@ const (
 // Options are a Fleet's parts.
 type Options struct {
 	Store      store.Store
+	Cluster    *cluster.Cluster
 	Audit      *audit.Log
 	Users      *authn.Registry
 	Catalog    *catalog.Catalog
@@ -42,46 +42,60 @@ type Fleet struct {
 	revision           atomic.Uint64
 	unshared, untagged atomic.Uint64
 
-	nameMu  sync.Mutex // held across a write that takes or frees a name
-	perUser []string   // the plugins that keep private data; it needs nameMu
-	mu      sync.RWMutex
-	byID    map[string]*Node
-	spaces  map[string]*space // by Record.Space
-	byToken map[authn.Hash]*Node
-	sorted  []*Node // nil when it is out of date
+	turns
+	reports
+
+	// writing is held across each change of nodes, codes or the catalog, with its write. No call or link needs it.
+	writing sync.Mutex
+	perUser []string // the plugins that keep private data; it needs writing
+	// mustRecheck is set when a caller may have lost a node. It needs writing.
+	mustRecheck bool
+	// knowsReach is set once perUser is.
+	knowsReach atomic.Bool
+
+	mu       sync.RWMutex
+	byID     map[string]*Node
+	spaces   map[string]*space // by Record.Space
+	byToken  map[authn.Hash]*Node
+	byDevice map[string]*Node
+	sorted   []*Node                // nil when it is out of date
+	codes    map[string]pairingCode // by key
 }
 
-// Open loads the nodes.
+// Open loads the nodes. In a cluster, Run must follow.
 func Open(opts Options) (*Fleet, error) {
-	f := &Fleet{opts: opts, byID: map[string]*Node{}, spaces: map[string]*space{}, byToken: map[authn.Hash]*Node{}}
+	f := &Fleet{
+		opts: opts, byID: map[string]*Node{}, spaces: map[string]*space{}, byToken: map[authn.Hash]*Node{},
+		byDevice: map[string]*Node{}, codes: map[string]pairingCode{},
+	}
+	f.wake = make(chan struct{}, 1)
+	f.openTurns()
 	f.bumpRevision("")
 	opts.Catalog.Reaches = f.reachesTool
-	err := opts.Store.View(context.Background(), func(tx store.Tx) error {
-		err := store.EachJSON(tx, nodeKeyPrefix, func(_ string, stored storedNode) error {
-			stored.UserID = cmp.Or(stored.UserID, authz.FirstUser)
-			f.add(&stored)
-			return nil
-		})
-		if err != nil {
-			return err
-		}
-		return f.loadOffers(tx)
-	})
-	if err != nil {
+	opts.Users.WatchUsers(f.followUser)
+	prefixes := append(catalog.KeyPrefixes(), nodeKeyPrefix, manifestKeyPrefix, bindingsKeyPrefix, codeKeyPrefix)
+	if err := opts.Store.Follow(store.Follower{Prefixes: prefixes, Load: f.load, Apply: f.apply}); err != nil {
 		return nil, err
 	}
-	opts.Users.WatchUsers(f.followUser)
-	return f, opts.Catalog.Save(store.Detached(opts.Store))
+	return f, f.change(f.nameTheRest)
 }
 
+// add needs f.writing.
 func (f *Fleet) add(stored *storedNode) *Node {
 	node := &Node{ID: stored.ID, fleet: f}
 	stored.suspended, stored.Private = f.suspends(stored.Record), f.isPrivate(stored.Record)
 	node.stored.Store(stored)
-	node.offer.Store(&Offer{Set: f.opts.Catalog.Move(f.opts.Catalog.Build(nil, nil), stored.Space())})
+	node.offer.Store(&Offer{Set: f.opts.Catalog.Empty(stored.Space())})
 	node.Link = f.opts.NewLink(node)
 	f.index(node, stored)
 	return node
+}
+
+// Node returns the node with this id, or nil.
+func (f *Fleet) Node(id string) *Node {
+	f.mu.RLock()
+	defer f.mu.RUnlock()
+	return f.byID[id]
 }
 
 // index makes stored the node's record, under its name, id and token.
@@ -90,14 +104,19 @@ func (f *Fleet) index(node *Node, stored *storedNode) {
 	defer f.mu.Unlock()
 	was, key := node.stored.Swap(stored).nameKey(), stored.nameKey()
 	from, to := f.changedSpace(was.space), f.changedSpace(key.space)
-	delete(from.byName, was.name)
+	// Other brokers' changes come in any order, so another node may have the name or the device by now.
+	if from.byName[was.name] == node {
+		delete(from.byName, was.name)
+	}
+	if f.byDevice[stored.DeviceID] == node {
+		delete(f.byDevice, stored.DeviceID)
+	}
 	if stored.removed {
 		delete(f.byID, node.ID)
 		delete(f.byToken, stored.TokenHash)
 	} else {
-		f.byID[node.ID] = node
-		to.byName[key.name] = node
-		f.byToken[stored.TokenHash] = node
+		f.byID[node.ID], to.byName[key.name] = node, node
+		f.byToken[stored.TokenHash], f.byDevice[stored.DeviceID] = node, node
 	}
 	f.sorted, from.sorted, to.sorted = nil, nil, nil
 }

@@ -3,7 +3,6 @@ package fleet
 
 import (
 	"context"
-	"crypto/sha256"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -140,6 +139,9 @@ type Offer struct {
 	// Warning is a fault that the node reports of itself as a whole.
 	Warning string
 	*catalog.Set
+
+	// stored is that of the manifest in the store, if this is made from all of it.
+	stored digest
 }
 
 // Node is one paired machine.
@@ -155,10 +157,14 @@ type Node struct {
 	stored atomic.Pointer[storedNode]
 	offer  atomic.Pointer[Offer]
 
-	writeMu      sync.Mutex // held across a write to the store
-	manifestHash [sha256.Size]byte
-	grantCtx     context.Context // nil until it is asked for
-	revokeGrant  context.CancelFunc
+	// unnamed is set while its stored manifest has tools without listings. It needs the Fleet's writing.
+	unnamed bool
+	// unsaved is what it has said and the store has yet to get. Changing it needs the Fleet's reportMu.
+	unsaved atomic.Pointer[report]
+
+	grantMu     sync.Mutex
+	grantCtx    context.Context // nil until it is asked for
+	revokeGrant context.CancelFunc
 }
 
 // Record returns the node's current record. It is not Enabled while its user is disabled.
@@ -175,8 +181,8 @@ func (n *Node) Authz() authz.Node { return n.stored.Load().Authz() }
 // Grant returns the current record, and a context that ends when the node is
 // disabled or removed, gets another Holder, or loses one of that record's permissions.
 func (n *Node) Grant() (Record, context.Context) {
-	n.writeMu.Lock()
-	defer n.writeMu.Unlock()
+	n.grantMu.Lock()
+	defer n.grantMu.Unlock()
 	if n.grantCtx == nil {
 		n.grantCtx, n.revokeGrant = context.WithCancel(context.Background())
 	}
@@ -204,7 +210,12 @@ func (n *Node) HasLinked() bool {
 }
 
 // Expected reports whether the node's last link ended without a goodbye.
-func (n *Node) Expected() bool { return n.stored.Load().Expected }
+func (n *Node) Expected() bool {
+	if said := n.unsaved.Load(); said != nil && said.expected != nil {
+		return *said.expected
+	}
+	return n.stored.Load().Expected
+}
 
 // Refusal says why the node may not link, or is nil.
 func (n *Node) Refusal() *fault.Error {

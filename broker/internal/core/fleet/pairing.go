@@ -2,8 +2,8 @@ package fleet
 
 import (
 	"cmp"
-	"context"
 	"errors"
+	"maps"
 	"regexp"
 	"strings"
 	"time"
@@ -56,27 +56,68 @@ func (f *Fleet) NewPairingCode(
 	if user.ID != record.UserID {
 		record.Subject = strings.TrimSuffix("for "+user.Name+", "+record.Subject, ", ")
 	}
-	return code, expires, f.opts.Audit.Commit(record, func(tx store.Tx) error {
-		created := pairingCode{expires, permissions, by.HolderFor(user.ID), !user.SharesNodes()}
-		open, limit := 0, maxOpenCodes
-		if created.Personal {
-			limit = maxPersonal
+	created, limit := pairingCode{expires, permissions, by.HolderFor(user.ID), !user.SharesNodes()}, maxOpenCodes
+	if created.Personal {
+		limit = maxPersonal
+	}
+	return code, expires, f.change(func() error {
+		open := f.codesWhere(func(other pairingCode) bool { return other.space() == created.space() && !other.expired() })
+		if len(open) >= limit {
+			return fault.New(fault.RateLimited,
+				"%d pairing codes are waiting to be used. Use some, or let them expire.", limit)
 		}
-		err := store.EachJSON(tx, codeKeyPrefix, func(key string, other pairingCode) error {
-			if time.Now().After(other.ExpiresAt) {
-				return tx.Delete(key)
-			}
-			if other.space() == created.space() {
-				open++
-			}
-			if open >= limit {
-				return fault.New(fault.RateLimited,
-					"%d pairing codes are waiting to be used. Use some, or let them expire.", open)
-			}
-			return nil
-		})
-		return errors.Join(err, store.SetJSON(tx, codeKeyPrefix+string(hash), created))
+		added := map[string]pairingCode{codeKeyPrefix + string(hash): created}
+		return f.replaceCodes(f.codesWhere(pairingCode.expired), added, f.opts.Audit.Updater(record))
 	})
+}
+
+func (c pairingCode) expired() bool { return time.Until(c.ExpiresAt) < 0 }
+
+// codesWhere returns the keys of some codes.
+func (f *Fleet) codesWhere(chosen func(pairingCode) bool) (keys []string) {
+	f.mu.RLock()
+	defer f.mu.RUnlock()
+	for key, code := range f.codes {
+		if chosen(code) {
+			keys = append(keys, key)
+		}
+	}
+	return keys
+}
+
+// replaceCodes needs f.writing.
+func (f *Fleet) replaceCodes(gone []string, added map[string]pairingCode, update store.Updater) error {
+	err := update(func(tx store.Tx) (err error) {
+		for _, key := range gone {
+			err = cmp.Or(err, tx.Delete(key))
+		}
+		for key, code := range added {
+			err = cmp.Or(err, store.SetJSON(tx, key, code))
+		}
+		return err
+	})
+	if err == nil {
+		f.cacheCodes(gone, added)
+	}
+	return err
+}
+
+func (f *Fleet) cacheCodes(gone []string, added map[string]pairingCode) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, key := range gone {
+		delete(f.codes, key)
+	}
+	maps.Copy(f.codes, added)
+}
+
+func (f *Fleet) openCode(key string) (pairingCode, error) {
+	f.mu.RLock()
+	defer f.mu.RUnlock()
+	if code, known := f.codes[key]; known && !code.expired() {
+		return code, nil
+	}
+	return pairingCode{}, errBadCode
 }
 
 // Pair spends a code on a new node and returns its device token. A request that fails leaves the code unspent.
@@ -87,50 +128,56 @@ func (f *Fleet) Pair(request wire.PairRequest) (*Node, string, error) {
 		return nil, "", err
 	}
 	codeKey := codeKeyPrefix + string(authn.HashOf(code))
-	// Checking the code before locking keeps requests without one from delaying the owner's changes.
-	err = f.opts.Store.View(context.Background(), func(tx store.Tx) error {
-		open, err := loadCode(tx, codeKey)
-		stored.Holder, stored.Personal = open.Holder, open.Personal
-		stored.UserID = cmp.Or(stored.UserID, authz.FirstUser)
-		if stored.CallsBack() {
-			stored.Permissions = open.Permissions
-		}
+	// Checking the code first keeps requests without one from delaying the owner's changes.
+	if _, err := f.openCode(codeKey); err != nil {
+		return nil, "", err
+	}
+	var token string
+	var node *Node
+	token, stored.TokenHash = authn.NewSecret("nxd_")
+	err = f.change(func() (err error) {
+		node, err = f.pair(codeKey, *stored)
 		return err
 	})
 	if err != nil {
 		return nil, "", err
 	}
-	f.nameMu.Lock()
-	defer f.nameMu.Unlock()
+	return node, token, nil
+}
+
+func (f *Fleet) pair(codeKey string, stored storedNode) (*Node, error) {
+	code, err := f.openCode(codeKey)
+	if err != nil {
+		return nil, err
+	}
+	stored.Holder = code.Holder
+	stored.UserID = cmp.Or(stored.UserID, authz.FirstUser)
+	if stored.CallsBack() {
+		stored.Permissions = code.Permissions
+	}
 	user, _ := f.opts.Users.User(stored.UserID)
-	stored.Personal = stored.Personal || !user.SharesNodes()
+	stored.Personal = code.Personal || !user.SharesNodes()
 	switch {
 	case !user.Acts() || f.opts.Users.MakerLeft(stored.Holder):
-		return nil, "", errBadCode
-	case f.hasDevice(request.DeviceID):
-		return nil, "", fault.New(fault.Conflict, "This device_id is already paired. Remove that node first.")
+		return nil, errBadCode
+	case f.hasDevice(stored.DeviceID):
+		return nil, fault.New(fault.Conflict, "This device_id is already paired. Remove that node first.")
 	case stored.Personal && f.countIn(stored.Space()) >= maxPersonal:
-		return nil, "", fault.New(fault.Conflict,
+		return nil, fault.New(fault.Conflict,
 			"A user can have %d nodes that are not shared. Remove one, or ask an admin to share one.", maxPersonal)
 	}
-	var token string
-	token, stored.TokenHash = authn.NewSecret("nxd_")
 	stored.Name = f.unusedName(stored.Record)
 	record := audit.Record{
 		Who: "pairing code", Action: "node.pair", Node: stored.Name, NodeID: stored.ID,
 		User: user.Name, UserID: user.ID, Share: user.Share(),
 		Subject: Change{Allow: stored.Permissions}.summary(),
 	}
-	err = f.opts.Audit.Commit(record, func(tx store.Tx) error {
-		if _, err := loadCode(tx, codeKey); err != nil {
-			return err
-		}
-		return errors.Join(tx.Delete(codeKey), store.SetJSON(tx, nodeKeyPrefix+stored.ID, stored))
-	})
+	err = f.opts.Audit.Commit(record, func(tx store.Tx) error { return errors.Join(tx.Delete(codeKey), stored.save(tx)) })
 	if err != nil {
-		return nil, "", err
+		return nil, err
 	}
-	return f.add(stored), token, nil
+	f.cacheCodes([]string{codeKey}, nil)
+	return f.add(&stored), nil
 }
 
 func newStoredNode(code string, request wire.PairRequest) (*storedNode, error) {
@@ -153,21 +200,8 @@ func newStoredNode(code string, request wire.PairRequest) (*storedNode, error) {
 	}}, nil
 }
 
-func loadCode(tx store.Tx, key string) (pairingCode, error) {
-	code, err := store.GetJSON[pairingCode](tx, key)
-	if errors.Is(err, store.ErrNotFound) || err == nil && time.Now().After(code.ExpiresAt) {
-		return code, errBadCode
-	}
-	return code, err
-}
-
 func (f *Fleet) hasDevice(id string) bool {
 	f.mu.RLock()
 	defer f.mu.RUnlock()
-	for _, node := range f.byID {
-		if node.stored.Load().DeviceID == id {
-			return true
-		}
-	}
-	return false
+	return f.byDevice[id] != nil
 }

@@ -12,20 +12,19 @@ import (
 // SetPerUserPlugins names the plugins whose permissions make a node Private. Only then is it known who reaches which
 // node, so the first call also settles the names of members' tools.
 func (f *Fleet) SetPerUserPlugins(names []string) {
-	defer f.giveWay("")
-	f.nameMu.Lock()
-	defer f.nameMu.Unlock()
+	defer f.giveWaySoon("")
+	f.writing.Lock()
+	defer f.unlock()
 	f.perUser = names
 	for _, node := range f.Nodes() {
 		if record := node.Record(); record.Private != f.isPrivate(record) {
-			node.writeMu.Lock()
-			node.enforce(new(*node.stored.Load()))
-			node.writeMu.Unlock()
+			node.enforce(new(*node.stored.Load()), nil)
 		}
 	}
+	f.knowsReach.Store(true)
 }
 
-// isPrivate needs f.nameMu.
+// isPrivate needs f.writing.
 func (f *Fleet) isPrivate(record Record) bool {
 	return record.MadeBy == "" && slices.ContainsFunc(record.Permissions, func(permission string) bool {
 		plugin, _, _ := strings.Cut(permission, ".")

@@ -24,14 +24,12 @@ func (f *Fleet) suspends(record Record) bool {
 
 // followUser cuts off a user's nodes, or lets them back. Shared tools that they now reach may want their tools' names.
 func (f *Fleet) followUser(id string) {
-	f.giveWay(id)
-	f.nameMu.Lock()
-	defer f.nameMu.Unlock()
+	f.giveWaySoon(id)
+	f.writing.Lock()
+	defer f.unlock()
 	for _, node := range f.Nodes() {
 		if stored := node.stored.Load(); stored.UserID == id && stored.suspended != f.suspends(stored.Record) {
-			node.writeMu.Lock()
-			node.enforce(new(*node.stored.Load()))
-			node.writeMu.Unlock()
+			node.enforce(new(*stored), nil)
 		}
 	}
 }
@@ -58,13 +56,9 @@ func (f *Fleet) reachesTool(userID string, listing *catalog.Listing) bool {
 // RemoveUser deletes a user's open codes and personal nodes, and passes their shared nodes to the heir, as delegated.
 // The user must be disabled, so that they pair no more. It may be repeated after a failure.
 func (f *Fleet) RemoveUser(by *authn.Principal, userID, heirID string) error {
-	err := store.Detached(f.opts.Store)(func(tx store.Tx) error {
-		return store.EachJSON(tx, codeKeyPrefix, func(key string, code pairingCode) error {
-			if code.UserID == userID || code.MadeBy == userID {
-				return tx.Delete(key)
-			}
-			return nil
-		})
+	err := f.change(func() error {
+		theirs := f.codesWhere(func(code pairingCode) bool { return code.UserID == userID || code.MadeBy == userID })
+		return f.replaceCodes(theirs, nil, store.Detached(f.opts.Store))
 	})
 	if err != nil {
 		return err
@@ -90,9 +84,11 @@ func (f *Fleet) RemoveUser(by *authn.Principal, userID, heirID string) error {
 			return err
 		}
 	}
-	f.mu.Lock()
-	delete(f.spaces, userID)
-	f.mu.Unlock()
-	f.opts.Catalog.Forget(userID)
-	return f.opts.Catalog.Save(store.Detached(f.opts.Store))
+	return f.change(func() error {
+		f.mu.Lock()
+		delete(f.spaces, userID)
+		f.mu.Unlock()
+		f.opts.Catalog.Forget(userID)
+		return f.opts.Catalog.Save(store.Detached(f.opts.Store))
+	})
 }

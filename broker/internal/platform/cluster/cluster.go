@@ -240,6 +240,14 @@ func (c *Cluster) CatchUp(ctx context.Context) error {
 	return c.opts.Store.CatchUp(ctx, 0)
 }
 
+// Lag is for how long the broker has not heard from the database. It is under half a second while all is well.
+func (c *Cluster) Lag() time.Duration {
+	if c == nil {
+		return 0
+	}
+	return c.opts.Store.Lag()
+}
+
 // Err is not nil while the broker has not reached the database for so long that it must refuse calls.
 func (c *Cluster) Err() error {
 	if c != nil && c.opts.Store.Lag() > postgres.Patience {

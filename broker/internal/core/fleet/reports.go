@@ -1,0 +1,330 @@
+package fleet
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/internal/clock"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/wire"
+)
+
+const (
+	// One transaction has up to maxBatch nodes, and takes no more once it has maxBatchBytes of manifests.
+	maxBatch      = 64
+	maxBatchBytes = 512 << 10
+
+	// A link waits up to maxSaveWait for its manifest to be saved, and not while the database has been silent for
+	// maxLag.
+	maxSaveWait = 5 * time.Second
+	maxLag      = time.Second
+	retryDelay  = 250 * time.Millisecond
+)
+
+// report is what a node has said that the store has yet to get. It never changes: a newer one replaces it.
+type report struct {
+	manifest *wire.Manifest // nil if it has sent none
+	parsed   any
+	expected *bool
+	// saved is shared with the reports that it has replaced.
+	saved *outcome
+}
+
+type outcome struct {
+	done chan struct{}
+	err  error
+}
+
+// reports queues the nodes that have an unsaved report. Saving them together spares a fleet that links at once a commit
+// for each node, and each commit its race with other brokers.
+type reports struct {
+	reportMu sync.Mutex
+	queue    []*Node
+	wake     chan struct{} // has Run look for work
+}
+
+// Announce applies what a node says of itself, and keeps it for when the node is offline. If nothing has changed it
+// touches no store. A cluster shows a change once that is saved: if that takes long, Announce returns before.
+func (n *Node) Announce(manifest wire.Manifest) error {
+	f := n.fleet
+	// A broker that is behind may not know the stored manifest, and so looks again later.
+	if n.unsaved.Load() == nil && n.Offer().has(manifest) && f.opts.Cluster.Lag() < maxLag {
+		return nil
+	}
+	parsed := f.opts.Catalog.Parse(manifest.Servers)
+	saved := n.report(func(r *report) { r.manifest, r.parsed = &manifest, parsed })
+	if f.alone() {
+		return f.saveNow(saved)
+	}
+	for began := time.Now(); time.Since(began) < maxSaveWait && f.opts.Cluster.Lag() < maxLag; {
+		select {
+		case <-saved.done:
+			return nil
+		case <-time.After(maxLag / 10):
+		}
+	}
+	return nil
+}
+
+// SetExpected records whether the node means to come back by itself. In a cluster it does not wait for the store.
+func (n *Node) SetExpected(expected bool) error {
+	if n.Expected() == expected {
+		return nil
+	}
+	saved := n.report(func(r *report) { r.expected = &expected })
+	if n.fleet.alone() {
+		return n.fleet.saveNow(saved)
+	}
+	return nil
+}
+
+// LinkedElsewhere drops what the node has said here and is not saved, which could replace what it says there.
+func (n *Node) LinkedElsewhere() {
+	if n.unsaved.Load() != nil {
+		n.report(func(r *report) { r.manifest, r.parsed, r.expected = nil, nil, nil })
+	}
+}
+
+func (n *Node) report(edit func(*report)) *outcome {
+	f := n.fleet
+	f.reportMu.Lock()
+	defer f.reportMu.Unlock()
+	var next report
+	if last := n.unsaved.Load(); last != nil {
+		next = *last
+	} else {
+		next.saved = &outcome{done: make(chan struct{})}
+		f.queue = append(f.queue, n)
+	}
+	edit(&next)
+	n.unsaved.Store(&next)
+	clock.Wake(f.wake)
+	return next.saved
+}
+
+// saveNow saves reports until one of them is done. Another caller may get there first.
+func (f *Fleet) saveNow(saved *outcome) error {
+	for {
+		select {
+		case <-saved.done:
+			return saved.err
+		default:
+			_ = f.saveBatch() // each report gets the error
+		}
+	}
+}
+
+// Run saves what nodes report to a broker of a cluster, and has tools give way, until ctx ends.
+func (f *Fleet) Run(ctx context.Context) {
+	for failing := false; !f.alone(); {
+		select {
+		case <-f.wake:
+		case <-ctx.Done():
+			return
+		}
+		err := f.work(ctx)
+		if err != nil && !failing && ctx.Err() == nil {
+			f.opts.Log.Warn().Err(err).Msg("cannot save the tools of nodes yet; trying again")
+		}
+		if failing = err != nil; failing && clock.Sleep(ctx, retryDelay) {
+			clock.Wake(f.wake)
+		}
+	}
+}
+
+func (f *Fleet) work(ctx context.Context) error {
+	for len(f.nextBatch()) > 0 {
+		// This does not wait for a database that is away, as a write would while it holds up all other changes.
+		if err := cmp.Or(ctx.Err(), f.opts.Cluster.CatchUp(ctx)); err != nil {
+			return err
+		}
+		if err := f.saveBatch(); err != nil {
+			return err
+		}
+	}
+	if !f.knowsReach.Load() {
+		return nil
+	}
+	return f.change(func() error { return f.renameClashing("") })
+}
+
+func (f *Fleet) nextBatch() []*Node {
+	f.reportMu.Lock()
+	defer f.reportMu.Unlock()
+	return slices.Clone(f.queue[:min(len(f.queue), maxBatch)])
+}
+
+// update is what a commit does to one node.
+type update struct {
+	node     *Node
+	report   *report
+	record   *storedNode // nil if it stays
+	offer    *Offer      // nil if it stays
+	manifest []byte      // nil if it stays
+}
+
+// saveBatch saves the first reports of the queue. In a cluster they stay there if it fails.
+func (f *Fleet) saveBatch() error {
+	var finished []*outcome
+	spaces := map[string]bool{}
+	err := f.change(func() error {
+		batch, err := f.prepare(f.nextBatch())
+		if err == nil {
+			err = f.commit(batch)
+		} else {
+			f.abandon(batch)
+		}
+		if err != nil && !f.alone() {
+			return err
+		}
+		for _, u := range batch {
+			if u.offer != nil {
+				spaces[u.node.Record().Space()] = true
+			}
+		}
+		finished = f.dequeue(batch)
+		return err
+	})
+	if spaces[""] {
+		spaces = map[string]bool{"": true}
+	}
+	for space := range spaces {
+		f.giveWay(space)
+	}
+	for _, saved := range finished {
+		saved.err = err
+		close(saved.done)
+	}
+	return err
+}
+
+// prepare names the tools of some of the nodes. commit or abandon must follow.
+func (f *Fleet) prepare(nodes []*Node) (batch []update, err error) {
+	err = f.opts.Store.View(context.Background(), func(tx store.Tx) error {
+		size := 0
+		for _, node := range nodes {
+			u := update{node: node, report: node.unsaved.Load()}
+			err := u.prepare(tx)
+			batch, size = append(batch, u), size+len(u.manifest)
+			if err != nil || size >= maxBatchBytes {
+				return err
+			}
+		}
+		return nil
+	})
+	return batch, err
+}
+
+func (u *update) prepare(tx store.Tx) error {
+	stored, said, earlier := *u.node.stored.Load(), u.report, u.node.Offer()
+	if stored.removed {
+		return nil
+	}
+	if said.expected != nil && *said.expected != stored.Expected {
+		stored.Expected, u.record = *said.expected, &stored
+	}
+	if said.manifest == nil {
+		return nil
+	}
+	manifest := *said.manifest
+	if err := keepUnlistedTools(tx, manifestKeyPrefix+stored.ID, &manifest); err != nil {
+		return err
+	}
+	if offer := newOffer(manifest, nil); offer.stored.whole != earlier.stored.whole {
+		offer.Set = u.node.fleet.opts.Catalog.Succeed(manifest.Servers, earlier.Set)
+		u.offer, u.manifest = offer, mcp.Encode(manifest)
+	}
+	return nil
+}
+
+func (f *Fleet) abandon(batch []update) {
+	for _, u := range batch {
+		if u.offer != nil {
+			f.opts.Catalog.Release(u.offer.Set)
+		}
+	}
+}
+
+// commit writes a batch, and then shows it. A single broker also shows it after a failure: if the disk is full, its
+// nodes work all the same.
+func (f *Fleet) commit(batch []update) error {
+	if !slices.ContainsFunc(batch, func(u update) bool { return u.record != nil || u.offer != nil }) {
+		return nil
+	}
+	write := store.Detached(f.opts.Store)
+	err := f.opts.Catalog.Save(write) // a name is on disk before anyone sees it
+	if err == nil {
+		err = write(func(tx store.Tx) (err error) {
+			for _, u := range batch {
+				err = cmp.Or(err, u.save(tx))
+			}
+			return err
+		})
+	}
+	if err != nil && !f.alone() {
+		f.abandon(batch)
+		return err
+	}
+	for _, u := range batch {
+		u.show(err == nil)
+	}
+	if err == nil {
+		f.opts.Catalog.Evict()
+		_ = f.saveNames() // the next commit evicts them again
+	}
+	return err
+}
+
+func (u *update) save(tx store.Tx) (err error) {
+	if u.record != nil {
+		err = u.record.save(tx)
+	}
+	if u.manifest != nil {
+		err = errors.Join(err, tx.Set(manifestKeyPrefix+u.node.ID, u.manifest))
+	}
+	if u.offer != nil {
+		err = errors.Join(err, tx.Set(bindingsKeyPrefix+u.node.ID, u.offer.Bindings()))
+	}
+	return err
+}
+
+func (u *update) show(saved bool) {
+	n, earlier := u.node, u.node.Offer()
+	if u.record != nil {
+		n.stored.Store(u.record)
+	}
+	if u.offer == nil {
+		return
+	}
+	if !saved {
+		u.offer.stored = digest{} // so that the next link tries again
+	}
+	n.unnamed = false
+	n.setOffer(u.offer)
+	for _, tool := range u.offer.Rejected {
+		if u.report != nil && !tool.Central && !slices.Contains(earlier.Rejected, tool) {
+			n.fleet.opts.Log.Warn().Str("node", n.Label()).Str("server", tool.Server).Str("tool", tool.Tool).
+				Str("reason", tool.Reason).Msg("tool set aside")
+		}
+	}
+}
+
+// dequeue returns the outcomes that the batch decides. A node that has said more meanwhile goes to the queue's end.
+func (f *Fleet) dequeue(batch []update) (finished []*outcome) {
+	f.reportMu.Lock()
+	defer f.reportMu.Unlock()
+	f.queue = f.queue[len(batch):]
+	for _, u := range batch {
+		if u.node.unsaved.CompareAndSwap(u.report, nil) {
+			finished = append(finished, u.report.saved)
+		} else {
+			f.queue = append(f.queue, u.node)
+		}
+	}
+	return finished
+}
