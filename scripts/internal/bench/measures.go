@@ -124,6 +124,17 @@ func measures() []measure {
 			residentPerNode: atMost(64, 40), callSlowdown: atMost(1.3, 1.1), listSlowdown: atMost(1.3, 1.1),
 		},
 	}, {
+		name: "cluster-calls", title: "Calls through three brokers, against one", noTransport: true,
+		needs: clusterNeeds(), run: clusterCalls, goals: map[string]goal{
+			directCost: atMost(1.05, 0), hopCost: atMost(1.6, 0),
+		},
+	}, {
+		name: "cluster-fleet", title: "What idle nodes cost three brokers", noTransport: true, once: true,
+		needs: clusterNeeds(), run: clusterFleet,
+	}, {
+		name: "cluster-loss", title: "1,000 nodes lose their broker", noTransport: true, once: true,
+		needs: clusterNeeds(), run: clusterLoss, goals: map[string]goal{afterKill: atMost(5, 0), afterFreeze: atMost(30, 0)},
+	}, {
 		name: "tools", title: "A large fleet with 2,000 distinct tools", noTransport: true, once: true,
 		run: largeToolList, goals: map[string]goal{listSlowdown: atMost(1.3, 0), searchSlowdown: atMost(1.3, 0)},
 	}}

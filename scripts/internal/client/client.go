@@ -126,7 +126,11 @@ func (c *Client) Open(ctx context.Context, method, path, body string, header ...
 	if err != nil {
 		return nil, ConnError(err)
 	}
-	return nil, parseFailure(text, fault.Code(fmt.Sprint("HTTP ", response.StatusCode)))
+	uncoded := fault.Code(fmt.Sprint("HTTP ", response.StatusCode))
+	if response.StatusCode == http.StatusBadGateway || response.StatusCode == http.StatusServiceUnavailable {
+		uncoded = NoAnswer // a balancer's word for it
+	}
+	return nil, parseFailure(text, uncoded)
 }
 
 // parseFailure finds the code in the API's form of a failure, or in JSON-RPC's.

@@ -48,12 +48,13 @@ func main() { script.Main("conformance", script.Roles{"owner": actAsOwner}, run)
 
 func run(ctx context.Context, _ []string) (failures error) {
 	keep := flag.String("output", "", "`folder` for the suite's own report of each check")
+	s := &stack{}
+	flag.BoolVar(&s.Cluster, "cluster", false, "go through three brokers behind HAProxy, which needs PostgreSQL too")
 	flag.Parse()
 	var expected map[string]map[string]string
 	if err := yaml.Unmarshal(expectedFailures, &expected); err != nil {
 		return err
 	}
-	s := &stack{}
 	defer s.stop()
 	if err := s.start(ctx); err != nil {
 		return err
@@ -72,6 +73,9 @@ func run(ctx context.Context, _ []string) (failures error) {
 		failures = errors.Join(failures, checkResults(client, server, string(output), reports, allowed))
 	}
 	failures = errors.Join(failures, s.checkTasks(ctx, allReports, expected["tasks"]))
+	if s.Cluster { // the rest is about the node, and has a broker of its own
+		return failures
+	}
 	for _, revision := range []string{modern, legacy} {
 		failures = errors.Join(failures, checkAuth(ctx, revision, allReports))
 	}

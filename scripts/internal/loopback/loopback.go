@@ -6,6 +6,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"os/exec"
@@ -14,6 +15,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/internal/testservers"
 	"github.com/nexusd/nexusd/scripts/internal/script"
 )
 
@@ -21,7 +23,10 @@ import (
 type Stack struct {
 	// Endpoint is the broker's URL, once Start has returned.
 	Endpoint string
+	// Cluster has Start put three brokers on PostgreSQL behind HAProxy.
+	Cluster bool
 
+	servers   []io.Closer
 	node      string
 	processes []*exec.Cmd
 }
@@ -32,7 +37,7 @@ func (s *Stack) Start(ctx context.Context, node string, servers any, flags ...st
 	if err := s.Configure(servers); err != nil {
 		return err
 	}
-	if err := s.Launch(ctx, "nexusd", "serve", "--listen", "127.0.0.1:0"); err != nil {
+	if err := s.startBrokers(ctx); err != nil {
 		return err
 	}
 	var pairing struct{ Endpoint, Code string }
@@ -45,6 +50,33 @@ func (s *Stack) Start(ctx context.Context, node string, servers any, flags ...st
 		return fmt.Errorf("agentlink pair: %w: %s", err, output)
 	}
 	return s.Launch(ctx, "agentlink", append([]string{"run", "--mcp-config", script.Path("mcp.json")}, flags...)...)
+}
+
+func (s *Stack) startBrokers(ctx context.Context) error {
+	if !s.Cluster {
+		return s.Launch(ctx, "nexusd", "serve", "--listen", "127.0.0.1:0")
+	}
+	database, err := testservers.StartPostgres(testservers.PostgresOptions{})
+	if err != nil {
+		return err
+	}
+	s.servers = append(s.servers, database)
+	address := func() string { return fmt.Sprint("127.0.0.1:", testservers.FreePort()) }
+	brokers := []string{address(), address(), address()}
+	balancer, err := testservers.StartHAProxy(testservers.HAProxyOptions{Brokers: brokers})
+	if err != nil {
+		return err
+	}
+	s.servers = append(s.servers, balancer)
+	for i, name := range []string{"broker", "broker-2", "broker-3"} {
+		err := s.Launch(ctx, "nexusd", "serve", "--data-dir", script.Path(name), "--listen", brokers[i],
+			"--public-url", balancer.URL, "--trusted-proxies", "127.0.0.1", "--database-url", database.URL,
+			"--peer-url", "https://"+address(), "--sealing-key-file", script.Path("sealing.key"))
+		if err != nil {
+			return err
+		}
+	}
+	return balancer.AwaitReady(len(brokers))
 }
 
 // RestartBroker ends the broker with a signal, and after outage starts another at its address.
@@ -137,7 +169,10 @@ func (s *Stack) Stop() {
 		_ = cmd.Process.Signal(os.Interrupt) // it may have ended
 		_ = cmd.Wait()
 	}
-	s.processes = nil
+	for _, server := range s.servers {
+		_ = server.Close() // only a temporary folder would be left
+	}
+	s.processes, s.servers = nil, nil
 }
 
 // Await repeats try until it succeeds, for at most a minute, and returns its last error.

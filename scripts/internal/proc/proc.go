@@ -272,8 +272,12 @@ func (g *Group) CPU() time.Duration {
 	for _, p := range g.processes {
 		roots = append(roots, p.PID())
 	}
-	var total time.Duration
-	for _, process := range processTree(roots...) {
+	return CPUOf(roots...)
+}
+
+// CPUOf is the user and system time so far of any processes and their living descendants.
+func CPUOf(pids ...int) (total time.Duration) {
+	for _, process := range processTree(pids...) {
 		total += process.cpu
 	}
 	return total

@@ -48,6 +48,9 @@ func soak(ctx context.Context, args []string) (err error) {
 	if opts.atLimits {
 		return limits.Run(ctx, env, opts.limits, os.Stdout)
 	}
+	if opts.soak.Rounds > 0 {
+		return chaos.RunCluster(ctx, env, opts.soak, os.Stdout)
+	}
 	if opts.soak.Kills > 0 {
 		return chaos.RunKills(ctx, env, opts.soak, os.Stdout)
 	}
@@ -59,15 +62,17 @@ func parseOptions(args []string) (opts options, err error) {
 	flags.DurationVar(&opts.soak.Duration, "duration", 20*time.Minute,
 		"time under load; the start and the quiet samples come on top")
 	flags.IntVar(&opts.soak.Kills, "kills", 0, "kill the broker so many times under long calls, in place of the soak")
+	flags.IntVar(&opts.soak.Rounds, "cluster", 0,
+		"put three brokers and their database through so many `rounds` of faults, in place of the soak")
 	flags.IntVar(&opts.soak.Nodes, "nodes", 0,
-		"nodes, of which two are the agentlink command (default 1000, or 20 with --kills)")
+		"nodes, of which two are the agentlink command (default 1000, or 20 with --kills or --cluster)")
 	flags.Uint64Var(&opts.soak.Seed, "seed", rand.Uint64N(1e9),
 		"decides the faults and the load; a new one for each run")
 	flags.BoolVar(&opts.atLimits, "limits", false, "try each limit under a memory cap, in place of the soak")
 	flags.IntVar(&opts.limits.CapMiB, "cap", 512, "with --limits: the memory of the broker and its plugins, in `MiB`")
 	flags.StringVar(&opts.limits.Only, "only", "", "with --limits: try those whose name holds this `text`")
 	_ = flags.Parse(args) // it exits on an error
-	if opts.soak.Kills > 0 {
+	if opts.soak.Kills > 0 || opts.soak.Rounds > 0 {
 		opts.soak.Nodes = cmp.Or(opts.soak.Nodes, 20)
 	}
 	opts.soak.Nodes = cmp.Or(opts.soak.Nodes, 1000)
@@ -79,6 +84,8 @@ func parseOptions(args []string) (opts options, err error) {
 		return opts, errors.New("--duration must be from 30s to 2h, and --nodes from 10 to 5000")
 	case opts.soak.Kills != 0 && (opts.soak.Kills < 10 || opts.soak.Kills > 2000 || opts.atLimits):
 		return opts, errors.New("--kills must be from 10 to 2000, and excludes --limits")
+	case opts.soak.Rounds != 0 && (opts.soak.Rounds < 1 || opts.soak.Rounds > 100 || opts.atLimits || opts.soak.Kills > 0):
+		return opts, errors.New("--cluster must be from 1 to 100, and excludes --kills and --limits")
 	case opts.limits.CapMiB < 64 || opts.limits.CapMiB > 8192:
 		return opts, errors.New("--cap must be from 64 to 8192")
 	}

@@ -3,10 +3,13 @@
 package stack
 
 import (
-	"bytes"
+	"cmp"
 	"context"
 	"crypto/rand"
+	"crypto/x509"
 	"encoding/json"
+	"encoding/pem"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -17,11 +20,11 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
-	"sync"
 	"syscall"
 	"time"
 
 	"github.com/nexusd/nexusd/internal/clock"
+	"github.com/nexusd/nexusd/internal/wire"
 	"github.com/nexusd/nexusd/scripts/internal/client"
 	"github.com/nexusd/nexusd/scripts/internal/load"
 	"github.com/nexusd/nexusd/scripts/internal/proc"
@@ -40,36 +43,54 @@ type Broker struct {
 	Process  *proc.Process
 	APIToken string
 
-	flags   []string
-	target  load.Target
-	links   *linkLog
-	clients [2]*client.Client // HTTP/1.1 and HTTP/2
+	// dataDir is where its commands find it, and caFile has the certificate that its clients trust.
+	dataDir, caFile string
+	flags           []string
+	target          load.Target
+	links           *linkLog
+	clients         [2]*client.Client // HTTP/1.1 and HTTP/2
 }
 
 // StartBroker starts a broker whose settings are the defaults, but for flags.
 func (e *Env) StartBroker(ctx context.Context, flags ...string) (*Broker, error) {
-	address, err := e.Network.Edge.FreeAddress(e.Network.Edge.IP)
+	b, err := e.newBroker(dataDir, rand.Text()+rand.Text(), flags)
 	if err != nil {
 		return nil, err
 	}
-	b := &Broker{Env: e, flags: flags, APIToken: rand.Text() + rand.Text(), target: e.target(address)}
 	if err := b.Start(); err != nil {
 		return nil, err
 	}
+	token, err := b.createToken(ctx)
+	return b, cmp.Or(err, b.makeClients(token))
+}
+
+func (e *Env) newBroker(name, apiToken string, flags []string) (*Broker, error) {
+	address, err := e.Network.Edge.FreeAddress(e.Network.Edge.IP)
+	e.dataDirs = append(e.dataDirs, e.Path(name))
+	return &Broker{
+		Env: e, APIToken: apiToken, dataDir: e.Path(name), caFile: filepath.Join(e.Path(name), "tls", "ca.pem"),
+		flags: flags, target: e.target(address),
+	}, err
+}
+
+// createToken waits for the broker.
+func (b *Broker) createToken(ctx context.Context) (string, error) {
 	var created struct{ Token string }
-	createToken := func() error { return b.Manage(ctx, &created, "token", "create", "bench") }
-	if err := e.Await(ctx, "the broker", startTimeout, createToken); err != nil {
-		return nil, err
-	}
-	b.target.Token = created.Token
-	b.target.TLS, err = tlsTrusting(b.caFile())
+	create := func() error { return b.Manage(ctx, &created, "token", "create", "bench") }
+	err := b.Env.Await(ctx, "the broker", startTimeout, create)
+	return created.Token, err
+}
+
+func (b *Broker) makeClients(token string) (err error) {
+	b.target.Token = token
+	b.target.TLS, err = tlsTrusting(b.caFile)
 	for i := range b.clients {
 		b.clients[i] = client.New(client.Options{
-			Endpoint: b.Endpoint(), APIToken: b.APIToken, MCPToken: created.Token,
+			Endpoint: b.Endpoint(), APIToken: b.APIToken, MCPToken: token,
 			TLS: b.target.TLS, HTTP2: i == 1, Dial: b.target.Dial,
 		})
 	}
-	return b, err
+	return err
 }
 
 // Client returns the HTTP/1.1 client for an even n, and the HTTP/2 client for an odd one.
@@ -88,9 +109,6 @@ func (b *Broker) Endpoint() string { return "https://" + b.target.Address }
 // Target implements Stack.
 func (b *Broker) Target() load.Target { return b.target }
 
-func (b *Broker) dataDir() string { return b.Env.Path(dataDir) }
-func (b *Broker) caFile() string  { return filepath.Join(b.dataDir(), "tls", "ca.pem") }
-
 // Start starts a process, after the last one has ended. It does not wait for it.
 func (b *Broker) Start() (err error) {
 	b.links = &linkLog{nodes: map[string]bool{}}
@@ -98,7 +116,7 @@ func (b *Broker) Start() (err error) {
 		Name: "nexusd", Enter: b.Env.Network.Edge.Enter, Env: []string{apiTokenVariable + "=" + b.APIToken},
 		Watch: b.links,
 		Argv: append([]string{
-			script.Path("nexusd"), "serve", "--self-signed", "--data-dir", b.dataDir(), "--listen", b.target.Address,
+			script.Path("nexusd"), "serve", "--self-signed", "--data-dir", b.dataDir, "--listen", b.target.Address,
 			"--public-url", b.Endpoint(),
 		}, b.flags...),
 	})
@@ -156,61 +174,9 @@ func (b *Broker) AwaitLinks(ctx context.Context, transport string, count int) er
 	})
 }
 
-// linkLog reads a broker's log for the links that it makes. It times the lines
-// as they arrive, because their own stamps are whole seconds.
-type linkLog struct {
-	mu       sync.Mutex
-	partial  []byte
-	times    []time.Time
-	nodes    map[string]bool
-	lastNode time.Time
-}
-
-func (l *linkLog) Write(p []byte) (int, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	now := time.Now()
-	l.partial = append(l.partial, p...)
-	whole := bytes.LastIndexByte(l.partial, '\n') + 1
-	for line := range bytes.Lines(l.partial[:whole]) {
-		var entry struct{ Message, Node string }
-		if json.Unmarshal(line, &entry) != nil || entry.Message != "node linked" {
-			continue
-		}
-		l.times = append(l.times, now)
-		if !l.nodes[entry.Node] {
-			l.nodes[entry.Node] = true
-			l.lastNode = now
-		}
-	}
-	l.partial = l.partial[whole:]
-	return len(p), nil
-}
-
-// nodesLinked returns how many different nodes have linked, and when the last of them first did.
-func (l *linkLog) nodesLinked() (int, time.Time) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return len(l.nodes), l.lastNode
-}
-
-// peak returns the most links within any window of the given length.
-func (l *linkLog) peak(window time.Duration) (most int) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	first := 0
-	for last, at := range l.times {
-		for at.Sub(l.times[first]) >= window {
-			first++
-		}
-		most = max(most, last-first+1)
-	}
-	return most
-}
-
 // command returns a nexusd command for this broker, which prints JSON.
 func (b *Broker) command(ctx context.Context, args ...string) *exec.Cmd {
-	return proc.Command(ctx, append([]string{script.Path("nexusd"), "--json", "--data-dir", b.dataDir()}, args...)...)
+	return proc.Command(ctx, append([]string{script.Path("nexusd"), "--json", "--data-dir", b.dataDir}, args...)...)
 }
 
 // Manage runs a nexusd command and decodes what it prints, unless into is nil.
@@ -229,20 +195,28 @@ func (b *Broker) manageWithin(ctx context.Context, timeout time.Duration, into a
 }
 
 // pairingCode is what a node needs in order to pair.
-type pairingCode struct {
-	Code, Endpoint string
-	CAPin          string `json:"ca_pin"`
+type pairingCode struct{ Code, Endpoint string }
+
+// pinOf returns the pin of the first certificate in a file. Behind a balancer, the broker's own is not the one to use.
+func pinOf(file string) (string, error) {
+	text, err := os.ReadFile(file)
+	block, _ := pem.Decode(text)
+	if block == nil {
+		return "", cmp.Or(err, errors.New("no certificate in "+file))
+	}
+	return wire.Pin(&x509.Certificate{Raw: block.Bytes}), nil
 }
 
 // pair has the agentlink command pair a node, which reaches the broker at endpoint. It returns the state directory.
 func (b *Broker) pair(ctx context.Context, name, endpoint string) (string, error) {
 	var pairing pairingCode
-	if err := b.Manage(ctx, &pairing, "pair"); err != nil {
+	pin, err := pinOf(b.caFile)
+	if err := cmp.Or(err, b.Manage(ctx, &pairing, "pair")); err != nil {
 		return "", err
 	}
 	stateDir := b.Env.Path(name)
 	pair := proc.Command(ctx, script.Path("agentlink"), "pair", "--state-dir", stateDir, "--name", name,
-		"--endpoint", endpoint, "--code", pairing.Code, "--ca-pin", pairing.CAPin)
+		"--endpoint", endpoint, "--code", pairing.Code, "--ca-pin", pin)
 	return stateDir, b.Env.Network.Node.Enter(func() error { return proc.Run(pair) })
 }
 
@@ -305,7 +279,7 @@ func (b *Broker) RestartWithoutCache(ctx context.Context, name string) error {
 	if err := b.Manage(ctx, nil, "plugin", "disable", name); err != nil {
 		return err
 	}
-	if err := os.RemoveAll(filepath.Join(b.dataDir(), "cache", name)); err != nil {
+	if err := os.RemoveAll(filepath.Join(b.dataDir, "cache", name)); err != nil {
 		return err
 	}
 	return b.Manage(ctx, nil, "plugin", "enable", name)

@@ -143,7 +143,7 @@ func (n *Nexusd) Upload() Copier {
 		if err != nil {
 			return err
 		}
-		curl := proc.Command(ctx, "curl", "-sS", "--fail-with-body", "--cacert", n.caFile(),
+		curl := proc.Command(ctx, "curl", "-sS", "--fail-with-body", "--cacert", n.caFile,
 			"-T", filepath.Join(n.Env.Share, name), link)
 		return n.Env.Network.Edge.Enter(func() error { return proc.Run(curl) })
 	}}

@@ -9,6 +9,7 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
+	"io"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -51,6 +52,10 @@ type Env struct {
 	Dir     string
 	// Share is the folder that the Files workload shares.
 	Share string
+
+	// dataDirs are those of its brokers, and servers those that a cluster needs.
+	dataDirs []string
+	servers  []io.Closer
 }
 
 // NewEnv makes an empty folder for a stack inside parent.
@@ -71,11 +76,17 @@ func CreateShare(dir string, size int) ([]byte, error) {
 }
 
 // Close ends the stack and removes its files.
-func (e *Env) Close() error {
+func (e *Env) Close() (err error) {
 	e.Group.Close()
-	// A killed broker may leave a folder of sockets elsewhere, which this link names.
-	sockets, _ := os.Readlink(filepath.Join(e.Path(dataDir), "run", "plugins")) // without it, nothing is removed
-	return errors.Join(os.RemoveAll(sockets), os.RemoveAll(e.Dir))
+	for _, server := range e.servers {
+		err = errors.Join(err, server.Close())
+	}
+	for _, dir := range e.dataDirs {
+		// A killed broker may leave a folder of sockets elsewhere, which this link names.
+		sockets, _ := os.Readlink(filepath.Join(dir, "run", "plugins")) // without it, nothing is removed
+		err = errors.Join(err, os.RemoveAll(sockets))
+	}
+	return errors.Join(err, os.RemoveAll(e.Dir))
 }
 
 // Stack is a running stack.

@@ -33,7 +33,12 @@ func (e *Env) StartNexusd(ctx context.Context, transport string, workload Worklo
 	if err != nil {
 		return nil, err
 	}
-	n := &Nexusd{Broker: broker, transport: transport, nodes: 1}
+	return broker.WithNode(ctx, transport, workload)
+}
+
+// WithNode starts one node that is linked to this broker over transport.
+func (b *Broker) WithNode(ctx context.Context, transport string, workload Workload) (*Nexusd, error) {
+	n := &Nexusd{Broker: b, transport: transport, nodes: 1}
 	if err := n.startNode(ctx, workload); err != nil {
 		return nil, err
 	}
@@ -48,7 +53,7 @@ func (n *Nexusd) startNode(ctx context.Context, workload Workload) error {
 			return err
 		}
 		return env.run(env.Network.Node, "the node",
-			os.Args[0], agentDockRole, pairing.Endpoint, n.caFile(), pairing.Code, filepath.Join(env.Share, FileName))
+			os.Args[0], agentDockRole, pairing.Endpoint, n.caFile, pairing.Code, filepath.Join(env.Share, FileName))
 	}
 	args := []string{"--transport", n.transport}
 	switch workload {

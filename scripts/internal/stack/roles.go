@@ -3,6 +3,7 @@
 package stack
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
@@ -79,7 +80,7 @@ type nodeGroupConfig struct {
 // StartNodeGroup starts this program again with role, the argument for RunNodeGroup, and args.
 func (b *Broker) StartNodeGroup(role string, group NodeGroup, args ...string) (*proc.Process, error) {
 	e := b.Env
-	config := mcp.Encode(nodeGroupConfig{group, e.Path(group.Name), b.caFile()})
+	config := mcp.Encode(nodeGroupConfig{group, e.Path(group.Name), b.caFile})
 	return e.Start(proc.Spec{
 		Name: "the " + group.Name + " nodes", Enter: e.Network.Node.Enter,
 		Env:  []string{apiTokenVariable + "=" + b.APIToken},
@@ -94,7 +95,8 @@ func RunNodeGroup(argument string, toolsOf func(node string) []agentlink.Tool) e
 		return err
 	}
 	trust, err := tlsTrusting(config.CAFile)
-	if err != nil {
+	pin, pinErr := pinOf(config.CAFile)
+	if err := cmp.Or(err, pinErr); err != nil {
 		return err
 	}
 	api := client.New(client.Options{Endpoint: config.Endpoint, APIToken: os.Getenv(apiTokenVariable), TLS: trust})
@@ -109,7 +111,7 @@ func RunNodeGroup(argument string, toolsOf func(node string) []agentlink.Tool) e
 		err := api.Do(ctx, http.MethodPost, "/v1/pairing-codes", "").Decode(&pairing)
 		if err == nil {
 			_, err = agentlink.Pair(ctx, agentlink.PairOptions{
-				StateDir: stateDir, Name: name, Endpoint: config.Endpoint, Code: pairing.Code, CAPin: pairing.CAPin,
+				StateDir: stateDir, Name: name, Endpoint: config.Endpoint, Code: pairing.Code, CAPin: pin,
 			})
 		}
 		if err != nil {

@@ -36,11 +36,11 @@ const (
 
 // Options say how long and how large.
 type Options struct {
-	// Duration is for Run, and Kills for RunKills.
-	Duration time.Duration
-	Kills    int
-	Nodes    int
-	Seed     uint64
+	// Duration is for Run, Kills for RunKills, and Rounds for RunCluster.
+	Duration      time.Duration
+	Kills, Rounds int
+	Nodes         int
+	Seed          uint64
 }
 
 type soak struct {
@@ -205,16 +205,19 @@ type faultTargets struct{ broker, bundled bool }
 // faults counts what has been done.
 type faults struct {
 	// brokerEpoch is odd from before the broker is signalled until its successor is ready.
-	brokerEpoch               atomic.Int64
+	brokerEpoch               epoch
 	tcpCuts, quicCuts         int
 	kills, stops, pluginKills int
 	killsOf                   map[string]int
 }
 
-// watch returns a function that reports whether the broker has been away since.
-func (f *faults) watch() (disturbed func() bool) {
-	brokerEpoch := f.brokerEpoch.Load()
-	return func() bool { return brokerEpoch%2 == 1 || f.brokerEpoch.Load() != brokerEpoch }
+// epoch counts the starts and ends of a disturbance, so it is odd during one.
+type epoch struct{ atomic.Int64 }
+
+// watch returns a function that reports whether there has been a disturbance since.
+func (e *epoch) watch() (disturbed func() bool) {
+	began := e.Load()
+	return func() bool { return began%2 == 1 || e.Load() != began }
 }
 
 // jitter returns from half to one and a half times d.

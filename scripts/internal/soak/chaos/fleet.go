@@ -50,7 +50,14 @@ func (f *fleet) close() {
 
 func (s *soak) journalPath() string { return s.Env.Path("journal") }
 
-func (s *soak) startFleet(ctx context.Context, overQUIC int) (err error) {
+func (s *soak) startFleet(ctx context.Context, overQUIC int) error {
+	if err := s.startHosts(ctx, overQUIC); err != nil {
+		return err
+	}
+	return s.awaitFleet(ctx)
+}
+
+func (s *soak) startHosts(ctx context.Context, overQUIC int) (err error) {
 	s.Env.Share = s.Env.Path("share")
 	if s.fleet.file, err = stack.CreateShare(s.Env.Share, fileSize); err != nil {
 		return err
@@ -61,7 +68,7 @@ func (s *soak) startFleet(ctx context.Context, overQUIC int) (err error) {
 			return err
 		}
 	}
-	return s.awaitFleet(ctx)
+	return nil
 }
 
 func (s *soak) addHost(to *[]*host, kind, transport string) (*host, error) {

@@ -24,6 +24,8 @@ const (
 	stopEvery = 8
 	// Each view and each host needs one recorded call that ran at a kill, for every killsPerWitness kills.
 	killsPerWitness = 10
+
+	tooLittle = "the run tested too little"
 )
 
 // moment is when, in the life of a broker process, it is ended.
@@ -58,13 +60,17 @@ type killRun struct {
 	large               int
 }
 
+func newKillRun(opts Options, out io.Writer) *killRun {
+	return &killRun{
+		soak: newSoak(opts, out), killsAt: map[moment]int{}, recorded: map[string]int{}, witnesses: map[string]int{},
+	}
+}
+
 // RunKills kills a broker in env again and again, and fails if a recorded call is lost, or any call runs twice.
 func RunKills(ctx context.Context, env *stack.Env, opts Options, out io.Writer) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, time.Duration(opts.Kills)*10*time.Second+setupTimeout)
 	defer cancel()
-	r := &killRun{
-		soak: newSoak(opts, out), killsAt: map[moment]int{}, recorded: map[string]int{}, witnesses: map[string]int{},
-	}
+	r := newKillRun(opts, out)
 	r.logf("seed %d, %d nodes, %d kills", opts.Seed, opts.Nodes, opts.Kills)
 	// Without the flag, each SIGTERM would wait for the longest call.
 	if r.Broker, err = env.StartBroker(ctx, "--drain-timeout", "300ms"); err != nil {
@@ -78,14 +84,14 @@ func RunKills(ctx context.Context, env *stack.Env, opts Options, out io.Writer) 
 	if err != nil {
 		return err
 	}
-	if err = r.killUnderLoad(ctx, callers); err == nil {
-		err = r.settle(ctx)
+	if err = r.underLoad(ctx, callers, r.killAll); err == nil {
+		err = cmp.Or(r.settle(ctx), r.Stop(ctx, syscall.SIGTERM))
 	}
 	return r.conclude(ctx, err, r.report)
 }
 
-// killUnderLoad returns when every call has its outcome.
-func (r *killRun) killUnderLoad(ctx context.Context, callers []*caller) (err error) {
+// underLoad runs disturb, and returns when every call has its outcome.
+func (r *killRun) underLoad(ctx context.Context, callers []*caller, disturb func(context.Context) error) (err error) {
 	ctx, abort := context.WithCancel(ctx)
 	defer abort()
 	running, end := context.WithCancel(ctx)
@@ -99,7 +105,7 @@ func (r *killRun) killUnderLoad(ctx context.Context, callers []*caller) (err err
 	r.startWorkers(ctx, running, &workers, 2, 50*time.Millisecond, (*worker).callServer)
 	cuts := r.random()
 	workers.Go(func() { r.cutLinks(running, cuts, 0.05) })
-	if err = r.killAll(ctx); err != nil {
+	if err = disturb(ctx); err != nil {
 		abort() // there may be no broker to answer
 	}
 	return err
@@ -170,14 +176,18 @@ func (r *killRun) endBroker(ctx context.Context, at moment, signal syscall.Signa
 	} else {
 		f.kills++
 		r.killsAt[at]++
-		r.mu.Lock()
-		r.killed = append(r.killed, time.Now())
-		r.mu.Unlock()
+		r.noteKill()
 		if f.kills%20 == 0 {
 			r.logf("%d kills", f.kills)
 		}
 	}
 	return cmp.Or(r.Env.Check(), r.Stop(ctx, signal))
+}
+
+func (r *killRun) noteKill() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.killed = append(r.killed, time.Now())
 }
 
 // count notes a recorded call. It is a witness if a kill came after its recording, and before it can have ended.
@@ -210,12 +220,11 @@ func (r *killRun) settle(ctx context.Context) error {
 	if marksErr == nil {
 		r.ledger.reconcile(marks)
 	}
-	return cmp.Or(err, marksErr, r.Env.Check(), r.Stop(ctx, syscall.SIGTERM))
+	return cmp.Or(err, marksErr, r.Env.Check())
 }
 
 // report also fails a run that has tested too little to mean anything.
 func (r *killRun) report() {
-	const tooLittle = "the run tested too little"
 	l, f := r.ledger, &r.faults
 	fmt.Fprintf(r.out, "\nThe broker was stopped %d times, and killed %d times:\n", f.stops, f.kills)
 	for _, at := range moments {
@@ -231,7 +240,11 @@ func (r *killRun) report() {
 	if min(f.stops, f.tcpCuts, int(r.quicLinks), l.cancels(), r.large) == 0 {
 		l.addFinding(tooLittle, "it had no SIGTERM, cut, QUIC link, cancel or large result")
 	}
-	kinds := []kind{libraryCall, serverCall}
+	r.reportCalls(r.Kills/killsPerWitness, libraryCall, serverCall)
+}
+
+// reportCalls needs so many witnesses of each view and each host. kinds are those of the other requests.
+func (r *killRun) reportCalls(need int, kinds ...kind) {
 	var names []string
 	for _, v := range views {
 		kinds, names = append(kinds, v.kind), append(names, string(v.kind))
@@ -243,8 +256,8 @@ func (r *killRun) report() {
 	fmt.Fprint(r.out, "\n| Recorded calls | All | Ran at a kill, and delivered |\n|---|--:|--:|\n")
 	for _, name := range names {
 		fmt.Fprintf(r.out, "| %s | %d | %d |\n", name, r.recorded[name], r.witnesses[name])
-		if need := r.Kills / killsPerWitness; r.witnesses[name] < need {
-			l.addFinding(tooLittle, "%s: %d calls ran at a kill, and %d must", name, r.witnesses[name], need)
+		if r.witnesses[name] < need {
+			r.ledger.addFinding(tooLittle, "%s: %d calls ran at a kill, and %d must", name, r.witnesses[name], need)
 		}
 	}
 }

@@ -31,6 +31,8 @@ const documents = 100
 type worker struct {
 	*soak
 	client *client.Client
+	// excuse is the disturbance during which its requests may fail.
+	excuse *epoch
 	random *rand.Rand
 	// file is the path of a download, which is published anew at renewal.
 	file    string
@@ -56,7 +58,7 @@ func (s *soak) startWorkers(
 	count int, pause time.Duration, step func(*worker, context.Context),
 ) {
 	for i := range count {
-		w := &worker{soak: s, client: s.Client(i), random: s.random()}
+		w := &worker{soak: s, client: s.Client(i), excuse: &s.faults.brokerEpoch, random: s.random()}
 		workers.Go(func() {
 			for clock.Sleep(running, jitter(w.random, pause)) {
 				brokerEpoch := s.faults.brokerEpoch.Load()
@@ -89,7 +91,7 @@ func (w *worker) callServer(ctx context.Context) {
 func (w *worker) echo(ctx context.Context, kind kind, node string, size int, work time.Duration) {
 	mark := w.ledger.newMark()
 	text := mark + strings.Repeat(".", size)
-	disturbed := w.faults.watch()
+	disturbed := w.excuse.watch()
 	result := w.client.Call(ctx, origin.Tool,
 		fmt.Sprintf(`{"node_id":%q,"mark":%q,"sleep":%d,"text":"%s"}`, node, mark, jitter(w.random, work), text))
 	w.ledger.record(operation{
@@ -122,7 +124,7 @@ func (w *worker) write(ctx context.Context) {
 		path = "recall/docs/soak/" + mark + ".md"
 		arguments = writeArguments("create", path, "content", mark)
 	}
-	disturbed := w.faults.watch()
+	disturbed := w.excuse.watch()
 	result := w.client.Call(ctx, "recall_write", arguments)
 	w.ledger.record(operation{kind: recallWrite, mark: mark, target: path, result: result, disturbed: disturbed()})
 }
@@ -136,7 +138,7 @@ func (w *worker) callPlugin(ctx context.Context) {
 		{"agentdock_context", `{}`, "shared"},
 	}
 	call := calls[w.random.IntN(len(calls))]
-	disturbed := w.faults.watch()
+	disturbed := w.excuse.watch()
 	result := w.client.Call(ctx, call.tool, call.arguments)
 	w.ledger.record(operation{
 		kind: pluginCall, target: call.tool, result: result, disturbed: disturbed(),
@@ -146,7 +148,7 @@ func (w *worker) callPlugin(ctx context.Context) {
 
 func (w *worker) download(ctx context.Context, node string) {
 	op := operation{kind: download, target: node}
-	disturbed := w.faults.watch()
+	disturbed := w.excuse.watch()
 	if time.Now().After(w.renewal) {
 		op.result = w.client.Publish(ctx, "file_publish",
 			fmt.Sprintf(`{"node_id":%q,"path":%q,"retention_seconds":300}`, node, stack.FileName))
@@ -259,6 +261,8 @@ type finding struct {
 // ledger holds what the clients were told, and every violation that was found.
 type ledger struct {
 	marks atomic.Int64
+	// strict is for a cluster, in which only a lost broker excuses an offline node.
+	strict bool
 
 	mu       sync.Mutex
 	marked   []operation
@@ -294,6 +298,8 @@ func (l *ledger) record(op operation) {
 		l.addFinding("a failure has no known code", "%s, %s: %v", op.kind, op.target, op.result)
 	case code == client.OK && op.wrong:
 		l.addFinding("an answer is wrong", "%s, %s %s: %v", op.kind, op.target, op.mark, op.result)
+	case l.strict && code == fault.NodeOffline && !op.disturbed:
+		l.addFinding("a node was offline although no broker was lost", "%s, %s: %v", op.kind, op.target, op.result)
 	case m.needsBroker && !op.disturbed && (!m.orPlugin || op.kind != pluginCall && op.kind != recallWrite):
 		l.addFinding("a request failed although the broker lived", "%s, %s: %v", op.kind, op.target, op.result)
 	}

@@ -125,7 +125,7 @@ func (c *caller) initialize(ctx context.Context) error {
 func (c *caller) run(ctx, running context.Context) {
 	for clock.Sleep(running, jitter(c.random, retryEvery)) {
 		call := c.draw()
-		disturbed := c.faults.watch()
+		disturbed := c.faults.brokerEpoch.watch()
 		results := c.follow(c, ctx, call)
 		delivered := true
 		for i, node := range call.nodes {
