@@ -8,6 +8,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 
 	"github.com/nexusd/nexusd/internal/atomicfile"
@@ -30,7 +31,11 @@ func Load(path string, create bool) (Keyring, error) {
 	file, err := os.ReadFile(path)
 	if create && errors.Is(err, os.ErrNotExist) {
 		file = []byte(rand.Text() + rand.Text() + "\n")
-		err = atomicfile.WriteFile(path, file, 0o600)
+		if err = Save(path, file); errors.Is(err, os.ErrExist) { // a broker that shares the file was first
+			file, err = os.ReadFile(path)
+		} else if err != nil {
+			return Keyring{}, fmt.Errorf("cannot write a new sealing key to %s: %w", path, err)
+		}
 	}
 	if err != nil {
 		return Keyring{}, fmt.Errorf("the database needs its sealing key; restore the file from a backup: %w", err)
@@ -40,6 +45,14 @@ func Load(path string, create bool) (Keyring, error) {
 		return Keyring{}, fmt.Errorf("%s is too short to be a sealing key; restore it from a backup", path)
 	}
 	return keys, nil
+}
+
+// Save writes a key file, and never replaces one.
+func Save(path string, file []byte) error {
+	return atomicfile.WriteNew(path, 0o600, func(w io.Writer) error {
+		_, err := w.Write(file)
+		return err
+	})
 }
 
 // Secret returns the sealing key itself. Only a backup needs it.

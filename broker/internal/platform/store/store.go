@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -21,6 +22,12 @@ var ErrStale = fault.New(fault.Conflict, "Another broker changed the same data j
 
 // Keys under TransientPrefix describe running processes. Dump leaves them out.
 const TransientPrefix = "~"
+
+// MaxKey is the longest key that every store takes, in bytes. PostgreSQL's index allows little more.
+const MaxKey = 2600
+
+// AfterAll sorts after every key.
+var AfterAll = strings.Repeat("\xff", MaxKey+1)
 
 // Follower keeps a cache in step with the keys under its prefixes. Its functions run one at a time, and may read the
 // store but not write it.
@@ -39,7 +46,7 @@ type Follower struct {
 
 // Store is a transactional key-value store. Keys sort as bytes.
 type Store interface {
-	// View runs read on a snapshot.
+	// View runs read on a snapshot. read may call Update, but not View: views share a few connections.
 	View(ctx context.Context, read func(Tx) error) error
 	// Update returns once the change is on disk. ctx can stop it only before the commit begins, so a cancelled Update
 	// has written nothing. It may call change again after a conflict, so change must have no effect outside its Tx,

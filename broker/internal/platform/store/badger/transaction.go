@@ -82,7 +82,7 @@ func (tx *transaction) ScanKeys(prefix, after string, order store.Order, visit f
 	defer it.Close()
 	start := prefix
 	if order == store.Descending {
-		start += "\xff" // no UTF-8 key sorts after this
+		start += store.AfterAll
 	}
 	if after != "" && after < start == (order == store.Descending) {
 		start = after

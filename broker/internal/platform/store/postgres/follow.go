@@ -1,8 +1,11 @@
 package postgres
 
 import (
+	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -25,22 +28,39 @@ type Announcer interface {
 	Settle()
 }
 
+const (
+	// starvedAfter is how many writes in a row a follower's staleness refuses before it asks for the next turn.
+	starvedAfter = 3
+	// stalePause is the longest between the tries of a Change. A turn lasts for several.
+	stalePause = 20 * time.Millisecond
+)
+
 // following is the state of a Store's followers.
 type following struct {
-	turn    chan struct{} // is filled while followers are loaded or applied
-	applied int64         // needs the turn
+	applying chan struct{} // is filled while followers are loaded or applied
 	// caughtUp is when the last CatchUp that succeeded began.
 	caughtUp atomic.Pointer[time.Time]
 
-	mu        sync.Mutex
+	mu sync.Mutex
+	position
 	followers []*follower
 	announcer Announcer
 }
 
+// position is how far the followers have come.
+type position struct {
+	// writer marks this process's commits, which its followers need not hear of.
+	writer string
+	// applied is a revision, and appliedID the id of its commit, if that is known.
+	applied   int64
+	appliedID string
+}
+
 type follower struct {
 	store.Follower
-	// revision is the last one of which the cache has all that others wrote.
-	revision atomic.Int64
+	// revision is the last one of which the cache has all that others wrote. It needs mu.
+	revision int64
+	refused  atomic.Int32
 }
 
 func (f *follower) follows(key string) bool {
@@ -66,55 +86,107 @@ func (f *following) announce(revision int64) {
 	}
 }
 
-// cachesOf returns the ranges that must not have changed for these writes to stand, and since when.
-func (f *following) cachesOf(writes map[string][]byte) (since []int64, ranges spans, followed bool) {
-	followers, _ := f.state()
+// caches are what a commit must know of the followers of its keys.
+type caches struct {
+	position
+	followed bool
+	guarded  []*follower
+	// The spans must not have changed since these revisions.
+	spans
+	since   []int64
+	starved bool
+}
+
+func (f *following) cachesOf(writes map[string][]byte) caches {
 	keys := slices.Collect(maps.Keys(writes))
-	for _, follower := range followers {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	c := caches{position: f.position}
+	for _, follower := range f.followers {
 		if !slices.ContainsFunc(keys, follower.follows) {
 			continue
 		}
-		if followed = true; !follower.Unguarded {
+		if c.followed = true; !follower.Unguarded {
+			c.guarded = append(c.guarded, follower)
+			c.starved = c.starved || follower.refused.Load() >= starvedAfter
 			for _, prefix := range follower.Prefixes {
-				since = append(since, follower.revision.Load())
-				ranges.add(prefix, end(prefix))
+				c.since = append(c.since, follower.revision)
+				c.add(prefix, end(prefix))
 			}
 		}
 	}
-	return since, ranges, followed
+	return c
+}
+
+func (c caches) count(outcome error) {
+	for _, f := range c.guarded {
+		if errors.Is(outcome, store.ErrStale) {
+			f.refused.Add(1)
+		} else if outcome == nil {
+			f.refused.Store(0)
+		}
+	}
+}
+
+// doubt is for a commit that may have been written after this revision, though its caller takes it for failed. The
+// followers go back to there, and take all of this process's commits so far for another's.
+func (f *following) doubt(revision int64) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.writer = rand.Text(); revision < f.applied {
+		f.applied, f.appliedID = revision, ""
+	}
+	for _, follower := range f.followers {
+		follower.revision = min(follower.revision, revision)
+	}
+}
+
+// advance runs move, unless doubt has come since the followers were at this position.
+func (f *following) advance(from position, move func()) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.writer == from.writer {
+		move()
+	}
+}
+
+func (f *following) at() position {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.position
 }
 
 // Follow implements store.Store.
 func (s *Store) Follow(f store.Follower) error {
-	s.turn <- struct{}{}
-	defer func() { <-s.turn }()
+	s.applying <- struct{}{}
+	defer func() { <-s.applying }()
 	if f.Load != nil {
 		if err := s.View(context.Background(), f.Load); err != nil {
 			return err
 		}
 	}
-	added := &follower{Follower: f}
-	added.revision.Store(s.applied)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.followers = append(s.followers, added)
+	s.followers = append(s.followers, &follower{Follower: f, revision: s.applied})
 	return nil
 }
 
 // Change implements store.Store.
 func (s *Store) Change(change func() error) error {
-	deadline := time.Now().Add(Patience)
+	deadline := time.Now().Add(s.patience)
 	ctx, cancel := context.WithDeadline(context.Background(), deadline)
 	defer cancel()
-	var err error
+	err := change()
 	// change has waited for the database by itself, so of its errors only ErrStale is tried again.
-	_ = retry(ctx, deadline, func() error {
-		if err != nil && s.CatchUp(ctx, 0) != nil {
-			return store.ErrStale
+	for pause := time.Millisecond; errors.Is(err, store.ErrStale) && sleepUpTo(ctx, pause); {
+		pause = min(2*pause, stalePause)
+		failure := s.retry(ctx, deadline, func(time.Duration) error { return s.CatchUp(ctx, 0) }, ErrUnreachable)
+		if failure == nil {
+			err = change()
+		} else if ctx.Err() == nil || s.awaySince.Load() != nil {
+			return fmt.Errorf("%w (%w)", ErrUnreachable, failure)
 		}
-		err = change()
-		return err
-	}, store.ErrStale)
+	}
 	if _, announcer := s.state(); announcer != nil {
 		announcer.Settle()
 	}
@@ -128,57 +200,71 @@ func (s *Store) Lag() time.Duration { return time.Since(*s.caughtUp.Load()) }
 func (s *Store) CatchUp(ctx context.Context, revision int64) error {
 	began := time.Now()
 	select {
-	case s.turn <- struct{}{}:
-		defer func() { <-s.turn }()
+	case s.applying <- struct{}{}:
+		defer func() { <-s.applying }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	if revision != 0 && revision <= s.applied || s.caughtUp.Load().After(began) {
+	from := s.at()
+	if revision != 0 && revision <= from.applied || s.caughtUp.Load().After(began) {
 		return nil
 	}
 	began = time.Now()
 	// A follower must not be stopped halfway because one who asked has left.
-	tx := &transaction{snapshot: snapshot{ctx: context.WithoutCancel(ctx), pool: s.own}, sealer: s.sealer}
-	defer tx.end()
-	keys, err := s.changedKeys(tx)
+	ctx = context.WithoutCancel(ctx)
+	view := &snapshot{connections: s.connections, ctx: ctx, pool: s.own}
+	defer view.end()
+	followers, _ := s.state()
+	keys, reached, err := changesAfter(view, from, followers)
 	if err != nil {
 		return err
 	}
-	followers, _ := s.state()
+	tx := &transaction{ctx: ctx, reader: view, sealer: s.sealer}
 	for _, f := range followers {
 		its := slices.DeleteFunc(slices.Clone(keys), func(key string) bool { return !f.follows(key) })
 		if len(its) > 0 {
-			if err := fault.Contain(ctx, func() error { return f.Apply(tx, its) }); err != nil {
+			err := fault.Contain(ctx, func() error { return f.Apply(tx, its) })
+			if err = cmp.Or(err, tx.broken); err != nil {
 				return err
 			}
 		}
-		f.revision.Store(tx.revision)
+		s.advance(from, func() { f.revision = reached.applied })
 	}
-	s.applied = tx.revision
+	s.advance(from, func() { s.position = reached })
 	s.caughtUp.Store(&began)
 	return nil
 }
 
-// changedKeys returns the followed keys that others have written since the last CatchUp.
-func (s *Store) changedKeys(tx *transaction) (keys []string, err error) {
-	if err := tx.begin(); err != nil || tx.revision == s.applied {
-		return nil, err
+// changesAfter returns the followed keys that others have written.
+func changesAfter(view *snapshot, from position, followers []*follower) (keys []string, reached position, err error) {
+	if err := view.begin(); err != nil {
+		return nil, from, err
 	}
-	var count int64
+	reached = from
+	var revision int64
+	var id string
 	var written [][]byte
-	followers, _ := s.state()
-	changed := map[string]bool{}
-	const sql = "select case when writer <> $2 then keys end from nexusd_changes where revision > $1"
-	err = tx.query(sql, []any{s.applied, *s.writer.Load()}, []any{&written}, func() {
-		count++
-		for _, key := range written {
-			if slices.ContainsFunc(followers, func(f *follower) bool { return f.follows(string(key)) }) {
-				changed[string(key)] = true
+	changed, whole := map[string]bool{}, true
+	_, err = view.read(query{
+		sql: `select revision, id, case when revision > $1 and writer <> $2 then keys end from nexusd_changes
+			where revision >= $1 order by revision`,
+		args: []any{from.applied, from.writer}, columns: []any{&revision, &id, &written},
+		each: func() {
+			if revision == from.applied { // after a failover that lost commits, others may have taken their revisions
+				whole = from.appliedID == "" || from.appliedID == id
+			} else if revision != reached.applied+1 {
+				whole = false
 			}
-		}
+			reached.applied, reached.appliedID = revision, id
+			for _, key := range written {
+				if slices.ContainsFunc(followers, func(f *follower) bool { return f.follows(string(key)) }) {
+					changed[string(key)] = true
+				}
+			}
+		},
 	})
-	if err == nil && count != tx.revision-s.applied { // they were pruned, or the database went back in time
+	if err == nil && (!whole || reached.applied != view.revision) {
 		err = ErrChangesLost
 	}
-	return slices.Sorted(maps.Keys(changed)), err
+	return slices.Sorted(maps.Keys(changed)), reached, err
 }

@@ -9,107 +9,135 @@ import (
 	_ "embed"
 	"errors"
 	"fmt"
+	"io/fs"
+	"os"
 	"strings"
 	"sync/atomic"
 	"time"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
-	"github.com/nexusd/nexusd/internal/seal"
 )
 
 //go:embed schema.sql
 var schema string
 
 const (
-	defaultConnections = 16
-	// ownConnections are for following and beating, which other work must not starve.
-	ownConnections = 2
-	connectTimeout = 5 * time.Second
+	// schemaVersion is that of the tables and of how values are sealed. schema.sql states it too.
+	schemaVersion = 1
+
+	undefinedTable, duplicateTable = "42P01", "42P07"
 )
+
+// ErrEmpty is a database that no broker has used.
+var ErrEmpty = errors.New("the database holds no broker's data")
 
 // Store implements store.Store.
 type Store struct {
-	pool, own *pgxpool.Pool
-	keys      keyring.Keyring
-	sealer    seal.Sealer
-	// writer marks this process's commits, which its followers need not hear of.
-	writer atomic.Pointer[string]
+	*connections
+	keys   keyring.Keyring
+	sealer sealer
 	fence  atomic.Pointer[string]
+	committing
 	following
 }
 
-// Open opens the store in a database, or creates it. store.Migrate must follow.
-func Open(url, keyFile string) (*Store, error) {
-	config, err := pgxpool.ParseConfig(url)
-	if err != nil { // which may quote the password
-		return nil, errors.New("--database-url must look like postgres://USER:PASSWORD@HOST:PORT/DATABASE, " +
-			"with special characters percent-encoded, and any file that it names must be readable")
-	}
-	if !strings.Contains(url, "pool_max_conns") {
-		config.MaxConns = defaultConnections
-	}
-	config.ConnConfig.ConnectTimeout = cmp.Or(config.ConnConfig.ConnectTimeout, connectTimeout)
-	config.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe // named statements belong to a session
-	own := config.Copy()
-	own.MaxConns, own.MinConns = ownConnections, 0
-	s := &Store{following: following{turn: make(chan struct{}, 1)}}
-	s.writer.Store(new(rand.Text()))
-	ctx := context.Background()
-	if s.pool, err = pgxpool.NewWithConfig(ctx, config); err != nil {
+// Open opens the store in a database, or creates it, and then also the key file if there is none. store.Migrate must
+// follow.
+func Open(url, keyFile string) (*Store, error) { return open(url, keyFile, true) }
+
+// OpenExisting is an Open that creates nothing, and fails with ErrEmpty instead.
+func OpenExisting(url, keyFile string) (*Store, error) { return open(url, keyFile, false) }
+
+func open(url, keyFile string, create bool) (_ *Store, err error) {
+	s := &Store{}
+	if s.connections, err = connect(url); err != nil {
 		return nil, err
 	}
-	if s.own, err = pgxpool.NewWithConfig(ctx, own); err != nil {
-		s.pool.Close()
-		return nil, err
-	}
-	if err := s.prepare(ctx, keyFile); err != nil {
+	s.lanes, s.applying, s.writer = make(chan struct{}, lanes), make(chan struct{}, 1), rand.Text()
+	s.caughtUp.Store(new(time.Now()))
+	if err := s.prepare(context.Background(), keyFile, create); err != nil {
 		return nil, errors.Join(err, s.Close())
 	}
 	return s, nil
 }
 
-func (s *Store) prepare(ctx context.Context, keyFile string) error {
-	var hasTables, hasData bool
-	err := s.pool.QueryRow(ctx, "select to_regclass('nexusd_head') is not null").Scan(&hasTables)
-	if err == nil && !hasTables {
-		_, err = s.pool.Exec(ctx, schema)
+func (s *Store) prepare(ctx context.Context, keyFile string, create bool) error {
+	revision, hasData, err := s.inspect(ctx)
+	if hasClass(err, undefinedTable) && create {
+		err = s.request(ctx, s.brief, onlyTimeout, func(ctx context.Context, conn *pgxpool.Conn) error {
+			_, err := conn.Exec(ctx, schema)
+			return err
+		})
+		if err == nil || hasClass(err, duplicateTable) {
+			revision, hasData, err = s.inspect(ctx)
+		}
 	}
-	if err == nil {
-		const query = "select revision, exists (select from nexusd_records) from nexusd_head"
-		err = s.pool.QueryRow(ctx, query).Scan(&s.applied, &hasData)
-	}
-	if err != nil {
+	if !create && !hasData && (err == nil || hasClass(err, undefinedTable)) {
+		return ErrEmpty
+	} else if err != nil {
 		return fmt.Errorf("cannot open the database: %w", err)
 	}
-	s.caughtUp.Store(new(time.Now()))
+	s.applied = revision
+	_, err = os.Stat(keyFile)
+	missing := errors.Is(err, fs.ErrNotExist)
+	errMissing := fmt.Errorf("the database has data, and its sealing key is not in %s; copy that file from another "+
+		"broker, or take it from a backup", keyFile)
+	if missing && hasData {
+		return errMissing
+	}
 	if s.keys, err = keyring.Load(keyFile, !hasData); err != nil {
 		return err
 	}
-	s.sealer = s.keys.Sealer("database values")
-	if _, err = store.Init(ctx, s, "the database", keyFile); errors.Is(err, errUnsealed) {
+	s.sealer = sealerOf(s.keys)
+	if _, err = store.Init(ctx, s, "the database", keyFile); errors.Is(err, errUnsealed) && missing {
+		return errors.Join(errMissing, os.Remove(keyFile)) // another broker was first, with a key of its own
+	} else if errors.Is(err, errUnsealed) {
 		return store.ErrWrongKey(keyFile)
 	}
 	return err
 }
 
+func (c *connections) inspect(ctx context.Context) (revision int64, hasData bool, err error) {
+	version := schemaVersion
+	err = c.request(ctx, c.brief, onlyTimeout, func(ctx context.Context, conn *pgxpool.Conn) error {
+		// Only this much is the same in every version.
+		err := conn.QueryRow(ctx, "select schema from nexusd_head").Scan(&version)
+		if err != nil || version != schemaVersion {
+			return err
+		}
+		const query = "select revision, exists (select from nexusd_records) from nexusd_head"
+		return conn.QueryRow(ctx, query).Scan(&revision, &hasData)
+	})
+	if version != schemaVersion {
+		err = fmt.Errorf("its tables have version %d, but this nexusd knows only %d; run the nexusd that made them",
+			version, schemaVersion)
+	}
+	return revision, hasData, err
+}
+
 // View implements store.Store.
 func (s *Store) View(ctx context.Context, read func(store.Tx) error) error {
+	return s.view(ctx, func(_ *snapshot, tx store.Tx) error { return read(tx) })
+}
+
+func (s *Store) view(ctx context.Context, read func(*snapshot, store.Tx) error) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	tx := &transaction{snapshot: snapshot{ctx: ctx, pool: s.pool, deadline: time.Now().Add(Patience)}, sealer: s.sealer}
-	defer tx.end()
-	return read(tx)
+	view := &snapshot{connections: s.connections, ctx: ctx, pool: s.views, deadline: time.Now().Add(s.patience)}
+	defer view.end()
+	tx := &transaction{ctx: ctx, reader: view, sealer: s.sealer}
+	err := read(view, tx)
+	return cmp.Or(err, tx.broken)
 }
 
 // Dump implements store.Store.
 func (s *Store) Dump(ctx context.Context, taken func() error, visit func(key string, value []byte) error) error {
-	return s.View(ctx, func(tx store.Tx) error {
-		if err := tx.(*transaction).begin(); err != nil {
+	return s.view(ctx, func(view *snapshot, tx store.Tx) error {
+		if err := view.begin(); err != nil {
 			return err
 		}
 		if err := taken(); err != nil {
@@ -126,10 +154,3 @@ func (s *Store) Dump(ctx context.Context, taken func() error, visit func(key str
 
 // Keyring implements store.Store.
 func (s *Store) Keyring() keyring.Keyring { return s.keys }
-
-// Close implements store.Store.
-func (s *Store) Close() error {
-	s.pool.Close()
-	s.own.Close()
-	return nil
-}

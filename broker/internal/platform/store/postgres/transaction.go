@@ -2,13 +2,13 @@ package postgres
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
-	"github.com/nexusd/nexusd/internal/seal"
 )
 
 const (
@@ -17,15 +17,15 @@ const (
 	inlineValue = 16 << 10
 )
 
-var (
-	errUnsealed = errors.New("it is damaged, or was sealed with another key")
-	errReadOnly = errors.New("a view cannot write")
-)
+var errReadOnly = errors.New("a view cannot write")
 
 // transaction implements store.Tx. It keeps its writes until the commit, which checks that its reads still hold.
 type transaction struct {
-	snapshot
-	sealer seal.Sealer
+	ctx    context.Context
+	reader reader
+	sealer sealer
+	// broken is the first failure to read. It stays, so that a caller who overlooks it cannot commit.
+	broken error
 	// writes has nil for a deleted key. It is nil in a view.
 	writes   map[string][]byte
 	readKeys [][]byte
@@ -39,8 +39,28 @@ func (s *spans) add(from, to string) {
 	s.from, s.to = append(s.from, []byte(from)), append(s.to, []byte(to))
 }
 
-// end returns a key that sorts after each UTF-8 key with this prefix.
-func end(prefix string) string { return prefix + "\xff" }
+// end returns the first text that sorts after each key with this prefix.
+func end(prefix string) string {
+	for i := len(prefix) - 1; i >= 0; i-- {
+		if prefix[i] != 0xff {
+			return prefix[:i] + string([]byte{prefix[i] + 1})
+		}
+	}
+	return store.AfterAll
+}
+
+func (tx *transaction) read(q query) (changed []byte, err error) {
+	if tx.broken == nil {
+		changed, tx.broken = tx.reader.read(q)
+	}
+	return changed, tx.broken
+}
+
+// conflict ends a try that has met a newer change.
+func (tx *transaction) conflict() error {
+	tx.broken = errConflict
+	return errConflict
+}
 
 func (tx *transaction) Get(key string) ([]byte, error) {
 	if value, written := tx.writes[key]; written && value == nil {
@@ -52,28 +72,36 @@ func (tx *transaction) Get(key string) ([]byte, error) {
 		tx.readKeys = append(tx.readKeys, []byte(key))
 	}
 	var sealed []byte
-	err := tx.query("select value from nexusd_records where key = $1", []any{[]byte(key)}, []any{&sealed}, func() {})
-	if err != nil {
+	changed, err := tx.read(query{
+		sql: "select value from nexusd_records where key = $1", args: []any{[]byte(key)}, columns: []any{&sealed},
+		from: key, to: key + "\x00",
+	})
+	switch {
+	case err != nil:
 		return nil, err
-	} else if sealed == nil {
+	case changed != nil:
+		return nil, tx.conflict()
+	case sealed == nil:
 		return nil, store.ErrNotFound
 	}
-	return tx.unseal(key, sealed)
-}
-
-func (tx *transaction) unseal(key string, sealed []byte) ([]byte, error) {
-	value, err := tx.sealer.Open(sealed, key)
-	if err != nil {
-		return nil, fmt.Errorf("cannot read the record %q: %w", key, errUnsealed)
-	}
-	return value, nil
+	return tx.sealer.open(key, sealed)
 }
 
 func (tx *transaction) Set(key string, value []byte) error {
 	if value == nil {
 		value = []byte{}
 	}
+	if err := checkKey(key); err != nil {
+		return err
+	}
 	return tx.write(key, value)
+}
+
+func checkKey(key string) error {
+	if key == "" || len(key) > store.MaxKey {
+		return fmt.Errorf("a key has 1 to %d bytes, but %.80q has %d", store.MaxKey, key, len(key))
+	}
+	return nil
 }
 
 func (tx *transaction) Delete(key string) error { return tx.write(key, nil) }
@@ -98,7 +126,7 @@ func (tx *transaction) Scan(prefix, after string, order store.Order, visit func(
 		if _, written := tx.writes[r.key]; written || r.sealed == nil {
 			value, err = tx.Get(r.key)
 		} else {
-			value, err = tx.unseal(r.key, r.sealed)
+			value, err = tx.sealer.open(r.key, r.sealed)
 		}
 		if err != nil {
 			return false, err
@@ -142,14 +170,24 @@ func (tx *transaction) scan(prefix, after string, order store.Order, inline int,
 			tx.scanned.add(first, last)
 		}
 	}()
+	// As in badger, a scan does not meet the keys that it adds.
+	var written []string
+	for key := range tx.writes {
+		if key >= from && key < to {
+			written = append(written, key)
+		}
+	}
 	for size := firstPage; !finished; size = min(4*size, largestPage) {
-		rows, isLast, err := tx.page(from, to, order, size, inline)
+		p, err := tx.page(from, to, order, size, inline, written)
 		if err != nil {
 			return err
 		}
-		for _, r := range rows {
+		for _, r := range p.rows {
 			if err := tx.ctx.Err(); err != nil {
 				return err
+			}
+			if p.changed != nil && compare(order, r.key, string(p.changed)) >= 0 {
+				return tx.conflict()
 			}
 			pass(r.key)
 			if value, written := tx.writes[r.key]; written && value == nil {
@@ -159,33 +197,47 @@ func (tx *transaction) scan(prefix, after string, order store.Order, inline int,
 				return err
 			}
 		}
-		finished = isLast
+		if p.isLast && p.changed != nil {
+			return tx.conflict()
+		}
+		finished = p.isLast
 	}
 	return nil
 }
 
-// page returns the first rows of a range, with the keys among them that the transaction has written.
-func (tx *transaction) page(from, to string, order store.Order, size, inline int) (rows []row, isLast bool, err error) {
-	direction, sign := "asc", 1
+func compare(order store.Order, a, b string) int {
 	if order == store.Descending {
-		direction, sign = "desc", -1
+		a, b = b, a
 	}
-	sql := `select key, case when octet_length(value) <= $3 then value end from nexusd_records
-		where key >= $1 and key < $2 order by key ` + direction + ` limit $4`
+	return strings.Compare(a, b)
+}
+
+// page has the first rows of a range, with the keys among them that the transaction had written when its scan began.
+type page struct {
+	rows    []row
+	isLast  bool
+	changed []byte
+}
+
+func (tx *transaction) page(from, to string, order store.Order, size, inline int, written []string) (p page, err error) {
 	var key, sealed []byte
-	err = tx.query(sql, []any{[]byte(from), []byte(to), inline, size}, []any{&key, &sealed}, func() {
-		rows = append(rows, row{string(key), sealed})
+	p.changed, err = tx.read(query{
+		sql: `select key, case when octet_length(value) <= $3 then value end from nexusd_records
+			where key >= $1 and key < $2 order by key ` + direction(order) + " limit $4",
+		args: []any{[]byte(from), []byte(to), inline, size}, columns: []any{&key, &sealed},
+		each: func() { p.rows = append(p.rows, row{string(key), sealed}) },
+		from: from, to: to, order: order,
 	})
-	isLast = len(rows) < size
-	stored := len(rows)
-	for key := range tx.writes {
-		if key >= from && key < to && (isLast || sign*strings.Compare(key, rows[stored-1].key) < 0) {
-			rows = append(rows, row{key: key})
+	stored := len(p.rows)
+	p.isLast = stored < size
+	for _, key := range written {
+		if key >= from && key < to && (p.isLast || compare(order, key, p.rows[stored-1].key) < 0) {
+			p.rows = append(p.rows, row{key: key})
 		}
 	}
-	if len(rows) > stored {
-		slices.SortFunc(rows, func(a, b row) int { return sign * strings.Compare(a.key, b.key) })
-		rows = slices.CompactFunc(rows, func(a, b row) bool { return a.key == b.key })
+	if len(p.rows) > stored {
+		slices.SortFunc(p.rows, func(a, b row) int { return compare(order, a.key, b.key) })
+		p.rows = slices.CompactFunc(p.rows, func(a, b row) bool { return a.key == b.key })
 	}
-	return rows, isLast, err
+	return p, err
 }
