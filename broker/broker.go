@@ -24,6 +24,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/throttle"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
@@ -72,6 +73,7 @@ type Broker struct {
 	local       net.Listener
 	audit       *audit.Log
 	events      *event.Bus
+	throttles   *throttle.Set
 	credentials *authn.Registry
 	fleet       *fleet.Fleet
 	nodes       agentlink.Handler
@@ -124,13 +126,14 @@ func (b *Broker) open() (err error) {
 	if b.audit, err = audit.Open(b.store, retention, c.Log); err != nil {
 		return err
 	}
-	if b.credentials, err = authn.Open(b.store, b.audit, c.AuthToken); err != nil {
+	b.throttles = throttle.NewSet(b.cluster)
+	if b.credentials, err = authn.OpenShared(b.store, b.cluster, b.audit, c.AuthToken); err != nil {
 		return err
 	}
 	b.users, err = user.Open(user.Options{
 		Store: b.store, Credentials: b.credentials, Audit: b.audit, PublicURL: b.URL(), LinkTTL: c.Timing.SetUpLinkTTL,
 		Memory: c.Limits.Memory, PasswordKiB: c.PasswordKiB, Provider: b.provider, SSOMaxAge: c.OIDC.MaxAge,
-		Cluster: b.cluster,
+		Cluster: b.cluster, Throttles: b.throttles,
 	})
 	if err != nil {
 		return err
@@ -259,7 +262,7 @@ func (b *Broker) wireManagement() (err error) {
 	c := b.config
 	b.oauth, err = oauth.Open(oauth.Options{
 		Store: b.store, Credentials: b.credentials, Fleet: b.fleet, Audit: b.audit, PublicURL: b.URL(),
-		Tools: b.calls.Tools, Documents: c.ClientDocuments,
+		Tools: b.calls.Tools, Documents: c.ClientDocuments, Cluster: b.cluster, Throttles: b.throttles,
 		TTLs: authn.TokenTTLs{Access: c.Timing.AccessTokenTTL, Grace: c.Timing.RefreshGrace},
 	})
 	b.trend = trend.Open(b.store, c.Log)

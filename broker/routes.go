@@ -44,7 +44,7 @@ func (b *Broker) ownRoutes() *web.Mux {
 	b.console.Register(mux)
 
 	// A pairing code.
-	mux.Handle(api.PairNode.Pattern, b.api.Pair())
+	mux.Handle(api.PairNode.Pattern, b.api.Pair(b.throttles))
 
 	// A device token.
 	mux.Handle(api.LinkAgentlink.Pattern, b.nodes.ServeLink)
@@ -60,7 +60,7 @@ func (b *Broker) ownRoutes() *web.Mux {
 	// None.
 	b.oauth.Register(mux)
 	oauth.RegisterLogin(mux, b.users)
-	mux.Handle(oauth.NodeCallbackPattern, oauth.NodeCallback(b.fleet, b.calls))
+	mux.Handle(oauth.NodeCallbackPattern, oauth.NodeCallback(b.fleet, b.calls, b.throttles))
 	mux.Handle(oauth.NodeDocumentPattern, oauth.NodeDocument(b.URL()))
 	mux.Handle("GET /health", serveHealth)
 	mux.Handle("GET /healthz", serveHealth)

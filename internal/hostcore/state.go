@@ -40,7 +40,7 @@ type Broker interface {
 	// User returns nil for a user who has been removed.
 	User(id string) *pb.User
 	Users() []*pb.User
-	// Bounded reports whether a user is a member, who has only a share of each limit and only their own credentials.
+	// Bounded reports whether a user is no admin, and so has only a share of each limit and only their own credentials.
 	Bounded(userID string) bool
 	// Bars reports whether a plugin is closed to the holder of a credential that it issued for a user.
 	Bars(holder Caller, d *Declaration) bool

@@ -72,8 +72,6 @@ type grantRecord struct {
 	// Replaced has the refresh tokens that are within their grace; Access has access tokens, with their expiry.
 	Replaced []replacement `json:"replaced,omitempty"`
 	Access   []datedHash   `json:"access"`
-	// Usage is for the store. In memory, the principal's meter has it.
-	Usage usage `json:"usage,omitempty"`
 }
 
 type datedHash struct {
@@ -154,14 +152,15 @@ func (r *Registry) useAccessToken(c *credential, hash Hash) bool {
 	if !valid {
 		return false
 	}
-	firstThisSecond := c.used.Swap(now.Unix()) != now.Unix()
-	if saveDue && firstThisSecond && r.changing.TryLock() {
-		defer r.changing.Unlock()
-		if !c.principal.revoked() {
-			_ = r.save(c, c.record, r.unaudited) // a failure is no reason to refuse the call
-		}
+	if c.used.Store(now.Unix()); saveDue {
+		r.useIsDue.Store(true)
 	}
 	return true
+}
+
+// useIsDue reports whether a grant's last use is to be stored. It needs one of the Registry's locks.
+func (c *credential) useIsDue() bool {
+	return c.isGrant() && c.usedAt().Sub(c.LastUsed) >= saveUseInterval
 }
 
 // CreateGrant gives grant its id and its first tokens. It also deletes the grants that have expired.

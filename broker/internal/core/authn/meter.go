@@ -2,8 +2,6 @@ package authn
 
 import (
 	"slices"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
@@ -57,36 +55,27 @@ func (w window) wait(now, period int64, room int) (wait time.Duration) {
 // usage has a window for each unit of a rate, whichever of them are limited, so that an edit resets nothing.
 type usage map[string]window
 
-// meter counts the calls of a credential, or a user, that has rate limits.
+func (u usage) expire(now int64) {
+	for unit, w := range u {
+		u[unit] = w.at(now, authz.Periods[unit].Milliseconds())
+	}
+}
+
+// meter counts the calls of a credential, or a user, that has rate limits. It needs the counter's mu.
 type meter struct {
-	// unsaved is set while the store lacks some of the calls.
-	unsaved atomic.Bool
-	ofUser  bool
-
-	mu    sync.Mutex
 	usage usage
+	// unsaved is how many of the calls the store lacks.
+	unsaved int
+	savedAt time.Time
+	// shown is what the broker that counts has last said. It is for lists, and decides nothing.
+	shown usage
 }
 
-// expire needs m.mu.
 func (m *meter) expire(now int64) {
-	for unit, w := range m.usage {
-		m.usage[unit] = w.at(now, authz.Periods[unit].Milliseconds())
-	}
+	m.usage.expire(now)
+	m.shown.expire(now)
 }
 
-// charge counts all of the calls, or none.
-func (m *meter) charge(at time.Time, rates []authz.Rate, calls int) error {
-	now := at.UnixMilli()
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if err := m.refusal(now, rates, calls); err != nil {
-		return err
-	}
-	m.add(now, calls)
-	return nil
-}
-
-// add needs m.mu.
 func (m *meter) add(now int64, calls int) {
 	if m.usage == nil {
 		m.usage = usage{}
@@ -94,16 +83,13 @@ func (m *meter) add(now int64, calls int) {
 	for unit, period := range authz.Periods {
 		m.usage[unit] = m.usage[unit].add(now, period.Milliseconds(), calls)
 	}
-	m.unsaved.Store(true)
+	m.unsaved += calls
 }
 
-// refusal returns nil if the calls fit. It needs m.mu.
-func (m *meter) refusal(now int64, rates []authz.Rate, calls int) error {
+// refusal returns nil if the calls fit.
+func (m *meter) refusal(now int64, l limit, calls int) *fault.Error {
 	m.expire(now)
-	whose := "credential"
-	if m.ofUser {
-		whose = "user"
-	}
+	whose, rates := l.Whose, l.Rates
 	var longest time.Duration
 	var reached authz.Rate
 	for _, rate := range rates {
@@ -126,7 +112,7 @@ func lowest(rates []authz.Rate) int {
 	return slices.MinFunc(rates, func(a, b authz.Rate) int { return a.Calls - b.Calls }).Calls
 }
 
-func errRateReached(whose string, rate authz.Rate, calls int, wait time.Duration) error {
+func errRateReached(whose string, rate authz.Rate, calls int, wait time.Duration) *fault.Error {
 	wait = (wait + time.Second - 1).Truncate(time.Second)
 	err := fault.New(fault.RateLimited,
 		"This %s has reached its rate limit of %s. The call did not run. Try again in %v.", whose, rate, wait)
@@ -140,8 +126,6 @@ func errRateReached(whose string, rate authz.Rate, calls int, wait time.Duration
 
 // snapshot returns a copy of the calls that still count.
 func (m *meter) snapshot(now time.Time) usage {
-	m.mu.Lock()
-	defer m.mu.Unlock()
 	m.expire(now.UnixMilli())
 	copied := usage{}
 	for unit, w := range m.usage {

@@ -10,6 +10,17 @@ import (
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
+type testMeter struct{ *counter }
+
+func newTestMeter() testMeter { return testMeter{&counter{byID: map[string]*meter{}}} }
+
+func (m testMeter) charge(at time.Time, rates []authz.Rate, calls int) error {
+	if refusal := m.chargeHere(at, charge{Limits: []limit{{"t", "credential", rates}}, Calls: calls}); refusal != nil {
+		return refusal
+	}
+	return nil
+}
+
 // since counts the times that are less than period before now.
 func since(times []time.Time, now time.Time, period time.Duration) (count int) {
 	for _, at := range times {
@@ -27,7 +38,7 @@ func TestAMeterKeepsEveryLimitAndItsWordOnWhenToTryAgain(t *testing.T) {
 			{Calls: 3 + random.IntN(5), Unit: "s"}, {Calls: 3 + random.IntN(100), Unit: "m"},
 			{Calls: 3 + random.IntN(300), Unit: []string{"h", "d"}[seed%2]},
 		}
-		var m meter
+		m := newTestMeter()
 		var admitted []time.Time
 		now := time.UnixMilli(1_800_000_000_000)
 		for range 1000 {
@@ -54,7 +65,7 @@ func TestAMeterKeepsEveryLimitAndItsWordOnWhenToTryAgain(t *testing.T) {
 				admitted = append(admitted, now)
 			}
 			for _, rate := range rates {
-				used, slots := since(admitted, now, authz.Periods[rate.Unit]), len(m.usage[rate.Unit])
+				used, slots := since(admitted, now, authz.Periods[rate.Unit]), len(m.byID["t"].usage[rate.Unit])
 				if used > rate.Calls || slots > slotsPerPeriod+1 {
 					t.Fatalf("seed %d: %d calls in %d slots under %v", seed, used, slots, rate)
 				}
@@ -64,7 +75,7 @@ func TestAMeterKeepsEveryLimitAndItsWordOnWhenToTryAgain(t *testing.T) {
 }
 
 func TestAClockThatIsSetBackLocksNobodyOutForMoreThanAPeriod(t *testing.T) {
-	var m meter
+	m := newTestMeter()
 	rates, now := []authz.Rate{{Calls: 1, Unit: "m"}}, time.Now()
 	first := m.charge(now.AddDate(1, 0, 0), rates, 1)
 	second := m.charge(now, rates, 1)

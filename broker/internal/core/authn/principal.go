@@ -40,7 +40,6 @@ type Principal struct {
 	valid  context.Context
 	limits atomic.Pointer[limits]
 	edited signal.Signal
-	meter  meter
 
 	mu     sync.Mutex
 	checks map[*func()]struct{}
@@ -55,9 +54,9 @@ type limits struct {
 	delegated bool
 	rates     []authz.Rate
 	expires   time.Time
-	// userRates count for all of the user's credentials, on userMeter.
+	// userRates count for all of the user's credentials.
 	userRates []authz.Rate
-	userMeter *meter
+	counter   *counter
 	// share is empty unless the user's credentials have one together.
 	share string
 }
@@ -88,9 +87,9 @@ func (p *Principal) apply(token Token) {
 	})
 }
 
-func (p *Principal) actFor(user authz.User, delegated bool, used *meter) {
+func (p *Principal) actFor(user authz.User, delegated bool, counter *counter) {
 	p.change(func(next *limits) {
-		next.user, next.delegated, next.userRates, next.userMeter = &user, delegated, ratesOf(user), used
+		next.user, next.delegated, next.userRates, next.counter = &user, delegated, ratesOf(user), counter
 		next.share = user.Share()
 	})
 }

@@ -3,8 +3,8 @@ package authn
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -14,13 +14,10 @@ import (
 	"github.com/nexusd/nexusd/internal/clock"
 )
 
+// These are how much of the counting a crash can lose. A cluster is at work again at once, so there it matters more.
 const (
-	// saveUsageInterval is how much of the counting a crash can lose.
-	saveUsageInterval = 5 * time.Second
-	// usageBatch records fit in one transaction.
-	usageBatch = 100
-
-	userUsageKeyPrefix = "usage/"
+	saveUsageInterval  = 5 * time.Second
+	shareUsageInterval = time.Second
 )
 
 // RateUse is how much of a rate limit is used.
@@ -45,130 +42,128 @@ func (p *Principal) HasRates() bool {
 }
 
 // Charge counts calls against the rate limits of the credential and of its user. If they do not all fit in both, it
-// counts none, and says when to try again.
-func (p *Principal) Charge(calls int) error {
-	current := p.limits.Load()
-	chargeOwn := func() error {
-		if len(current.rates) == 0 {
-			return nil
-		}
-		return p.meter.charge(time.Now(), current.rates, calls)
-	}
-	shared := current.userMeter
-	if len(current.userRates) == 0 || shared == nil {
-		return chargeOwn()
-	}
-	shared.mu.Lock()
-	defer shared.mu.Unlock()
-	now := time.Now().UnixMilli()
-	if err := shared.refusal(now, current.userRates, calls); err != nil {
-		return err
-	}
-	if err := chargeOwn(); err != nil {
-		return err
-	}
-	shared.add(now, calls)
-	return nil
-}
+// counts none, and says when to try again. It may ask another broker, so the caller must hold no lock.
+func (p *Principal) Charge(calls int) error { return p.charge(charge{Calls: calls}) }
 
 // CheckRoom returns what Charge would for one call, and counts nothing.
-func (p *Principal) CheckRoom() error {
+func (p *Principal) CheckRoom() error { return p.charge(charge{Calls: 1, Dry: true}) }
+
+func (p *Principal) charge(asked charge) error {
 	current := p.limits.Load()
-	return cmp.Or(current.userMeter.checkRoom(current.userRates), p.meter.checkRoom(current.rates))
-}
-
-// checkRoom takes a nil meter for one that is empty.
-func (m *meter) checkRoom(rates []authz.Rate) error {
-	if m == nil {
+	if len(current.userRates) > 0 {
+		asked.Limits = append(asked.Limits, limit{current.user.ID, "user", current.userRates})
+	}
+	if len(current.rates) > 0 {
+		asked.Limits = append(asked.Limits, limit{p.ID, "credential", current.rates})
+	}
+	if asked.Limits == nil || current.counter == nil {
 		return nil
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return m.refusal(time.Now().UnixMilli(), rates, 1)
-}
-
-func (m *meter) use(rates []authz.Rate) (use []RateUse) {
-	if len(rates) == 0 {
-		return nil
-	}
-	used := m.snapshot(time.Now())
-	for _, rate := range rates {
-		use = append(use, RateUse{rate.String(), rate.Calls, used[rate.Unit].calls()})
-	}
-	return use
+	return current.counter.charge(asked)
 }
 
 // describe returns the credential with its present use. It needs one of the Registry's locks.
 func (c *credential) describe() Grant {
-	grant := c.Grant
-	grant.User = c.principal.User().Name
-	rates, _ := authz.ParseRates(c.Rates) // checked when they were set
-	grant.RateUse = c.principal.meter.use(rates)
+	grant, current := c.Grant, c.principal.limits.Load()
+	grant.User = current.user.Name
+	grant.RateUse = current.counter.use(c.ID, current.rates)
 	return grant
 }
 
 // UserRateUse returns how much of each of a user's rate limits their credentials have used together.
 func (r *Registry) UserRateUse(id string) []RateUse {
-	r.users.mu.Lock()
-	defer r.users.mu.Unlock()
-	return r.users.meters[id].use(ratesOf(r.users.byID[id]))
+	user, _ := r.User(id)
+	return r.counter.use(id, ratesOf(user))
 }
 
-func (u *users) loadUsage(tx store.Tx) error {
-	return store.EachJSON(tx, userUsageKeyPrefix, func(key string, used usage) error {
-		u.meters[strings.TrimPrefix(key, userUsageKeyPrefix)] = &meter{ofUser: true, usage: used}
-		return nil
-	})
+// FetchUsage brings each RateUse up to date, which on a broker that does not count is up to a second old. The caller
+// must hold no lock.
+func (r *Registry) FetchUsage() {
+	if r.counter.cluster != nil && r.anyRates() {
+		r.counter.fetch()
+	}
 }
 
-// KeepUsage stores the counts of rate limits from time to time, so that no call waits for the disk. Once ctx has ended,
-// it stores them a last time and returns.
+func (r *Registry) anyRates() bool {
+	if slices.ContainsFunc(r.Users(), func(user authz.User) bool { return len(user.Reach.Rates) > 0 }) {
+		return true
+	}
+	return r.where(func(c *credential) bool { return len(c.Rates) > 0 }) != nil
+}
+
+func (r *Registry) where(matches func(*credential) bool) (found []*credential) {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	for _, c := range r.byID {
+		if matches(c) {
+			found = append(found, c)
+		}
+	}
+	return found
+}
+
+// exists reports whether a token, a grant or a user has this id.
+func (r *Registry) exists(id string) bool {
+	_, isUser := r.User(id)
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	return isUser || r.byID[id] != nil
+}
+
+// KeepUsage stores the counts of rate limits and the last use of grants from time to time, so that no call waits for
+// the disk. Once ctx has ended, it stores them a last time and returns.
 func (r *Registry) KeepUsage(ctx context.Context, log zerolog.Logger) {
+	interval := saveUsageInterval
+	if r.counter.cluster != nil {
+		interval = shareUsageInterval
+	}
 	for more, failing := true, false; more; {
-		more = clock.Sleep(ctx, saveUsageInterval)
-		err := r.saveUsage()
+		save := r.counter.save
+		if more = clock.Sleep(ctx, interval); !more {
+			save = r.counter.handOver
+		}
+		err := errors.Join(save(), r.saveLastUse())
 		if err != nil && !failing {
-			log.Error().Err(err).Msg("cannot store the use of rate limits; a restart would forget the latest calls")
+			log.Error().Err(err).Msg("cannot store the use of credentials; a restart would forget the latest calls")
 		}
 		failing = err != nil
 	}
 }
 
-func (r *Registry) saveUsage() error {
-	r.changing.Lock()
-	defer r.changing.Unlock()
-	type change struct {
-		meter *meter
-		key   string
-		value any
+func (r *Registry) saveLastUse() error {
+	if !r.useIsDue.Swap(false) {
+		return nil
 	}
-	var changed []change
-	for _, c := range r.byID {
-		if m := &c.principal.meter; m.unsaved.Swap(false) {
+	for batch := range slices.Chunk(r.where((*credential).useIsDue), usageBatch) {
+		if err := r.change(func() error { return r.saveLastUseOf(batch) }); err != nil {
+			r.useIsDue.Store(true)
+			return err
+		}
+	}
+	return nil
+}
+
+// saveLastUseOf needs r.changing.
+func (r *Registry) saveLastUseOf(grants []*credential) error {
+	records := map[*credential]record{}
+	for _, c := range grants {
+		if r.byID[c.ID] == c && c.useIsDue() {
 			next := c.record
-			next.Usage = c.usage()
-			key, value := next.stored()
-			changed = append(changed, change{m, key, value})
+			next.LastUsed = c.usedAt()
+			records[c] = next
 		}
 	}
-	for id, m := range r.users.meters { // only a holder of r.changing writes to the map
-		if m.unsaved.Swap(false) {
-			changed = append(changed, change{m, userUsageKeyPrefix + id, m.snapshot(time.Now())})
+	err := r.unaudited(func(tx store.Tx) (err error) {
+		for _, next := range records {
+			err = cmp.Or(err, next.write(tx))
 		}
+		return err
+	})
+	if err != nil {
+		return err
 	}
-	for batch := range slices.Chunk(changed, usageBatch) {
-		err := r.unaudited(func(tx store.Tx) (err error) {
-			for _, c := range batch {
-				err = cmp.Or(err, store.SetJSON(tx, c.key, c.value))
-			}
-			return err
-		})
-		if err != nil {
-			for _, c := range changed {
-				c.meter.unsaved.Store(true)
-			}
-			return err
-		}
+	for c, next := range records {
+		r.index(c, &next)
 	}
 	return nil
 }

@@ -72,7 +72,7 @@ func TestEnablingRestoresATokenButNotItsOldPrincipal(t *testing.T) {
 		f.SetUser(ada(true))
 		check.Equal(t, "the old principal", old.Valid() || old.Scope().AllowsNode(sharedNode), false)
 		check.Equal(t, "the new one", f.holderOf(secret).Scope().AllowsNode(sharedNode), true)
-		must.Do(f.saveUsage())
+		must.Do(f.counter.save())
 		f.restart()
 		f.SetUser(ada(true))
 		check.Equal(t, "a call past its rate", fault.CodeOf(f.holderOf(secret).Charge(1)), fault.RateLimited)
@@ -121,7 +121,7 @@ func TestAMembersRatesCountForAllOfTheirCredentials(t *testing.T) {
 		must.Do(f.holderOf(narrow).Charge(2))
 		check.Contains(t, f.holderOf(narrow).Charge(1).Error(), "This credential has reached", "2/h")
 		must.Do(f.holderOf(wide).Charge(3)) // the refused call has not counted
-		must.Do(f.saveUsage())
+		must.Do(f.counter.save())
 		f.restart()
 		f.SetUser(ada(true, "5/h"))
 		fresh := f.holderOf(f.adasToken("fresh", "1/d"))
@@ -130,9 +130,9 @@ func TestAMembersRatesCountForAllOfTheirCredentials(t *testing.T) {
 		time.Sleep(time.Hour)
 		must.Do(fresh.Charge(1)) // nor has that one, for the token
 		must.Do(f.RemoveUser("user_ada", f.unaudited))
-		must.Do(f.saveUsage())
+		must.Do(f.counter.save())
 		f.restart()
-		check.Equal(t, "what is left of her use", f.users.meters["user_ada"], nil)
+		check.Equal(t, "what is left of her use", f.counter.byID["user_ada"], nil)
 	})
 }
 

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/hex"
+	"errors"
 	"slices"
 	"strings"
 	"sync"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -36,9 +38,13 @@ func (r *record) stored() (key string, value any) {
 	}
 	return tokenKeyPrefix + r.ID, struct {
 		Token
-		Hash  Hash  `json:"hash"`
-		Usage usage `json:"usage,omitempty"`
-	}{r.Token, r.Hash, r.Usage}
+		Hash Hash `json:"hash"`
+	}{r.Token, r.Hash}
+}
+
+func (r *record) write(tx store.Tx) error {
+	key, value := r.stored()
+	return store.SetJSON(tx, key, value)
 }
 
 // hashes returns those of the secrets that lead to the record.
@@ -69,18 +75,8 @@ func (r *Registry) newCredential(stored record) *credential {
 		revoke()
 	}
 	c.used.Store(stored.LastUsed.Unix())
-	c.principal.meter.usage = stored.Usage
 	return c
 }
-
-// write stores a record of the credential's, with the calls that its rate limits have counted.
-func (c *credential) write(tx store.Tx, next record) error {
-	next.Usage = c.usage()
-	key, value := next.stored()
-	return store.SetJSON(tx, key, value)
-}
-
-func (c *credential) usage() usage { return c.principal.meter.snapshot(time.Now()) }
 
 func (c *credential) usedAt() time.Time { return time.Unix(c.used.Load(), 0).UTC() }
 
@@ -101,6 +97,9 @@ type Registry struct {
 	refreshKey []byte
 	registered sync.Map // from id to a *Principal that has no record here
 	users      users
+	counter    *counter
+	// useIsDue is set while some grant's last use may have to be stored.
+	useIsDue atomic.Bool
 
 	changing sync.Mutex // held across a write to the store, so that readers never wait for the disk
 	mu       sync.RWMutex
@@ -110,6 +109,11 @@ type Registry struct {
 
 // Open loads the tokens and grants in s. An empty apiToken closes the management API.
 func Open(s store.Store, log *audit.Log, apiToken string) (*Registry, error) {
+	return OpenShared(s, nil, log, apiToken)
+}
+
+// OpenShared is Open for a broker that may be a member of a cluster.
+func OpenShared(s store.Store, members *cluster.Cluster, log *audit.Log, apiToken string) (*Registry, error) {
 	ctx := context.Background()
 	r := &Registry{
 		store: s, unaudited: store.Detached(s), audit: log, refreshKey: s.Keyring().Key("refresh tokens"),
@@ -117,12 +121,9 @@ func Open(s store.Store, log *audit.Log, apiToken string) (*Registry, error) {
 		byID:  map[string]*credential{}, byHash: map[Hash]*credential{},
 		users: users{
 			byID: map[string]authz.User{}, attached: map[string]map[*Principal]context.CancelFunc{},
-			meters: map[string]*meter{},
 		},
 	}
-	if err := s.View(ctx, r.users.loadUsage); err != nil {
-		return nil, err
-	}
+	r.counter = &counter{store: s, cluster: members, exists: r.exists, byID: map[string]*meter{}}
 	r.Register(r.local)
 	if apiToken != "" {
 		// With another token comes another id, which ends the old one's download links.
@@ -132,7 +133,7 @@ func Open(s store.Store, log *audit.Log, apiToken string) (*Registry, error) {
 		r.Register(r.api)
 	}
 	r.applyUser(authz.FirstUser, &authz.User{ID: authz.FirstUser, Name: "admin", Role: authz.Admin})
-	return r, r.follow()
+	return r, errors.Join(r.follow(), r.counter.open())
 }
 
 // index makes next the credential's record. With nil it removes the credential.
@@ -144,6 +145,7 @@ func (r *Registry) index(c *credential, next *record) {
 		delete(r.byHash, hash)
 	}
 	if next == nil {
+		r.counter.forget(c.ID)
 		return
 	}
 	c.record = *next
@@ -156,7 +158,7 @@ func (r *Registry) index(c *credential, next *record) {
 // save stores a credential's next record, and then puts it in force. It needs r.changing.
 func (r *Registry) save(c *credential, next record, update store.Updater) error {
 	next.LastUsed = c.usedAt()
-	if err := update(func(tx store.Tx) error { return c.write(tx, next) }); err != nil {
+	if err := update(next.write); err != nil {
 		if r.byID[c.ID] != c { // it was new, and its user must not keep it
 			c.revoke()
 		}
@@ -169,7 +171,8 @@ func (r *Registry) save(c *credential, next record, update store.Updater) error 
 // remove revokes a credential, with its open calls and its download links. It needs r.changing.
 func (r *Registry) remove(c *credential, update store.Updater) error {
 	key, _ := c.stored()
-	if err := update(func(tx store.Tx) error { return tx.Delete(key) }); err != nil {
+	err := update(func(tx store.Tx) error { return errors.Join(tx.Delete(key), r.counter.erase(tx, c.ID)) })
+	if err != nil {
 		return err
 	}
 	r.index(c, nil)

@@ -27,8 +27,6 @@ type users struct {
 	byID map[string]authz.User
 	// attached has the principals that act for each user, each with the function that revokes it.
 	attached map[string]map[*Principal]context.CancelFunc
-	// meters count the calls of the users who have rate limits.
-	meters map[string]*meter
 	// watchers needs the Registry's changing, in place of mu.
 	watchers []func(userID string)
 }
@@ -69,7 +67,7 @@ func (r *Registry) Attach(p *Principal, holder Holder) *Principal {
 	defer u.mu.Unlock()
 	user, known := u.byID[holder.UserID]
 	p.madeBy = holder.MadeBy
-	p.actFor(user, holder.MadeBy != "", u.meters[user.ID])
+	p.actFor(user, holder.MadeBy != "", r.counter)
 	if !known || user.Disabled {
 		revoke()
 		return p
@@ -122,10 +120,8 @@ func (r *Registry) SetUser(user authz.User) {
 			c.revoke()
 		} else if c.principal.revoked() { // the user has been enabled, or loaded
 			next := c.record
-			next.Usage, next.LastUsed = c.usage(), c.usedAt()
-			revived := r.newCredential(next)
-			revived.principal.meter.unsaved.Store(c.principal.meter.unsaved.Load())
-			r.index(revived, &next)
+			next.LastUsed = c.usedAt()
+			r.index(r.newCredential(next), &next)
 		}
 	}
 }
@@ -139,9 +135,9 @@ func (r *Registry) RemoveUser(id string, update store.Updater) error {
 	err := update(func(tx store.Tx) (err error) {
 		for _, c := range held {
 			key, _ := c.stored()
-			err = errors.Join(err, tx.Delete(key))
+			err = errors.Join(err, tx.Delete(key), r.counter.erase(tx, c.ID))
 		}
-		return errors.Join(err, tx.Delete(userUsageKeyPrefix+id))
+		return errors.Join(err, r.counter.erase(tx, id))
 	})
 	if err != nil {
 		return err
@@ -193,9 +189,9 @@ func (r *Registry) applyUser(id string, next *authz.User) {
 	if next == nil {
 		user.Disabled = true
 		delete(u.byID, id)
-		delete(u.meters, id)
+		r.counter.forget(id)
 	} else {
-		user, u.byID[id], u.meters[id] = *next, *next, cmp.Or(u.meters[id], &meter{ofUser: true})
+		user, u.byID[id] = *next, *next
 	}
 	var affected []*Principal
 	for p, revoke := range u.attached[id] {
@@ -206,11 +202,11 @@ func (r *Registry) applyUser(id string, next *authz.User) {
 			revoke()
 		}
 	}
-	host, used := u.hostUser(), u.meters[id]
+	host := u.hostUser()
 	u.mu.Unlock() // a principal's checks may ask for a user
 	for _, p := range affected {
 		if actor := p.Actor(); !reflect.DeepEqual(actor.User, user) {
-			p.actFor(user, actor.Delegated, used)
+			p.actFor(user, actor.Delegated, r.counter)
 		}
 	}
 	for _, p := range []*Principal{r.local, r.api} {

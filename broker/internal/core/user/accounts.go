@@ -36,6 +36,7 @@ var ErrUnknown = fault.New(fault.NotFound, `No user has that id or name. "nexusd
 type Options struct {
 	Store       store.Store
 	Cluster     *cluster.Cluster
+	Throttles   *throttle.Set
 	Credentials *authn.Registry
 	Audit       *audit.Log
 	// PublicURL is empty while the broker is stopped. The last one then serves for links.
@@ -109,10 +110,12 @@ func Open(opts Options) (_ *Accounts, err error) {
 	keys := opts.Store.Keyring()
 	a := &Accounts{
 		opts: opts, sealer: keys.Sealer("second factor"), key: keys.Key("browsers"),
-		hasher:  newHasher(opts.Memory, opts.PasswordKiB),
-		guesses: throttle.New(10, 6*time.Second), newBrowsers: throttle.New(60, 2*time.Second),
-		visits: throttle.New(60, time.Second), ssoSealer: keys.Sealer("single sign-on"),
-		byID: map[string]record{}, live: map[authn.Hash]*SignIn{},
+		hasher:      newHasher(opts.Memory, opts.PasswordKiB),
+		guesses:     opts.Throttles.Get("passwords", 10, 6*time.Second),
+		newBrowsers: opts.Throttles.Get("new browsers", 60, 2*time.Second),
+		visits:      opts.Throttles.Get("single sign-on", 60, time.Second),
+		ssoSealer:   keys.Sealer("single sign-on"),
+		byID:        map[string]record{}, live: map[authn.Hash]*SignIn{},
 		logins: keys.Sealer("login requests"), seen: make(chan struct{}, 1),
 	}
 	if err := opts.Store.Follow(store.Follower{Prefixes: []string{keyPrefix}, Load: a.load, Apply: a.follow}); err != nil {

@@ -349,7 +349,7 @@ func TestAWrongNameIsAWrongPassword(t *testing.T) {
 
 func TestOneUsersSignInsBuyNoGuessesAtAnother(t *testing.T) {
 	f := newFixture(t)
-	f.guesses = throttle.New(10, time.Hour)
+	f.guesses = throttle.NewSet(nil).Get("slow", 10, time.Hour)
 	for _, name := range []string{"ada", "bob", "eve"} {
 		f.join(name, authz.Member)
 	}

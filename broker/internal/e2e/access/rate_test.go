@@ -247,7 +247,7 @@ func TestTheCommandsSetRatesWhoseCountOutlivesACrash(t *testing.T) {
 	check.Contains(t, d.ShFails("nexusd token create x --rate ''"), "--rate is empty")
 	secret := d.NewToken("limited --rate 60/h --rate 1/d")
 	d.WithToken(secret).Call("fleet_tools", "{}").Text(t)
-	check.Eventually(t, "the count on disk", func() bool { return d.FilesContaining(`"usage":{"d":`) != nil })
+	check.Eventually(t, "the count on disk", func() bool { return d.FilesContaining(`{"d":[{"last":`) != nil })
 	d.CrashAndRestart()
 	d.WithToken(secret).Call("fleet_tools", "{}").Fails(t, "RATE_LIMITED", "1/d")
 	check.Contains(t, d.Sh("nexusd token list"), "(1 of 60/h) (1 of 1/d)")

@@ -33,6 +33,8 @@ type peer struct {
 	// applied is the last announcement that it has answered, and silent is set if it failed to answer a later one.
 	applied atomic.Int64
 	silent  atomic.Bool
+	// late is set from a timeout of AskOldest until it answers again.
+	late atomic.Bool
 }
 
 func (c *Cluster) newPeer(m Member) *peer {

@@ -19,6 +19,7 @@ func (s *Session) Tokens() []authn.Token {
 	if err != nil {
 		return nil
 	}
+	parts.Credentials.FetchUsage()
 	return visible(s, parts.Credentials.Tokens(), func(token authn.Token) string { return token.UserID })
 }
 
@@ -28,6 +29,7 @@ func (s *Session) Grants() []authn.Grant {
 	if err != nil {
 		return nil
 	}
+	parts.Credentials.FetchUsage()
 	return visible(s, parts.Credentials.Grants(), func(grant authn.Grant) string { return grant.UserID })
 }
 

@@ -29,6 +29,7 @@ func (s *Session) Users() []user.Info {
 	if err != nil {
 		return []user.Info{}
 	}
+	parts.Credentials.FetchUsage()
 	return visible(s, parts.Users.List(), func(u user.Info) string { return u.ID })
 }
 
@@ -41,6 +42,10 @@ func (s *Session) FindUser(idOrName string) (user.Info, error) {
 	found, err := parts.Users.Find(idOrName)
 	if err != nil || !s.Allows(authz.View, found.ID) {
 		return user.Info{}, user.ErrUnknown
+	}
+	if found.RateUse != nil {
+		parts.Credentials.FetchUsage()
+		found.RateUse = parts.Credentials.UserRateUse(found.ID)
 	}
 	return found, nil
 }

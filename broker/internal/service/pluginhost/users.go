@@ -27,7 +27,7 @@ func (b brokerView) Users() (users []*pb.User) {
 
 func (b brokerView) Bounded(userID string) bool {
 	user, _ := b.host.opts.Credentials.User(userID)
-	return user.Role.HasReach()
+	return user.Share() != ""
 }
 
 func (b brokerView) Bars(holder hostcore.Caller, d *hostcore.Declaration) bool {

@@ -101,8 +101,8 @@ var pairLimits = web.BodyLimits{Bytes: 16 << 10, Depth: 16}
 // Pair returns the handler of PairNode.
 //
 // Only failures are limited, so nobody can lock the owner out; a code has too many bits to be guessed at any rate.
-func (a *API) Pair() http.HandlerFunc {
-	failures := throttle.New(failureBurst, failureEvery)
+func (a *API) Pair(throttles *throttle.Set) http.HandlerFunc {
+	failures := throttles.Get("pairing", failureBurst, failureEvery)
 	return func(w http.ResponseWriter, r *http.Request) {
 		answer, err := a.pair(w, r)
 		if err == nil {

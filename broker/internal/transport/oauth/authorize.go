@@ -155,7 +155,7 @@ func (r *Request) Allow(granted authz.ScopeSpec, expires time.Time) (string, err
 	if c.Granted || isDocumentURL(c.ID) {
 		err = s.opts.Audit.Commit(consent, nil)
 	} else {
-		c.Granted, c.GrantedBy = true, holder.UserID
+		c.Granted, c.GrantedBy, c.Source = true, holder.UserID, ""
 		err = s.clients.save(c, s.opts.Audit.Updater(consent))
 	}
 	if err != nil {

@@ -2,7 +2,9 @@ package oauth
 
 import (
 	"cmp"
+	"encoding/hex"
 	"encoding/json"
+	"errors"
 	"net/http"
 	"net/url"
 	"slices"
@@ -17,6 +19,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/throttle"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
@@ -50,8 +53,8 @@ type client struct {
 	Granted bool `json:"granted,omitempty"`
 	// GrantedBy is the id of the user who consented first, and in whose share it counts.
 	GrantedBy string `json:"granted_by,omitempty"`
-	// source is the address that registered it. It is not stored.
-	source string
+	// Source stands for the address that registered it, until it is Granted.
+	Source string `json:"source,omitempty"`
 }
 
 // metadata is what we take of a client's own description.
@@ -94,6 +97,8 @@ func (libraryClient) ApplicationType() op.ApplicationType { return op.Applicatio
 
 // clients are those that registered.
 type clients struct {
+	store store.Store
+
 	mu    sync.Mutex
 	byKey map[string]client // by key in the store
 	// grants lists those of every user.
@@ -121,14 +126,14 @@ func (c *clients) displacedBy(saved client) []client {
 			expired = append(expired, other)
 		default:
 			waiting = append(waiting, other)
-			bySource[other.source]++
+			bySource[other.Source]++
 		}
 	}
 	if len(waiting) < maxUngranted {
 		return expired
 	}
 	return []client{slices.MinFunc(waiting, func(a, b client) int {
-		return cmp.Or(cmp.Compare(bySource[b.source], bySource[a.source]), a.Created.Compare(b.Created))
+		return cmp.Or(cmp.Compare(bySource[b.Source], bySource[a.Source]), a.Created.Compare(b.Created))
 	})}
 }
 
@@ -149,9 +154,44 @@ func (c *clients) unusedBeyondShare(userID string) []client {
 	return unused[:max(len(unused)+1-maxUnused, 0)]
 }
 
+// follow loads the registrations, and keeps them in step with what other brokers write.
+func (c *clients) follow() error {
+	return c.store.Follow(store.Follower{
+		Prefixes: []string{clientKeyPrefix},
+		Load: func(tx store.Tx) error {
+			return store.EachJSON(tx, clientKeyPrefix, func(key string, stored client) error {
+				c.byKey[key] = stored
+				return nil
+			})
+		},
+		Apply: func(tx store.Tx, keys []string) error {
+			c.mu.Lock()
+			defer c.mu.Unlock()
+			for _, key := range keys {
+				switch stored, err := store.GetJSON[client](tx, key); {
+				case errors.Is(err, store.ErrNotFound):
+					delete(c.byKey, key)
+				case err != nil:
+					return err
+				default:
+					c.byKey[key] = stored
+				}
+			}
+			return nil
+		},
+	})
+}
+
 func (c *clients) save(saved client, update store.Updater) error {
+	return c.store.Change(func() error { return c.trySave(saved, update) })
+}
+
+func (c *clients) trySave(saved client, update store.Updater) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if stored := c.byKey[clientKeyPrefix+saved.ID]; stored.Granted { // another user has consented just now
+		saved = stored
+	}
 	dropped := c.displacedBy(saved)
 	if saved.Granted {
 		dropped = append(dropped, c.unusedBeyondShare(saved.GrantedBy)...)
@@ -207,7 +247,7 @@ func (s *Server) register(w http.ResponseWriter, r *http.Request) {
 		answer["client_secret_expires_at"] = 0
 		answer["token_endpoint_auth_method"] = meta.AuthMethod
 	}
-	c.source = throttle.Source(r)
+	c.Source = hex.EncodeToString(keyring.Sign(s.opts.Store.Keyring().Key("client sources"), throttle.Source(r))[:8])
 	if err := s.clients.save(c, store.Detached(s.opts.Store)); err != nil {
 		web.Error(w, r, err)
 		return

@@ -2,7 +2,11 @@ package oauth
 
 import (
 	"context"
+	"io"
+	"maps"
 	"net/http"
+	"strconv"
+	"strings"
 	"sync"
 	"time"
 
@@ -10,6 +14,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 )
 
@@ -20,8 +25,10 @@ const (
 	maxCodes = 256
 )
 
-// codes are kept in memory only.
+// codes are kept in memory only. In a cluster each names the broker that has it, which alone exchanges it.
 type codes struct {
+	cluster *cluster.Cluster
+
 	mu     sync.Mutex // held while one is exchanged
 	byHash map[authn.Hash]*code
 }
@@ -51,7 +58,10 @@ func (c *code) matches(clientID string, r *oidc.AccessTokenRequest) bool {
 }
 
 func (c *codes) issue(added *code) string {
-	secret, hash := authn.NewSecret("nxo_")
+	secret, _ := authn.NewSecret("nxo_")
+	if c.cluster != nil {
+		secret += "." + c.cluster.Self().String()
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	var held int
@@ -68,7 +78,7 @@ func (c *codes) issue(added *code) string {
 	if held >= maxCodes {
 		c.drop(oldest)
 	}
-	c.byHash[hash] = added
+	c.byHash[authn.HashOf(secret)] = added
 	return secret
 }
 
@@ -87,6 +97,9 @@ func (c *codes) withDefaultRedirect(library http.Handler) http.HandlerFunc {
 				oidc.ErrInvalidRequest().WithDescription("The body must be a form of at most 32 KiB."))
 			return
 		}
+		if c.forward(w, r) {
+			return
+		}
 		if r.Form.Has("code") && r.Form.Get("redirect_uri") == "" {
 			r.Form.Set("redirect_uri", c.redirectOf(r.Form.Get("code")))
 		}
@@ -102,4 +115,26 @@ func (c *codes) redirectOf(secret string) string {
 		return found.grant.RedirectURI
 	}
 	return "unknown"
+}
+
+// forward passes a request whose form is parsed to the broker that has its code, unless that is this one or is gone.
+func (c *codes) forward(w http.ResponseWriter, r *http.Request) (done bool) {
+	_, suffix, _ := strings.Cut(r.Form.Get("code"), ".")
+	number, _ := strconv.ParseInt(suffix, 10, 64) // 0 is no member
+	owner := cluster.ID(number)
+	if owner == c.cluster.Self() || !c.cluster.Has(owner) || cluster.Forwarded(r.Context()) {
+		return false
+	}
+	body := r.Form.Encode()
+	r.Body, r.ContentLength = io.NopCloser(strings.NewReader(body)), int64(len(body))
+	headers := maps.Clone(w.Header())
+	w.Header().Del("Access-Control-Allow-Origin") // the owner sets them, and a browser refuses a second
+	w.Header().Del("Cache-Control")
+	if c.cluster.Forward(w, r, owner) != nil {
+		maps.Copy(w.Header(), headers)
+		web.JSON(w, http.StatusServiceUnavailable, map[string]string{
+			"error": "temporarily_unavailable", "error_description": "The broker that issued the code did not answer.",
+		})
+	}
+	return true
 }

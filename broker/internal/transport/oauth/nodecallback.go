@@ -37,8 +37,8 @@ var errNotAccepted = fault.New(fault.InvalidArgument,
 	"No node took this sign-in. It may have expired, or its node is offline. Start it again.")
 
 // NodeCallback passes a provider's answer to the node, which checks its state and exchanges the code itself.
-func NodeCallback(nodes *fleet.Fleet, calls *call.Pipeline) http.HandlerFunc {
-	tries := throttle.New(10, 6*time.Second)
+func NodeCallback(nodes *fleet.Fleet, calls *call.Pipeline, throttles *throttle.Set) http.HandlerFunc {
+	tries := throttles.Get("node callbacks", 10, 6*time.Second)
 	relay := func(r *http.Request) error {
 		answer := map[string]string{}
 		for _, name := range []string{"state", "code", "iss", "error", "error_description"} {

@@ -4,7 +4,6 @@ package oauth
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -18,6 +17,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/throttle"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
@@ -47,6 +47,8 @@ const (
 // Options configure a Server.
 type Options struct {
 	Store       store.Store
+	Cluster     *cluster.Cluster
+	Throttles   *throttle.Set
 	Credentials *authn.Registry
 	Fleet       *fleet.Fleet
 	Tools       *toolset.Registry
@@ -72,11 +74,13 @@ func Open(opts Options) (*Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	registered, err := store.ReadAllJSON[client](context.Background(), opts.Store, clientKeyPrefix)
-	return &Server{
-		opts: opts, documents: documents, clients: &clients{byKey: registered, grants: opts.Credentials.Grants},
-		codes: codes{byHash: map[authn.Hash]*code{}}, registrations: throttle.New(30, 6*time.Second),
-	}, err
+	s := &Server{
+		opts: opts, documents: documents,
+		clients:       &clients{store: opts.Store, byKey: map[string]client{}, grants: opts.Credentials.Grants},
+		codes:         codes{cluster: opts.Cluster, byHash: map[authn.Hash]*code{}},
+		registrations: opts.Throttles.Get("registrations", 30, 6*time.Second),
+	}
+	return s, s.clients.follow()
 }
 
 // AllowsAnyOrigin reports whether pages of any site may call a path. No cookie counts on these.

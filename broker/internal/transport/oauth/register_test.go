@@ -9,7 +9,7 @@ import (
 func TestAFloodOfRegistrationsReplacesOnlyItself(t *testing.T) {
 	c, start := &clients{byKey: map[string]client{}}, time.Now().Add(-time.Hour)
 	register := func(id, source string, created time.Time) {
-		if err := c.save(client{ID: id, source: source, Created: created}, unsaved); err != nil {
+		if err := c.trySave(client{ID: id, Source: source, Created: created}, unsaved); err != nil {
 			t.Fatal(err)
 		}
 	}

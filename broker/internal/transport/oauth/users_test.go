@@ -101,10 +101,10 @@ func TestAUsersCodesDisplaceOnlyTheirOwn(t *testing.T) {
 func TestAUsersConsentsDisplaceOnlyTheirOwnUnusedRegistrations(t *testing.T) {
 	c := &clients{byKey: map[string]client{}, grants: func() []authn.Grant { return []authn.Grant{{ClientID: "0"}} }}
 	start := time.Now().Add(-time.Hour)
-	must.Do(c.save(client{ID: "admins", Granted: true, GrantedBy: authz.FirstUser, Created: start}, unsaved))
+	must.Do(c.trySave(client{ID: "admins", Granted: true, GrantedBy: authz.FirstUser, Created: start}, unsaved))
 	for i := range maxUnused + 2 {
 		created := start.Add(time.Duration(i+1) * time.Second)
-		must.Do(c.save(client{ID: strconv.Itoa(i), Granted: true, GrantedBy: ada.ID, Created: created}, unsaved))
+		must.Do(c.trySave(client{ID: strconv.Itoa(i), Granted: true, GrantedBy: ada.ID, Created: created}, unsaved))
 	}
 	for id, want := range map[string]bool{"admins": true, "0": true, "1": false, "2": true} {
 		_, kept := c.find(id)
