@@ -204,7 +204,7 @@ func (b *Broker) wireCalls() (err error) {
 	})
 	b.jobs = job.Open(job.Options{
 		Store: b.store, Credentials: b.credentials, Fleet: b.fleet, Events: b.events, Log: c.Log,
-		MaxResult: c.Limits.ResultBytes, MaxSize: c.Limits.keptByJobs(),
+		Cluster: b.cluster, Results: b.results, MaxResult: c.Limits.ResultBytes, MaxSize: c.Limits.keptByJobs(),
 		RecordAfter: c.Timing.RecordAfter, ResumeWithin: 4 * c.Timing.retry(),
 	})
 	b.calls = call.New(call.Options{
@@ -212,13 +212,13 @@ func (b *Broker) wireCalls() (err error) {
 		Jobs: b.jobs, Results: b.results, ArgumentCopies: memory.NewPool(c.Limits.requestPool()),
 		MaxResult: c.Limits.ResultBytes, MaxDepth: c.Limits.JSONDepth,
 		Sealer: b.store.Keyring().Sealer("request states"), StateTTL: c.Timing.RequestState,
-		LinkKey: b.store.Keyring().Key("resource links"), Tracer: c.tracer(),
+		LinkKey: b.store.Keyring().Key("resource links"), Tracer: c.tracer(), Cluster: b.cluster,
 	})
 	fleettools.Register(b.calls)
 	b.mcpServer, err = mcpserver.Open(mcpserver.Options{
 		Calls: b.calls, Limits: b.requests, Store: b.store, Credentials: b.credentials,
 		Version: c.Version, BrokerID: b.id(), KeepAlive: c.Timing.KeepAlive, Retry: c.Timing.retry(),
-		MaxOpen: c.Limits.openRequests(),
+		MaxOpen: c.Limits.openRequests(), Cluster: b.cluster,
 	})
 	if err != nil {
 		return err

@@ -61,6 +61,41 @@ func (d *deletedSessions) load(tx store.Tx) error {
 	})
 }
 
+func (d *deletedSessions) apply(tx store.Tx, keys []string) error {
+	d.changing.Lock()
+	defer d.changing.Unlock()
+	for _, key := range keys { // a cutoff sorts before the deletions that it replaces
+		stored, err := store.GetJSON[cutoff](tx, key)
+		if err != nil && !errors.Is(err, store.ErrNotFound) {
+			return err
+		}
+		credential, tag, isSession := strings.Cut(strings.TrimPrefix(key, deletedKeyPrefix), "/")
+		d.mu.Lock()
+		switch own := d.of(credential); {
+		case !isSession:
+			own.cutoff = stored
+		case err == nil:
+			own.tags[tag] = true
+		default:
+			delete(own.tags, tag)
+		}
+		if own := d.of(credential); own.Before == 0 && len(own.tags) == 0 {
+			delete(d.byCredential, credential)
+		}
+		d.mu.Unlock()
+	}
+	return nil
+}
+
+// change runs a write that decides from memory, and returns once all brokers have it.
+func (d *deletedSessions) change(write func() error) error {
+	return d.store.Change(func() error {
+		d.changing.Lock()
+		defer d.changing.Unlock()
+		return write()
+	})
+}
+
 // of returns a credential's deletions. It needs changing and mu.
 func (d *deletedSessions) of(credential string) *deletions {
 	if d.byCredential[credential] == nil {
@@ -92,23 +127,38 @@ func (d *deletedSessions) minStartTime(credential string) int64 {
 
 // add takes effect in this process even if it fails. inUse lists a credential's open sessions, the last used first.
 func (d *deletedSessions) add(credential, tag string, inUse func(credential string) []string) error {
-	d.changing.Lock()
-	defer d.changing.Unlock()
-	d.mark(credential, tag)
-	err := d.store.Update(context.Background(), func(tx store.Tx) error {
-		tx.Raise(store.Routine)
-		return tx.Set(deletedKey(credential, tag), []byte("{}"))
+	err := d.change(func() error {
+		d.mark(credential, tag)
+		return d.store.Update(context.Background(), func(tx store.Tx) error {
+			tx.Raise(store.Routine)
+			return tx.Set(deletedKey(credential, tag), []byte("{}"))
+		})
 	})
 	return errors.Join(err, d.trim(inUse))
 }
 
-// trim forgets the credentials that are gone, and keeps each share within its part of the limit. It needs changing.
+// trim forgets the credentials that are gone, and keeps each share within its part of the limit.
 func (d *deletedSessions) trim(inUse func(credential string) []string) (err error) {
+	gone, toKeep := d.surplus()
+	for _, credential := range gone {
+		err = errors.Join(err, d.change(func() error { return d.forget(credential) }))
+	}
+	for credential, keep := range toKeep {
+		open := inUse(credential) // not under the lock, since it asks the other brokers
+		err = errors.Join(err, d.change(func() error { return d.advanceCutoff(credential, keep, open) }))
+	}
+	return err
+}
+
+// surplus returns the credentials that are gone, and how many deletions those may keep that have too many.
+func (d *deletedSessions) surplus() (gone []string, toKeep map[string]int64) {
+	d.changing.Lock()
+	defer d.changing.Unlock()
 	var usage fair.Usage
-	byShare := map[string][]string{}
+	byShare, toKeep := map[string][]string{}, map[string]int64{}
 	for credential, own := range d.byCredential {
-		if share, gone := d.shareOf(credential); gone {
-			err = errors.Join(err, d.forget(credential))
+		if share, isGone := d.shareOf(credential); isGone {
+			gone = append(gone, credential)
 		} else {
 			usage.Add(share, int64(len(own.tags)))
 			byShare[share] = append(byShare[share], credential)
@@ -120,18 +170,18 @@ func (d *deletedSessions) trim(inUse func(credential string) []string) (err erro
 		slices.SortFunc(byShare[share], func(a, b string) int { return cmp.Compare(held(b), held(a)) })
 		for _, credential := range byShare[share] {
 			if count := min(left, held(credential)); count > 0 {
-				err = errors.Join(err, d.advanceCutoff(credential, count, inUse(credential)))
+				toKeep[credential] = held(credential) - count
 				left -= count
 			}
 		}
 	}
-	return err
+	return gone, toKeep
 }
 
 // forget drops all that is kept for a credential. It needs changing.
 func (d *deletedSessions) forget(credential string) (err error) {
 	keys := []string{deletedKeyPrefix + credential}
-	for tag := range d.byCredential[credential].tags {
+	for tag := range cmp.Or(d.byCredential[credential], &deletions{}).tags {
 		keys = append(keys, deletedKey(credential, tag))
 	}
 	for batch := range slices.Chunk(keys, deletesPerWrite) {
@@ -142,6 +192,9 @@ func (d *deletedSessions) forget(credential string) (err error) {
 			return err
 		}))
 	}
+	if errors.Is(err, store.ErrStale) {
+		return err
+	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	delete(d.byCredential, credential)
@@ -151,9 +204,13 @@ func (d *deletedSessions) forget(credential string) (err error) {
 // trimCount adds to an excess, so that the next trim is not due at once.
 func trimCount(held, excess int64) int64 { return max(excess, held/4) }
 
-// advanceCutoff replaces a credential's oldest count deletions by its cutoff. It needs changing.
-func (d *deletedSessions) advanceCutoff(credential string, count int64, inUse []string) error {
-	own := d.byCredential[credential]
+// advanceCutoff replaces all but a credential's newest deletions by its cutoff. It needs changing.
+func (d *deletedSessions) advanceCutoff(credential string, keep int64, inUse []string) error {
+	own := cmp.Or(d.byCredential[credential], &deletions{})
+	count := int64(len(own.tags)) - keep
+	if count <= 0 { // another has trimmed them
+		return nil
+	}
 	byStart := func(a, b string) int { return cmp.Compare(beganAt(a), beganAt(b)) }
 	oldest := slices.SortedFunc(maps.Keys(own.tags), byStart)[:count]
 	next := cutoff{Before: max(own.Before, beganAt(oldest[count-1])+1)}
@@ -170,6 +227,9 @@ func (d *deletedSessions) advanceCutoff(credential string, count int64, inUse []
 		}
 		return err
 	})
+	if errors.Is(err, store.ErrStale) {
+		return err
+	}
 	// Memory stays bounded on a full disk too. What the disk still has only ends fewer sessions.
 	d.mu.Lock()
 	defer d.mu.Unlock()

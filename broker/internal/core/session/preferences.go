@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -52,14 +53,42 @@ func OpenPreferences(db store.Store, credentials *authn.Registry) (*Preferences,
 		store: db, sealer: db.Keyring().Sealer("mcp session preferences"), credentials: credentials,
 		limit: maxPreferences, byKey: map[string]Preference{},
 	}
-	all, err := store.ReadAllJSON[[]byte](context.Background(), db, preferenceKeyPrefix)
-	for key, sealed := range all {
-		var stored Preference
-		opened, openErr := p.sealer.Open(sealed, key)
-		err = cmp.Or(err, openErr, json.Unmarshal(opened, &stored))
-		p.byKey[key] = stored
+	load := func(tx store.Tx) error { return store.EachJSON(tx, preferenceKeyPrefix, p.set) }
+	return p, db.Follow(store.Follower{Prefixes: []string{preferenceKeyPrefix}, Load: load, Apply: p.apply})
+}
+
+func (p *Preferences) set(key string, sealed []byte) error {
+	var stored Preference
+	opened, err := p.sealer.Open(sealed, key)
+	if err := cmp.Or(err, json.Unmarshal(opened, &stored)); err != nil {
+		return err
 	}
-	return p, err
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.byKey[key] = stored
+	return nil
+}
+
+// apply takes the changes of other brokers.
+func (p *Preferences) apply(tx store.Tx, keys []string) error {
+	p.changing.Lock()
+	defer p.changing.Unlock()
+	for _, key := range keys {
+		sealed, err := store.GetJSON[[]byte](tx, key)
+		if errors.Is(err, store.ErrNotFound) {
+			p.mu.Lock()
+			delete(p.byKey, key)
+			p.mu.Unlock()
+			continue
+		}
+		if err == nil {
+			err = p.set(key, sealed)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // Key names the session's Preference at one endpoint.
@@ -85,6 +114,10 @@ func CheckURIs(uris []string) error {
 
 // Change stores what change makes of a session's Preference. An empty one is deleted.
 func (p *Preferences) Change(credential, key string, change func(*Preference)) error {
+	return p.store.Change(func() error { return p.write(credential, key, change) })
+}
+
+func (p *Preferences) write(credential, key string, change func(*Preference)) error {
 	p.changing.Lock()
 	defer p.changing.Unlock()
 	old, exists := p.byKey[key]

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/fair"
@@ -38,12 +39,42 @@ type Session struct {
 	Tag          string
 	Caller       *authn.Principal
 	Capabilities mcp.Raw
-	// Listed is the digest of the tool list that the client last heard of, or zero if that is not known.
-	Listed atomic.Uint64
+	listing      atomic.Pointer[Listing]
 	// used is the value of Table.clock at its last request.
 	used atomic.Uint64
 	// share is the caller's at the time when it was cached.
 	share string
+}
+
+// Listing is the tool list that a client last heard of. Digest is zero if that is not known.
+type Listing struct {
+	Digest uint64
+	At     time.Time
+}
+
+// Listing returns the latest that this broker knows of.
+func (s *Session) Listing() Listing {
+	if known := s.listing.Load(); known != nil {
+		return *known
+	}
+	return Listing{}
+}
+
+// SetListed notes that the client has just heard of the tool list with this digest.
+func (s *Session) SetListed(digest uint64) { s.listing.Store(&Listing{digest, time.Now()}) }
+
+// Learn takes another broker's Listing if that is the later one.
+func (s *Session) Learn(other Listing) {
+	if other.At.After(s.Listing().At) {
+		s.listing.Store(&other)
+	}
+}
+
+// Listing returns that of the session with this id, for another broker.
+func (t *Table) Listing(id string) Listing {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return cmp.Or(t.cached[id], &Session{}).Listing()
 }
 
 // beganAt returns the time in a tag, in Unix nanoseconds, or 0 if it has none.
@@ -56,6 +87,7 @@ func beganAt(tag string) int64 {
 // Table issues and verifies sessions.
 type Table struct {
 	key     []byte
+	cluster *cluster.Cluster
 	deleted *deletedSessions
 
 	mu sync.RWMutex
@@ -69,10 +101,28 @@ type Table struct {
 type ShareOf func(credential string) (share string, gone bool)
 
 // Open loads the deleted sessions.
-func Open(db store.Store, shareOf ShareOf) (*Table, error) {
-	t := &Table{key: db.Keyring().Key("mcp sessions"), cached: map[string]*Session{}}
+func Open(db store.Store, peers *cluster.Cluster, shareOf ShareOf) (*Table, error) {
+	t := &Table{key: db.Keyring().Key("mcp sessions"), cluster: peers, cached: map[string]*Session{}}
 	t.deleted = &deletedSessions{store: db, shareOf: shareOf, limit: maxDeleted, byCredential: map[string]*deletions{}}
-	return t, db.View(context.Background(), t.deleted.load)
+	listInUse.Handle(peers, func(_ context.Context, credential string) ([]string, error) {
+		return t.inUseHere(credential), nil
+	})
+	return t, db.Follow(store.Follower{Prefixes: []string{deletedKeyPrefix}, Load: t.deleted.load, Apply: t.apply})
+}
+
+// apply takes the deletions of other brokers.
+func (t *Table) apply(tx store.Tx, keys []string) error {
+	if err := t.deleted.apply(tx, keys); err != nil {
+		return err
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for id, open := range t.cached {
+		if t.deleted.has(open.Caller.ID, open.Tag) {
+			t.forget(id)
+		}
+	}
+	return nil
 }
 
 func (t *Table) sign(caller *authn.Principal, body string) string {
@@ -164,7 +214,25 @@ func (t *Table) lastUsedFirst(chosen func(*Session) bool) (sessions []*Session) 
 	return sessions
 }
 
+const listInUse cluster.Method[string, []string] = "session/in-use"
+
+// inUse lists a credential's open sessions, the last used of each broker first.
 func (t *Table) inUse(credential string) (tags []string) {
+	lists := [][]string{t.inUseHere(credential)}
+	for _, answer := range listInUse.Gather(t.cluster.Context(), t.cluster, credential) {
+		lists = append(lists, answer.Value)
+	}
+	for rank := 0; slices.ContainsFunc(lists, func(list []string) bool { return rank < len(list) }); rank++ {
+		for _, list := range lists {
+			if rank < len(list) {
+				tags = append(tags, list[rank])
+			}
+		}
+	}
+	return tags
+}
+
+func (t *Table) inUseHere(credential string) (tags []string) {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	for _, open := range t.lastUsedFirst(func(open *Session) bool { return open.Caller.ID == credential }) {

@@ -47,7 +47,7 @@ func TestNoDeletedSessionComesBackAndNoneInUseEnds(t *testing.T) {
 	callers := []*authn.Principal{{ID: "a"}, {ID: "a2"}, {ID: ""}}
 	var s *Table
 	restart := func() {
-		s = orPanic(Open(db, ownShare))
+		s = orPanic(Open(db, nil, ownShare))
 		s.deleted.limit = limit
 	}
 	restart()
@@ -88,10 +88,10 @@ func TestNoDeletedSessionComesBackAndNoneInUseEnds(t *testing.T) {
 
 func TestAFloodOfSessionsLeavesAnothersAlone(t *testing.T) {
 	db, noisy, quiet := storetest.New(t), &authn.Principal{ID: "noisy"}, &authn.Principal{ID: "quiet"}
-	s := orPanic(Open(db, ownShare))
+	s := orPanic(Open(db, nil, ownShare))
 	idle, deleted := s.Begin(quiet, mcp.March2025, nil), s.Begin(quiet, mcp.March2025, nil)
 	orPanic(0, s.Delete(deleted))
-	s = orPanic(Open(db, ownShare))
+	s = orPanic(Open(db, nil, ownShare))
 	s.deleted.limit = 16
 	cached := s.Begin(quiet, mcp.March2025, nil)
 	for i := range 3 * maxCached {
@@ -154,7 +154,7 @@ func TestAMembersTokensHaveOneShareAndLeaveNothingBehind(t *testing.T) {
 		_, secret, err := credentials.CreateFor(credentials.Local(), user, name, authz.ScopeSpec{}, time.Time{})
 		return orPanic(credentials.AuthenticateMCP(orPanic(secret, err)))
 	}
-	s, p := orPanic(Open(db, credentials.ShareOf)), orPanic(OpenPreferences(db, credentials))
+	s, p := orPanic(Open(db, nil, credentials.ShareOf)), orPanic(OpenPreferences(db, credentials))
 	s.deleted.limit, p.limit = limit, limit
 	setLevel := func(open *Session) error {
 		return p.Change(open.Caller.ID, open.Key(""), func(asked *Preference) { asked.LogLevel = "debug" })

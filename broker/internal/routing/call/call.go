@@ -13,6 +13,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/directory"
@@ -34,6 +35,7 @@ type Options struct {
 	Transfers *transfer.Service
 	Jobs      *job.Table
 	Audit     *audit.Log
+	Cluster   *cluster.Cluster
 	// Results is the memory for results on their way to clients.
 	Results *memory.Pool
 	// ArgumentCopies is the memory for a fleet_call's arguments on their way to nodes.
@@ -61,16 +63,15 @@ type Pipeline struct {
 	guards         atomic.Pointer[[]*Guard]
 	questions      openQuestions
 	dueAnswers     dueAnswers
-	started        time.Time
 }
 
 // New returns a Pipeline, which must be closed.
 func New(opts Options) *Pipeline {
 	p := &Pipeline{Options: opts, Directory: directory.New(opts.Fleet, opts.Log), builtins: map[string]Builtin{}}
-	p.started = time.Now()
 	p.questions.ctx, p.questions.stop = context.WithCancel(opts.Log.WithContext(context.Background()))
 	p.dueAnswers.byCaller = map[string][]dueAnswer{}
 	p.questions.expiries = map[questioner]*time.Timer{}
+	p.servePeers()
 	return p
 }
 

@@ -89,7 +89,7 @@ type publishedFile struct {
 }
 
 func (t *copyTarget) dispatch(p *Pipeline, c *state) (_ mcp.Object, err error) {
-	if c.record.Time.Before(p.started) {
+	if c.work.Resumed {
 		t.awaitNodes(c.ctx)
 	}
 	var source publishedFile
@@ -125,7 +125,7 @@ func (t *copyTarget) key() string {
 	return fmt.Sprintf("%x", sha256.Sum256(mcp.Encode([]any{t.FromPath, t.ToNode, t.ToPath, t.Overwrite})))
 }
 
-// awaitNodes gives the nodes time to return to a broker that has just started.
+// awaitNodes gives the nodes time to return that were linked to a broker which has stopped.
 func (t *copyTarget) awaitNodes(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, returnTimeout)
 	defer cancel()

@@ -27,7 +27,7 @@ func (p *Pipeline) limit(c *state) error {
 		return nil // these count their rows, all at once, when they know them
 	}
 	if c.Questions.State != nil || c.Questions.Responses != nil {
-		if c.answers = p.dueAnswers.take(c.caller.ID, answerKey(c, c.Questions.State)); c.answers > 0 {
+		if c.answers = p.takeDueAnswer(c); c.answers > 0 {
 			return nil
 		}
 	}

@@ -41,7 +41,7 @@ func (p *Pipeline) resolveResource(c *state, params mcp.Object) target {
 		if c.Endpoint.IsFleet() && len(appServers(c.tools, asked)) > 0 {
 			return appTarget{}
 		}
-		candidates = p.unchangedLinks.find(c.caller.ID, asked)
+		candidates = p.findLink(c, asked)
 	}
 	var readable []resourceTarget
 	var alternatives []string

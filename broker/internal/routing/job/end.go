@@ -96,7 +96,7 @@ func (j *Job) settleUndelivered(delivered bool) {
 // response still waits for a call that has not begun, and gets the error. It needs table.mu.
 func (r *Row) outlivesStop(err error) bool {
 	j := r.job
-	if err == nil || !j.table.stopping || !j.storage.onDisk() || j.Cancelled {
+	if err == nil || !j.table.stopping || !j.storage.survives() || j.Cancelled {
 		return false
 	}
 	if r.Rounds == 0 {

@@ -25,7 +25,7 @@ type Event struct {
 	// Number rises with each event of a job, also across restarts.
 	Number int64
 	Method string
-	Params mcp.Raw
+	Params mcp.Raw `json:",omitempty"`
 	// Question is the key that Answer takes. With the Method mcp.Cancelled, the question is taken back.
 	Question string
 }
@@ -169,7 +169,7 @@ func (j *Job) awaitAnswer(ctx, connection context.Context, q *question) (_ mcp.M
 			if !present {
 				return mcp.Message{}, false
 			}
-		case <-j.table.unlinked:
+		case <-j.table.linked.Done():
 			unlock := j.lock()
 			j.interrupt(errStopping)
 			unlock()

@@ -13,6 +13,8 @@
 // A Row is Authorized, is Sending once for each round of questions, and comes to an End. If the broker stops first, the
 // row is suspended, and the next process resumes it.
 //
+// In a cluster a job is in one broker's table. The others reach it through a Ref, and adopt it when that broker is gone.
+//
 // The locks are taken in this order: Job.saving, Table.mu, and then a link's.
 package job
 
@@ -264,7 +266,12 @@ func (j *Job) IsTask() bool {
 	if isTask {
 		j.save()
 	}
-	return isTask
+	return isTask && !j.isDoomed()
+}
+
+func (j *Job) isDoomed() bool {
+	defer j.lock()()
+	return j.storage.doomed()
 }
 
 // Changed returns a channel that is closed at the job's next change.

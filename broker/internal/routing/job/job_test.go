@@ -154,9 +154,9 @@ func TestJobsGoWhenTheyAreOldOrTheirCredentialIs(t *testing.T) {
 	s.byID[old].updated = time.Now().Add(-Retention - time.Minute)
 	s.byID[young].updated = time.Now().Add(-Retention + time.Minute)
 	s.mu.Unlock()
-	check.Equal(t, "listed", len(s.List(Anyone)), 1)
+	check.Equal(t, "listed", len(s.List(t.Context(), Query{Owner: Anyone})), 1)
 	s.restart()
-	check.Equal(t, "after a restart", s.List(Anyone)[0].State().Handle, young)
+	check.Equal(t, "after a restart", s.List(t.Context(), Query{Owner: Anyone})[0].Handle, young)
 	check.Equal(t, "fewer keys than two jobs had", s.keys() < perJob, true)
 }
 
@@ -201,7 +201,7 @@ func TestACallIsNotSentWhileTheDiskSaysThatItWasNot(t *testing.T) {
 		check.Equal(t, "it may be sent", j.First().Sending(nil) == nil, sends)
 		if sends {
 			s.restart()
-			check.Equal(t, "jobs after a restart", len(s.List(Anyone)), 0)
+			check.Equal(t, "jobs after a restart", len(s.List(t.Context(), Query{Owner: Anyone})), 0)
 		}
 	}
 }
@@ -292,9 +292,11 @@ func TestTheParamsThatWereSetAreStoredBeforeTheCallIsSent(t *testing.T) {
 	j := s.task(Call{Tool: "t", Input: Input{Extra: mcp.Raw(`{"_meta":"unseen"}`)}})
 	j.First().SetExtra(mcp.Raw(`{"_meta":"shown"}`))
 	must.Do(j.First().Sending(nil))
-	next := Open(s.opts)
-	defer next.Close()
-	check.Equal(t, "what a later process loads", string(must.Get(next.load())[0].Call.Extra), `{"_meta":"shown"}`)
+	must.Do(s.db.View(t.Context(), func(tx store.Tx) error {
+		loaded, err := s.readJob(tx, j.id, j.storage.entries)
+		check.Equal(t, "what a later process loads", string(loaded.Call.Extra), `{"_meta":"shown"}`)
+		return err
+	}))
 }
 
 func TestWaitReportsProgressOnlyWhenARowEnds(t *testing.T) {
@@ -496,10 +498,10 @@ func TestAResultThatItsResponseCarriesIsStoredOnlyIfThatFails(t *testing.T) {
 		check.Equal(t, "writes before the response", s.db.writes.Load(), before)
 		j.Leave(delivered)
 		s.restart()
-		if jobs := s.List(Anyone); delivered {
+		if jobs := s.List(t.Context(), Query{Owner: Anyone}); delivered {
 			check.Equal(t, "keys", len(jobs)+s.keys(), 0)
 		} else {
-			check.Contains(t, report(jobs[0]), "carried")
+			check.Contains(t, report(s.Find(Anyone, jobs[0].Handle)), "carried")
 		}
 	}
 }

@@ -3,44 +3,99 @@ package job
 import (
 	"cmp"
 	"encoding/json"
+	"errors"
 	"maps"
 	"slices"
 	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/postgres"
 )
 
-// load puts the stored jobs in the table, and has the rest of their keys deleted.
-func (t *Table) load() (jobs []*Job, err error) {
-	var useless []*Job
-	err = t.opts.Store.View(t.ctx, func(tx store.Tx) error {
+// countEntries notes how many entries each job has whose keys begin with prefix.
+func countEntries(tx store.Tx, prefix string, entries map[string]int) error {
+	return tx.ScanKeys(prefix, "", store.Ascending, func(key string) (bool, error) {
+		id, name, _ := strings.Cut(strings.TrimPrefix(key, KeyPrefix), "/")
+		count := entries[id]
+		if name == entryName(count+1) {
+			count++
+		}
+		entries[id] = count
+		return true, nil
+	})
+}
+
+// load puts stored jobs in the table and goes on with them, and has the rest of their keys deleted. With nil it takes
+// all that there are.
+func (t *Table) load(ids []string) error {
+	var jobs, useless []*Job
+	err := t.opts.Store.View(t.ctx, func(tx store.Tx) (err error) {
 		entries := map[string]int{} // by job
-		err := tx.ScanKeys(KeyPrefix, "", store.Ascending, func(key string) (bool, error) {
-			id, name, _ := strings.Cut(strings.TrimPrefix(key, KeyPrefix), "/")
-			count := entries[id]
-			if name == entryName(count+1) {
-				count++
-			}
-			entries[id] = count
-			return true, nil
-		})
+		if ids == nil {
+			err = countEntries(tx, KeyPrefix, entries)
+		}
+		for _, id := range ids {
+			entries[id] = 0
+			err = cmp.Or(err, countEntries(tx, KeyPrefix+id+"/", entries))
+		}
 		for id, count := range entries {
-			j := &Job{table: t, id: id, unattended: true}
-			j.storage = storage{recorded: true, hasOwner: true, entries: count}
-			if err := j.replay(tx); err != nil {
-				t.opts.Log.Error().Err(err).Str("job", id).Msg("a stored job is damaged, and is dropped")
-			} else if j.caller, _ = t.opts.Credentials.Lookup(j.Owner); j.caller != nil {
+			switch j, readErr := t.readJob(tx, id, count); {
+			case errors.Is(readErr, postgres.ErrUnreachable), t.ctx.Err() != nil:
+				return cmp.Or(readErr, t.ctx.Err())
+			case readErr != nil:
+				t.opts.Log.Error().Err(readErr).Str("job", id).Msg("a stored job is damaged, and is dropped")
+				fallthrough
+			case j.caller == nil:
+				useless = append(useless, j)
+			default:
 				jobs = append(jobs, j)
-				continue
 			}
-			useless = append(useless, j)
 		}
 		return err
 	})
-	slices.SortFunc(jobs, func(a, b *Job) int { return a.Created.Compare(b.Created) })
+	if err != nil {
+		return err
+	}
+	t.admit(jobs, useless)
+	for _, j := range jobs {
+		j.resume()
+	}
+	return nil
+}
+
+// readJob returns a job that is in no table, with its input. It has no caller if its credential has ended.
+func (t *Table) readJob(tx store.Tx, id string, entries int) (*Job, error) {
+	j, err := t.readRecord(tx, id, entries)
+	if err != nil || j.running == 0 || j.Call.Private {
+		return j, err
+	}
+	data, err := j.read(tx, inputName)
+	if err == nil {
+		j.Call.Input, err = decodeInput(data)
+	}
+	return j, err
+}
+
+// readRecord is readJob without the input.
+func (t *Table) readRecord(tx store.Tx, id string, entries int) (*Job, error) {
+	j := &Job{table: t, id: id, unattended: true}
+	j.storage = storage{recorded: true, loaded: true, hasOwner: true, entries: entries}
+	if err := j.replay(tx); err != nil {
+		return j, err
+	}
+	j.caller, _ = t.opts.Credentials.Lookup(j.Owner)
+	for _, r := range j.rows {
+		if r.Tool != "" && j.caller != nil {
+			r.permit = t.runner.Permit(r.work())
+		}
+	}
+	return j, nil
+}
+
+func (t *Table) admit(jobs, useless []*Job) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.forgotten = useless
+	t.forgotten = append(t.forgotten, useless...)
 	for _, j := range jobs {
 		size := j.Call.size()
 		for _, r := range j.rows {
@@ -48,8 +103,10 @@ func (t *Table) load() (jobs []*Job, err error) {
 		}
 		t.insert(j, size)
 	}
+	for _, own := range t.byShare {
+		slices.SortStableFunc(own, func(a, b *Job) int { return a.Created.Compare(b.Created) })
+	}
 	t.expire()
-	return jobs, err
 }
 
 // replay reads a job's journal. A job without entries is left without an owner.
@@ -81,12 +138,5 @@ func (j *Job) replay(tx store.Tx) error {
 			j.running++
 		}
 	}
-	if j.running == 0 || j.Call.Private {
-		return nil
-	}
-	data, err := j.read(tx, inputName)
-	if err == nil {
-		j.Call.Input, err = decodeInput(data)
-	}
-	return err
+	return nil
 }

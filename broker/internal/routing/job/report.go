@@ -157,6 +157,9 @@ func (j *Job) Report(ctx context.Context, byHandle bool, reserve Reserve) (mcp.R
 		if !byHandle && !j.Suspended() { // the client of a suspended job may rather resume its stream
 			j.giveHandle()
 		}
+		if j.isDoomed() {
+			return nil, errRestarted
+		}
 		output["note"] = "Some calls are still running. " +
 			"Pass the handle to fleet_result to wait for them, or to cancel them."
 	}

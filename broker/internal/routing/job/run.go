@@ -39,6 +39,8 @@ type Work struct {
 	Target Target
 	// Fleet says that other rows share the Call.
 	Fleet bool
+	// Resumed says that the job began in another process.
+	Resumed bool
 	// Connection, if set, ends when the client has left without the job's handle.
 	Connection context.Context
 	// Sent is set if the call is on its node already.
@@ -71,7 +73,7 @@ type Review func(Stored) (mcp.Raw, error)
 func (r *Row) work() Work {
 	j := r.job
 	w := Work{Row: r, Caller: j.caller, Began: j.Created, Call: j.Call, Target: r.Target, Fleet: j.isFleet()}
-	w.Connection = j.connection
+	w.Connection, w.Resumed = j.connection, j.storage.loaded
 	if r.Claim != nil {
 		w.Sent = r.sent
 	}
@@ -185,15 +187,11 @@ func (j *Job) runInTurns(ctx context.Context, waiting []Work) {
 	}
 }
 
-// resume goes on with a job that was loaded. Its nodes cannot link yet.
+// resume goes on with a job that was loaded.
 func (j *Job) resume() {
-	t := j.table
 	var again, unknown, unstartable []*Row
 	unlock := j.lock()
 	for _, r := range j.rows {
-		if r.Tool != "" {
-			r.permit = t.runner.Permit(r.work())
-		}
 		switch {
 		case r.ended:
 		case r.Rounds == 0 && j.Call.Private:

@@ -71,7 +71,7 @@ type State struct {
 	Summary
 	Who, WhoID string
 	// Caller is the credential, which says whose job it is.
-	Caller *authn.Principal
+	Caller *authn.Principal `json:"-"`
 	Client Client
 	Kind   Kind
 	// Endpoint is NODE_ID/SERVER for a call at a server's own endpoint.

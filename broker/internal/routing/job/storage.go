@@ -3,12 +3,14 @@ package job
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/postgres"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -52,10 +54,14 @@ type location struct {
 type storage struct {
 	// recorded is set once the job is to be stored.
 	recorded bool
+	// loaded says that another process has stored it.
+	loaded bool
 	// hasOwner says that a later process could find the job's credential, which those that plugins issue are not.
 	hasOwner bool
 	// failed is set after a write has failed. The job is then in memory only.
 	failed bool
+	// cutOff says that it failed because this broker has lost its place in the cluster. The record then stands.
+	cutOff bool
 	// entries counts those that a later process might load.
 	entries int
 
@@ -66,6 +72,12 @@ type storage struct {
 }
 
 func (s *storage) onDisk() bool { return s.recorded && s.hasOwner && !s.failed }
+
+// survives reports whether the next broker to have the job will find its record.
+func (s *storage) survives() bool { return s.onDisk() || s.cutOff && !s.doomed() }
+
+// doomed reports whether the job's id will lead nowhere once this broker has stopped, as it soon must.
+func (s *storage) doomed() bool { return s.cutOff && s.entries == 1 }
 
 func (j *Job) key(name string) string { return KeyPrefix + j.id + "/" + name }
 
@@ -124,13 +136,17 @@ func (j *Job) save() {
 	t := j.table
 	unlock := j.lock()
 	c, changed := j.takeChange()
+	cutOff := j.storage.cutOff
 	unlock()
 	if changed {
-		err := t.opts.Store.Update(context.Background(), func(tx store.Tx) error { return j.write(tx, c) })
-		if err != nil {
+		err := j.commit(c)
+		if cutOff = isCutOff(err); err != nil && !cutOff {
 			t.opts.Log.Error().Err(err).Str("job", j.id).Msg("cannot store a job; it will not survive a restart")
 		}
 		j.written(c, err)
+	}
+	if cutOff { // another broker goes on from the record, and needs the calls that it names
+		return
 	}
 	if j.isStale() { // The stored results stay readable. Without its first entry, the rest is never loaded.
 		withdraw := func(tx store.Tx) error { return tx.Delete(j.key(entryName(1))) }
@@ -145,12 +161,28 @@ func (j *Job) save() {
 	}
 }
 
+// commit waits for a database that is away, until the broker stops: the job's id may have been given out.
+func (j *Job) commit(c change) error {
+	for {
+		err := j.table.opts.Store.Update(context.Background(), func(tx store.Tx) error { return j.write(tx, c) })
+		if !errors.Is(err, postgres.ErrUnreachable) || j.table.isStopping() {
+			return err
+		}
+	}
+}
+
+// isCutOff reports whether the error of a commit says that this broker will write no more.
+func isCutOff(err error) bool {
+	return errors.Is(err, postgres.ErrFenced) || errors.Is(err, postgres.ErrUnreachable)
+}
+
 // written notes how a write went, and frees the results that are now on disk.
 func (j *Job) written(c change, err error) {
 	defer j.lock()()
 	if !fault.Is(err, fault.DiskFull) { // after any other error, the entry may be there
 		j.storage.entries = c.number
 	}
+	j.storage.cutOff = isCutOff(err)
 	if j.storage.failed = err != nil; err == nil {
 		for _, r := range c.stored {
 			r.Result, r.result = c.Rows[r.index].Result, nil
@@ -220,6 +252,9 @@ func (j *Job) write(tx store.Tx, c change) (err error) {
 	if c.number > 1 && c.results == nil && c.input == nil { // a job that is stored must stay true
 		tx.Raise(store.Routine)
 	}
+	if self := j.table.opts.Cluster.Self(); self != 0 && c.number == 1 {
+		err = store.SetJSON(tx, holderPrefix+j.id, holder{Broker: self, Credential: c.Header.Owner})
+	}
 	set(entryName(c.number), mcp.Encode(c.entry))
 	if c.results != nil {
 		set(entryName(c.number)+resultsSuffix, slices.Concat(c.results...))
@@ -288,7 +323,11 @@ func (t *Table) deleteForgotten() {
 	jobs := t.forgotten
 	t.forgotten = nil
 	t.mu.Unlock()
-	if err := t.delete(jobs); err != nil {
+	if err := t.delete(jobs); errors.Is(err, postgres.ErrUnreachable) {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.forgotten = append(t.forgotten, jobs...)
+	} else if err != nil && !isCutOff(err) {
 		t.opts.Log.Error().Err(err).Msg("cannot delete old jobs; the next start tries again")
 	}
 }
@@ -304,6 +343,9 @@ func (t *Table) delete(jobs []*Job) error {
 			return err
 		}); err != nil {
 			return err
+		}
+		if t.opts.Cluster != nil { // last, since it leads to the rest
+			keys = append(keys, holderPrefix+j.id)
 		}
 	}
 	for batch := range slices.Chunk(keys, deleteBatch) {

@@ -11,12 +11,13 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/event"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
+	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/group"
-	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/seal"
 )
 
@@ -40,8 +41,11 @@ var (
 // Options are a Table's parts and limits.
 type Options struct {
 	Store       store.Store
+	Cluster     *cluster.Cluster
 	Credentials *authn.Registry
 	Fleet       *fleet.Fleet
+	// Results is the memory for results on their way to other brokers.
+	Results *memory.Pool
 	// MaxResult bounds a report, and MaxSize is the fair limit on the bytes of arguments, rows and results.
 	MaxResult, MaxSize int64
 	// RecordAfter is how long a call runs before it is recorded.
@@ -62,8 +66,10 @@ type Table struct {
 	stop    context.CancelCauseFunc
 	workers group.Group
 	wake    chan struct{} // there is something to delete
-	// unlinked is closed by EndQuestions.
-	unlinked chan struct{}
+	// linked is ended by EndQuestions.
+	linked context.Context
+	unlink context.CancelFunc
+	adoption
 
 	mu            sync.Mutex // never held across I/O
 	byID          map[string]*Job
@@ -77,25 +83,26 @@ type Table struct {
 func Open(opts Options) *Table {
 	t := &Table{
 		opts: opts, sealer: opts.Store.Keyring().Sealer("jobs"), wake: make(chan struct{}, 1),
-		byID: map[string]*Job{}, byShare: map[string][]*Job{}, unlinked: make(chan struct{}),
+		byID: map[string]*Job{}, byShare: map[string][]*Job{},
+		adoption: adoption{claimed: map[string]bool{}, unfinished: make(chan struct{}, 1)},
 	}
+	t.linked, t.unlink = context.WithCancel(context.Background())
 	t.ctx, t.stop = context.WithCancelCause(opts.Log.WithContext(context.Background()))
 	return t
 }
 
-// Start loads the stored jobs, and goes on with those that had not ended. It must come after all credentials are
-// known, and before any node can link.
+// Start loads the stored jobs that no other broker has, and goes on with those that had not ended. It must come after
+// all credentials are known, and before any node can link.
 func (t *Table) Start(runner Runner) error {
 	t.runner = runner
-	jobs, err := t.load()
-	if err != nil {
-		return err
-	}
-	for _, j := range jobs {
-		j.resume()
+	var err error
+	if t.opts.Cluster == nil {
+		err = t.load(nil)
+	} else {
+		err = t.join()
 	}
 	t.workers.Go(t.sweep)
-	return nil
+	return err
 }
 
 // Go runs a call on a goroutine of the table's, so that its request can be answered before it ends. The call's context
@@ -129,8 +136,8 @@ func (t *Table) Drain() {
 }
 
 // EndQuestions is for a stopping broker whose links have closed. No answer could reach its server, so the calls that
-// wait for one stop waiting.
-func (t *Table) EndQuestions() { close(t.unlinked) }
+// wait for one stop waiting, and so do the requests that wait for another broker's job.
+func (t *Table) EndQuestions() { t.unlink() }
 
 // Close cancels the calls that run, and waits for them. The links must be closed first, or nodes would get the cancels.
 func (t *Table) Close() {
@@ -149,7 +156,7 @@ func (t *Table) add(j *Job) error {
 	if !t.evictFor(j.caller.Share(), 1, size) {
 		return errTooMany
 	}
-	j.id = authn.NewID("job_")
+	j.id = t.newID()
 	_, j.storage.hasOwner = t.opts.Credentials.Lookup(j.Owner)
 	t.insert(j, size)
 	return nil
@@ -231,10 +238,10 @@ func (t *Table) sweep() {
 	}
 }
 
-// Anyone stands for every credential, in Find and List.
+// Anyone stands for every credential, in Find, Reach and a Query.
 const Anyone = "*"
 
-// Find returns nil for another credential's job too.
+// Find looks among this broker's jobs. It returns nil for another credential's job too.
 func (t *Table) Find(owner, id string) *Job {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -244,30 +251,8 @@ func (t *Table) Find(owner, id string) *Job {
 	return nil
 }
 
-// List returns the recorded jobs that run or whose outcome waits to be fetched, the newest first.
-func (t *Table) List(owner string) (jobs []*Job) {
+func (t *Table) isStopping() bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.expire()
-	for _, j := range t.byID {
-		if (owner == Anyone || j.Owner == owner) && j.listed() {
-			jobs = append(jobs, j)
-		}
-	}
-	slices.SortFunc(jobs, func(a, b *Job) int { return b.Created.Compare(a.Created) })
-	return jobs
-}
-
-// Awaited returns the running jobs for whose outcome a legacy session's stream waits: all, or those of one request.
-func (t *Table) Awaited(caller *authn.Principal, session string, requestID mcp.Raw) (jobs []*Job) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	// A job keeps the share that it began with, whatever its user's role is now.
-	for _, j := range slices.Concat(t.byShare[caller.ID], t.byShare[caller.User().ID]) {
-		isRequest := j.Client.RequestID != nil && (requestID == nil || string(j.Client.RequestID) == string(requestID))
-		if isRequest && j.Owner == caller.ID && j.Client.Session == session && j.running > 0 && j.Kind == "" {
-			jobs = append(jobs, j)
-		}
-	}
-	return jobs
+	return t.stopping
 }

@@ -1,6 +1,8 @@
 package toolset
 
 import (
+	"crypto/sha256"
+	"encoding/binary"
 	"fmt"
 	"hash/maphash"
 	"maps"
@@ -29,7 +31,7 @@ var digestSeed = maphash.MakeSeed()
 type List struct {
 	// Tools is the JSON array of definitions, as the modern era has them.
 	Tools mcp.Raw
-	// Digest differs when Tools do, and is never zero.
+	// Digest differs when Tools do, is the same on all brokers, and is never zero.
 	Digest uint64
 	// Omitted has the tools that belong in the list, but for which it has no room.
 	Omitted []Omitted
@@ -260,7 +262,8 @@ func (l *List) encode(tools []mcp.Object) *List {
 	}
 	l.Tools = mcp.Array(modern)
 	l.legacyTools = mcp.Array(legacy)
-	l.Digest = maphash.Bytes(digestSeed, l.Tools) | 1
+	sum := sha256.Sum256(l.Tools)
+	l.Digest = binary.BigEndian.Uint64(sum[:]) | 1
 	if slices.Equal(l.Tools, l.legacyTools) {
 		l.legacyTools = l.Tools
 	}

@@ -33,8 +33,8 @@ func (s *Session) Jobs(ended bool) []Job {
 	if err != nil {
 		return jobs
 	}
-	for _, j := range parts.Calls.Jobs.List(job.Anyone) {
-		if state := j.State(); (ended || state.Status == job.Running) && s.Allows(authz.View, whose(state.Caller)) {
+	for _, state := range parts.Calls.Jobs.List(context.Background(), job.Query{Owner: job.Anyone, Running: !ended}) {
+		if s.Allows(authz.View, whose(state.Caller)) {
 			jobs = append(jobs, s.describeJob(state))
 		}
 	}
@@ -47,11 +47,15 @@ func (s *Session) CancelJob(ctx context.Context, handle string) (Job, error) {
 	if err != nil {
 		return Job{}, err
 	}
-	j := parts.Calls.Jobs.Find(job.Anyone, handle)
-	if j == nil || !s.Allows(authz.Change, whose(j.State().Caller)) {
+	j, err := parts.Calls.Jobs.Reach(ctx, job.Anyone, handle)
+	if err != nil {
+		return Job{}, err
+	} else if j == nil || !s.Allows(authz.Change, whose(j.State().Caller)) {
 		return Job{}, fault.New(fault.NotFound, `No job has that handle. "nexusd job list" shows those that run.`)
 	}
-	if !j.Cancel(ctx) {
+	if wasRunning, err := j.Cancel(ctx); err != nil {
+		return Job{}, err
+	} else if !wasRunning {
 		return Job{}, fault.New(fault.Conflict, "The job has ended already.")
 	}
 	state := j.State()

@@ -96,9 +96,15 @@ func (b builtins) runRows(
 	return result, err
 }
 
+// reporter is the call's own job, or the one that a handle names.
+type reporter interface {
+	Wait(ctx context.Context, progress func(params mcp.Raw))
+	Report(ctx context.Context, byHandle bool, reserve job.Reserve) (mcp.Raw, error)
+}
+
 // report waits for the job as long as the caller asked, and then for the memory of its report.
 func (b builtins) report(
-	ctx context.Context, tools toolset.Set, request call.Request, j *job.Job, wait time.Duration,
+	ctx context.Context, tools toolset.Set, request call.Request, j reporter, wait time.Duration,
 ) (mcp.Raw, error) {
 	limited, cancel := context.WithTimeout(ctx, wait)
 	defer cancel()

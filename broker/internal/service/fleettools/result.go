@@ -33,45 +33,45 @@ func (b builtins) result(ctx context.Context, tools toolset.Set, r call.Request,
 	if in.Handle == "" && in.Cancel {
 		return nil, fault.New(fault.InvalidArgument, "cancel needs a handle. Nothing was cancelled.")
 	} else if in.Handle == "" {
-		return listJobs(b.jobsOf(tools, r), in.Offset), nil
+		return listJobs(b.jobsOf(ctx, tools, r), in.Offset), nil
 	}
-	j := b.pipeline.Jobs.Find(tools.Caller.ID, in.Handle)
-	if j == nil || !mayRead(r, j) {
+	j, err := b.pipeline.Jobs.Reach(ctx, tools.Caller.ID, in.Handle)
+	if err != nil {
+		return nil, err
+	} else if j == nil || !mayRead(r, j.State()) {
 		return nil, fault.New(fault.NotFound, "There is no such handle. Results are kept for %d hours after their "+
 			"last call has ended; the calls may have run. Without a handle, %s lists those that there are.",
 			int(job.Retention.Hours()), toolset.ResultTool)
 	}
 	if in.Cancel {
-		j.Cancel(ctx)
+		if _, err := j.Cancel(ctx); err != nil {
+			return nil, err
+		}
 	}
 	return b.report(ctx, tools, r, j, in.wait())
 }
 
 // mayRead keeps a plugin, which acts with its caller's credential, to the results of the tools that it declares.
-func mayRead(r call.Request, j *job.Job) bool {
+func mayRead(r call.Request, state job.State) bool {
 	if r.Declares == nil {
 		return true
 	}
 	// A built-in tool passes on any tool's results, and at a server's endpoint the name is not the declared one.
-	state := j.State()
 	return r.Declares(state.Tool) && state.Endpoint == "" && !slices.Contains(toolset.BuiltinNames(), state.Tool)
 }
 
-func (b builtins) jobsOf(tools toolset.Set, r call.Request) (jobs []*job.Job) {
-	for _, j := range b.pipeline.Jobs.List(tools.Caller.ID) {
-		if j != r.Job && mayRead(r, j) {
-			jobs = append(jobs, j)
-		}
-	}
-	return jobs
+func (b builtins) jobsOf(ctx context.Context, tools toolset.Set, r call.Request) []job.State {
+	jobs := b.pipeline.Jobs.List(ctx, job.Query{Owner: tools.Caller.ID})
+	own := r.Job.State().Handle
+	return slices.DeleteFunc(jobs, func(j job.State) bool { return j.Handle == own || !mayRead(r, j) })
 }
 
-func listJobs(jobs []*job.Job, offset int) mcp.Raw {
+func listJobs(jobs []job.State, offset int) mcp.Raw {
 	start := min(max(offset, 0), len(jobs))
 	end := min(start+jobsPerPage, len(jobs))
 	summaries := []job.Summary{}
 	for _, j := range jobs[start:end] {
-		summaries = append(summaries, j.State().Summary)
+		summaries = append(summaries, j.Summary)
 	}
 	output := map[string]any{"jobs": summaries, "total": len(jobs)}
 	if end < len(jobs) {

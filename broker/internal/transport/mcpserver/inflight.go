@@ -1,6 +1,7 @@
 package mcpserver
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -24,7 +25,7 @@ type inFlight struct {
 	ended     signal.Signal
 }
 
-type messageKey struct{ caller, session, id string }
+type messageKey struct{ Caller, Session, ID string }
 
 func (x *exchange) keyFor(id mcp.Raw) messageKey {
 	return messageKey{x.caller.ID, x.session.ID, string(id)}
@@ -34,7 +35,7 @@ func (r *inFlight) endSession(id string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for key, calls := range r.calls {
-		if key.session == id {
+		if key.Session == id {
 			for _, call := range calls {
 				call.Cancel(errCancelled)
 			}
@@ -85,38 +86,62 @@ func (r *inFlight) awaitNone(ctx context.Context) {
 	}
 }
 
-// cancel reports whether it knows the request.
-func (r *inFlight) cancel(key messageKey) bool {
+func (r *inFlight) count(key messageKey) int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	calls := r.calls[key]
-	if len(calls) == 1 { // some clients have several under one id, and stopping the wrong one is worse than none
-		calls[0].Cancel(errCancelled)
-	}
-	return len(calls) > 0
+	return len(r.calls[key])
 }
 
-// receive takes a legacy client's notification or response.
-func (s *Server) receive(ctx context.Context, x *exchange) {
+// cancel does nothing unless the key is that of just one request.
+func (r *inFlight) cancel(key messageKey) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if calls := r.calls[key]; len(calls) == 1 {
+		calls[0].Cancel(errCancelled)
+	}
+}
+
+// receive takes a legacy client's notification or response. It fails if the job that this is for cannot be reached.
+func (s *Server) receive(ctx context.Context, x *exchange) error {
 	jobs := s.opts.Calls.Jobs
 	switch id := x.params.Get("requestId"); {
 	case x.modern():
-	case x.Method == mcp.Cancelled && id != nil && !s.inFlight.cancel(x.keyFor(id)):
-		if awaited := jobs.Awaited(x.caller, x.session.Tag, id); len(awaited) == 1 { // of an earlier process
-			cancelJob(ctx, awaited[0])
+	case x.Method == mcp.Cancelled && id != nil:
+		ctx := context.WithoutCancel(ctx) // a client may hang up as soon as it has cancelled
+		if s.cancelInFlight(ctx, x.keyFor(id)) {
+			return nil
+		}
+		if awaited := s.awaited(ctx, x.caller, x.session.Tag, id); len(awaited) == 1 { // of an earlier process
+			return s.cancelJobs(ctx, awaited)
 		}
 	case x.Method == "":
 		jobID, key, _ := strings.Cut(mcp.Unquote(x.ID), "/")
-		if j := jobs.Find(x.caller.ID, jobID); j != nil && x.mayFollow(j.State()) {
-			j.Answer(key, x.Message)
+		j, err := jobs.Reach(ctx, x.caller.ID, jobID)
+		if j == nil || !x.mayFollow(j.State()) {
+			return err
 		}
+		return j.Answer(ctx, key, x.Message)
 	}
+	return nil
 }
 
-// cancelJob is for a client that wants no answer any more.
-func cancelJob(ctx context.Context, j *job.Job) {
-	j.Cancel(ctx)
-	j.Leave(true)
+// awaited returns the running jobs for whose outcome a legacy session's stream waits: all, or those of one request.
+func (s *Server) awaited(ctx context.Context, caller *authn.Principal, session string, requestID mcp.Raw) []job.State {
+	query := job.Query{Owner: caller.ID, Awaited: true, Session: session, RequestID: string(requestID)}
+	return s.opts.Calls.Jobs.List(ctx, query)
+}
+
+// cancelJobs is for a client that wants no answer any more.
+func (s *Server) cancelJobs(ctx context.Context, jobs []job.State) (failure error) {
+	for _, state := range jobs {
+		j, err := s.opts.Calls.Jobs.Reach(ctx, state.WhoID, state.Handle)
+		if j != nil {
+			_, err = j.Cancel(ctx)
+			j.Leave(true)
+		}
+		failure = cmp.Or(failure, err)
+	}
+	return failure
 }
 
 // mayFollow keeps a call's stream and questions to its session. Any of its credential's sessions may take up a task.

@@ -98,20 +98,21 @@ func (s *Server) serveStream(w http.ResponseWriter, r *http.Request, sess *sessi
 		params := mcp.AsObject(raw)
 		asked := s.preferences.Get(key)
 		if method == mcp.ToolsChanged {
-			sess.Listed.Store(s.tools(sess.Caller).List(s.endpoint).Digest)
+			sess.SetListed(s.tools(sess.Caller).List(s.endpoint).Digest)
 		}
 		if wanted.has(method) || method == mcp.ResourceUpdated && len(asked.URIs) > 0 ||
 			method == mcp.LogMessage && isAtLevel(params, asked.LogLevel) {
 			out.notifyOf(method, params)
 		}
 	}
-	listed := sess.Listed.Load()
+	s.takeStream(r.Context(), sess)
+	listed := sess.Listing().Digest
 	watch, closeStream, err := s.openStream(r.Context(), sess.Caller, key, listed, notify)
 	if err == nil {
 		if wanted.Prompts || wanted.Resources {
 			watch.FollowLists(s.opts.Calls.Directory, listed == 0) // after a restart, what it has listed is unknown
 		}
-		if _, err = watch.Subscribe(s.subscriptionOf(sess)); err == nil {
+		if _, err = watch.Subscribe(s.subscriptionOf(s.keyOf(sess))); err == nil {
 			out.keepAlive()
 			<-watch.Context.Done()
 		}
@@ -120,13 +121,6 @@ func (s *Server) serveStream(w http.ResponseWriter, r *http.Request, sess *sessi
 	out.stop()
 	if err != nil && !out.started {
 		refuseWith(w, r, err)
-	}
-}
-
-func (s *Server) subscriptionOf(sess *session.Session) func() toolset.Subscription {
-	return func() toolset.Subscription {
-		asked := s.preferences.Get(sess.Key(s.endpoint.ID()))
-		return toolset.Subscription{URIs: asked.URIs, LogLevel: asked.LogLevel, Session: sess.Tag}
 	}
 }
 
@@ -163,10 +157,12 @@ func (s *Server) setPreference(ctx context.Context, x *exchange) *mcp.Error {
 			p.URIs = append(p.URIs, uri)
 		}
 	})
-	if open := s.streams.find(key); err == nil && open != nil {
-		var accepted []string
-		accepted, err = open.Subscribe(s.subscriptionOf(x.session))
-		if subscribes && !slices.Contains(accepted, uri) && open.Context.Err() == nil {
+	if err == nil {
+		stream := s.resubscribe(ctx, s.keyOf(x.session))
+		if stream.Failure != nil {
+			err = stream.Failure
+		}
+		if subscribes && !slices.Contains(stream.Accepted, uri) && stream.Open {
 			if err = cmp.Or(s.preferences.Change(x.caller.ID, key, unsubscribe), err); err == nil {
 				return mcp.Errorf(mcp.CodeResourceNotFound,
 					"The server did not take the subscription to that resource.")
@@ -181,17 +177,13 @@ func (s *Server) setPreference(ctx context.Context, x *exchange) *mcp.Error {
 
 // endSession serves a legacy session's DELETE.
 func (s *Server) endSession(w http.ResponseWriter, r *http.Request, sess *session.Session) {
-	key := sess.Key(s.endpoint.ID())
+	ctx, key := context.WithoutCancel(r.Context()), s.keyOf(sess) // a client may hang up as soon as it has asked
 	err := s.sessions.Delete(sess)
-	s.inFlight.endSession(sess.ID)
-	for _, j := range s.opts.Calls.Jobs.Awaited(sess.Caller, sess.Tag, nil) {
-		cancelJob(r.Context(), j)
-	}
-	if open := s.streams.find(key); open != nil {
-		open.End()
-	}
+	s.endOwnPart(key)
+	endSession.Gather(ctx, s.opts.Cluster, key)
+	err = cmp.Or(err, s.cancelJobs(ctx, s.awaited(ctx, sess.Caller, sess.Tag, nil)))
 	reset := func(p *session.Preference) { p.LogLevel, p.URIs = "", nil }
-	if err := cmp.Or(err, s.preferences.Change(sess.Caller.ID, key, reset)); err != nil {
+	if err := cmp.Or(err, s.preferences.Change(sess.Caller.ID, key.Key, reset)); err != nil {
 		refuseWith(w, r, err)
 		return
 	}
@@ -244,6 +236,12 @@ func (s *streams) find(key string) *toolset.Watch {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.byKey[key]
+}
+
+func (s *streams) end(key string) {
+	if open := s.find(key); open != nil {
+		open.End()
+	}
 }
 
 // EndStreams ends the responses that never end by themselves, so that they do not hold up a stop. It first waits for

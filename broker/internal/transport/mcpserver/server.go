@@ -14,6 +14,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/session"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
@@ -35,6 +36,7 @@ type Options struct {
 	Calls       *call.Pipeline
 	Limits      web.BodyLimits
 	Store       store.Store
+	Cluster     *cluster.Cluster
 	Credentials *authn.Registry
 	Version     string
 	// BrokerID lets a node recognise its own broker among its servers.
@@ -69,11 +71,14 @@ func Open(opts Options) (s *Server, err error) {
 			"name": "nexusd", "title": "Nexusd", "version": opts.Version, wire.BrokerIDField: opts.BrokerID,
 		}),
 	}
-	if s.sessions, err = session.Open(opts.Store, opts.Credentials.ShareOf); err != nil {
+	if s.sessions, err = session.Open(opts.Store, opts.Cluster, opts.Credentials.ShareOf); err != nil {
 		return nil, err
 	}
-	s.preferences, err = session.OpenPreferences(opts.Store, opts.Credentials)
-	return s, err
+	if s.preferences, err = session.OpenPreferences(opts.Store, opts.Credentials); err != nil {
+		return nil, err
+	}
+	s.servePeers()
+	return s, nil
 }
 
 // At returns the Server of a plugin's endpoint.
@@ -199,8 +204,11 @@ func (s *Server) post(w http.ResponseWriter, r *http.Request, caller *authn.Prin
 		return
 	}
 	if !x.IsRequest() {
-		s.receive(r.Context(), x)
-		w.WriteHeader(http.StatusAccepted)
+		if err := s.receive(r.Context(), x); err != nil {
+			refuseWith(w, r, err)
+		} else {
+			w.WriteHeader(http.StatusAccepted)
+		}
 		return
 	}
 	if !s.unanswered.take(share, 1) {
@@ -210,7 +218,7 @@ func (s *Server) post(w http.ResponseWriter, r *http.Request, caller *authn.Prin
 	defer s.unanswered.release(share, 1)
 	if x.Method == "initialize" && !x.modern() {
 		begun := s.sessions.Begin(caller, x.version, relayable(x.params.Object("capabilities")))
-		begun.Listed.Store(s.tools(caller).List(s.endpoint).Digest)
+		begun.SetListed(s.tools(caller).List(s.endpoint).Digest)
 		w.Header().Set(mcp.HeaderSession, begun.ID)
 	}
 	out := newReply(w, r, s.opts.KeepAlive)
@@ -255,7 +263,10 @@ func (s *Server) batch(w http.ResponseWriter, r *http.Request, caller *authn.Pri
 		}
 	}
 	for _, x := range notifications {
-		s.receive(r.Context(), x)
+		if err := s.receive(r.Context(), x); err != nil {
+			refuseWith(w, r, err)
+			return
+		}
 	}
 	if len(requests) == 0 {
 		w.WriteHeader(http.StatusAccepted)
@@ -362,6 +373,6 @@ func (s *Server) listTools(ctx context.Context, x *exchange) (mcp.Object, *mcp.E
 	if x.modern() {
 		return markPrivate(mcp.Object{{Name: "tools", Value: tools}}), nil
 	}
-	x.session.Listed.Store(list.Digest)
+	x.session.SetListed(list.Digest)
 	return mcp.Object{{Name: "tools", Value: tools}}, nil
 }

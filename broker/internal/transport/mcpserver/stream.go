@@ -40,10 +40,17 @@ func parsePosition(id string) (p position, ok bool) {
 	return p, p.Job != "" && len(p.Request) <= maxID && (kind == '"' || kind == '0')
 }
 
+// streamedJob is the request's own job, or one that it follows.
+type streamedJob interface {
+	ID() (string, error)
+	Suspended() bool
+	Leave(delivered bool)
+}
+
 // callStream writes a job's events to one response. It implements job.Listener.
 type callStream struct {
 	out               *reply
-	job               *job.Job
+	job               streamedJob
 	version, logLevel string
 	token             mcp.Raw
 	// retry is how long a client should wait before it resumes. It is zero if the stream cannot be resumed.
@@ -56,7 +63,7 @@ type callStream struct {
 }
 
 // openCallStream prepares the stream of a request that waits for a job. id is the request's, and token the call's.
-func (s *Server) openCallStream(x *exchange, out *reply, j *job.Job, id, token mcp.Raw) {
+func (s *Server) openCallStream(x *exchange, out *reply, j streamedJob, id, token mcp.Raw) {
 	c := &x.stream
 	c.out, c.job, c.version, c.token, c.at.Request = out, j, x.version, token, id
 	if !x.modern() && !x.inBatch && out.canStream {
@@ -166,9 +173,12 @@ func (s *Server) resume(w http.ResponseWriter, r *http.Request, x *exchange, at 
 	x.ID = at.Request
 	answer := mcp.Message{ID: x.ID}
 	var result mcp.Object
-	if j := s.opts.Calls.Jobs.Find(x.caller.ID, at.Job); j != nil && (at.OfTask || x.mayFollow(j.State())) {
+	switch j, err := s.opts.Calls.Jobs.Reach(r.Context(), x.caller.ID, at.Job); {
+	case err != nil: // a stream that ends without an answer is resumed again
+		return
+	case j != nil && (at.OfTask || x.mayFollow(j.State())):
 		result, answer.Error = s.follow(r.Context(), x, out, j, at)
-	} else {
+	default:
 		s.openCallStream(x, out, nil, x.ID, nil)
 		x.stream.at, x.stream.numbered = at, true
 		result, answer.Error = x.answerOf(r.Context(), mcp.CallTool, nil, errStreamLost)
@@ -183,7 +193,7 @@ var errStopping = fault.New(fault.Unavailable, "The broker is stopping. Try agai
 
 // follow sends a job's events after a position, and returns its answer.
 func (s *Server) follow(
-	ctx context.Context, x *exchange, out *reply, j *job.Job, at position,
+	ctx context.Context, x *exchange, out *reply, j *job.Ref, at position,
 ) (mcp.Object, *mcp.Error) {
 	s.inFlight.addFollowing(1)
 	defer s.inFlight.addFollowing(-1)

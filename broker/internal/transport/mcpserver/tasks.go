@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/broker/internal/routing/job"
@@ -182,10 +183,12 @@ func (s *Server) serveTask(ctx context.Context, x *exchange, out *reply) (mcp.Ob
 		missing.Data = fmt.Appendf(nil, `{"requiredCapabilities":{"extensions":{%q:{}}}}`, mcp.TasksExtension)
 		return nil, missing
 	case x.Method == mcp.ListTasks:
-		return s.listTasks(x)
+		return s.listTasks(ctx, x)
 	}
-	j := s.opts.Calls.Jobs.Find(x.caller.ID, id)
-	if j == nil || j.State().Tool == "" {
+	j, err := s.opts.Calls.Jobs.Reach(ctx, x.caller.ID, id)
+	if err != nil {
+		return nil, internalError(ctx, err)
+	} else if j == nil || j.State().Tool == "" {
 		return nil, errUnknownTask
 	}
 	switch x.Method {
@@ -193,22 +196,28 @@ func (s *Server) serveTask(ctx context.Context, x *exchange, out *reply) (mcp.Ob
 		return s.follow(ctx, x, out, j, position{Job: id, Request: x.ID, OfTask: true})
 	case mcp.UpdateTask:
 		for _, response := range x.params.Object("inputResponses") {
-			if j.IsTask() { // any other job's questions are its session's
-				j.Answer(response.Name, mcp.Message{Result: response.Value})
+			if j.State().Kind != job.Task { // any other job's questions are its session's
+				break
+			}
+			if err := j.Answer(ctx, response.Name, mcp.Message{Result: response.Value}); err != nil {
+				return nil, internalError(ctx, err)
 			}
 		}
 		return nil, nil
 	case mcp.CancelTask:
-		if wasRunning := j.Cancel(ctx); x.modern() {
+		switch wasRunning, err := j.Cancel(ctx); {
+		case err != nil:
+			return nil, internalError(ctx, err)
+		case x.modern():
 			return nil, nil
-		} else if !wasRunning {
+		case !wasRunning:
 			return nil, mcp.Errorf(mcp.CodeInvalidParams, "The task has ended, so it cannot be cancelled.")
 		}
 	}
 	return s.getTask(ctx, x, j)
 }
 
-func (s *Server) getTask(ctx context.Context, x *exchange, j *job.Job) (mcp.Object, *mcp.Error) {
+func (s *Server) getTask(ctx context.Context, x *exchange, j *job.Ref) (mcp.Object, *mcp.Error) {
 	questions := j.Questions()
 	state := j.State()
 	state.Asking = len(questions) > 0 && state.Kind == job.Task
@@ -228,6 +237,8 @@ func (s *Server) getTask(ctx context.Context, x *exchange, j *job.Job) (mcp.Obje
 	outcome, err := j.Outcome(ctx, s.reserver(ctx, x))
 	if ctx.Err() != nil {
 		return nil, internalError(ctx, context.Cause(ctx))
+	} else if errors.Is(err, cluster.ErrNoAnswer) { // which is not the task's outcome
+		return nil, internalError(ctx, err)
 	}
 	result, refusal := x.answerOf(ctx, mcp.CallTool, outcome, err)
 	switch {
@@ -256,14 +267,13 @@ func failureText(result mcp.Object, refusal *mcp.Error) string {
 
 // listTasks lists the tasks and handles that were made at this endpoint, the newest first. A cursor is the start of
 // the last one shown, so it outlasts that task.
-func (s *Server) listTasks(x *exchange) (mcp.Object, *mcp.Error) {
+func (s *Server) listTasks(ctx context.Context, x *exchange) (mcp.Object, *mcp.Error) {
 	cursor := x.params.Text("cursor")
 	if _, err := time.Parse(cursorTime, strings.Split(cursor, " ")[0]); err != nil && cursor != "" {
 		return nil, mcp.Errorf(mcp.CodeInvalidParams, "The cursor is not one that tasks/list gave.")
 	}
 	var all []job.State
-	for _, j := range s.opts.Calls.Jobs.List(x.caller.ID) {
-		state := j.State()
+	for _, state := range s.opts.Calls.Jobs.List(ctx, job.Query{Owner: x.caller.ID}) {
 		if state.Kind != "" && state.Endpoint == s.endpoint.ID() && (cursor == "" || cursorOf(state) < cursor) {
 			all = append(all, state)
 		}
