@@ -193,7 +193,10 @@ func (b *Broker) id() string { return hex.EncodeToString(b.store.Keyring().Key("
 // wireCalls makes the parts that a call goes through.
 func (b *Broker) wireCalls() (err error) {
 	c := b.config
-	b.approvals = &approval.Queue{Audit: b.audit, Events: b.events, Timeout: c.Timing.Approval}
+	b.approvals = &approval.Queue{
+		Audit: b.audit, Events: b.events, Timeout: c.Timing.Approval, Cluster: b.cluster, Credentials: b.credentials,
+	}
+	b.approvals.Start()
 	b.transfers = transfer.New(transfer.Options{
 		Fleet: b.fleet, Credentials: b.credentials, Audit: b.audit, Log: c.Log,
 		Key: b.store.Keyring().Key("download links"), PublicURL: b.URL(), PerNode: c.Limits.NodeDownloads,

@@ -41,6 +41,13 @@ type Allowance struct {
 	Caller *authn.Principal `json:"-"`
 }
 
+func (a Allowance) madeAt() time.Time {
+	if a.Once {
+		return a.ExpiresAt.Add(-onceTTL)
+	}
+	return a.ExpiresAt.Add(-toolTTL)
+}
+
 type allowance struct {
 	Allowance
 	identity
@@ -74,20 +81,32 @@ func (q *Queue) covering(r *request) *allowance {
 
 // spend lets r run by a.
 func (q *Queue) spend(a *allowance, r *request) {
+	q.use(a)
+	r.verdict <- verdict{allowance: a}
+}
+
+func (q *Queue) use(a *allowance) {
 	a.Uses++
 	if a.Once {
 		q.allowances = slices.DeleteFunc(q.allowances, func(other *allowance) bool { return other == a })
 	}
-	r.verdict <- verdict{allowance: a}
 }
 
-// grant adds an allowance, which also settles the listed requests that it covers.
+// grant adds an allowance, which also settles the listed requests that it covers, on all brokers.
 func (q *Queue) grant(a *allowance) {
 	q.lock()
-	defer q.unlock()
-	if q.closed {
-		return
+	told, closed := a.tell(), q.closed
+	inForce := !closed && q.add(a)
+	q.unlock()
+	if closed {
+		q.bequeath([]parcel{{Allowance: told}})
+	} else if inForce {
+		granted.Gather(q.Cluster.Context(), q.Cluster, *told)
 	}
+}
+
+// add reports whether the allowance is still in force, after the requests here.
+func (q *Queue) add(a *allowance) bool {
 	q.allowances = append(q.allowances, a)
 	others := func(other *allowance) bool { return other.UserID != a.UserID }
 	if own := slices.DeleteFunc(slices.Clone(q.allowances), others); len(own) > maxAllowances {
@@ -99,6 +118,7 @@ func (q *Queue) grant(a *allowance) {
 			q.spend(a, r)
 		}
 	}
+	return slices.Contains(q.allowances, a)
 }
 
 // keepAllowed saves the decision on a call whose client left just as it was allowed.
@@ -124,8 +144,7 @@ func (q *Queue) recordUse(r *request, a *allowance) error {
 	return nil
 }
 
-// Allowances returns those that are in force, the oldest first.
-func (q *Queue) Allowances() []Allowance {
+func (q *Queue) ownAllowances() []Allowance {
 	q.lock()
 	defer q.unlock()
 	list := make([]Allowance, len(q.allowances))
@@ -135,8 +154,7 @@ func (q *Queue) Allowances() []Allowance {
 	return list
 }
 
-// Revoke ends an allowance, even if the audit log cannot be written just now. Calls that it has let run go on.
-func (q *Queue) Revoke(by *authn.Principal, id string) (Allowance, error) {
+func (q *Queue) revoke(by *authn.Principal, id string) (Allowance, error) {
 	var ended *allowance
 	q.lock()
 	if at := slices.IndexFunc(q.allowances, func(a *allowance) bool { return a.ID == id }); at >= 0 {

@@ -1,4 +1,5 @@
-// Package approval holds calls until a person allows or denies them. It keeps everything in memory only.
+// Package approval holds calls until a person allows or denies them. It keeps everything in memory only, and
+// in a cluster asks the other brokers for what they have.
 package approval
 
 import (
@@ -10,6 +11,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/event"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -114,12 +116,17 @@ type Queue struct {
 	Audit   *audit.Log
 	Events  *event.Bus
 	Timeout time.Duration
+	// Cluster and Credentials are for Start.
+	Cluster     *cluster.Cluster
+	Credentials *authn.Registry
 
 	mu         sync.Mutex
 	requests   []*request   // the oldest first
 	allowances []*allowance // the oldest first
 	sweeper    *time.Timer
 	closed     bool
+	// grantsElsewhere counts the allowances of which other brokers have told.
+	grantsElsewhere int
 }
 
 // lock also drops what has ended, so that nothing under the lock can see it.
@@ -178,10 +185,12 @@ func (q *Queue) within(r *request, limit int64, measure func(*request) int64) bo
 }
 
 // mark keeps a listed request whose client has left, at the cost of its credential's oldest such requests.
-func (q *Queue) mark(r *request) {
+func (q *Queue) mark(r *request) { q.markUntil(r, newLease(r.Caller, leftTTL)) }
+
+func (q *Queue) markUntil(r *request, life lease) {
 	r.ClientLeft = true
 	r.patient = nil // it would keep the whole call in memory
-	r.lease = newLease(r.Caller, leftTTL)
+	r.lease = life
 	r.ExpiresAt = r.lease.until.UTC()
 	twin := q.find(func(other *request) bool { return other != r && other.identity == r.identity })
 	if twin != nil || q.covering(r) != nil || r.size() > maxLeftBytes {
@@ -198,7 +207,7 @@ func (q *Queue) mark(r *request) {
 	}
 }
 
-// List returns the requests that need a decision, the oldest first.
+// List returns this broker's requests that need a decision, the oldest first.
 func (q *Queue) List() []Call {
 	q.lock()
 	requests := make([]request, len(q.requests))
@@ -228,11 +237,16 @@ func (q *Queue) Waiting() (count int) {
 	return count
 }
 
-// Close fails the calls that wait, and all later ones, with ErrClosed.
+// Close fails the calls that wait, and all later ones, with ErrClosed. In a cluster, another broker then has the
+// allowances, and lists the requests as those of clients that have left.
 func (q *Queue) Close() {
+	var parcels []parcel
 	q.lock()
-	defer q.unlock()
+	for _, a := range q.allowances {
+		parcels = append(parcels, parcel{Allowance: a.tell()})
+	}
 	for _, r := range q.requests {
+		parcels = append(parcels, parcel{Request: r.tell()})
 		r.verdict <- verdict{err: ErrClosed}
 	}
 	q.requests, q.allowances = nil, nil
@@ -240,4 +254,6 @@ func (q *Queue) Close() {
 	if q.sweeper != nil {
 		q.sweeper.Stop()
 	}
+	q.unlock()
+	q.bequeath(parcels)
 }

@@ -27,17 +27,12 @@ var ErrNoCall = fault.New(fault.NotFound,
 	"No call with that id needs a decision: it may have expired, or been cancelled or decided. "+
 		`"nexusd approval list" shows those that do.`)
 
-// Decide lets a call run, or fails it. If its client has left, allowing it lets the identical call run once.
-func (q *Queue) Decide(by *authn.Principal, id string, allow bool) (Call, error) {
-	action := ActionDeny
-	if allow {
-		action = ActionAllow
-	}
+func (q *Queue) decide(by *authn.Principal, id, action string) (Call, error) {
 	r, err := q.commit(by, id, action)
 	switch {
 	case err != nil:
 		return Call{}, err
-	case !allow:
+	case action == ActionDeny:
 		r.verdict <- verdict{err: errDenied}
 	case r.ClientLeft:
 		q.grant(newAllowance(r, true))
@@ -47,8 +42,7 @@ func (q *Queue) Decide(by *authn.Principal, id string, allow bool) (Call, error)
 	return r.Call, nil
 }
 
-// AllowTool lets a call run, and for an hour all calls of its credential to the same tool on the same node.
-func (q *Queue) AllowTool(by *authn.Principal, id string) (Allowance, error) {
+func (q *Queue) allowTool(by *authn.Principal, id string) (Allowance, error) {
 	r, err := q.commit(by, id, ActionAllowTool)
 	if err != nil {
 		return Allowance{}, err

@@ -67,6 +67,7 @@ func (q *Queue) Hold(ctx context.Context, call Call, waiter Waiter) error {
 	r := q.newRequest(call, waiter)
 	if err := waiter.gone(ctx); err != nil {
 		if waiter.mayReturn(ctx) {
+			defer q.dropIfKnown(r)
 			return cmp.Or(q.addLeft(r), err)
 		}
 		return err
@@ -74,7 +75,7 @@ func (q *Queue) Hold(ctx context.Context, call Call, waiter Waiter) error {
 
 	progress := progress{send: waiter.Progress, since: r.StartedAt, last: math.Inf(-1)}
 	var v verdict
-	if q.admit(r); len(r.verdict) > 0 {
+	if q.admitAnywhere(ctx, r); len(r.verdict) > 0 {
 		v = <-r.verdict
 	} else {
 		v = q.wait(ctx, r, waiter, &progress)
@@ -126,10 +127,15 @@ func (r *request) patientUntil() time.Time {
 	return r.ExpiresAt
 }
 
-// admit lists a call, or gives it its verdict at once.
-func (q *Queue) admit(r *request) {
+// admit lists a call, or gives it its verdict at once. It returns grantsElsewhere as of then.
+func (q *Queue) admit(r *request) int {
 	q.lock()
 	defer q.unlock()
+	q.place(r)
+	return q.grantsElsewhere
+}
+
+func (q *Queue) place(r *request) {
 	if q.closed {
 		r.verdict <- verdict{err: ErrClosed}
 		return
@@ -199,8 +205,11 @@ func (q *Queue) wait(ctx context.Context, r *request, waiter Waiter, progress *p
 		case <-waiter.Connection.Done():
 		}
 		err := waiter.gone(ctx)
-		if !q.giveUp(r, err != nil && waiter.mayReturn(ctx)) {
+		keep := err != nil && waiter.mayReturn(ctx)
+		if !q.giveUp(r, keep) {
 			return <-r.verdict // a decision was just in time
+		} else if keep {
+			q.dropIfKnown(r)
 		}
 		return verdict{err: cmp.Or[error](err, fault.New(fault.NotApproved,
 			"This call needs a person's approval, which did not come within %v. It did not run.", limit))}

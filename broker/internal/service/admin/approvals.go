@@ -39,7 +39,8 @@ func (s *Session) Approvals() []approval.Call {
 	if err != nil {
 		return nil
 	}
-	calls := visible(s, parts.Approvals.List(), func(call approval.Call) string { return whose(call.Caller) })
+	mayRead := func(call approval.Call) bool { return s.Allows(authz.SeeContent, whose(call.Caller)) }
+	calls := visible(s, parts.Approvals.ListAll(mayRead), func(call approval.Call) string { return whose(call.Caller) })
 	for i := range calls {
 		calls[i] = s.showCall(calls[i])
 	}
