@@ -123,7 +123,7 @@ func (b *Broker) open() (err error) {
 	b.provider = sso.New(c.OIDC, b.URL())
 	retention := audit.Retention{Age: c.Timing.AuditAge, Bytes: c.Limits.AuditBytes}
 	retention.ManagementBytes = max(retention.Bytes, audit.ManagementBytes)
-	if b.audit, err = audit.Open(b.store, retention, c.Log); err != nil {
+	if b.audit, err = audit.Join(b.store, b.cluster, c.DataDir, retention, c.Log); err != nil {
 		return err
 	}
 	b.throttles = throttle.NewSet(b.cluster)
@@ -268,7 +268,7 @@ func (b *Broker) wireManagement() (err error) {
 		Tools: b.calls.Tools, Documents: c.ClientDocuments, Cluster: b.cluster, Throttles: b.throttles,
 		TTLs: authn.TokenTTLs{Access: c.Timing.AccessTokenTTL, Grace: c.Timing.RefreshGrace},
 	})
-	b.trend = trend.Open(b.store, c.Log)
+	b.trend = trend.Join(b.store, b.cluster, c.Log)
 	b.audit.Observe(b.trend.Count)
 	b.savingTrend.Go(func() { b.trend.Run(b.lifetime) })
 	management := &admin.Service{

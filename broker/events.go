@@ -19,12 +19,13 @@ func (b *Broker) wireEvents() (err error) {
 		cancel()
 		running.Wait()
 	}
+	measure := func() (badger.Space, error) { return badger.MeasureSpace(c.DataDir) }
 	b.monitor, err = monitor.Open(b.store, b.events, c.Log,
 		monitor.OfflineNodes(b.fleet, c.Timing.offlineAfter()),
 		monitor.FailingServers(b.fleet, c.Timing.ReconnectWait),
 		monitor.ChangedTools(b.fleet),
-		monitor.ExpiringCertificate(b.edge.Certificate),
-		monitor.LowDisk(func() (badger.Space, error) { return badger.MeasureSpace(c.DataDir) }),
+		monitor.OnEachBroker(b.cluster, monitor.ExpiringCertificate(b.edge.Certificate)),
+		monitor.OnEachBroker(b.cluster, monitor.LowDisk(c.Cluster.PeerURL, measure)),
 	)
 	return err
 }

@@ -48,7 +48,7 @@ func (b *Broker) Run(ctx context.Context) error {
 	b.config.Log.Info().Str("mcp", b.URL()+"/mcp").Stringer("listen", b.Addr()).Str("data_dir", b.config.DataDir).
 		Int("nodes", b.fleet.Len()).Msg("broker is ready")
 
-	b.monitor.Run(ctx, b.config.Timing.monitorInterval()) // until ctx ends, so the stop itself is no news
+	b.monitor.Run(ctx, b.cluster, b.config.Timing.monitorInterval()) // until ctx ends, so the stop itself is no news
 	b.ready.Store(false)
 	b.cluster.SetState(cluster.Draining)
 	b.config.Log.Info().Msg("stopping; running requests may finish first")

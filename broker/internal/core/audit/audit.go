@@ -5,12 +5,14 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"math"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -18,14 +20,11 @@ import (
 
 const (
 	flushDelay = 250 * time.Millisecond
-	// At maxQueued records, Add writes them itself, which slows the callers.
+	// At maxQueued records, Add writes them itself, which slows the callers. In a cluster it never does.
 	maxQueued = 16_384
 	// maxUnwritten is the fair limit on records that wait after a failed write. It leaves half of the queue to callers.
 	maxUnwritten = maxQueued / 4
 	retryDelay   = 10 * time.Second
-
-	// runningAfter spares quick calls a second record.
-	runningAfter = time.Second
 )
 
 var errClosed = errors.New("the audit log is closed")
@@ -107,19 +106,28 @@ func (r *Record) Finish(err error) {
 
 // Log is the audit log. Management records have a retention of their own, and credentials share another.
 type Log struct {
-	store store.Store
-	log   zerolog.Logger
+	store   store.Store
+	cluster *cluster.Cluster
+	dataDir string
+	log     zerolog.Logger
 
 	running running
+
+	stopPruning context.CancelFunc
+	pruning     sync.WaitGroup
 
 	mu     sync.Mutex
 	queued []entry
 	timer  *time.Timer
+	// In a cluster, taken records are being written, overflow counts those past maxWaiting, and dropped had no room.
+	taken, dropped int
+	overflow       fair.Usage
 
 	writing sync.Mutex // guards what follows, and orders the batches
 	spare   []entry
 	lastKey int64
-	usage   usage
+	usage   usage // counts nothing in a cluster
+	doubt   doubt
 	closed  bool
 	// observers have seen the first observed of the queued records, which a failed write put back.
 	observers []func(*Record)
@@ -128,22 +136,27 @@ type Log struct {
 
 // Open returns the log that is kept in s.
 func Open(s store.Store, retention Retention, log zerolog.Logger) (*Log, error) {
-	l := &Log{store: s, log: log, usage: usage{Retention: retention, oldest: map[string]int64{}}}
+	return Join(s, nil, "", retention, log)
+}
+
+// Join is Open for a broker that may be one of several.
+func Join(s store.Store, c *cluster.Cluster, dataDir string, retention Retention, log zerolog.Logger) (*Log, error) {
+	l := &Log{store: s, cluster: c, dataDir: dataDir, log: log, usage: newUsage(retention)}
 	l.running.work = map[*Work]bool{}
-	err := s.View(context.Background(), func(tx store.Tx) error {
-		return tx.ScanKeys(prefix, "", store.Ascending, func(key string) (bool, error) {
-			c := parseKey(key)
-			l.lastKey = c.at
-			l.usage.add(c)
-			return true, nil
-		})
-	})
-	if err != nil {
-		return nil, err
+	if c == nil {
+		if err := l.usage.countUntil(context.Background(), s, math.MaxInt64); err != nil {
+			return nil, err
+		}
+		l.lastKey = l.usage.until
 	}
 	l.mu.Lock()
-	defer l.mu.Unlock()
 	l.timer = time.AfterFunc(flushDelay, l.flush)
+	l.mu.Unlock()
+	if c != nil {
+		if err := l.join(); err != nil {
+			return nil, err
+		}
+	}
 	return l, nil
 }
 
@@ -203,13 +216,15 @@ func newEntry(record Record, management bool) entry {
 
 func (l *Log) enqueue(e entry) {
 	l.mu.Lock()
-	l.queued = append(l.queued, e)
+	if l.cluster == nil || l.admit(&e) {
+		l.queued = append(l.queued, e)
+	}
 	count := len(l.queued)
 	if count == 1 {
 		l.timer.Reset(flushDelay)
 	}
 	l.mu.Unlock()
-	if count >= maxQueued {
+	if count >= maxQueued && l.cluster == nil {
 		l.flush()
 	}
 }
@@ -220,9 +235,12 @@ func (l *Log) commit(e entry, change func(store.Tx) error) error {
 	if l.closed {
 		return errClosed
 	}
+	if err := l.cluster.Err(); err != nil { // or each change that has queued up would wait for the database in turn
+		return err
+	}
 	l.writeQueued() // first, to keep the order
 	defer l.prune()
-	if err := l.write([]entry{e}, change); err != nil {
+	if _, err := l.write([]entry{e}, change); err != nil {
 		return err
 	}
 	for _, observer := range l.observers {
@@ -249,6 +267,7 @@ func (l *Log) writeQueued() {
 		return
 	}
 	l.timer.Reset(pruneInterval)
+	l.taken = len(entries)
 	l.mu.Unlock()
 	for _, observer := range l.observers {
 		for i := l.observed; i < len(entries); i++ {
@@ -256,19 +275,48 @@ func (l *Log) writeQueued() {
 		}
 	}
 	l.observed = 0
-	for len(entries) > 0 {
+	entries, err := l.skipWritten(entries)
+	for len(entries) > 0 && err == nil {
 		count := batchLength(entries)
-		if err := l.write(entries[:count], capAtRoutine); err != nil {
-			l.log.Error().Err(err).Int("records", len(entries)).Msg("cannot write the audit log")
-			l.requeue(entries)
-			return
+		var key string
+		if key, err = l.write(entries[:count], capAtRoutine); err == nil {
+			entries = entries[count:]
+		} else if l.cluster != nil && key != "" {
+			l.doubt = doubt{key, count}
 		}
-		entries = entries[count:]
+	}
+	if err != nil {
+		l.log.Error().Err(err).Int("records", len(entries)).Msg("cannot write the audit log")
+		l.requeue(entries)
+		return
+	}
+	if cap(l.spare) > 2*maxQueued {
+		l.spare = nil
+	}
+	l.mu.Lock()
+	dropped := l.dropped
+	l.taken, l.dropped, l.overflow = 0, 0, fair.Usage{}
+	l.mu.Unlock()
+	if dropped > 0 {
+		l.log.Error().Int("records", dropped).Msg("audit records were dropped while the database was away")
 	}
 }
 
-// requeue keeps each holder's newest records for another try.
+// requeue keeps records for another try.
 func (l *Log) requeue(entries []entry) {
+	delay := clusterInterval
+	if l.cluster == nil {
+		entries, delay = newestOfEach(entries), retryDelay
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.observed, l.taken = len(entries), 0
+	l.queued = slices.Concat(entries, l.queued)
+	l.timer.Reset(delay)
+}
+
+// newestOfEach returns each holder's share of maxUnwritten.
+func newestOfEach(entries []entry) []entry {
 	var kept []entry
 	var usage fair.Usage
 	for _, e := range slices.Backward(entries) {
@@ -277,106 +325,56 @@ func (l *Log) requeue(entries []entry) {
 		}
 	}
 	slices.Reverse(kept)
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.observed = len(kept)
-	l.queued = append(kept, l.queued...)
-	l.timer.Reset(retryDelay)
+	return kept
 }
 
-// write stores one batch, in change's transaction. No request's context can cancel it.
-func (l *Log) write(entries []entry, change func(store.Tx) error) error {
+// write stores one batch, in change's transaction. No request's context can cancel it. It returns one of the keys that
+// it last tried.
+func (l *Log) write(entries []entry, change func(store.Tx) error) (key string, err error) {
 	l.lastKey = max(l.lastKey+1, time.Now().UnixNano())
-	chunks := encodeBatch(l.lastKey, entries)
-	err := l.store.Update(context.Background(), func(tx store.Tx) (err error) {
+	chunks := encodeBatch(entries)
+	err = l.store.Update(context.Background(), func(tx store.Tx) (err error) {
 		if change != nil {
 			err = change(tx)
 		}
+		if err == nil && l.cluster != nil {
+			l.lastKey, err = freeTime(tx, l.lastKey)
+		}
 		for c, lines := range chunks {
-			err = cmp.Or(err, tx.Attach(c.key(), lines))
+			if c.at = l.lastKey; err == nil {
+				key = c.key()
+				err = tx.Attach(key, lines)
+			}
 		}
 		return err
 	})
-	if err != nil {
-		return err
+	if err == nil && l.cluster == nil {
+		for c := range chunks {
+			c.at = l.lastKey
+			l.usage.add(c)
+		}
 	}
-	for c := range chunks {
-		l.usage.add(c)
-	}
-	return nil
+	return key, err
 }
 
 // Close writes what is queued. Later records are dropped.
 func (l *Log) Close() {
-	l.flush()
+	if l.cluster != nil {
+		l.stopPruning()
+		l.pruning.Wait()
+	}
 	l.writing.Lock()
 	defer l.writing.Unlock()
+	if l.closed {
+		return
+	}
+	l.writeQueued()
+	l.prune()
 	l.closed = true
 	l.timer.Stop()
-}
-
-// running is the work that has begun and has no record yet. It has one timer, since a timer for each call would
-// slow calls down.
-type running struct {
-	mu       sync.Mutex
-	work     map[*Work]bool
-	sweepDue bool
-}
-
-// Work is something that has begun.
-type Work struct {
-	list   *running
-	record Record
-}
-
-// spareWork saves each call a copy of its record on the heap.
-var spareWork = sync.Pool{New: func() any { return new(Work) }}
-
-// Begin records work that is still running a second after record.Time, so that a crash cannot hide it.
-func (l *Log) Begin(record *Record) *Work {
-	r := &l.running
-	w := spareWork.Get().(*Work)
-	w.list, w.record = r, *record
-	w.record.Outcome = Running
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.work[w] = true
-	if !r.sweepDue {
-		r.sweepDue = true
-		time.AfterFunc(runningAfter, l.sweep)
-	}
-	return w
-}
-
-// End must follow Begin, once.
-func (w *Work) End() {
-	w.list.mu.Lock()
-	delete(w.list.work, w)
-	w.list.mu.Unlock()
-	*w = Work{}
-	spareWork.Put(w)
-}
-
-func (l *Log) sweep() {
-	r := &l.running
-	next := runningAfter
-	var overdue []Record
-	r.mu.Lock()
-	for w := range r.work {
-		if left := runningAfter - time.Since(w.record.Time); left > 0 {
-			next = min(next, left)
-		} else {
-			overdue = append(overdue, w.record)
-			delete(r.work, w)
+	if l.cluster != nil {
+		if err := l.keepLeftovers(); err != nil {
+			l.log.Error().Err(err).Msg("audit records are lost: neither the database nor the data directory took them")
 		}
-	}
-	r.sweepDue = len(r.work) > 0
-	if r.sweepDue {
-		time.AfterFunc(max(next, flushDelay/5), l.sweep)
-	}
-	r.mu.Unlock()
-	slices.SortFunc(overdue, func(a, b Record) int { return a.Time.Compare(b.Time) })
-	for _, record := range overdue {
-		l.Add(record)
 	}
 }

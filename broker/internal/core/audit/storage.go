@@ -6,7 +6,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"maps"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -15,7 +15,6 @@ import (
 	"github.com/go-json-experiment/json/jsontext"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
-	"github.com/nexusd/nexusd/internal/fair"
 )
 
 const (
@@ -77,15 +76,16 @@ func batchLength(entries []entry) int {
 	holders := map[string]bool{}
 	for i := range entries {
 		holders[entries[i].holder()] = true
-		if len(holders) > maxHolders {
+		if len(holders) > maxHolders || i == 2*maxQueued {
 			return i
 		}
 	}
 	return len(entries)
 }
 
-// encodeBatch splits entries by holder. If there are several, each line gets its position in the batch.
-func encodeBatch(at int64, entries []entry) map[chunk][]byte {
+// encodeBatch splits entries by holder, in chunks that have no time yet.
+// If there are several, each line gets its position in the batch.
+func encodeBatch(entries []entry) map[chunk][]byte {
 	first := entries[0].holder()
 	several := slices.ContainsFunc(entries, func(e entry) bool { return e.holder() != first })
 	typical := len(entries[0].appendLine(nil, len(entries))) * 9 / 8 // a buffer that is too short is copied whole
@@ -100,7 +100,7 @@ func encodeBatch(at int64, entries []entry) map[chunk][]byte {
 	}
 	chunks := map[chunk][]byte{}
 	for holder, lines := range byHolder {
-		chunks[chunk{at, int64(len(lines)), holder}] = lines
+		chunks[chunk{size: int64(len(lines)), holder: holder}] = lines
 	}
 	return chunks
 }
@@ -151,9 +151,21 @@ type line struct {
 	size     int
 }
 
+// settle has every broker write what it has queued, and returns the time up to which no batch can be added.
+func (l *Log) settle() (int64, error) {
+	if l.flush(); l.cluster == nil {
+		return math.MaxInt64, nil
+	}
+	askToFlush.Gather(context.Background(), l.cluster, struct{}{}) // the records of a silent broker come later
+	return l.raiseFloor(context.Background())
+}
+
 // eachBatch visits the batches past the key start, each with its lines in the order in which they were added.
 func (l *Log) eachBatch(start string, order store.Order, visit func(at int64, lines []line) (more bool)) error {
-	l.flush()
+	complete, err := l.settle()
+	if err != nil {
+		return err
+	}
 	var at int64
 	var lines []line
 	visitLines := func() bool {
@@ -162,9 +174,12 @@ func (l *Log) eachBatch(start string, order store.Order, visit func(at int64, li
 		lines = lines[:0]
 		return more
 	}
-	err := l.store.View(context.Background(), func(tx store.Tx) error {
+	err = l.store.View(context.Background(), func(tx store.Tx) error {
 		return tx.Scan(prefix, start, order, func(key string, value []byte) (bool, error) {
 			next := parseKey(key).at
+			if next > complete {
+				return order == store.Descending, nil
+			}
 			if next != at && !visitLines() {
 				return false, nil
 			}
@@ -183,117 +198,4 @@ func (l *Log) eachBatch(start string, order store.Order, visit func(at int64, li
 		visitLines()
 	}
 	return err
-}
-
-const (
-	pruneInterval  = time.Hour
-	pruneBatchSize = 1_000
-
-	// ManagementBytes is the least space that a broker gives management records.
-	ManagementBytes = 256 << 20
-)
-
-// Retention bounds the log. A holder's oldest records go first.
-type Retention struct {
-	Age time.Duration
-	// Bytes is the fair limit that credentials share, and ManagementBytes is for management records alone.
-	Bytes, ManagementBytes int64
-}
-
-// usage counts what each holder has stored.
-type usage struct {
-	Retention
-	activity   fair.Usage
-	management int64
-	// oldest is, for each holder, a time before which it has no chunk.
-	oldest map[string]int64
-}
-
-func (u *usage) add(c chunk) {
-	if _, known := u.oldest[c.holder]; !known {
-		u.oldest[c.holder] = c.at
-	}
-	u.count(c.holder, c.size)
-}
-
-// remove takes a holder's oldest chunk.
-func (u *usage) remove(c chunk) {
-	u.oldest[c.holder] = c.at + 1
-	if u.count(c.holder, -c.size) == 0 {
-		delete(u.oldest, c.holder)
-	}
-}
-
-func (u *usage) count(holder string, size int64) (held int64) {
-	if holder == management {
-		u.management += size
-		return u.management
-	}
-	u.activity.Add(holder, size)
-	return u.activity.Held(holder)
-}
-
-// expired returns up to pruneBatchSize chunks that are past the age.
-func (u *usage) expired(tx store.Tx) (chunks []chunk, err error) {
-	limit := time.Now().Add(-u.Age).UnixNano()
-	err = tx.ScanKeys(prefix, "", store.Ascending, func(key string) (bool, error) {
-		c := parseKey(key)
-		if c.at < limit {
-			chunks = append(chunks, c)
-		}
-		return c.at < limit && len(chunks) < pruneBatchSize, nil
-	})
-	return chunks, err
-}
-
-// overQuota returns up to pruneBatchSize of the oldest chunks of the holders that have too much.
-func (u *usage) overQuota(tx store.Tx) (chunks []chunk, err error) {
-	excess := u.activity.Excess(u.Bytes)
-	excess[management] = u.management - u.ManagementBytes
-	taken := map[string]int64{} // the time of each holder's last chunk in chunks
-	byOldest := func(a, b string) int { return cmp.Compare(u.oldest[a], u.oldest[b]) }
-	for _, holder := range slices.SortedFunc(maps.Keys(excess), byOldest) {
-		if err != nil || excess[holder] <= 0 || len(chunks) == pruneBatchSize {
-			continue
-		}
-		// On its way the scan serves the holders that come later, which then need none of their own.
-		err = tx.ScanKeys(prefix, batchKey(u.oldest[holder]), store.Ascending, func(key string) (bool, error) {
-			c := parseKey(key)
-			if excess[c.holder] > 0 && c.at > taken[c.holder] {
-				chunks = append(chunks, c)
-				taken[c.holder] = c.at
-				excess[c.holder] -= c.size
-			}
-			return excess[holder] > 0 && len(chunks) < pruneBatchSize, nil
-		})
-	}
-	return chunks, err
-}
-
-func (l *Log) prune() {
-	if err := cmp.Or(l.deleteAll(l.usage.expired), l.deleteAll(l.usage.overQuota)); err != nil {
-		l.log.Error().Err(err).Msg("cannot delete old audit records")
-	}
-}
-
-func (l *Log) deleteAll(find func(store.Tx) ([]chunk, error)) error {
-	for {
-		var chunks []chunk
-		err := l.store.Update(context.Background(), func(tx store.Tx) (err error) {
-			chunks, err = find(tx)
-			for _, c := range chunks {
-				err = cmp.Or(err, tx.Delete(c.key()))
-			}
-			return err
-		})
-		if err != nil {
-			return err
-		}
-		for _, c := range chunks {
-			l.usage.remove(c)
-		}
-		if len(chunks) < pruneBatchSize {
-			return nil
-		}
-	}
 }

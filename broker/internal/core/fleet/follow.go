@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -11,6 +12,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/clock"
+	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
@@ -99,8 +101,19 @@ func (f *Fleet) applyRecord(tx store.Tx, id string) (err error) {
 			return err
 		}
 	}
-	node.enforce(&stored, moved)
+	if was := *node.stored.Load(); was.takeReports(stored) {
+		node.stored.Store(&was) // which is no reason to merge the lists of tools again
+	} else {
+		node.enforce(&stored, moved)
+	}
 	return nil
+}
+
+// takeReports copies what reports change, and says whether the two records are then the same.
+func (s *storedNode) takeReports(next storedNode) bool {
+	s.Expected, s.Reconfigured = next.Expected, next.Reconfigured
+	next.Private = s.Private // each broker works that out
+	return !next.removed && bytes.Equal(mcp.Encode(s), mcp.Encode(next))
 }
 
 func (n *Node) applyOffer(tx store.Tx) error {

@@ -3,6 +3,8 @@ package fleet
 
 import (
 	"context"
+	"crypto/sha256"
+	"encoding/hex"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -126,6 +128,8 @@ type storedNode struct {
 	TokenHash authn.Hash `json:"token_hash"`
 	// Expected is set from a node's link until its goodbye, so that a restarted broker knows for whom to wait.
 	Expected bool `json:"expected"`
+	// Reconfigured counts the changes that were sent to its runtime.
+	Reconfigured uint64 `json:"reconfigured,omitempty"`
 	// OffByUser is set while the node is disabled by its user, and by no admin.
 	OffByUser bool `json:"off_by_user,omitempty"`
 	removed   bool
@@ -150,8 +154,6 @@ type Node struct {
 	Link Link
 	// Calls counts the calls that were started, so that transfers can yield to them.
 	Calls atomic.Uint64
-	// Changes counts its offers, and the changes that were sent to its runtime, so that pages can follow them.
-	Changes atomic.Uint64
 
 	fleet  *Fleet
 	stored atomic.Pointer[storedNode]
@@ -202,6 +204,17 @@ func (n *Node) DeviceID() string { return n.stored.Load().DeviceID }
 
 // Offer returns the node's tools. They stay while it is offline.
 func (n *Node) Offer() *Offer { return n.offer.Load() }
+
+// Stamp differs after each change of the node's offer, and each that was sent to its runtime, so that pages can follow
+// them. It is the same on every broker.
+func (n *Node) Stamp() string {
+	offer, sum := n.Offer(), sha256.New()
+	sum.Write(mcp.Encode([]any{n.stored.Load().Reconfigured, offer.stored.whole, offer.Servers}))
+	for tool := range offer.All {
+		sum.Write(mcp.Encode([]any{tool.Name, tool.Curation, tool.Change != nil}))
+	}
+	return hex.EncodeToString(sum.Sum(nil)[:8])
+}
 
 // HasLinked reports whether the node has ever said what it is.
 func (n *Node) HasLinked() bool {

@@ -31,6 +31,8 @@ type report struct {
 	manifest *wire.Manifest // nil if it has sent none
 	parsed   any
 	expected *bool
+	// reconfigured is set after a change of its runtime.
+	reconfigured bool
 	// saved is shared with the reports that it has replaced.
 	saved *outcome
 }
@@ -57,7 +59,16 @@ func (n *Node) Announce(manifest wire.Manifest) error {
 		return nil
 	}
 	parsed := f.opts.Catalog.Parse(manifest.Servers)
-	saved := n.report(func(r *report) { r.manifest, r.parsed = &manifest, parsed })
+	return f.await(n.report(func(r *report) { r.manifest, r.parsed = &manifest, parsed }))
+}
+
+// Reconfigured must follow each change that is sent to the node's runtime.
+func (n *Node) Reconfigured() {
+	_ = n.fleet.await(n.report(func(r *report) { r.reconfigured = true })) // it shows also if it cannot be saved
+}
+
+// await returns when every broker shows a report, or when a cluster takes long to save it.
+func (f *Fleet) await(saved *outcome) error {
 	if f.alone() {
 		return f.saveNow(saved)
 	}
@@ -227,6 +238,9 @@ func (u *update) prepare(tx store.Tx) error {
 	}
 	if said.expected != nil && *said.expected != stored.Expected {
 		stored.Expected, u.record = *said.expected, &stored
+	}
+	if said.reconfigured {
+		stored.Reconfigured, u.record = stored.Reconfigured+1, &stored
 	}
 	if said.manifest == nil {
 		return nil

@@ -77,16 +77,15 @@ func (f *Fleet) refresh(spaces map[string]bool) {
 // setOffer needs f.writing.
 func (n *Node) setOffer(offer *Offer) {
 	n.fleet.opts.Catalog.Release(n.offer.Swap(offer).Set)
-	n.Changes.Add(1)
 	n.fleet.bumpRevision(n.Record().Space())
 }
 
 // replaceSet takes a Set with the same tools. It needs f.writing.
 func (n *Node) replaceSet(set *catalog.Set) {
-	offer := *n.Offer()
-	offer.Set = set
-	n.offer.Store(&offer)
-	n.Changes.Add(1)
+	if offer := *n.Offer(); offer.Set != set {
+		offer.Set = set
+		n.offer.Store(&offer)
+	}
 }
 
 // CentralCuration returns what the owner has chosen for a built-in tool or a plugin's.

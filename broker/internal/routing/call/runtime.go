@@ -89,7 +89,7 @@ func (runtimeTarget) dispatch(p *Pipeline, c *state) (mcp.Object, error) {
 		if err := p.Audit.Commit(c.record, nil); err != nil {
 			return nil, err
 		}
-		defer c.node.Changes.Add(1)
+		defer c.node.Reconfigured()
 	}
 	link := c.span.startLink("", "")
 	raw, err := c.node.Link.Request(c.ctx, c.caller.ID, c.Runtime.Method, c.Runtime.Target, c.Runtime.Body)

@@ -134,7 +134,8 @@ func ExpiringCertificate(current func() (*x509.Certificate, diag.CertificateSour
 }
 
 // LowDisk finds a disk of which the doctor would warn. It is news again when the broker begins to refuse new data.
-func LowDisk(measure func() (badger.Space, error)) Check {
+// In a cluster, broker is the peer URL of the one whose disk it is.
+func LowDisk(broker string, measure func() (badger.Space, error)) Check {
 	return Check{Type: protocol.DiskLow, Forget: time.Hour, Repeat: daily, Find: func(yield yield) {
 		space, err := measure()
 		if err != nil || space.Free >= space.Threshold+doctor.DiskMargin {
@@ -143,15 +144,21 @@ func LowDisk(measure func() (badger.Space, error)) Check {
 		level, format := "low", "The broker's disk has only %s free."
 		if space.Free < space.Threshold {
 			level, format = "full", "The broker's disk has only %s free, so new data is refused."
-			if !yield("low", nil) {
+			if !yield("low"+broker, nil) {
 				return
 			}
 		}
-		yield(level, func() event.Event {
-			return event.Event{
-				Text: fmt.Sprintf(format, humanize.IBytes(uint64(space.Free))), Path: "/console",
+		yield(level+broker, func() event.Event {
+			free := humanize.IBytes(uint64(space.Free))
+			e := event.Event{
+				Text: fmt.Sprintf(format, free), Path: "/console",
 				Details: map[string]string{"level": level, "free_bytes": strconv.FormatInt(space.Free, 10)},
 			}
+			if broker != "" { // its data is in the database, so it refuses none
+				e.Text = fmt.Sprintf("The disk of the broker at %s has only %s free.", broker, free)
+				e.Details["broker"] = broker
+			}
+			return e
 		})
 	}}
 }

@@ -11,7 +11,6 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/event"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
-	"github.com/nexusd/nexusd/internal/clock"
 )
 
 const (
@@ -51,23 +50,22 @@ type Monitor struct {
 
 // Open loads what has been reported, so that a restart repeats nothing.
 func Open(db store.Store, events *event.Bus, log zerolog.Logger, checks ...Check) (*Monitor, error) {
-	stored, err := store.ReadAllJSON[map[string]time.Time](context.Background(), db, keyPrefix)
 	m := &Monitor{store: db, events: events, log: log}
 	for _, check := range checks {
-		t := &tracker{check, map[string]*condition{}}
-		for key, reported := range stored[keyPrefix+check.Type] {
-			t.conditions[key] = &condition{lastSeen: time.Now(), reported: reported}
-		}
-		m.trackers = append(m.trackers, t)
+		m.trackers = append(m.trackers, &tracker{Check: check})
 	}
-	return m, err
+	return m, m.load(context.Background())
 }
 
-// Run looks once in each interval, until ctx ends.
-func (m *Monitor) Run(ctx context.Context, interval time.Duration) {
-	for clock.Sleep(ctx, interval) {
-		m.Look(time.Now())
+func (m *Monitor) load(ctx context.Context) error {
+	stored, err := store.ReadAllJSON[map[string]time.Time](ctx, m.store, keyPrefix)
+	for _, t := range m.trackers {
+		t.conditions = map[string]*condition{}
+		for key, reported := range stored[keyPrefix+t.Type] {
+			t.conditions[key] = &condition{lastSeen: time.Now(), reported: reported}
+		}
 	}
+	return err
 }
 
 // Look runs each check once.

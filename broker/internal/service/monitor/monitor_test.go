@@ -135,7 +135,7 @@ func TestACertificateNearItsEnd(t *testing.T) {
 func TestALowDiskAndThenAFullOne(t *testing.T) {
 	t.Parallel()
 	space := badger.Space{Threshold: 100 << 20}
-	s := newSetup(t, monitor.LowDisk(func() (badger.Space, error) { return space, nil }))
+	s := newSetup(t, monitor.LowDisk("", func() (badger.Space, error) { return space, nil }))
 	for _, step := range []struct {
 		free int64
 		want string

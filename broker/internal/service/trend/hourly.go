@@ -89,6 +89,7 @@ func (t *Trend) countHourly(record *audit.Record, hour uint32) {
 
 // ToolCalls counts a tool's calls in this hour and the 23 before it.
 func (t *Trend) ToolCalls(now time.Time, tool audit.ToolKey) int {
+	t = t.whole()
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.tools.day(now, tool)
@@ -99,6 +100,7 @@ type Use struct{ Calls, Failed int }
 
 // UseBy returns a credential's use in this hour and the 23 before it.
 func (t *Trend) UseBy(now time.Time, credential string) Use {
+	t = t.whole()
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	failed := t.callers.day(now, callerKey{credential, true})

@@ -49,23 +49,34 @@ type storedCaller struct {
 func Open(s store.Store, log zerolog.Logger) *Trend {
 	t := New()
 	t.store, t.log = s, log
-	stored, err := store.ReadAllJSON[storedHour](context.Background(), s, keyPrefix)
-	if err != nil {
+	if err := t.load(s); err != nil {
 		log.Warn().Err(err).Msg("cannot read all of the console's charts")
 	}
-	for _, hour := range stored {
-		for _, m := range hour.Minutes {
-			start := hour.Start.Add(time.Duration(m.Minute) * time.Minute)
-			t.ring[slot(start)] = &Period{start, m.Calls, m.Errors, m.Durations}
-		}
-		for _, tool := range hour.Tools {
-			t.tools.add(audit.ToolKey{Listing: tool.Listing, Central: tool.Central}, hourOf(hour.Start), tool.Calls)
-		}
-		for _, caller := range hour.Callers {
-			t.callers.add(caller.callerKey, hourOf(hour.Start), caller.Calls)
-		}
-	}
 	return t
+}
+
+func keyOf(hour uint32) string { return fmt.Sprint(keyPrefix, hour%hours) }
+
+func (t *Trend) load(s store.Store) error {
+	stored, err := store.ReadAllJSON[storedHour](context.Background(), s, keyPrefix)
+	for _, hour := range stored {
+		t.add(hour)
+	}
+	return err
+}
+
+// add needs t.mu, once t is in use.
+func (t *Trend) add(hour storedHour) {
+	for _, m := range hour.Minutes {
+		start := hour.Start.Add(time.Duration(m.Minute) * time.Minute)
+		t.periodOf(start).add(&Period{start, m.Calls, m.Errors, m.Durations})
+	}
+	for _, tool := range hour.Tools {
+		t.tools.add(audit.ToolKey{Listing: tool.Listing, Central: tool.Central}, hourOf(hour.Start), tool.Calls)
+	}
+	for _, caller := range hour.Callers {
+		t.callers.add(caller.callerKey, hourOf(hour.Start), caller.Calls)
+	}
 }
 
 // Run saves at intervals, so that no call waits for a write, until ctx ends.
@@ -82,24 +93,37 @@ func (t *Trend) Run(ctx context.Context) {
 	}
 }
 
-// Save stores the hours that have had calls since the last time. It must not run beside itself.
+// Save stores the hours that have had calls since the last time.
 func (t *Trend) Save() {
-	t.mu.Lock()
-	changed := slices.Sorted(maps.Keys(t.unsaved))
-	t.mu.Unlock()
-	for _, hour := range changed {
+	t.saving.Lock()
+	defer t.saving.Unlock()
+	save := t.replaceInStore
+	if t.cluster != nil {
+		save = t.addToStore
+	}
+	if err := save(); err != nil {
+		t.log.Warn().Err(err).Msg("cannot save the console's charts")
+	}
+}
+
+func (t *Trend) replaceInStore() error {
+	for _, hour := range t.unsavedHours() {
 		record := t.takeHour(hour)
-		err := t.store.Update(context.Background(), func(tx store.Tx) error {
-			return store.SetJSON(tx, fmt.Sprint(keyPrefix, hour%hours), record)
-		})
+		err := store.Detached(t.store)(func(tx store.Tx) error { return store.SetJSON(tx, keyOf(hour), record) })
 		if err != nil {
-			t.log.Warn().Err(err).Msg("cannot save the console's charts")
 			t.mu.Lock()
 			t.markUnsaved(hour)
 			t.mu.Unlock()
-			return
+			return err
 		}
 	}
+	return nil
+}
+
+func (t *Trend) unsavedHours() []uint32 {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return slices.Sorted(maps.Keys(t.unsaved))
 }
 
 func (t *Trend) markUnsaved(hour uint32) {

@@ -10,6 +10,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 )
 
@@ -55,10 +56,22 @@ type Trend struct {
 	// Began is when this process started to count.
 	Began time.Time
 
-	store store.Store
-	log   zerolog.Logger
+	store   store.Store
+	cluster *cluster.Cluster
+	log     zerolog.Logger
 
-	mu      sync.Mutex
+	saving sync.Mutex
+
+	// summing guards sum, which a cluster had in its store at the time summed.
+	summing sync.Mutex
+	sum     *Trend
+	summed  time.Time
+
+	mu sync.Mutex
+	counts
+}
+
+type counts struct {
 	ring    [minutes]*Period
 	tools   hourly[audit.ToolKey]
 	callers hourly[callerKey]
@@ -68,10 +81,19 @@ type Trend struct {
 
 // New begins to count, with no store to save to.
 func New() *Trend {
-	return &Trend{
-		Began: time.Now(), tools: newHourly[audit.ToolKey](), callers: newHourly[callerKey](),
-		unsaved: map[uint32]bool{},
+	return &Trend{Began: time.Now(), counts: counts{
+		tools: newHourly[audit.ToolKey](), callers: newHourly[callerKey](), unsaved: map[uint32]bool{},
+	}}
+}
+
+// periodOf needs t.mu.
+func (t *Trend) periodOf(minute time.Time) *Period {
+	p := t.ring[slot(minute)]
+	if p == nil || !p.Start.Equal(minute) {
+		p = &Period{Start: minute}
+		t.ring[slot(minute)] = p
 	}
+	return p
 }
 
 func slot(minute time.Time) int { return int(uint64(minute.Unix()/60) % minutes) }
@@ -89,11 +111,7 @@ func (t *Trend) Count(record *audit.Record) {
 	if record.Action != toolCall {
 		return
 	}
-	p := t.ring[slot(minute)]
-	if p == nil || !p.Start.Equal(minute) {
-		p = &Period{Start: minute}
-		t.ring[slot(minute)] = p
-	}
+	p := t.periodOf(minute)
 	p.Calls++
 	if record.Failed() {
 		p.Errors++
@@ -103,6 +121,7 @@ func (t *Trend) Count(record *audit.Record) {
 
 // Last returns count periods of whole minutes, the last of which holds now, and their sum.
 func (t *Trend) Last(now time.Time, count int, each time.Duration) (periods []Period, sum Period) {
+	t = t.whole()
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	periods = make([]Period, count)

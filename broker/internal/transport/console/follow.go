@@ -42,8 +42,8 @@ func (r *request) idle() time.Duration {
 
 // unchanged gives the page the version that parts stand for. If the script has that one, it answers the request.
 func (r *request) unchanged(parts ...any) bool {
-	// Counters start anew with the broker, and a form's token with the sign-in.
-	sum := sha256.Sum256(mcp.Encode(append(parts, r.console.began, r.SignIn.ID, r.Rights())))
+	// A form's token starts anew with the sign-in.
+	sum := sha256.Sum256(mcp.Encode(append(parts, r.console.Version, r.SignIn.ID, r.Rights())))
 	r.version = fmt.Sprintf("%x", sum[:8])
 	if r.Method != http.MethodGet || r.Header.Get(versionHeader) != r.version {
 		return false
@@ -53,9 +53,9 @@ func (r *request) unchanged(parts ...any) bool {
 }
 
 func (r *request) nodeUnchanged(node fleet.Info) bool {
-	var changes uint64
+	var changes string
 	if found, err := r.admin.FindNode(node.ID); err == nil {
-		changes = found.Changes.Load()
+		changes = found.Stamp()
 	}
 	period := time.Now().Truncate(nodeRefresh(r.idle()))
 	if r.URL.Path == filesPath && r.Query("q") != "" { // a search may read a whole disk
@@ -66,7 +66,8 @@ func (r *request) nodeUnchanged(node fleet.Info) bool {
 
 func (r *request) pluginUnchanged(page pluginhost.Page) bool {
 	version, err := r.admin.PageVersion(page)
-	return err == nil && r.unchanged(version) // otherwise the page says what is wrong
+	// A plugin's counters start anew with the broker. After an error, the page says what is wrong.
+	return err == nil && r.unchanged(version, r.console.began)
 }
 
 // follows reports whether loading the page's address would show the same page. A form's answer may be the only place
