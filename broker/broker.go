@@ -24,6 +24,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/postgres"
 	"github.com/nexusd/nexusd/broker/internal/platform/throttle"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
@@ -34,6 +35,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/service/doctor"
 	"github.com/nexusd/nexusd/broker/internal/service/fleettools"
+	"github.com/nexusd/nexusd/broker/internal/service/members"
 	"github.com/nexusd/nexusd/broker/internal/service/metrics"
 	"github.com/nexusd/nexusd/broker/internal/service/monitor"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
@@ -89,6 +91,7 @@ type Broker struct {
 	oauth       *oauth.Server
 	provider    *sso.Provider
 	console     *console.Console
+	members     *members.Roster
 	doctor      *doctor.Doctor
 	monitor     *monitor.Monitor
 	metrics     http.Handler
@@ -244,7 +247,12 @@ func (b *Broker) wireCalls() (err error) {
 // wireMonitoring makes the doctor and the metrics.
 func (b *Broker) wireMonitoring() {
 	c := b.config
+	database, _ := b.store.(*postgres.Store) // nil for a single broker
+	if b.cluster != nil {
+		b.members = members.New(b.cluster, database, b.describe)
+	}
 	b.doctor = &doctor.Doctor{
+		Cluster: b.cluster, Members: b.members, Database: database, Key: b.store.Keyring().Key("doctor probes"),
 		Version: c.Version, DataDir: c.DataDir, Fleet: b.fleet, Plugins: b.plugins, Audit: b.audit,
 		MaxRequest: c.Limits.RequestBytes, PluginQuota: c.Limits.PluginBytes, Resolver: c.Resolver,
 		Provider: b.provider,
@@ -254,10 +262,20 @@ func (b *Broker) wireMonitoring() {
 			QUIC: b.edge.UDP != nil, Redirects: b.edge.Redirects != nil, Forwarded: edge.Forwarded, Hops: edge.Hops,
 		},
 	}
+	b.doctor.Start()
 	b.metrics = metrics.New(metrics.Options{
+		Cluster: b.cluster, Database: database, Links: b.docks.Directory.Links,
 		Version: c.Version, DataDir: c.DataDir, Fleet: b.fleet, Plugins: b.plugins, Audit: b.audit,
 		Transfers: b.transfers, Approvals: b.approvals, Certificate: b.edge.Certificate,
 	})
+}
+
+func (b *Broker) describe() members.Report {
+	report := members.Report{Nodes: b.docks.Directory.Links(), PublicURL: b.URL()}
+	if leaf, _ := b.edge.Certificate(); leaf != nil {
+		report.Certificate = leaf.Raw
+	}
+	return report
 }
 
 // wireManagement makes the handlers through which users manage the broker.
@@ -274,7 +292,7 @@ func (b *Broker) wireManagement() (err error) {
 	management := &admin.Service{
 		Fleet: b.fleet, Credentials: b.credentials, Users: b.users, Calls: b.calls, Approvals: b.approvals,
 		Plugins: b.plugins, Audit: b.audit, Trend: b.trend, Doctor: b.doctor.Run, PublicURL: b.URL(),
-		CAPin: b.edge.CAPin,
+		CAPin: b.edge.CAPin, Members: b.members,
 	}
 	b.finishRemovals(management)
 	b.api = &api.API{
@@ -283,7 +301,7 @@ func (b *Broker) wireManagement() (err error) {
 		OpenAPI: func() []byte { return api.Describe(b.plugins.OpenAPI()) },
 	}
 	b.console = console.New(console.Options{
-		Admin: management, Users: b.users, OAuth: b.oauth, Edge: b.edge,
+		Admin: management, Users: b.users, OAuth: b.oauth, Edge: b.edge, Cluster: b.cluster,
 		Limits: b.requests, Version: c.Version, PublicURL: b.URL(), Timeout: c.Timing.PageTimeout,
 	})
 	return err

@@ -60,7 +60,7 @@ func Main(p Program) {
 		copyCommand(),
 		pluginCommand(), adminCommand(), userCommand(), tokenCommand(), grantCommand(), approvalCommand(),
 		jobCommand(),
-		guardCommand(),
+		guardCommand(), clusterCommand(),
 		hostOnly(backupCommand()), restoreCommand(), ignoresLogin(archiveServiceCommand()),
 	)
 	root.AddCommand(p.Commands...)

@@ -37,25 +37,27 @@ func healthCommand() *cobra.Command {
 
 func doctorCommand() *cobra.Command {
 	var network broker.Network
+	var cluster broker.Cluster
 	var wait *time.Duration
 	const short = "Check the broker, its public URL and its nodes, and say how to mend what is wrong"
 	cmd := Action("doctor", short, func(c *Context) error {
-		report, err := diagnose(c, network, *wait)
+		report, err := diagnose(c, network, cluster, *wait)
 		if err != nil {
 			return err
 		}
 		return cliutil.PrintReport(c.Cmd, report, "", report)
 	})
 	cmd.Long = short + ". It exits with 1 if a check fails.\n\nA running broker is checked with its own settings. " +
-		`While none runs, give the network flags of "nexusd serve" to have those checked.`
+		`While none runs, give the network and cluster flags of "nexusd serve" to have those checked.`
 	cmd.Flags().SortFlags = false
 	wait = cliutil.AddWaitFlag(cmd, "a node, a streamed event or an answer over UDP")
 	networkFlags(cmd.Flags(), &network)
+	clusterFlags(cmd.Flags(), &cluster)
 	return cmd
 }
 
 // diagnose has the broker check itself, or examines it from outside if it does not answer.
-func diagnose(c *Context, network broker.Network, wait time.Duration) (diag.Report, error) {
+func diagnose(c *Context, network broker.Network, cluster broker.Cluster, wait time.Duration) (diag.Report, error) {
 	// A broker that hangs still takes connections, so a quick request comes first.
 	ctx, cancel := context.WithTimeout(c, diag.StepTimeout(wait))
 	defer cancel()
@@ -69,6 +71,7 @@ func diagnose(c *Context, network broker.Network, wait time.Duration) (diag.Repo
 	plan, err := network.Plan()
 	stopped := doctor.Stopped{
 		DataDir: c.Client.DataDir, Invalid: err,
+		DatabaseURL: cluster.DatabaseURL, SealingKeyFile: cluster.SealingKeyFile,
 		PublicURL: plan.Public, TLSCert: network.TLSCert, TLSKey: network.TLSKey,
 	}
 	for _, address := range plan.Listen {

@@ -35,6 +35,7 @@ func NewCluster(t *testing.T, count int, changes ...func(*broker.Config)) (broke
 	token := brokers[0].NamedToken("everything").Token
 	for _, b := range brokers {
 		b.Token = token
+		b.Get("/healthz") // it answers once the others know that it is ready
 	}
 	return brokers
 }

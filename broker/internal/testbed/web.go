@@ -5,6 +5,8 @@ import (
 	"net/http/cookiejar"
 	"net/url"
 	"regexp"
+	"slices"
+	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
@@ -47,7 +49,8 @@ func (c Client) PostForm(target string, values url.Values, headers ...string) Re
 // Submit posts a form with the CSRF token. The fields are names and values in turn.
 func (web *WebClient) Submit(target string, fields ...string) Response {
 	resp := web.PostForm(target, Form(append(fields, "csrf_token", web.CSRF)...))
-	if resp.Header.Get("Set-Cookie") != "" {
+	signsIn := func(cookie string) bool { return !strings.HasPrefix(cookie, "nexusd_notice=") }
+	if slices.ContainsFunc(resp.Header.Values("Set-Cookie"), signsIn) {
 		token := regexp.MustCompile(`name="csrf_token" value="(\w+)"`).
 			FindStringSubmatch(web.Get("/console/account").Body)
 		if token != nil {

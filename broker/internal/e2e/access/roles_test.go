@@ -63,8 +63,9 @@ var roleRules = map[string][]string{
 	},
 	inspectors: {
 		"GET /metrics", `POST /v1/doctor {"wait_ms":2000}`, "GET /v1/guards", "GET /v1/plugins",
-		"GET /v1/plugins/{plugin}", "GET /v1/plugins/{plugin}/settings",
+		"GET /v1/plugins/{plugin}", "GET /v1/plugins/{plugin}/settings", "GET /v1/cluster",
 
+		"GET /console/brokers",
 		"GET /console/plugins", "GET /console/plugins/{plugin}", "GET /console/people", "GET /console/people/{ada}",
 	},
 	admins: {

@@ -36,7 +36,7 @@ var routeRules = map[string][]string{
 		"GET /v1/me/credential", "DELETE /v1/me/credential", "GET /v1/me/commands", "POST /v1/nodes/discard-link",
 		"GET /v1/me", "GET /v1/users", "POST /v1/users", "GET /v1/users/{user}", "PATCH /v1/users/{user}",
 		"DELETE /v1/users/{user}",
-		"GET /v1/guards", "PATCH /v1/guards", "PATCH /v1/guards/{guard}",
+		"GET /v1/cluster", "GET /v1/guards", "PATCH /v1/guards", "PATCH /v1/guards/{guard}",
 		"GET /v1/tools", "POST /v1/tools/{tool}/call", "GET /v1/audit", "GET /v1/plugins", "GET /v1/plugins/{plugin}",
 		"DELETE /v1/plugins/{plugin}", "GET /v1/tools/catalog", "PATCH /v1/tools/{tool}", "GET /v1/tools/changes",
 		"POST /v1/tools/{tool}/accept", "GET /v1/tools/preview/{credential}",
@@ -63,7 +63,7 @@ var routeRules = map[string][]string{
 		"GET /console/nodes/{node}/glance", "GET /console/tasks/choose", "GET /console/skills/choose",
 		"GET /console/mcp/choose", "GET /console/files/choose", "GET /console/tool-preview",
 		"GET /console/account/sso",
-		"GET /console/people",
+		"GET /console/people", "GET /console/brokers",
 	}, withForms(
 		"/console/files", "/console/tasks/task", "/console/mcp/server", "/console/mcp/add", "/console/mcp/edit",
 		"/console/tool-changes",

@@ -4,8 +4,11 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"regexp"
+	"slices"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -21,13 +24,30 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
+var brokerLabel = regexp.MustCompile(`\{broker="[^"]*"\}|broker="[^"]*",`)
+
+// sumOverBrokers adds up the series of a cluster's members, as a dashboard does.
+func sumOverBrokers(scraped string) string {
+	sums := map[string]float64{}
+	for line := range strings.Lines(brokerLabel.ReplaceAllString(scraped, "")) {
+		if series, value, _ := strings.Cut(strings.TrimSpace(line), " "); strings.HasPrefix(series, "nexusd_") {
+			sums[series] += must.Get(strconv.ParseFloat(value, 64))
+		}
+	}
+	text := "\n"
+	for _, series := range slices.Sorted(maps.Keys(sums)) {
+		text += fmt.Sprintln(series, sums[series])
+	}
+	return text
+}
+
 // scrape first has the audit log written, which is when calls are counted.
 func scrape(b *testbed.Broker) string {
 	b.T.Helper()
 	b.AuditRecords("limit=1")
 	body := must.Get(api.Client{DataDir: b.Config.DataDir}.Open(b.T.Context(), http.MethodGet, "/metrics", nil))
 	defer body.Close()
-	return string(must.Get(io.ReadAll(body)))
+	return sumOverBrokers(string(must.Get(io.ReadAll(body))))
 }
 
 func awaitSeries(b *testbed.Broker, series ...string) {
@@ -87,8 +107,8 @@ func TestMetricsCountWhatHappensInSeriesThatDoNotGrow(t *testing.T) {
 	check.Equal(t, "series", ours(), atFirst)
 	scraped := b.WithToken(testbed.APIToken).Get("/metrics").Body
 	check.Lacks(t, strings.ToLower(scraped), "planted")
-	check.Contains(t, scraped, "\ngo_goroutines ", "\ngo_memstats_heap_inuse_bytes ", "\nprocess_open_fds ",
-		"\nprocess_resident_memory_bytes ",
+	check.Contains(t, brokerLabel.ReplaceAllString(scraped, ""), "\ngo_goroutines ",
+		"\ngo_memstats_heap_inuse_bytes ", "\nprocess_open_fds ", "\nprocess_resident_memory_bytes ",
 		"\nnexusd_disk_free_bytes ", `nexusd_certificate_expiry_timestamp_seconds{source="self-signed"}`)
 	check.Equal(t, "Prometheus's own lint", fmt.Sprint(must.Get(promlint.New(strings.NewReader(scraped)).Lint())), "[]")
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
+	"github.com/nexusd/nexusd/broker/internal/service/members"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/service/trend"
 	"github.com/nexusd/nexusd/internal/diag"
@@ -35,6 +36,7 @@ type Service struct {
 	Plugins     *pluginhost.Host
 	Audit       *audit.Log
 	Trend       *trend.Trend
+	Members     *members.Roster
 	// Doctor checks the broker, and waits so long where a fault shows only as silence.
 	Doctor    func(ctx context.Context, wait time.Duration) (diag.Report, error)
 	PublicURL string
@@ -109,6 +111,15 @@ func (s *Session) openFor(action authz.Action, idOrName string) (*Service, authz
 	}
 	user, err = parts.Credentials.FindUser(idOrName)
 	return parts, user, err
+}
+
+// Members describes the brokers of the cluster. A single broker has none.
+func (s *Session) Members(ctx context.Context) ([]members.Info, error) {
+	parts, err := s.open(authz.Inspect, "")
+	if err != nil {
+		return nil, err
+	}
+	return parts.Members.List(ctx), nil
 }
 
 // RunDoctor checks the broker, its public URL and its nodes. A wait of zero means the default.

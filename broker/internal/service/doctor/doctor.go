@@ -1,5 +1,5 @@
 // Package doctor finds what is wrong with a broker, and says how to fix it. It
-// contacts nothing but the broker's own public address, its nodes and its sign-on provider.
+// contacts nothing but the broker's own public address, its nodes, its sign-on provider and its cluster.
 package doctor
 
 import (
@@ -22,8 +22,11 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/core/sso"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/postgres"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
+	"github.com/nexusd/nexusd/broker/internal/service/members"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/internal/diag"
 	"github.com/nexusd/nexusd/internal/disk"
@@ -85,6 +88,12 @@ type Doctor struct {
 	Provider *sso.Provider
 	// Resolver defaults to the system's.
 	Resolver diag.Resolver
+	// Key signs the secrets of probes.
+	Key []byte
+	// These are nil for a single broker.
+	Cluster  *cluster.Cluster
+	Members  *members.Roster
+	Database *postgres.Store
 
 	// probe belongs to the run in progress, and is nil between runs.
 	probe atomic.Pointer[probe]
@@ -92,7 +101,7 @@ type Doctor struct {
 
 // Run makes every check, and changes nothing. wait bounds the checks whose only symptom is silence.
 func (d *Doctor) Run(ctx context.Context, wait time.Duration) (diag.Report, error) {
-	p := newProbe(ctx, d.Network)
+	p := d.newProbe(ctx)
 	defer p.end()
 	if !d.probe.CompareAndSwap(nil, p) {
 		return diag.Report{}, fault.New(fault.RateLimited, "The doctor is already at work. Try again in a few seconds.")
@@ -104,15 +113,35 @@ func (d *Doctor) Run(ctx context.Context, wait time.Duration) (diag.Report, erro
 	calling.Go(func() { nodes = callNodes(ctx, d.Fleet.Nodes(), wait) })
 	var provider findings
 	calling.Go(func() { provider = checkProvider(ctx, d.Provider) })
-	outside := d.checkPublicURL(ctx, p, wait)
+	var stored stores
+	calling.Go(func() { stored = d.checkStores(ctx) })
+	brokers := d.Members.List(ctx)
+	outside := d.checkPublicURL(ctx, p, brokers, wait)
 	calling.Wait()
 	shared := slices.DeleteFunc(slices.Clone(d.Fleet.Nodes()), func(n *fleet.Node) bool { return n.Record().Personal })
 	return diag.NewReport(
 		findings{d.describe(), checkCertificate(d.Network)}, outside, provider,
-		findings{checkDisk(d.DataDir)}, checkClock(lastWrite(d.Audit), nodes.offsets),
+		checkMembers(brokers), stored.findings, checkClock(stored.lastWrite, nodes.offsets),
 		checkPlugins(d.Plugins.List(), d.PluginQuota), nodes.findings(),
 		checkToolLists(d.Tools()), checkToolChanges(fleet.ToolChangesOn(shared)),
 	), ctx.Err()
+}
+
+// stores is what was found where the broker keeps its data.
+type stores struct {
+	findings  findings
+	lastWrite time.Time
+}
+
+func (d *Doctor) checkStores(ctx context.Context) stores {
+	if d.Database == nil {
+		return stores{findings{checkDisk(d.DataDir)}, lastWrite(d.Audit)}
+	}
+	found := stores{findings: findings{checkDatabase(ctx, d.Database.Health), checkCacheDisk(d.DataDir)}}
+	if found.findings[0].Level != diag.Fail { // a read would wait for it
+		found.lastWrite = lastWrite(d.Audit)
+	}
+	return found
 }
 
 // renewalFixes say how to replace an old certificate.
@@ -177,10 +206,14 @@ func checkDisk(dataDir string) diag.Finding {
 		err = disk.CheckWritable(dataDir)
 	}
 	if err != nil {
-		return diskCheck.Failed("Mount its disk for writing, and give the folder to the user that runs the broker.",
-			"%s cannot be written: %v.", dataDir, err)
+		return notWritable(dataDir, err)
 	}
 	return checkFreeSpace(dataDir, space.Free, space.Threshold)
+}
+
+func notWritable(dataDir string, err error) diag.Finding {
+	return diskCheck.Failed("Mount its disk for writing, and give the folder to the user that runs the broker.",
+		"%s cannot be written: %v.", dataDir, err)
 }
 
 func checkFreeSpace(dataDir string, free, threshold int64) diag.Finding {

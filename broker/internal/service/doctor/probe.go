@@ -4,8 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"crypto/rand"
-	"crypto/subtle"
 	"errors"
 	"fmt"
 	"io"
@@ -14,100 +12,13 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
-	"sync/atomic"
 
 	"github.com/coder/websocket"
 	"github.com/dustin/go-humanize"
 
-	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/internal/diag"
 	"github.com/nexusd/nexusd/internal/fault"
-	"github.com/nexusd/nexusd/internal/wire"
 )
-
-// The probe's routes lie below the real ones, so that a proxy treats them alike.
-const (
-	mcpProbePath  = "/mcp/probe/"
-	linkProbePath = wire.LinkPath + "/probe/"
-	// LinkProbePattern is the route of the WebSocket that the doctor opens to its own broker.
-	LinkProbePattern = "GET " + linkProbePath + "{probe}"
-
-	eventStream = "text/event-stream"
-	probeEvent  = ": probe\n\n"
-)
-
-// probe is the broker's end of the requests that one run makes to the public URL.
-type probe struct {
-	secret  string
-	network Network
-	ctx     context.Context
-	end     context.CancelFunc
-	last    atomic.Pointer[seenRequest]
-}
-
-// seenRequest is a probe request as it reached the broker.
-type seenRequest struct {
-	source netip.AddrPort
-	// forwarded is whether source is what a trusted proxy has named.
-	forwarded     bool
-	hops          []netip.Addr
-	authorization string
-	bodyBytes     int64
-}
-
-func newProbe(ctx context.Context, network Network) *probe {
-	p := &probe{secret: rand.Text(), network: network}
-	p.ctx, p.end = context.WithCancel(ctx)
-	return p
-}
-
-// Register adds the routes that a run's secret opens, while that run lasts.
-func (d *Doctor) Register(mux *web.Mux) {
-	mux.Handle("POST "+mcpProbePath+"{probe}", d.withProbe((*probe).serveRequest))
-	mux.Handle(LinkProbePattern, d.withProbe((*probe).serveWebSocket))
-}
-
-func (d *Doctor) withProbe(serve func(*probe, http.ResponseWriter, *http.Request)) http.HandlerFunc {
-	return func(w http.ResponseWriter, r *http.Request) {
-		p := d.probe.Load()
-		if p == nil || subtle.ConstantTimeCompare([]byte(r.PathValue("probe")), []byte(p.secret)) != 1 {
-			web.Error(w, r, fault.New(fault.Unauthorized, "This is not a probe of this broker's doctor."))
-			return
-		}
-		serve(p, w, r)
-	}
-}
-
-func (p *probe) serveRequest(w http.ResponseWriter, r *http.Request) {
-	seen := &seenRequest{forwarded: p.network.Forwarded(r), hops: p.network.Hops(r), authorization: web.Bearer(r)}
-	from, _ := netip.ParseAddrPort(r.RemoteAddr) // web.Source has the address
-	seen.source = netip.AddrPortFrom(web.Source(r), from.Port())
-	seen.bodyBytes, _ = io.Copy(io.Discard, io.LimitReader(r.Body, uploadSize)) // the count shows a failure
-	p.last.Store(seen)
-	if r.Header.Get("Accept") != eventStream {
-		w.WriteHeader(http.StatusNoContent)
-		return
-	}
-	// The stream stays open, so its first event arrives only if nothing waits for its end.
-	web.StartStream(w, eventStream)
-	_ = web.Flush(w, r, []byte(probeEvent)) // the doctor notices
-	select {
-	case <-r.Context().Done():
-	case <-p.ctx.Done():
-	}
-}
-
-func (p *probe) serveWebSocket(w http.ResponseWriter, r *http.Request) {
-	socket, err := websocket.Accept(w, r, nil)
-	if err != nil { // it has answered
-		return
-	}
-	defer socket.CloseNow()
-	if kind, message, err := socket.Read(p.ctx); err == nil {
-		_ = socket.Write(p.ctx, kind, message) // the doctor notices
-		_, _, _ = socket.Read(p.ctx)           // returns when it has hung up
-	}
-}
 
 // uploadSize is past the 1 MiB that proxies tend to allow, and still quick to send.
 const uploadSize = 2 << 20
@@ -153,7 +64,7 @@ func (c *urlChecker) sendProbe(ctx context.Context, body []byte, headers ...stri
 	return nil, unexpectedResponse{resp.StatusCode, brokerErr}
 }
 
-// checkArrival returns nil unless the public URL leads to this very process.
+// checkArrival returns nil unless the public URL leads to this very process, or to a member of its cluster.
 func (c *urlChecker) checkArrival(ctx context.Context) (*arrival, diag.Finding) {
 	const marker = "probe"
 	a := &arrival{}
@@ -167,13 +78,16 @@ func (c *urlChecker) checkArrival(ctx context.Context) (*arrival, diag.Finding) 
 		return nil, urlCheck.Failed(`Unless it is another broker that refuses, name the proxy in `+
 			`--trusted-proxies, and have it pass the host on. In nginx: "proxy_set_header Host $http_host;"`,
 			"%s is refused on arrival: %.300s", c.route.URL, unexpected.brokerErr.Message)
+	case unexpected.brokerErr != nil && unexpected.brokerErr.Code == fault.Unavailable:
+		return nil, urlCheck.Failed("The other checks, or that broker's log, say why.",
+			"%s leads to a broker that cannot serve: %.300s", c.route.URL, unexpected.brokerErr.Message)
 	case unexpected.brokerErr != nil:
 		return nil, urlCheck.Failed(
 			"Stop the other broker, or point the name, the router or the proxy at this one; or correct --public-url.",
 			"%s leads to another broker.", c.route.URL)
 	case err != nil:
 		return nil, urlCheck.Failed(forward, "%s does not lead to this broker: %s.", c.route.URL, diag.Cause(err))
-	case a.authorization != marker:
+	case a.Authorization != marker:
 		return a, urlCheck.Failed("Have the proxy pass the Authorization header on, unchanged.",
 			"%s leads to this broker, but tokens are lost on the way.", c.route.URL)
 	}
@@ -227,7 +141,7 @@ func (c *urlChecker) checkUpload(ctx context.Context) diag.Finding {
 	size := min(uploadSize, c.MaxRequest)
 	// Asking first lets a refusal arrive before the connection is cut.
 	seen, err := c.sendProbe(ctx, make([]byte, size), "Expect", "100-continue")
-	if err != nil || seen.bodyBytes != size {
+	if err != nil || seen.BodyBytes != size {
 		return uploadCheck.Warned(
 			fmt.Sprintf(`Let the proxy take requests of %s. In nginx: "client_max_body_size %dk;"`,
 				humanize.IBytes(uint64(c.MaxRequest)), c.MaxRequest>>10),
@@ -255,22 +169,22 @@ func (c *urlChecker) checkProxy(ctx context.Context, a *arrival, ownCertificate 
 	const setHeader = `Have the proxy add the client's address. ` +
 		`In nginx: "proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;"`
 	const shared = "all clients count as one address, and one of them can use up everybody's tries at signing in"
-	source := a.source.Addr()
+	source := a.Source.Addr()
 	switch {
 	case c.Network.TrustsEveryone():
 		return proxyCheck.Failed("Narrow --trusted-proxies to the proxies' own addresses.",
 			"--trusted-proxies covers every address, so a client can claim any.")
-	case len(a.hops) > 0 && a.forwarded && source == a.hops[0]:
+	case len(a.Hops) > 0 && a.Forwarded && source == a.Hops[0]:
 		return proxyCheck.Passed("A trusted proxy passes each client's address on.")
-	case len(a.hops) > 0:
+	case len(a.Hops) > 0:
 		return proxyCheck.Warned("Add "+source.String()+" to --trusted-proxies.",
 			"The proxy at %s is not trusted, so %s.", source, shared)
-	case a.source == a.sender:
+	case a.Source == a.sender:
 		return proxyCheck.Passed("Requests arrive directly.")
 	}
 	// This address is reserved for documentation, and is only put in a header.
 	claim, err := c.sendProbe(ctx, nil, "X-Forwarded-For", "192.0.2.1")
-	if err == nil && claim.forwarded {
+	if err == nil && claim.Forwarded {
 		return proxyCheck.Failed(setHeader+" If it cannot, take it out of --trusted-proxies.",
 			"The trusted proxy at %s passes on whatever address a client claims, so the limits on guessing "+
 				"do not hold.", source)

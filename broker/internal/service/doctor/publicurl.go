@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"bytes"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -12,6 +13,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/service/members"
 	"github.com/nexusd/nexusd/internal/diag"
 )
 
@@ -20,13 +22,21 @@ type urlChecker struct {
 	*Doctor
 	probe *probe
 	route diag.Route
+	// own has the certificates that this broker and the other members serve.
+	own [][]byte
 	// client accepts the certificate that was found at the URL, whatever is wrong with it.
 	client *http.Client
 }
 
-func (d *Doctor) checkPublicURL(ctx context.Context, p *probe, wait time.Duration) findings {
+func (d *Doctor) checkPublicURL(ctx context.Context, p *probe, brokers []members.Info, wait time.Duration) findings {
 	route := diag.Route{URL: publicURL(d.Network), Resolver: d.Resolver, Wait: wait}
 	c := &urlChecker{Doctor: d, probe: p, route: route}
+	if leaf, _ := d.Network.Certificate(); leaf != nil {
+		c.own = append(c.own, leaf.Raw)
+	}
+	for _, m := range brokers {
+		c.own = append(c.own, m.Report.Certificate)
+	}
 	found := c.run(ctx)
 	order := []diag.Check{
 		diag.DNS, diag.Port, diag.TLS, urlCheck, proxyCheck, oauthCheck, diag.WebSocket, streamCheck, uploadCheck,
@@ -52,7 +62,7 @@ func (c *urlChecker) run(ctx context.Context) (found findings) {
 	if !passes(secured) && leaf == nil {
 		return found
 	}
-	c.client = c.route.Client(trustOnly(leaf))
+	c.client = c.route.Client(c.trustOnly(leaf))
 	arrival, reached := c.checkArrival(ctx)
 	found = append(found, reached)
 	if arrival == nil {
@@ -71,8 +81,7 @@ func (c *urlChecker) connect(ctx context.Context) diag.Finding {
 }
 
 func (c *urlChecker) isOwn(leaf *x509.Certificate) bool {
-	own, _ := c.Network.Certificate()
-	return own != nil && own.Equal(leaf)
+	return leaf != nil && slices.ContainsFunc(c.own, func(own []byte) bool { return bytes.Equal(own, leaf.Raw) })
 }
 
 func (c *urlChecker) handshake(ctx context.Context) (*x509.Certificate, diag.Finding) {
@@ -97,13 +106,14 @@ func (c *urlChecker) handshake(ctx context.Context) (*x509.Certificate, diag.Fin
 	return leaf, finding
 }
 
-// trustOnly lets the later checks go on past a bad certificate. They send no credential.
-func trustOnly(leaf *x509.Certificate) *tls.Config {
+// trustOnly lets the later checks go on past a bad certificate. They send no credential. Each member of a
+// cluster may show its own.
+func (c *urlChecker) trustOnly(leaf *x509.Certificate) *tls.Config {
 	return &tls.Config{
 		MinVersion:         tls.VersionTLS12,
 		InsecureSkipVerify: true, //nolint:gosec // the handshake check has examined this very certificate
 		VerifyConnection: func(state tls.ConnectionState) error {
-			if !state.PeerCertificates[0].Equal(leaf) {
+			if shown := state.PeerCertificates[0]; !shown.Equal(leaf) && !(c.isOwn(leaf) && c.isOwn(shown)) {
 				return errors.New("another certificate is shown than a moment ago")
 			}
 			return nil
@@ -121,7 +131,7 @@ func (c *urlChecker) checkUDP(ctx context.Context) diag.Finding {
 			"Stop the program that holds that port, and restart the broker. Nodes use TCP meanwhile.",
 			"The broker could not listen on UDP %s, so it serves no QUIC.", c.Network.Addr)
 	}
-	return c.route.QUIC(ctx, trustOnly(own))
+	return c.route.QUIC(ctx, c.trustOnly(own))
 }
 
 // checkChallengePort only warns, since the CA can also validate on port 443.

@@ -15,6 +15,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/postgres"
 	"github.com/nexusd/nexusd/internal/diag"
 )
 
@@ -27,6 +28,8 @@ type Stopped struct {
 	// PublicURL is nil if the listener would decide it.
 	PublicURL       *url.URL
 	TLSCert, TLSKey string
+	// DatabaseURL and SealingKeyFile are set for a member of a cluster.
+	DatabaseURL, SealingKeyFile string
 	// Resolver defaults to the system's.
 	Resolver diag.Resolver
 }
@@ -61,7 +64,7 @@ func (s Stopped) Examine(ctx context.Context) diag.Report {
 	lock := flock.New(filepath.Join(s.DataDir, badger.LockFile), flock.SetFlag(os.O_RDWR))
 	free, err := lock.TryLock()
 	_ = lock.Close() // a broker that starts now must not find it taken
-	disk := findings{checkDisk(existingAncestor(s.DataDir))}
+	disk := s.checkStores(ctx)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
 		found := fail(start+" If it runs elsewhere, name its --data-dir.", "No broker has ever run on %s.", s.DataDir)
@@ -74,13 +77,43 @@ func (s Stopped) Examine(ctx context.Context) diag.Report {
 			"A broker holds %s, but does not answer on its socket.", s.DataDir), disk)
 	}
 	found := fail(start, "No broker is running on %s.", s.DataDir)
-	if _, err := os.ReadFile(filepath.Join(s.DataDir, keyring.File)); err != nil {
-		found = append(found,
-			brokerCheck.Failed("Restore that file from a backup, readable by the broker's user alone.",
-				"The database does not open without sealing.key: %s.", diag.Cause(err)))
+	if keyFile := s.keyFile(); keyFile != "" {
+		if _, err := os.ReadFile(keyFile); err != nil {
+			found = append(found,
+				brokerCheck.Failed("Restore that file from a backup, readable by the broker's user alone.",
+					"The database does not open without %s: %s.", filepath.Base(keyFile), diag.Cause(err)))
+		}
 	}
 	lastWrite := newestModTime(filepath.Join(s.DataDir, badger.DatabaseFolder))
 	return diag.NewReport(found, s.checkNetwork(ctx), disk, checkClock(lastWrite, nil))
+}
+
+// wasMember reports whether a broker has run on the data directory, and made no database of its own there.
+func (s Stopped) wasMember() bool {
+	_, lockErr := os.Stat(filepath.Join(s.DataDir, badger.LockFile))
+	_, err := os.Stat(filepath.Join(s.DataDir, badger.DatabaseFolder))
+	return lockErr == nil && errors.Is(err, fs.ErrNotExist)
+}
+
+// keyFile is "" if it is not known.
+func (s Stopped) keyFile() string {
+	if s.DatabaseURL != "" || s.wasMember() {
+		return s.SealingKeyFile
+	}
+	return filepath.Join(s.DataDir, keyring.File)
+}
+
+func (s Stopped) checkStores(ctx context.Context) findings {
+	dir := existingAncestor(s.DataDir)
+	switch {
+	case s.DatabaseURL != "":
+		examine := func(ctx context.Context) (postgres.Health, error) { return postgres.Examine(ctx, s.DatabaseURL) }
+		return findings{checkDatabase(ctx, examine), checkCacheDisk(dir)}
+	case s.wasMember():
+		unknown := databaseCheck.Skipped("The data directory has none. Give --database-url to check a cluster's.")
+		return findings{unknown, checkCacheDisk(dir)}
+	}
+	return findings{checkDisk(dir)}
 }
 
 func (s Stopped) checkNetwork(ctx context.Context) (found findings) {

@@ -15,7 +15,9 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/core/link/agentdock"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/postgres"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
@@ -33,15 +35,25 @@ type Options struct {
 	Transfers        *transfer.Service
 	Approvals        *approval.Queue
 	Plugins          *pluginhost.Host
+	// These are nil for a single broker. Links counts the nodes that are linked to this one.
+	Cluster  *cluster.Cluster
+	Database *postgres.Store
+	Links    func() int
 }
 
 // New starts counting, and returns the handler of a scrape. The caller must guard it.
 func New(opts Options) http.Handler {
-	registry := prometheus.NewRegistry()
+	own, whole := prometheus.NewRegistry(), prometheus.NewRegistry()
+	whole.MustRegister(sharedState(opts))
+	var registry prometheus.Registerer = own
+	all := prometheus.Gatherers{own, whole}
+	if opts.Cluster != nil {
+		registry, all = asMember(opts.Cluster, own), append(all, gatherPeers(opts.Cluster))
+	}
 	registry.MustRegister(collectors.NewGoCollector(),
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}), state(opts))
 	opts.Audit.Observe(newEvents(registry).count)
-	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})
+	return promhttp.HandlerFor(all, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})
 }
 
 // state reads the broker's parts at each scrape, so they keep no count for it.
@@ -65,11 +77,26 @@ func (s state) Collect(metrics chan<- prometheus.Metric) {
 	if space, err := badger.MeasureSpace(s.DataDir); err == nil {
 		out.gauge("nexusd_disk_free_bytes", "Free space under the data directory.", float64(space.Free), nil)
 	}
-	s.collectNodes(out)
-	s.collectPlugins(out)
+	if s.Cluster != nil {
+		out.gauge("nexusd_member_links", "Nodes that are linked to this member.", float64(s.Links()), nil)
+		out.gauge("nexusd_member_database_lag_seconds", "For how long this member has not reached the database.",
+			s.Database.Lag().Seconds(), nil)
+	}
 }
 
-func (s state) collectNodes(out scrape) {
+// sharedState is what every member of a cluster sees alike.
+type sharedState Options
+
+// Describe implements prometheus.Collector.
+func (sharedState) Describe(chan<- *prometheus.Desc) {}
+
+// Collect implements prometheus.Collector.
+func (s sharedState) Collect(metrics chan<- prometheus.Metric) {
+	s.collectNodes(metrics)
+	s.collectPlugins(metrics)
+}
+
+func (s sharedState) collectNodes(out scrape) {
 	states := map[string]float64{"online": 0, "offline": 0, "disabled": 0}
 	links := map[string]float64{wire.TransportTCP: 0, wire.TransportQUIC: 0, agentdock.Transport: 0}
 	for _, node := range s.Fleet.Nodes() {
@@ -93,7 +120,7 @@ func (s state) collectNodes(out scrape) {
 }
 
 // collectPlugins uses their names as labels, since only the owner of the host can install one.
-func (s state) collectPlugins(out scrape) {
+func (s sharedState) collectPlugins(out scrape) {
 	for _, p := range s.Plugins.List() {
 		plugin := prometheus.Labels{"plugin": p.Name}
 		out.add(prometheus.CounterValue, "nexusd_plugin_restarts_total",
@@ -101,13 +128,17 @@ func (s state) collectPlugins(out scrape) {
 		out.gauge("nexusd_plugin_stored_bytes",
 			"What a plugin stores, as its quota counts it.", float64(p.StoredBytes), plugin)
 		if p.State != pluginhost.Disabled {
-			var up float64
-			if p.State == pluginhost.Running {
-				up = 1
-			}
+			up := oneIf(p.State == pluginhost.Running)
 			out.gauge("nexusd_plugin_up", "Whether an enabled plugin is running.", up, plugin)
 		}
 	}
+}
+
+func oneIf(condition bool) float64 {
+	if condition {
+		return 1
+	}
+	return 0
 }
 
 type scrape chan<- prometheus.Metric

@@ -66,7 +66,7 @@ var ownRoutes = Routes{
 		ListPlugins, InstallPlugin, InspectPlugin, GetPlugin, GetPluginLog, RemovePlugin, ControlPlugin, GetSettings,
 		ChangeSettings, RunCommand,
 	},
-	"broker": {ListAudit, RunDoctor, GetOpenAPI},
+	"broker": {ListAudit, RunDoctor, ListMembers, GetOpenAPI},
 	"link":   {PairNode, GetLinkStatus, LinkAgentlink, LinkAgentDock, ProbeLink},
 	"guards": {ListGuards, OrderGuards, EditGuard},
 }

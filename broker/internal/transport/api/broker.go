@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
+	"github.com/nexusd/nexusd/broker/internal/service/members"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/internal/diag"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -23,6 +24,11 @@ const MaxAuditRecords = 10_000
 type DoctorRequest struct {
 	// WaitMS is how long to wait where a fault shows only as silence.
 	WaitMS int64 `json:"wait_ms,omitempty"`
+}
+
+// MemberList answers ListMembers.
+type MemberList struct {
+	Members []members.Info `json:"members"`
 }
 
 // The routes about the broker itself.
@@ -43,6 +49,13 @@ var (
 		Pattern: "POST /v1/doctor", ID: "runDoctor", Summary: "Check the broker, its public URL and its nodes",
 		serve: func(r *request, body DoctorRequest) (diag.Report, error) {
 			return r.admin.RunDoctor(r.Context(), body.WaitMS)
+		},
+	}
+	ListMembers = Route[None, MemberList]{
+		Pattern: "GET /v1/cluster", ID: "listMembers", Summary: "List the brokers of the cluster; a single one has none",
+		serve: func(r *request, _ None) (MemberList, error) {
+			all, err := r.admin.Members(r.Context())
+			return MemberList{all}, err
 		},
 	}
 	GetOpenAPI = Route[None, mcp.Raw]{

@@ -21,6 +21,7 @@ import (
 	"golang.org/x/sync/singleflight"
 
 	"github.com/nexusd/nexusd/broker/internal/core/user"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
@@ -43,6 +44,7 @@ const (
 	nodesPath    = homePath + "/nodes"
 	pairPath     = homePath + "/pair"
 	pluginsPath  = homePath + "/plugins"
+	brokersPath  = homePath + "/brokers"
 )
 
 //go:embed pages static
@@ -59,6 +61,8 @@ type Options struct {
 	Version, PublicURL string
 	// Timeout is how long a page waits to read from a node or a plugin.
 	Timeout time.Duration
+	// Cluster is nil for a single broker.
+	Cluster *cluster.Cluster
 }
 
 // Console is the pages.
@@ -75,6 +79,7 @@ func New(opts Options) *Console {
 	c := &Console{Options: opts, began: time.Now()}
 	c.notices, _ = lru.New[string, string](128) // fails only for a size below 1
 	c.summaries, _ = lru.New[summaryKey, *summary](512)
+	askNotice.Handle(c.Cluster, c.takeOwnNotice)
 	return c
 }
 
@@ -141,6 +146,7 @@ func (c *Console) Register(mux *web.Mux) {
 	})
 	page(pairPath, needs(toAct, showPairing), actions{"create": createPairing})
 	page(pairPath+"/arrivals", needs(toAct, showNewNodes), nil)
+	page(brokersPath, showBrokers, nil)
 	page(pluginsPath, showPlugins, actions{"edit-guard": editGuard, "move-guard": moveGuardUp})
 	page(pluginsPath+"/{plugin}", showPlugin, actions{
 		"restart": controlPlugin, "enable": controlPlugin, "disable": controlPlugin, "remove": removePlugin,
@@ -326,14 +332,13 @@ func (r *request) redirect(to string) error {
 	return nil
 }
 
-// finish redirects after a form, unless err is set. The notice for the next page stays
-// on the server, so that no link can put words on a page.
+// finish redirects after a form, unless err is set. The next page shows the notice.
 func (r *request) finish(err error, to, notice string) error {
 	if err != nil {
 		return err
 	}
 	if !r.isFragment() || r.Header.Get(fragmentHeader) == leaving {
-		r.console.notices.Add(r.SignIn.ID, notice)
+		r.leaveNotice(notice)
 	}
 	return r.redirect(to)
 }

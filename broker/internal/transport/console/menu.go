@@ -62,6 +62,9 @@ func (r *request) menu(path string) *menu {
 	}
 	if inspects {
 		system.Title, system.Tabs = "System & Nodes", append(system.Tabs, &tab{"Plugins", pluginsPath})
+		if r.console.Cluster != nil {
+			system.Tabs = append(system.Tabs, &tab{"Brokers", brokersPath})
+		}
 		people := single("People", peoplePath)
 		people.Quiet = !several
 		settings.Entries = append(settings.Entries, people)

@@ -98,8 +98,7 @@ func (r *request) showAs(status int, name string, data any) error {
 		shown.Menu.Waiting = r.countWaiting()
 		shown.Follows, shown.Version = r.follows(status), r.version
 		if !r.isFragment() {
-			shown.Notice, _ = r.console.notices.Get(r.SignIn.ID)
-			r.console.notices.Remove(r.SignIn.ID)
+			shown.Notice = r.takeNotice()
 		}
 	}
 	var body bytes.Buffer
