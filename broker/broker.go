@@ -168,6 +168,9 @@ func (b *Broker) open() (err error) {
 		return err
 	}
 	b.nodes.Fleet = b.fleet
+	b.nodes.BorrowLanes()
+	b.docks.ServePeers(b.fleet)
+	links.ServeChunks(b.fleet, c.Limits.DownloadBuffer)
 	b.savingFleet.Go(func() { b.fleet.Run(b.lifetime) })
 	if err := b.wireCalls(); err != nil {
 		return err
@@ -201,7 +204,7 @@ func (b *Broker) wireCalls() (err error) {
 	}
 	b.approvals.Start()
 	b.transfers = transfer.New(transfer.Options{
-		Fleet: b.fleet, Credentials: b.credentials, Audit: b.audit, Log: c.Log,
+		Fleet: b.fleet, Credentials: b.credentials, Audit: b.audit, Cluster: b.cluster, Log: c.Log,
 		Key: b.store.Keyring().Key("download links"), PublicURL: b.URL(), PerNode: c.Limits.NodeDownloads,
 		Buffer: c.Limits.DownloadBuffer, Linger: c.Timing.Heartbeat,
 	})

@@ -60,6 +60,7 @@ func (b *Broker) Run(ctx context.Context) error {
 	var streams sync.WaitGroup
 	streams.Go(func() { b.mcpServer.EndStreams(draining) })
 	streams.Go(func() { b.plugins.AwaitRequests(b.config.Timing.Drain) })
+	streams.Go(func() { b.docks.AwaitForwarded(b.config.Timing.Drain) })
 	listeners.drain(b.config.Timing.Drain)
 	drained()
 	streams.Wait()

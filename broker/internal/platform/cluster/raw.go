@@ -2,9 +2,11 @@ package cluster
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/base64"
 	"encoding/json"
+	"errors"
 	"io"
 	"net/http"
 	"strconv"
@@ -17,21 +19,21 @@ import (
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
-// rawHeader has a RawMethod's In.
-const rawHeader = "Nexusd-Request"
+// rawHeader has a RawMethod's In or Out.
+const rawHeader = "Nexusd-Value"
 
-// RawMethod is a Method whose request has raw bytes beside a small In, and whose answer is raw bytes. Each end learns
-// their size first, so that it can wait for memory. Each RawMethod has connections of its own, and delays no other.
-type RawMethod[In any] string
+// RawMethod is a Method with raw bytes beside a small In and Out. Each end learns their size first, so that it can wait
+// for memory. Each RawMethod has connections of its own, and delays no other.
+type RawMethod[In, Out any] string
 
 // RawRequest is what the handler of a RawMethod gets.
-type RawRequest[In any] struct {
+type RawRequest[In, Out any] struct {
 	From ID
 	In   In
 	Size int64
 	Body io.Reader
 	// Answer returns when it no longer needs data. A handler that calls it returns nil.
-	Answer func(data []byte)
+	Answer func(out Out, data []byte)
 }
 
 // newRawTransport lets no request or answer that waits for memory hold up the others on its connection.
@@ -45,20 +47,20 @@ func newRawTransport(t *http.Transport) *http.Transport {
 }
 
 // Handle serves the method on this broker. Of an error, the one that asks gets what fault.Public leaves.
-func (m RawMethod[In]) Handle(c *Cluster, handle func(context.Context, RawRequest[In]) error) {
+func (m RawMethod[In, Out]) Handle(c *Cluster, handle func(context.Context, RawRequest[In, Out]) error) {
 	if c == nil {
 		return
 	}
 	c.mux.HandleFunc("POST /"+string(m), func(w http.ResponseWriter, r *http.Request) {
-		request := RawRequest[In]{From: memberOf(*r.TLS), Size: r.ContentLength, Body: r.Body}
-		request.Answer = func(data []byte) {
+		request := RawRequest[In, Out]{From: memberOf(*r.TLS), Size: r.ContentLength, Body: r.Body}
+		request.Answer = func(out Out, data []byte) {
+			setValue(w.Header(), out)
 			w.Header().Set("Content-Type", "application/octet-stream")
 			w.Header().Set("Content-Length", strconv.Itoa(len(data)))
 			_, _ = w.Write(data) // the one that asks sees an answer that is cut short
 		}
 		err := fault.Contain(r.Context(), func() error {
-			in := base64.NewDecoder(base64.RawURLEncoding, strings.NewReader(r.Header.Get(rawHeader)))
-			if err := json.NewDecoder(in).Decode(&request.In); err != nil {
+			if err := getValue(r.Header, &request.In); err != nil {
 				return err
 			}
 			return handle(r.Context(), request)
@@ -73,24 +75,20 @@ func (m RawMethod[In]) Handle(c *Cluster, handle func(context.Context, RawReques
 
 // Ask makes the request of another member, once, and reads the answer into the buffer of that size that room returns.
 // It waits until ctx ends, or that member is removed. It never touches body after it has returned.
-func (m RawMethod[In]) Ask(
+func (m RawMethod[In, Out]) Ask(
 	ctx context.Context, c *Cluster, to ID, in In, body []byte, room func(size int64) ([]byte, error),
-) ([]byte, error) {
+) (out Out, answer []byte, err error) {
 	p, err := c.reach(ctx, to)
 	if err != nil {
-		return nil, err
+		return out, nil, err
 	}
 	// net/http keeps connections by host.
 	address := "https://" + strings.ReplaceAll(string(m), "/", ".") + "/" + string(m)
 	request, err := http.NewRequestWithContext(ctx, http.MethodPost, address, nil)
 	if err != nil {
-		return nil, err
+		return out, nil, err
 	}
-	encoded, err := json.Marshal(in)
-	if err != nil {
-		return nil, err
-	}
-	request.Header.Set(rawHeader, base64.RawURLEncoding.EncodeToString(encoded))
+	setValue(request.Header, in)
 	if len(body) > 0 {
 		lent := &lentBytes{data: bytes.NewReader(body)}
 		defer lent.takeBack()
@@ -101,23 +99,42 @@ func (m RawMethod[In]) Ask(
 	}
 	response, err := p.raw.RoundTrip(request)
 	if err != nil {
-		return nil, noAnswer(ctx, err)
+		return out, nil, noAnswer(ctx, err)
 	}
 	defer response.Body.Close()
 	if response.StatusCode != http.StatusOK {
-		if coded, ok := fault.FromResponse(response).(*fault.Error); ok { //nolint:errorlint // it is not wrapped
-			return nil, coded
-		}
-		return nil, noAnswer(ctx, io.ErrUnexpectedEOF)
+		return out, nil, failureOf(ctx, response)
 	}
-	answer, err := room(max(response.ContentLength, 0))
-	if err != nil {
-		return nil, err
+	if answer, err = room(max(response.ContentLength, 0)); err != nil {
+		return out, nil, err
 	}
 	if _, err := io.ReadFull(response.Body, answer); err != nil {
-		return nil, noAnswer(ctx, err)
+		return out, nil, noAnswer(ctx, err)
 	}
-	return answer, nil
+	err = getValue(response.Header, &out)
+	return out, answer, err
+}
+
+func failureOf(ctx context.Context, response *http.Response) error {
+	err := fault.FromResponse(response)
+	coded, ok := errors.AsType[*fault.Error](err)
+	switch {
+	case !ok:
+		return noAnswer(ctx, err)
+	case *coded == *errNoMember: // also from a broker that is leaving
+		return noAnswer(ctx, ErrNotSent)
+	}
+	return coded
+}
+
+func setValue(header http.Header, value any) {
+	encoded, _ := json.Marshal(value) // getValue fails without it
+	header.Set(rawHeader, base64.RawURLEncoding.EncodeToString(encoded))
+}
+
+func getValue(header http.Header, value any) error {
+	encoded, err := base64.RawURLEncoding.DecodeString(header.Get(rawHeader))
+	return cmp.Or(err, json.Unmarshal(encoded, value))
 }
 
 // lentBytes is a request's body, which net/http may go on reading after the request has failed.

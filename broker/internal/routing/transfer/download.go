@@ -15,12 +15,16 @@ import (
 	"strings"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
 var errCorrupt = fault.New(fault.FileCorrupt,
 	"The bytes from the node do not match the file's SHA-256. Publish it again.")
+
+// noteCorrupt tells the other brokers of a download that failed its check, before its client can resume it there.
+const noteCorrupt cluster.Method[string, struct{}] = "transfer/corrupt"
 
 // ServeDownload serves DownloadPattern. The link is the credential.
 func (s *Service) ServeDownload(w http.ResponseWriter, r *http.Request) {
@@ -35,6 +39,7 @@ func (s *Service) ServeDownload(w http.ResponseWriter, r *http.Request) {
 	err = s.audited(g, Down, "", &d.written, func() error { return d.serve(ctx) })
 	if fault.Is(err, fault.FileCorrupt) {
 		s.corrupt.Add(g.nodeID+g.fileID, true)
+		noteCorrupt.Gather(context.WithoutCancel(ctx), s.opts.Cluster, g.nodeID+g.fileID)
 		s.opts.Log.Warn().Err(err).Str("node", g.node.Record().Name).Msg("download failed its check")
 	}
 	if err != nil && d.started {

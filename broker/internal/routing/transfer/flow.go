@@ -283,15 +283,3 @@ func (b *budget) resize(credential string, from, to int64) bool {
 	b.usage.Add(credential, extra)
 	return true
 }
-
-// pools lends buffers whose sizes are powers of two, by the size's bit length.
-var pools [20]sync.Pool
-
-func getBuffer(size int64) *[]byte {
-	if buffer, ok := pools[bits.Len64(uint64(size))].Get().(*[]byte); ok {
-		return buffer
-	}
-	return new(make([]byte, size))
-}
-
-func putBuffer(buffer *[]byte) { pools[bits.Len(uint(len(*buffer)))].Put(buffer) }

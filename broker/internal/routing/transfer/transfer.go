@@ -13,6 +13,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -23,6 +24,7 @@ type Options struct {
 	Fleet       *fleet.Fleet
 	Credentials *authn.Registry
 	Audit       *audit.Log
+	Cluster     *cluster.Cluster
 	Log         zerolog.Logger
 	Key         []byte
 	PublicURL   string
@@ -49,6 +51,10 @@ type Service struct {
 // New returns a Service.
 func New(opts Options) *Service {
 	corrupt, _ := lru.New[string, bool](8192) // fails only for a size below 1
+	noteCorrupt.Handle(opts.Cluster, func(_ context.Context, file string) (struct{}, error) {
+		corrupt.Add(file, true)
+		return struct{}{}, nil
+	})
 	return &Service{
 		opts: opts, uploadKey: keyring.Sign(opts.Key, "upload links"), budget: budget{total: opts.Buffer},
 		corrupt: corrupt, pacers: map[route]*pacer{},

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/core/link"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -81,7 +82,7 @@ func (w *window) push() *chunk {
 			return nil
 		}
 	}
-	c := &chunk{buffer: getBuffer(size), done: make(chan error, 1)}
+	c := &chunk{buffer: link.GetBuffer(size), done: make(chan error, 1)}
 	c.data = *c.buffer
 	w.queue = append(w.queue, c)
 	w.held += size
@@ -125,5 +126,5 @@ func (w *window) pop() {
 	w.queue[0] = nil
 	w.queue = w.queue[1:]
 	w.held -= size
-	putBuffer(head.buffer)
+	link.PutBuffer(head.buffer)
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"net/http"
 	"net/url"
 	"slices"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/core/link"
 	"github.com/nexusd/nexusd/internal/bounds"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -47,19 +49,22 @@ func (p *peer) Call(ctx context.Context, call wire.Call, caller fleet.Caller) (m
 
 // listen reports only the link's end, after which the views may be others.
 func (p *peer) listen(ctx context.Context, caller fleet.Caller) error {
+	var there link.Term
 	c, err := p.connected()
 	if err != nil {
-		return err
+		if there = p.askAround(ctx); there.Broker == 0 {
+			return err
+		}
 	}
 	if caller.Notify != nil {
 		caller.Notify(mcp.Acknowledged, mcp.Raw("{}"))
 	}
-	select {
-	case <-c.ctx.Done():
-		return p.offline()
-	case <-ctx.Done():
-		return context.Cause(ctx)
+	if c != nil {
+		c.outlast(ctx)
+	} else {
+		_, _ = outlastLink.Ask(ctx, p.hub.Cluster, there.Broker, linkName{p.node.ID, there}) // a lost broker ends it too
 	}
+	return cmp.Or(context.Cause(ctx), p.offline())
 }
 
 // readView replaces the node's _meta, so that its page may load nothing from anywhere.
@@ -129,30 +134,53 @@ func (*peer) QueueShare() float64 { return 0.5 }
 
 // ReadFile implements fleet.Link. A read of a download that is under way is sent again on the next link.
 func (p *peer) ReadFile(ctx context.Context, read wire.FileRead, buffer []byte, underWay bool) error {
-	arguments := mcp.Encode(map[string]any{"artifact_id": read.ID, "offset": read.Offset, "max_bytes": len(buffer)})
-	timeout := chunkTimeout
-	if read.Offset == 0 && len(buffer) > 0 {
-		timeout += time.Duration(min(read.Size/minHashRate, 3600)) * time.Second
-	}
+	chunk := link.Chunk{Read: read}
+	var passing link.Passing
 	for {
-		used, _ := p.connected()
-		result, err := p.invoke(ctx, &request{operation: readArtifact, arguments: arguments, timeout: timeout})
-		lost := used == nil || used.ctx.Err() != nil
+		err, linked := wire.ErrLinkLost, true
+		if p.linkHere(ctx) != nil {
+			err = p.MoveChunk(ctx, chunk, buffer)
+		} else if broker := p.elsewhere(ctx); broker == 0 {
+			linked = false
+		} else if err = p.hub.PassChunk(ctx, broker, p.node, chunk, buffer); passing.GivesUp(p.hub.Host, err) {
+			return p.offline()
+		}
 		switch {
-		case err == nil:
-			return decodeChunk(result, read, buffer)
-		case fault.Is(err, nodeFailure): // it gives every cause this code
-			return fault.New(fault.Expired, "The node no longer has this file, or it has changed. Publish it again.")
-		case !lost || ctx.Err() != nil:
+		case !errors.Is(err, wire.ErrLinkLost):
 			return err
 		// Reads that were asked for before the first byte went out belong to the download too.
-		case !underWay && (used == nil || len(buffer) == 0):
+		case !underWay && (!linked || len(buffer) == 0):
 			return p.offline()
 		}
 		if err := p.awaitLink(ctx); err != nil {
 			return err
 		}
 	}
+}
+
+// MoveChunk implements link.ChunkMover.
+func (p *peer) MoveChunk(ctx context.Context, chunk link.Chunk, buffer []byte) error {
+	c, read := p.linkHere(ctx), chunk.Read
+	if c == nil {
+		return wire.ErrLinkLost
+	}
+	timeout := chunkTimeout
+	if read.Offset == 0 && len(buffer) > 0 {
+		timeout += time.Duration(min(read.Size/minHashRate, 3600)) * time.Second
+	}
+	limited, cancel := p.limit(ctx, timeout)
+	defer cancel()
+	arguments := mcp.Encode(map[string]any{"artifact_id": read.ID, "offset": read.Offset, "max_bytes": len(buffer)})
+	result, err := c.invoke(limited, &request{operation: readArtifact, arguments: arguments})
+	switch {
+	case err == nil:
+		return decodeChunk(result, read, buffer)
+	case fault.Is(err, nodeFailure): // it gives every cause this code
+		return fault.New(fault.Expired, "The node no longer has this file, or it has changed. Publish it again.")
+	case c.ctx.Err() != nil && ctx.Err() == nil:
+		return wire.ErrLinkLost
+	}
+	return err
 }
 
 func decodeChunk(result mcp.Raw, read wire.FileRead, buffer []byte) error {

@@ -15,6 +15,7 @@ import (
 	"github.com/coder/websocket"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/core/link"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fair"
@@ -38,6 +39,7 @@ type connection struct {
 	ctx    context.Context
 	end    context.CancelCauseFunc
 	serves map[string]bool // by operation; set by the hello
+	term   link.Term
 
 	// outbox is unbuffered, so a request that has not been taken has surely not run.
 	outbox chan []byte
@@ -89,6 +91,14 @@ func (c *connection) serve() {
 	c.end(fault.Contain(c.ctx, c.receive))
 	workers.Wait()
 	log.Info().AnErr("cause", context.Cause(c.ctx)).Msg("link ended")
+}
+
+// outlast returns when the connection or ctx has ended.
+func (c *connection) outlast(ctx context.Context) {
+	select {
+	case <-c.ctx.Done():
+	case <-ctx.Done():
+	}
 }
 
 func (c *connection) write(message []byte) error {
@@ -244,7 +254,7 @@ func (c *connection) readHello(reservation *memory.Reservation) (hello, error) {
 	case err != nil:
 		return hello{}, err
 	case first.Version != protocolVersion || first.Hello.ProtocolVersion != protocolVersion:
-		c.peer.mismatched.Store(true)
+		c.peer.recordMismatch()
 		_ = c.socket.Close(websocket.StatusPolicyViolation, errVersion.Error()) // it is refused in any case
 		return hello{}, errVersion
 	case first.Hello.DeviceID != c.peer.node.DeviceID():

@@ -45,7 +45,7 @@ func FuzzAnswer(f *testing.F) {
 			[]byte(`"type":"tool.error","request_id":"req_1","error":{"code":"INTERNAL","message":7}}`))
 	}
 	f.Fuzz(func(t *testing.T, head []byte, padding uint32, tail []byte) {
-		hub := &Hub{link.NewHost(link.Options{
+		hub := &Hub{Host: link.NewHost(link.Options{
 			MaxCalls: 1, MaxResult: limit, Results: memory.NewPool(limit), Manifests: memory.NewPool(limit),
 		})}
 		c, r := newConnection(&peer{hub: hub, node: &fleet.Node{ID: "n"}}), &request{credential: "a"}

@@ -35,7 +35,7 @@ func newFakeDock(t *testing.T) *fakeDock {
 }
 
 func newFakeDockWith(t *testing.T, timing wire.Timing, prepare func(*httptest.Server)) *fakeDock {
-	hub := &Hub{link.NewHost(link.Options{
+	hub := &Hub{Host: link.NewHost(link.Options{
 		Timing: timing, MaxCalls: 2, MaxResult: 1 << 20,
 		Results: memory.NewPool(8 << 20), Manifests: memory.NewPool(1 << 20),
 	})}

@@ -2,7 +2,6 @@
 package agentdock
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"net/http"
@@ -24,7 +23,10 @@ import (
 const ConnectPath = "/v1/nodes/connect"
 
 // Hub makes and serves the links to AgentDocks.
-type Hub struct{ *link.Host }
+type Hub struct {
+	*link.Host
+	forwarding
+}
 
 // NewLink returns the link to a node that has not connected yet.
 func (h *Hub) NewLink(node *fleet.Node) fleet.Link { return &peer{hub: h, node: node} }
@@ -102,15 +104,41 @@ func (p *peer) attach(c *connection) {
 	defer p.mu.Unlock()
 	if p.current != nil {
 		p.current.end(errReplaced)
-		if time.Since(p.evictedAt) > evictionWindow {
-			p.evictions = 0
-		}
-		p.evictions++
-		p.evictedAt = time.Now()
+		p.countEviction()
+	} else if _, elsewhere := p.hub.Directory.Elsewhere(p.node.ID); elsewhere {
+		p.countEviction()
 	}
 	p.current = c
 	p.mismatched.Store(false)
+	c.term = p.hub.Directory.Take(p.node.ID, p, p.status())
 	p.linked.Broadcast()
+}
+
+func (p *peer) countEviction() {
+	if time.Since(p.evictedAt) > evictionWindow {
+		p.evictions = 0
+	}
+	p.evictions++
+	p.evictedAt = time.Now()
+}
+
+// Displace implements link.Local.
+func (p *peer) Displace(term link.Term) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if c := p.current; c != nil && c.term == term && c.ctx.Err() == nil {
+		c.end(errReplaced)
+		p.countEviction()
+	}
+}
+
+func (p *peer) recordMismatch() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.mismatched.Store(true)
+	if p.current == nil {
+		p.hub.Directory.Report(p.node.ID, p, p.status())
+	}
 }
 
 func (p *peer) remove(c *connection) {
@@ -121,6 +149,7 @@ func (p *peer) remove(c *connection) {
 	if p.current == c {
 		p.current = nil
 		p.lastSeen = time.Now().Add(-c.silence())
+		p.hub.Directory.GiveUp(p.node.ID, p.status())
 	}
 }
 
@@ -143,22 +172,61 @@ func (p *peer) connected() (*connection, error) {
 	return p.current, nil
 }
 
-// awaitLink gives a node that has lost its link the grace to return.
+// linkHere returns the node's link to this broker, or nil. It waits for one whose hello is being applied.
+func (p *peer) linkHere(ctx context.Context) *connection {
+	if p == nil {
+		return nil
+	}
+	if p.attaching.Load() {
+		_ = link.Await(ctx, &p.linked, p.hub.Timing.Grace, func() bool { // if ctx ends, it has none
+			_, offline := p.connected()
+			return offline == nil || p.node.Refusal() != nil
+		})
+	}
+	c, _ := p.connected()
+	return c
+}
+
+// awaitLink gives a node that has lost its link the grace to return, to any broker.
 func (p *peer) awaitLink(ctx context.Context) error {
-	var offline error
-	err := link.Await(ctx, &p.linked, p.hub.Timing.Grace, func() bool {
-		_, offline = p.connected()
-		return offline == nil || p.node.Refusal() != nil
-	})
-	return cmp.Or(err, offline)
+	expired := time.After(p.hub.Timing.Grace)
+	for {
+		linked, moved := p.linked.Next(), p.hub.Directory.Changed()
+		_, offline := p.connected()
+		if _, elsewhere := p.hub.Directory.Elsewhere(p.node.ID); elsewhere {
+			return nil
+		} else if offline == nil || p.node.Refusal() != nil {
+			return offline
+		}
+		select {
+		case <-linked:
+		case <-moved:
+		case <-expired:
+			return offline
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
 }
 
 func (p *peer) offline() error { return link.Offline(p.node, "AgentDock") }
 
 // Status implements fleet.Link.
 func (p *peer) Status() fleet.Status {
+	if status, elsewhere := p.hub.Directory.Status(p.node.ID); elsewhere {
+		return status
+	}
+	return p.LocalStatus()
+}
+
+// LocalStatus implements link.Local.
+func (p *peer) LocalStatus() fleet.Status {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	return p.status()
+}
+
+func (p *peer) status() fleet.Status {
 	status := link.NewStatus(Transport, p.lastSeen, 0)
 	if c := p.current; c != nil {
 		silence := c.silence()

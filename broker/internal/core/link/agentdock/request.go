@@ -7,6 +7,7 @@ import (
 	"io"
 	"regexp"
 	"strconv"
+	"sync/atomic"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
@@ -35,6 +36,9 @@ const (
 	nodeFailure fault.Code = "NODE_OPERATION_FAILED"
 )
 
+var errTooLarge = fault.New(fault.RequestTooLarge,
+	"The call is over the %d MiB that an AgentDock takes. It did not run.", maxMessage>>20)
+
 var codePattern = regexp.MustCompile(`^[A-Z][A-Z0-9_]{0,63}$`)
 
 // request is one tool.invoke. It is sent once at most, since the node keeps nothing across links.
@@ -47,6 +51,10 @@ type request struct {
 	// timeout is zero for no limit.
 	timeout time.Duration
 	caller  fleet.Caller
+	// origin is set if another broker has the caller, and orphan once that one has said that its client has gone.
+	origin origin
+	orphan atomic.Bool
+	sent   bool
 
 	outcome chan outcome
 	// reservation is guarded by connection.mu while the request waits.
@@ -75,21 +83,34 @@ func decodeError(reported mcp.Object) error {
 		reported.Text("code"))
 }
 
+// invoke sends r on the node's link, whichever broker has that.
 func (p *peer) invoke(ctx context.Context, r *request) (mcp.Raw, error) {
-	if p.attaching.Load() {
-		if err := p.awaitLink(ctx); err != nil {
-			return nil, err
-		}
+	c := p.linkHere(ctx)
+	ctx, cancel := p.limit(ctx, r.timeout)
+	defer cancel()
+	if c == nil {
+		return p.forward(ctx, r)
 	}
-	c, err := p.connected()
-	if err != nil {
-		return nil, err
+	return c.invoke(ctx, r)
+}
+
+// limit ends ctx after a timeout, unless that is zero.
+func (p *peer) limit(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
+	if timeout == 0 {
+		return ctx, func() {}
 	}
+	return context.WithTimeoutCause(ctx, timeout, link.OutcomeUnknown(p.node, "no answer came within "+timeout.String()))
+}
+
+func (c *connection) invoke(ctx context.Context, r *request) (mcp.Raw, error) {
 	if !c.serves[r.operation] {
 		return nil, fault.New(fault.NotFound,
-			"The AgentDock on the node %q does not offer %s.", p.node.Record().Name, r.operation)
+			"The AgentDock on the node %q does not offer %s.", c.peer.node.Record().Name, r.operation)
 	}
 	id, err := c.register(r)
+	if err != nil && c.markOrphans(ctx, r.credential) {
+		id, err = c.register(r)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -101,18 +122,12 @@ func (p *peer) invoke(ctx context.Context, r *request) (mcp.Raw, error) {
 		{Name: "operation", Value: mcp.Quote(r.operation)}, {Name: "arguments", Value: r.arguments},
 	}, r.trace...).JSON()
 	if len(message) > maxMessage {
-		return nil, fault.New(fault.RequestTooLarge,
-			"The call is over the %d MiB that an AgentDock takes. It did not run.", maxMessage>>20)
-	}
-	if r.timeout > 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, r.timeout,
-			link.OutcomeUnknown(p.node, "no answer came within "+r.timeout.String()))
-		defer cancel()
+		return nil, errTooLarge
 	}
 	if err := c.enqueue(ctx, r.credential, message); err != nil {
 		return nil, err
 	}
+	r.sent = true
 	return c.await(ctx, id, r)
 }
 
@@ -179,7 +194,7 @@ func (c *connection) register(r *request) (id string, err error) {
 // evictOrphan gives up a call of the credential whose client has gone.
 func (c *connection) evictOrphan(credential string) bool {
 	for id, r := range c.waiting {
-		if r.credential == credential && r.caller.Gone() {
+		if r.credential == credential && (r.caller.Gone() || r.orphan.Load()) {
 			c.cancel(id)
 			c.finish(id, outcome{err: context.Canceled})
 			return true

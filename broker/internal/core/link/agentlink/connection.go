@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync/atomic"
 	"time"
 
 	"github.com/nexusd/nexusd/internal/clock"
@@ -27,7 +26,6 @@ type connection struct {
 	authCtx context.Context
 
 	reads, writes fileStream
-	moving        atomic.Int64 // bytes of the chunks in flight
 	lanes         lanes
 
 	// Guarded by peer.mu.
@@ -53,7 +51,6 @@ func (c *connection) serve(linked func()) {
 		err = fault.Contain(c.authCtx, c.receive)
 		c.Close(err)
 	}
-	c.lanes.close()
 	c.unregister(err)
 	c.Wait()
 }

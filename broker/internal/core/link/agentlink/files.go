@@ -1,14 +1,13 @@
 package agentlink
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"slices"
 	"sync"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/link"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -19,65 +18,108 @@ func (p *peer) ReadFile(ctx context.Context, read wire.FileRead, buffer []byte, 
 	if underWay {
 		timeout = p.hub.Timing.Grace
 	}
-	return p.moveChunk(ctx, timeout, read.Size, len(buffer), func(_, via *connection) error {
-		client, err := via.reads.open(via)
-		if err != nil {
-			return err
-		}
-		return client.Read(ctx, read, buffer)
-	})
+	return p.deliverChunk(ctx, timeout, link.Chunk{Read: read, FileSize: read.Size}, buffer)
 }
 
 // WriteFile implements fleet.FileWriter.
 func (p *peer) WriteFile(ctx context.Context, write wire.FileWrite, fileSize int64, data []byte) error {
-	return p.moveChunk(ctx, p.hub.Timing.Grace, fileSize, len(data), func(primary, via *connection) error {
-		if !primary.Supports(wire.FeatureUploads) {
-			return fault.New(fault.Expired, "The node now runs an agentlink that takes no uploads.")
-		}
-		client, err := via.writes.open(via)
-		if err != nil {
-			return err
-		}
-		return client.Write(ctx, write, data)
-	})
+	return p.deliverChunk(ctx, p.hub.Timing.Grace, link.Chunk{Write: &write, FileSize: fileSize}, data)
 }
 
-// moveChunk runs move on the link or on one of its lanes. A chunk can be read or written twice without harm,
-// so one that a lost link cuts short is simply sent again on the next.
-func (p *peer) moveChunk(
-	ctx context.Context, timeout time.Duration, fileSize int64, length int, move func(primary, via *connection) error,
-) error {
+// deliverChunk moves a chunk on the node's link, whichever broker has that. A chunk can be read or written twice
+// without harm, so one that a lost link cuts short is simply sent again on the next.
+func (p *peer) deliverChunk(ctx context.Context, timeout time.Duration, chunk link.Chunk, data []byte) error {
 	var lost *connection
+	var passing link.Passing
 	for {
-		c, err := p.await(ctx, timeout, lost)
+		c, broker, err := p.await(ctx, timeout, lost)
 		if err != nil {
 			return err
 		}
-		via := c.lanes.choose(c, fileSize, length)
-		err = move(c, via)
-		via.moving.Add(-int64(length))
+		if c != nil {
+			err = c.moveChunk(ctx, chunk, data)
+			lost = c
+		} else if err = p.hub.PassChunk(ctx, broker, p.node, chunk, data); passing.GivesUp(p.hub.Host, err) {
+			return p.offline()
+		}
 		if !errors.Is(err, wire.ErrLinkLost) {
 			return err
 		}
 		timeout = p.hub.Timing.Grace
-		if via == c {
-			lost = c
-		}
 	}
 }
 
-// await returns the node's link, once that is another than lost.
-func (p *peer) await(ctx context.Context, timeout time.Duration, lost *connection) (c *connection, err error) {
+// await returns the node's link, once that is another than lost, or else the other broker that has it.
+func (p *peer) await(
+	ctx context.Context, timeout time.Duration, lost *connection,
+) (c *connection, broker cluster.ID, err error) {
+	var elsewhere bool
 	err = link.Await(ctx, &p.changed, timeout, func() bool {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		c = p.current
-		return c != nil && c != lost || c == nil && !p.reconnecting()
+		broker, elsewhere = p.hub.Directory.Elsewhere(p.node.ID)
+		return elsewhere || c != nil && c != lost || c == nil && !p.reconnecting()
 	})
-	if err == nil && (c == nil || c == lost) {
-		err = p.offline()
+	switch {
+	case err != nil || elsewhere:
+		return nil, broker, err
+	case c == nil || c == lost:
+		return nil, 0, p.offline()
 	}
-	return c, err
+	return c, 0, nil
+}
+
+// MoveChunk implements link.ChunkMover.
+func (p *peer) MoveChunk(ctx context.Context, chunk link.Chunk, data []byte) error {
+	if chunk.Lane != 0 {
+		if lane, open := p.hub.lent.byNumber.Load(chunk.Lane); open {
+			return lane.(*connection).carry(ctx, chunk, data)
+		}
+		return wire.ErrLinkLost
+	}
+	p.mu.Lock()
+	c := p.current
+	p.mu.Unlock()
+	if c == nil {
+		return wire.ErrLinkLost
+	}
+	return c.moveChunk(ctx, chunk, data)
+}
+
+// moveChunk uses the link c or its lanes. It fails with wire.ErrLinkLost only if c is lost.
+func (c *connection) moveChunk(ctx context.Context, chunk link.Chunk, data []byte) error {
+	if chunk.Write != nil && !c.Supports(wire.FeatureUploads) {
+		return fault.New(fault.Expired, "The node now runs an agentlink that takes no uploads.")
+	}
+	for {
+		via := c.lanes.choose(c, chunk.FileSize, len(data))
+		if via == nil {
+			return c.carry(ctx, chunk, data)
+		}
+		err := via.carry(ctx, chunk, data)
+		via.moving.Add(-int64(len(data)))
+		if !errors.Is(err, wire.ErrLinkLost) {
+			return err
+		}
+		via.end(err)
+	}
+}
+
+// carry is the carrier of a link or a lane that has arrived here.
+func (c *connection) carry(ctx context.Context, chunk link.Chunk, data []byte) error {
+	stream := &c.reads
+	if chunk.Write != nil {
+		stream = &c.writes
+	}
+	client, err := stream.open(c)
+	if err != nil {
+		return err
+	}
+	if chunk.Write != nil {
+		return client.Write(ctx, *chunk.Write, data)
+	}
+	return client.Read(ctx, chunk.Read, data)
 }
 
 // fileStream is a connection's stream for the chunks of one direction.
@@ -108,96 +150,4 @@ func (s *fileStream) open(c *connection) (*wire.FileClient, error) {
 func (s *fileStream) wait() {
 	s.opening.Do(func() {})
 	s.reader.Wait()
-}
-
-const (
-	// A smaller file is done before lanes would be open.
-	laneFileSize = 4 << 20
-	laneAskEvery = 10 * time.Second
-	laneIdle     = 30 * time.Second
-)
-
-var (
-	errNoLink   = errors.New("the lane's link has ended")
-	errLaneIdle = errors.New("the lane is no longer needed")
-)
-
-// lanes are the further TCP connections of a link. They lift the limit that the
-// kernel puts on one connection, and keep a file's lost packets from delaying calls.
-type lanes struct {
-	mu      sync.Mutex
-	open    []*connection
-	askedAt time.Time
-	usedAt  time.Time
-	closed  bool
-}
-
-// choose returns the connection for a chunk, and counts the chunk against it.
-func (l *lanes) choose(primary *connection, fileSize int64, length int) *connection {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	via := primary
-	l.open = slices.DeleteFunc(l.open, func(lane *connection) bool { return lane.Context().Err() != nil })
-	if length > 0 && len(l.open) > 0 {
-		via = slices.MinFunc(l.open, func(a, b *connection) int {
-			return cmp.Compare(a.moving.Load(), b.moving.Load())
-		})
-	}
-	via.moving.Add(int64(length))
-	l.usedAt = time.Now()
-	if length > 0 && fileSize >= laneFileSize && len(l.open) < wire.MaxLanes &&
-		primary.Session.Transport() == wire.TransportTCP && l.usedAt.Sub(l.askedAt) > laneAskEvery {
-		l.askedAt = l.usedAt
-		primary.Send(wire.Frame{Kind: wire.KindWantLanes})
-	}
-	return via
-}
-
-func (l *lanes) add(lane *connection) bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.closed || len(l.open) == wire.MaxLanes {
-		return false
-	}
-	l.open = append(l.open, lane)
-	return true
-}
-
-func (l *lanes) remove(lane *connection) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.open = slices.DeleteFunc(l.open, func(other *connection) bool { return other == lane })
-}
-
-func (l *lanes) idle() bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return time.Since(l.usedAt) > laneIdle
-}
-
-func (l *lanes) close() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.closed = true
-	for _, lane := range l.open {
-		lane.Close(errNoLink)
-	}
-}
-
-// serveLane adds c to the lanes of its link, and returns why that ended.
-func (c *connection) serveLane(boot string, generation uint64) error {
-	c.releaseManifest()
-	c.SetLimit(wire.Slack)
-	primary := c.peer.linkOf(boot, generation)
-	if primary == nil || !primary.lanes.add(c) {
-		return errNoLink
-	}
-	defer primary.lanes.remove(c)
-	c.OnHeartbeat(func() {
-		if c.moving.Load() == 0 && primary.lanes.idle() {
-			c.Close(errLaneIdle)
-		}
-	})
-	_, err := c.Receive()
-	return cmp.Or(err, wire.ErrProtocol)
 }

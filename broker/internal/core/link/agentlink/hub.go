@@ -32,6 +32,7 @@ type Hub struct {
 	draining         atomic.Bool
 	linkedQUIC       sync.Map // has each *quic.Conn that is a node's link
 	notices          noticeBudget
+	lent             lentLanes
 }
 
 // NewHub starts a new epoch.

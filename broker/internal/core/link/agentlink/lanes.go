@@ -1,0 +1,178 @@
+package agentlink
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/nexusd/nexusd/broker/internal/core/link"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
+	"github.com/nexusd/nexusd/internal/clock"
+	"github.com/nexusd/nexusd/internal/wire"
+)
+
+const (
+	// A smaller file is done before lanes would be open.
+	laneFileSize = 4 << 20
+	laneAskEvery = 10 * time.Second
+	laneIdle     = 30 * time.Second
+)
+
+var (
+	errNoLink   = errors.New("the lane's link has ended")
+	errLaneIdle = errors.New("the lane is no longer needed")
+)
+
+// lanes are the further TCP connections of a link. They lift the limit that the
+// kernel puts on one connection, and keep a file's lost packets from delaying calls.
+type lanes struct {
+	mu      sync.Mutex
+	open    []*lane
+	askedAt time.Time
+	usedAt  time.Time
+}
+
+// carrier moves a chunk on one connection.
+type carrier func(context.Context, link.Chunk, []byte) error
+
+// lane is a connection to this broker or to another.
+type lane struct {
+	ctx    context.Context
+	end    context.CancelCauseFunc
+	carry  carrier
+	moving atomic.Int64 // bytes of the chunks in flight
+}
+
+// choose returns the lane for a chunk, and counts the chunk against it. Nil stands for the link itself.
+func (l *lanes) choose(primary *connection, fileSize int64, length int) (via *lane) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.forgetEnded()
+	if length > 0 && len(l.open) > 0 {
+		via = slices.MinFunc(l.open, func(a, b *lane) int { return cmp.Compare(a.moving.Load(), b.moving.Load()) })
+		via.moving.Add(int64(length))
+	}
+	l.usedAt = time.Now()
+	if length > 0 && fileSize >= laneFileSize && len(l.open) < wire.MaxLanes &&
+		primary.Session.Transport() == wire.TransportTCP && l.usedAt.Sub(l.askedAt) > laneAskEvery {
+		l.askedAt = l.usedAt
+		primary.Send(wire.Frame{Kind: wire.KindWantLanes})
+	}
+	return via
+}
+
+// forgetEnded needs l.mu.
+func (l *lanes) forgetEnded() {
+	l.open = slices.DeleteFunc(l.open, func(lane *lane) bool { return lane.ctx.Err() != nil })
+}
+
+func (l *lanes) add(lane *lane) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.forgetEnded(); len(l.open) == wire.MaxLanes {
+		return false
+	}
+	l.open = append(l.open, lane)
+	return true
+}
+
+func (l *lanes) remove(lane *lane) {
+	lane.end(nil)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.forgetEnded()
+}
+
+func (l *lanes) idle() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return time.Since(l.usedAt) > laneIdle
+}
+
+// keepLane has the link c use a lane until ctx ends or it no longer needs that, and returns why.
+func (c *connection) keepLane(ctx context.Context, carry carrier) error {
+	added := &lane{carry: carry}
+	added.ctx, added.end = context.WithCancelCause(ctx)
+	defer c.lanes.remove(added)
+	defer context.AfterFunc(c.Context(), func() { added.end(errNoLink) })()
+	if !c.lanes.add(added) {
+		return errNoLink
+	}
+	for clock.Sleep(added.ctx, c.peer.hub.Timing.Heartbeat) {
+		if added.moving.Load() == 0 && c.lanes.idle() {
+			return errLaneIdle
+		}
+	}
+	return context.Cause(added.ctx)
+}
+
+// serveLane adds c to the lanes of its link, and returns why that ended.
+func (c *connection) serveLane(boot string, generation uint64) error {
+	c.releaseManifest()
+	c.SetLimit(wire.Slack)
+	var joining sync.WaitGroup
+	defer joining.Wait()
+	joining.Go(func() {
+		if primary := c.peer.linkOf(boot, generation); primary != nil {
+			c.Close(primary.keepLane(c.Context(), c.carry))
+		} else {
+			c.Close(c.lend(boot, generation))
+		}
+	})
+	_, err := c.Receive()
+	err = cmp.Or(err, wire.ErrProtocol)
+	c.Close(err)
+	return err
+}
+
+// lendLane offers a lane to the broker that has its link. The lane lasts as long as the request.
+const lendLane cluster.Method[lentLane, struct{}] = "agentlink/lane"
+
+type lentLane struct {
+	Broker     cluster.ID `json:"broker"`
+	Node       string     `json:"node"`
+	Boot       string     `json:"boot"`
+	Generation uint64     `json:"generation"`
+	Number     uint64     `json:"number"`
+}
+
+// lentLanes are those that have arrived here, but whose links are at other brokers.
+type lentLanes struct {
+	lastNumber atomic.Uint64
+	byNumber   sync.Map // of *connection
+}
+
+// lend lets another broker use the lane c, and returns why that ended.
+func (c *connection) lend(boot string, generation uint64) error {
+	hub, node := c.peer.hub, c.peer.node.ID
+	if broker, found := hub.Directory.Elsewhere(node); found {
+		number := hub.lent.lastNumber.Add(1)
+		hub.lent.byNumber.Store(number, c)
+		defer hub.lent.byNumber.Delete(number)
+		offer := lentLane{hub.Cluster.Self(), node, boot, generation, number}
+		// Files travel without it, whatever the cause.
+		_, _ = lendLane.Ask(c.Context(), hub.Cluster, broker, offer)
+	}
+	return errNoLink
+}
+
+// BorrowLanes lets the links of this broker use their lanes at others.
+func (h Handler) BorrowLanes() {
+	lendLane.Handle(h.Hub.Cluster, func(ctx context.Context, lent lentLane) (none struct{}, _ error) {
+		node, err := h.Fleet.Find(lent.Node)
+		if err != nil {
+			return none, err
+		}
+		if primary := node.Link.(*peer).linkOf(lent.Boot, lent.Generation); primary != nil {
+			_ = primary.keepLane(ctx, func(ctx context.Context, chunk link.Chunk, data []byte) error { // it just ends
+				chunk.Lane = lent.Number
+				return h.Hub.PassChunk(ctx, lent.Broker, node, chunk, data)
+			})
+		}
+		return none, nil
+	})
+}
