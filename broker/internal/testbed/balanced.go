@@ -25,6 +25,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/store/postgres"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/sharedfile"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/testservers"
 )
@@ -128,16 +129,16 @@ func (l *balancer) close() {
 	l.haproxy, l.udp = nil, nil
 }
 
-func (l *balancer) view(read func(store.Tx) error) {
+func (l *balancer) transact(change func(store.Tx) error) {
 	s := must.Get(postgres.Open(l.db.URL, l.db.KeyFile))
 	defer s.Close()
-	must.Do(store.Detached(s)(read))
+	must.Do(store.Detached(s)(change))
 }
 
 // certificate returns a chain and a key for HAProxy from the cluster's own CA, which nodes pin.
 func (l *balancer) certificate() []byte {
 	var caPEM, caKey []byte
-	l.view(func(tx store.Tx) (err error) {
+	l.transact(func(tx store.Tx) (err error) {
 		if caPEM, err = sharedfile.Get(tx, "tls/ca.pem"); err == nil {
 			caKey, err = sharedfile.Get(tx, "tls/ca.key")
 		}
@@ -159,7 +160,7 @@ func (l *balancer) othersContaining(text string) (found []string) {
 		found = append(found, FilesContaining(m.dataDir, text)...)
 	}
 	var records []string
-	l.view(func(tx store.Tx) error {
+	l.transact(func(tx store.Tx) error {
 		records = nil
 		return tx.Scan("", "", store.Ascending, func(key string, value []byte) (bool, error) {
 			if bytes.Contains(append([]byte(key), value...), []byte(text)) {
@@ -169,6 +170,13 @@ func (l *balancer) othersContaining(text string) (found []string) {
 		})
 	})
 	return append(found, records...)
+}
+
+// AwaitEverywhere is check.Eventually for a change that nobody was told of, which reaches each broker a moment apart.
+// holds makes one request.
+func (b *Broker) AwaitEverywhere(what string, holds func() bool) {
+	b.T.Helper()
+	check.Eventually(b.T, what, func() bool { return holds() && (b.balancer == nil || holds() && holds()) })
 }
 
 // startBalanced is Start for three brokers. Config describes the whole, so its Listen is the balancer's.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -21,6 +22,8 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
@@ -95,6 +98,19 @@ func (b *Broker) address() string {
 // Restart stops the broker and starts it again.
 func (b *Broker) Restart() {
 	b.Stop()
+	b.Start()
+}
+
+// RestartAfterWriting changes the stored data while the broker is stopped.
+func (b *Broker) RestartAfterWriting(key, value string) {
+	b.Stop()
+	write := func(tx store.Tx) error { return tx.Set(key, []byte(value)) }
+	if b.balancer != nil {
+		b.balancer.transact(write)
+	} else {
+		db := must.Get(badger.Open(b.Config.DataDir, zerolog.Nop()))
+		must.Do(errors.Join(db.Update(context.Background(), write), db.Close()))
+	}
 	b.Start()
 }
 

@@ -14,14 +14,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/rs/zerolog"
-
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/platform/store"
-	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
@@ -307,14 +303,9 @@ func newSkewedNode(b *testbed.Broker, name string, off time.Duration) {
 
 func TestTheDoctorTellsWhoseClockIsWrong(t *testing.T) {
 	t.Parallel()
-	b := testbed.NewBroker(t, func(c *broker.Config) {
-		// This is what a broker leaves whose clock was three days further on.
-		db := must.Get(badger.Open(c.DataDir, zerolog.Nop()))
-		must.Do(db.Update(context.Background(), func(tx store.Tx) error {
-			return tx.Set(fmt.Sprintf("audit/%020d/3", time.Now().Add(3*day).UnixNano()), []byte("{}\n"))
-		}))
-		must.Do(db.Close())
-	})
+	b := testbed.NewBroker(t)
+	// This is what a broker leaves whose clock was three days further on.
+	b.RestartAfterWriting(fmt.Sprintf("audit/%020d/3", time.Now().Add(3*day).UnixNano()), "{}\n")
 	check.Contains(t, reported(runDoctor(b, check.Timeout), "clock"),
 		"warn: The clock has gone back", "3 days from now")
 	b.NewNode("right", testbed.WithTools(mock.Echo))

@@ -100,7 +100,7 @@ func (s site) user(name string) (info user.Info) {
 
 func (s site) awaitUser(name, roleAndStatus string) {
 	s.T.Helper()
-	check.Eventually(s.T, name+" as "+roleAndStatus, func() bool {
+	s.AwaitEverywhere(name+" as "+roleAndStatus, func() bool {
 		info := s.user(name)
 		return string(info.Role)+" "+info.Status == roleAndStatus
 	})

@@ -2,7 +2,6 @@ package storage
 
 import (
 	"bytes"
-	"context"
 	"fmt"
 	"net/http"
 	"regexp"
@@ -10,14 +9,10 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/rs/zerolog"
-
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/core/user"
-	"github.com/nexusd/nexusd/broker/internal/platform/store"
-	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
@@ -49,6 +44,7 @@ func auditedTransactions(dataDir string) (transactions []string) {
 }
 
 func TestEachChangeSharesATransactionWithItsRecord(t *testing.T) {
+	testbed.NeedsOneBroker(t, "it reads badger's own record of transactions")
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	b.Pair("n", b.URL)
@@ -109,14 +105,7 @@ func TestAPurgeThatWasCutShortFinishesAtTheNextStart(t *testing.T) {
 	b := testbed.NewBroker(t)
 	b.Install(testbed.Alpha)
 	b.CallAlpha("apply", "put k purged").Text(t)
-	b.Stop()
-	db := must.Get(badger.Open(b.Config.DataDir, zerolog.Nop()))
-	must.Do(db.Update(context.Background(), func(tx store.Tx) error {
-		return tx.Set("plugin/alpha", []byte(`{"purging":true}`))
-	}))
-	must.Do(db.Close())
-
-	b.Start()
+	b.RestartAfterWriting("plugin/alpha", `{"purging":true}`)
 	check.Contains(t, fmt.Sprint(b.TryManage(http.MethodDelete, "/v1/plugins/alpha?purge=true", nil, nil)), "NOT_FOUND")
 	b.Install(testbed.Alpha)
 	b.CallAlpha("get", "k").Fails(t, "NOT_FOUND")

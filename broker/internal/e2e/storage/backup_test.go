@@ -74,6 +74,7 @@ func TestEverythingWorksAfterARestoreOfARunningBrokersBackup(t *testing.T) {
 }
 
 func TestAStoppedBrokerIsBackedUpAndMistakesAreNamed(t *testing.T) {
+	testbed.NeedsOneBroker(t, "it backs up and restores a single broker's data directory")
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	m := testbed.NewMachine(t)
@@ -119,6 +120,7 @@ func TestAMissingOrWrongSealingKeyStopsEveryCommandAndStaysSo(t *testing.T) {
 }
 
 func TestAnUpgradeThatMigratesAPluginLeavesAWayBack(t *testing.T) {
+	testbed.NeedsOneBroker(t, "it goes back to a single broker's earlier data directory")
 	t.Parallel()
 	m := testbed.NewMachine(t)
 	format := fmt.Sprint(store.Format())

@@ -68,6 +68,7 @@ func leaveFree(m *testbed.Machine, free func(badger.Space) int64) {
 func nearlyFull(space badger.Space) int64 { return space.Threshold - 3<<20 }
 
 func newDaemonOnSmallDisk(t *testing.T) *testbed.Daemon {
+	testbed.NeedsOneBroker(t, "it fills badger's disk")
 	dataDir := filepath.Join(smallDisk(t, "112m"), "data")
 	d := &testbed.Daemon{Machine: testbed.NewMachine(t, "NEXUS_DATA_DIR="+dataDir), T: t}
 	d.DataDir = dataDir

@@ -60,6 +60,7 @@ type archivedBroker struct {
 }
 
 func newArchivedBroker(t *testing.T) *archivedBroker {
+	testbed.NeedsOneBroker(t, "it opens a single broker's data directory")
 	testbed.FixturePlugin() // the archived plugin is a script that finds it on PATH
 	return &archivedBroker{Daemon: &testbed.Daemon{
 		Machine: testbed.NewMachine(t, "NEXUS_AUDIT_MAX_AGE=876000h"), T: t,
