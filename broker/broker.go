@@ -236,8 +236,8 @@ func (b *Broker) wireCalls() (err error) {
 		DataDir: c.DataDir, PublicURL: b.URL(), Store: b.store, Credentials: b.credentials, Fleet: b.fleet,
 		Calls: b.calls, Audit: b.audit, Events: b.events, Log: c.Log,
 		Bundled: c.Bundled, ReservedTools: toolset.BuiltinNames(), ReservedPaths: reservedPaths(),
-		ReservedCommands: c.ReservedCommands,
-		Quota:            c.Limits.PluginBytes, Timeout: c.Timing.PluginTimeout, Requests: b.requests,
+		ReservedCommands: c.ReservedCommands, Cluster: b.cluster, PeerSilence: c.Timing.PeerSilence,
+		Quota: c.Limits.PluginBytes, Timeout: c.Timing.PluginTimeout, Requests: b.requests,
 		MaxResult: c.Limits.ResultBytes, OwnCA: b.edge.OwnCA,
 		BackUp: func(outdated string) error { return backUpFirst(b.backupSource(), store.Format(), outdated, c.Log) },
 		ServeMCP: func(w http.ResponseWriter, r *http.Request, caller *authn.Principal, endpoint string) {

@@ -24,8 +24,11 @@ func (c *changeCounts) forget(userID string) {
 	delete(c.byUser, userID)
 }
 
-// ChangesFor grows with each change of the settings, of shared data, and of this user's data, but not of another's.
+// ChangesFor differs after each change of the settings, of shared data, and of this user's data, but not of another's.
 func (s *State) ChangesFor(userID string) uint64 {
+	if s.Shared != nil {
+		return s.sharedChanges(userID)
+	}
 	s.changes.mu.Lock()
 	defer s.changes.mu.Unlock()
 	return s.changes.byUser[""] + s.changes.byUser[userID]

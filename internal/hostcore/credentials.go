@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"unicode"
@@ -41,18 +42,35 @@ func hashOf(secret string) string { return fmt.Sprintf("%x", sha256.Sum256([]byt
 
 var errNoCredential = fault.New(fault.NotFound, "There is no such credential.")
 
-func (s *State) loadCredentials() error {
-	return s.KV.View(func(tx Tx) error {
+// ReloadCredentials takes in those that have been issued, and ends those that have been revoked.
+func (s *State) ReloadCredentials() error {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	gone := maps.Clone(s.credentials)
+	err := s.KV.View(func(tx Tx) error {
 		return tx.Scan(credentialPrefix, "", false, func(key string) (bool, error) {
+			hash := strings.TrimPrefix(key, credentialPrefix)
+			if delete(gone, hash); s.credentials[hash] != nil {
+				return true, nil
+			}
 			c := &credential{}
-			err := getJSON(tx, key, c)
+			if err := getJSON(tx, key, c); err != nil {
+				return false, err
+			}
 			if !c.Own {
 				c.UserID = cmp.Or(c.UserID, protocol.FirstUser)
 			}
-			s.addCredential(strings.TrimPrefix(key, credentialPrefix), c)
-			return true, err
+			s.addCredential(hash, c)
+			return true, nil
 		})
 	})
+	if err != nil {
+		return err
+	}
+	for hash := range gone {
+		s.forgetCredential(hash)
+	}
+	return nil
 }
 
 func (s *State) addCredential(hash string, c *credential) {
@@ -128,7 +146,8 @@ func (s hostServer) CheckCredential(_ context.Context, request *pb.CredentialReq
 	return &pb.Credential{Id: holder.ID, Kind: holder.CredentialKind, Name: holder.Name, User: holder.User}, err
 }
 
-func (s hostServer) IssueCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {
+func (s hostServer) IssueCredential(_ context.Context, request *pb.CredentialRequest) (_ *pb.Credential, err error) {
+	defer s.shareCredentials(&err)
 	by, err := s.credentialCall(request, true)
 	if err != nil {
 		return nil, err
@@ -163,7 +182,8 @@ func (s hostServer) IssueCredential(_ context.Context, request *pb.CredentialReq
 	return issued, nil
 }
 
-func (s hostServer) RevokeCredential(_ context.Context, request *pb.CredentialRequest) (*pb.Credential, error) {
+func (s hostServer) RevokeCredential(_ context.Context, request *pb.CredentialRequest) (_ *pb.Credential, err error) {
+	defer s.shareCredentials(&err)
 	by, err := s.credentialCall(request, true)
 	if err != nil {
 		return nil, err

@@ -10,6 +10,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/google/jsonschema-go/jsonschema"
 	"google.golang.org/protobuf/proto"
@@ -42,6 +43,8 @@ type Declaration struct {
 	*pb.Manifest
 	// Prefixes are the paths, such as /v1/recall, at and below which all its routes lie.
 	Prefixes []string
+	// Digest differs between manifests.
+	Digest func() string
 
 	tools    map[string]*pb.Tool
 	routes   *http.ServeMux
@@ -63,6 +66,10 @@ type Route struct {
 // Declare checks a manifest by itself. Whether it fits beside other plugins is the host's to say.
 func Declare(manifest *pb.Manifest) (*Declaration, error) {
 	d := &Declaration{Manifest: manifest, tools: map[string]*pb.Tool{}, routes: http.NewServeMux()}
+	d.Digest = sync.OnceValue(func() string {
+		encoded, _ := proto.Marshal(manifest) // it was decoded, or has been encoded before
+		return hashOf(string(encoded))
+	})
 	err := d.checkNames()
 	if err == nil {
 		err = errors.Join(d.checkPermissions(), d.checkRoutes(), d.checkTools(), d.checkSettings(), d.checkEvents(),

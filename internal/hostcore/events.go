@@ -89,8 +89,15 @@ func (s hostServer) Subscribe(_ context.Context, request *pb.Subscription) (*pb.
 	if err := checkEventPatterns(request.GetPatterns()); err != nil {
 		return nil, fault.New(fault.InvalidArgument, "The plugin cannot subscribe: %v.", err)
 	}
-	s.in.subscription.Store(new(request.GetPatterns()))
+	s.in.subscribe(request.GetPatterns())
 	return &pb.Empty{}, nil
+}
+
+func (in *Instance) subscribe(patterns []string) {
+	in.subscription.Store(new(append([]string{}, patterns...)))
+	if in.state.Shared != nil {
+		in.state.Shared.Subscribed()
+	}
 }
 
 func (s hostServer) ListEventTypes(_ context.Context, request *pb.Handle) (*pb.EventTypeList, error) {

@@ -39,12 +39,11 @@ type hostServer struct {
 // one that says nothing of the cause, since the plugin would show that to its caller.
 type Interceptor func(ctx context.Context, serve func(context.Context) error) error
 
-// NewHostServer returns a server for this instance alone.
-func (in *Instance) NewHostServer(maxRequest int64, interceptor Interceptor) *grpc.Server {
-	intercept := func(ctx context.Context, request any, _ *grpc.UnaryServerInfo, next grpc.UnaryHandler) (any, error) {
+func (in *Instance) intercept(interceptor Interceptor) grpc.UnaryServerInterceptor {
+	return func(ctx context.Context, request any, info *grpc.UnaryServerInfo, next grpc.UnaryHandler) (any, error) {
 		var answer any
 		err := interceptor(ctx, func(ctx context.Context) (err error) {
-			answer, err = next(ctx, request)
+			answer, err = in.serveOrPass(ctx, info.FullMethod, request, next)
 			if coded, ok := errors.AsType[*fault.Error](err); ok {
 				return coded
 			}
@@ -58,11 +57,15 @@ func (in *Instance) NewHostServer(maxRequest int64, interceptor Interceptor) *gr
 		}
 		return answer, nil
 	}
+}
+
+// NewHostServer returns a server for this instance alone.
+func (in *Instance) NewHostServer(maxRequest int64, interceptor Interceptor) *grpc.Server {
 	// There is a stream for each open call, each open request and each outbound call, so none waits for one.
 	const maxStreams = 3 * 2 * MaxOpen
 	const slack = 1 << 20
 	server := grpc.NewServer(append(protocol.ServerOptions(int(max(maxRequest, protocol.MaxBatch))+slack),
-		grpc.UnaryInterceptor(intercept), grpc.MaxConcurrentStreams(maxStreams))...)
+		grpc.UnaryInterceptor(in.intercept(interceptor)), grpc.MaxConcurrentStreams(maxStreams))...)
 	pb.RegisterHostServer(server, hostServer{State: in.state, in: in})
 	return server
 }

@@ -93,18 +93,24 @@ func (b *inbox) next(ctx context.Context) *waitingEvent {
 	return nil
 }
 
-func (s *State) loadEvents() error {
-	s.inbox.ready, s.inbox.counts = make(chan struct{}, 1), map[string]int{}
-	return s.KV.View(func(tx Tx) error {
-		return tx.Scan(eventPrefix, "", false, func(key string) (bool, error) {
+// loadEvents queues the stored events that come after the last one.
+func (s *State) loadEvents() (displaced []*waitingEvent, err error) {
+	err = s.KV.View(func(tx Tx) error {
+		return tx.Scan(eventPrefix, eventKey(s.inbox.last), false, func(key string) (bool, error) {
 			e := &waitingEvent{Event: &pb.Event{}, key: key}
 			data, err := tx.Get(key)
+			if err != nil {
+				return false, err
+			}
 			_ = proto.Unmarshal(data, e.Event) // a damaged one has no time, and so has expired
 			s.inbox.last, _ = strconv.ParseUint(strings.TrimPrefix(key, eventPrefix), 16, 64)
-			s.inbox.push(e)
-			return true, err
+			if old := s.inbox.push(e); old != nil {
+				displaced = append(displaced, old)
+			}
+			return true, nil
 		})
 	})
+	return displaced, err
 }
 
 // WaitingEvents counts the events that the plugin has not handled yet.
@@ -123,8 +129,7 @@ func (s *State) AddEvents(events []*pb.Event) (dropped int, err error) {
 		var added, displaced []*waitingEvent
 		for _, e := range chunk {
 			s.inbox.last++
-			added = append(added,
-				&waitingEvent{Event: plainEvent(e), key: fmt.Sprintf("%s%016x", eventPrefix, s.inbox.last)})
+			added = append(added, &waitingEvent{Event: plainEvent(e), key: eventKey(s.inbox.last)})
 		}
 		err = cmp.Or(err, s.storeEvents(added))
 		for _, e := range added {

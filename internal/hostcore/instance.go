@@ -35,6 +35,11 @@ type Instance struct {
 	client pb.PluginClient
 	// subscription is nil until the process narrows the events that it has declared.
 	subscription atomic.Pointer[[]string]
+	// starting is set during Start, which alone may use data of another format.
+	starting atomic.Bool
+	// borrowers has a connection for each handle that is lent, and borrowedAs is the handle of a borrowed Instance.
+	borrowers  sync.Map
+	borrowedAs uint64
 
 	mu    sync.RWMutex
 	calls map[uint64]*activeCall // by handle
@@ -88,7 +93,7 @@ func (in *Instance) withHandle(ctx context.Context, caller Caller, call func(con
 	if chain.depth++; in.isSelf(caller) {
 		chain.actors = append(slices.Clip(chain.actors), in.GetName())
 	}
-	handle := rand.Uint64() //nolint:gosec // it only must not repeat
+	handle := cmp.Or(in.borrowedAs, rand.Uint64()) //nolint:gosec // it only must not repeat
 	sent := in.describeCaller(caller)
 	trace := tracecontext.From(ctx)
 	sent.Handle, sent.Traceparent, sent.Tracestate = handle, trace.Parent, trace.State
@@ -123,24 +128,35 @@ func (in *Instance) describeCaller(caller Caller) *pb.Caller {
 // Start has the plugin migrate its data, if need be, and get ready. If that succeeds it calls commit, once:
 // whatever the host writes there is stored together with the migration, or neither is.
 func (in *Instance) Start(ctx context.Context, commit Updater) error {
-	stored, err := in.state.storedSettings()
-	settings, encodeErr := json.Marshal(stored.Values)
-	if err := cmp.Or(err, encodeErr, in.state.checkStaysPrivate(in.Declaration)); err != nil {
+	settings, err := in.startSettings()
+	if err != nil {
 		return err
 	}
 	err = in.state.migrate(in.GetStorageFormat(), commit, func(format uint32) error {
-		return in.withHandle(ctx, in.state.Self, func(ctx context.Context, self *pb.Caller) error {
-			_, err := in.client.Start(ctx, &pb.StartRequest{
-				Caller: self, SettingsJson: settings, CacheDir: in.state.CacheDir, PublicUrl: in.state.PublicURL,
-				StoredFormat: format, OwnCaPem: in.state.OwnCA,
-			})
-			return optional(err)
-		})
+		in.starting.Store(true)
+		defer in.starting.Store(false)
+		return in.start(ctx, settings, format)
 	})
 	if err == nil {
 		_ = in.state.notePerUser(in.GetPerUser()) // the start is committed, and the next batch notes it too
 	}
 	return err
+}
+
+func (in *Instance) startSettings() ([]byte, error) {
+	stored, err := in.state.storedSettings()
+	settings, encodeErr := json.Marshal(stored.Values)
+	return settings, cmp.Or(err, encodeErr, in.state.checkStaysPrivate(in.Declaration))
+}
+
+func (in *Instance) start(ctx context.Context, settings []byte, storedFormat uint32) error {
+	return in.withHandle(ctx, in.state.Self, func(ctx context.Context, self *pb.Caller) error {
+		_, err := in.client.Start(ctx, &pb.StartRequest{
+			Caller: self, SettingsJson: settings, CacheDir: in.state.CacheDir, PublicUrl: in.state.PublicURL,
+			StoredFormat: storedFormat, OwnCaPem: in.state.OwnCA,
+		})
+		return optional(err)
+	})
 }
 
 // Run lets the plugin do its background work until ctx ends.

@@ -79,6 +79,7 @@ type Tx interface {
 const (
 	headerKey        = "state"
 	settingsKey      = "settings"
+	lastEventKey     = "last-event"
 	dataPrefix       = "data/"
 	eventPrefix      = "event/"
 	undoPrefix       = "undo/"
@@ -100,6 +101,8 @@ type StateOptions struct {
 	CacheDir, PublicURL string
 	// OwnCA is a self-signed broker's, as PEM.
 	OwnCA string
+	// Shared is nil unless other brokers use the KV too.
+	Shared Sharing
 }
 
 // State is what a plugin keeps across its processes and versions: its storage, settings, credentials and events.
@@ -119,10 +122,16 @@ type State struct {
 	credentials map[string]*credential // by hash
 }
 
-// OpenState also undoes a migration that a crash cut short.
+// OpenState also undoes a migration that a crash cut short. A shared State leaves that to TakeOver, since another
+// broker may be running it.
 func OpenState(opts StateOptions) (*State, error) {
 	s := &State{StateOptions: opts, sealer: seal.New(opts.Key), credentials: map[string]*credential{}}
-	return s, errors.Join(s.recoverMigration(), s.loadCredentials(), s.loadEvents())
+	s.inbox.ready, s.inbox.counts = make(chan struct{}, 1), map[string]int{}
+	if s.Shared != nil {
+		return s, s.ReloadCredentials()
+	}
+	_, err := s.loadEvents()
+	return s, errors.Join(err, s.recoverMigration(), s.ReloadCredentials())
 }
 
 // getJSON leaves into as it is if the key is missing.

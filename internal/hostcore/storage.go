@@ -35,6 +35,8 @@ type header struct {
 	ByUser       map[string]int64 `json:"by_user,omitempty"`
 	ByUserBefore map[string]int64 `json:"by_user_before,omitempty"`
 	PerUser      bool             `json:"per_user,omitempty"`
+	// Changed is changeCounts for a shared State.
+	Changed map[string]uint64 `json:"changed,omitempty"`
 }
 
 // spaceOf returns the prefix of a user's keys, or for "" of shared ones.
@@ -136,7 +138,12 @@ func (s hostServer) view(request readRequest, keys []string, read func(tx Tx, sp
 	if err != nil {
 		return err
 	}
-	return s.KV.View(func(tx Tx) error { return read(tx, spaceOf(userID)) })
+	return s.KV.View(func(tx Tx) error {
+		if err := s.in.checkStoredFormat(tx); err != nil {
+			return err
+		}
+		return read(tx, spaceOf(userID))
+	})
 }
 
 func (s hostServer) Get(_ context.Context, request *pb.GetRequest) (entry *pb.Entry, err error) {
@@ -220,6 +227,12 @@ func (s hostServer) Apply(ctx context.Context, batch *pb.Batch) (*pb.Applied, er
 	}
 	applied := &pb.Applied{}
 	err = changeHeader(s.KV.Update, func(tx Tx, h *header) error {
+		if s.Shared != nil {
+			if err := s.checkShared(active, batch, h); err != nil {
+				return err
+			}
+			h.noteChanges(batch)
+		}
 		before := *h
 		before.ByUser = maps.Clone(h.ByUser)
 		h.Version++

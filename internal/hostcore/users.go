@@ -128,6 +128,9 @@ func (s *State) RemoveUser(d *Declaration, id string) error {
 	if err := s.deleteCredentialsOf(id); err != nil {
 		return err
 	}
+	if err := s.fenceUser(id); err != nil {
+		return err
+	}
 	s.changes.forget(id)
 	s.migrating.Lock()
 	defer s.migrating.Unlock()

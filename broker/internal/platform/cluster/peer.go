@@ -82,9 +82,14 @@ func (p *peer) post(ctx context.Context, path string, body io.Reader) (*http.Res
 
 // Dial opens a connection to a member's StreamHandler. It is closed when that member is removed.
 func (c *Cluster) Dial(ctx context.Context, to ID) (*tls.Conn, error) {
+	return c.DialFor(ctx, to, protocolStream)
+}
+
+// DialFor is Dial for the handler of another Protocol.
+func (c *Cluster) DialFor(ctx context.Context, to ID, protocol Protocol) (*tls.Conn, error) {
 	p, err := c.reach(ctx, to)
 	if err != nil {
 		return nil, err
 	}
-	return p.dial(ctx, protocolStream)
+	return p.dial(ctx, string(protocol))
 }

@@ -30,7 +30,7 @@ type serving struct {
 	// stopHandlers ends the context of every handler.
 	stopHandlers context.CancelFunc
 	public       atomic.Pointer[http.HandlerFunc]
-	streams      atomic.Pointer[StreamHandler]
+	streams      sync.Map // of StreamHandler, by Protocol
 }
 
 func (c *Cluster) listen() error {
@@ -56,6 +56,7 @@ func (c *Cluster) serve() (err error) {
 	var base context.Context
 	base, c.stopHandlers = context.WithCancel(c.ctx)
 	c.mux.HandleFunc("POST /catch-up/{revision}", c.serveCatchUp)
+	serveStream := func(_ *http.Server, conn *tls.Conn, _ http.Handler) { c.serveStream(base, conn) }
 	c.server = &http.Server{
 		Handler:           http.HandlerFunc(c.serveHTTP),
 		TLSConfig:         c.tls.Clone(),
@@ -65,7 +66,7 @@ func (c *Cluster) serve() (err error) {
 		HTTP2:             c.http2(),
 		ErrorLog:          log.New(io.Discard, "", 0), // strangers' handshakes; a member logs its own failures
 		TLSNextProto: map[string]func(*http.Server, *tls.Conn, http.Handler){
-			protocolStream: func(_ *http.Server, conn *tls.Conn, _ http.Handler) { c.serveStream(base, conn) },
+			protocolStream: serveStream, string(PluginStreams): serveStream,
 		},
 	}
 	c.workers.Go(func() { _ = c.server.ServeTLS(c.listener, "", "") }) // until stopServing
@@ -131,10 +132,13 @@ func (c *Cluster) serveHTTP(w http.ResponseWriter, r *http.Request) {
 // returns, and when ctx ends, as it does once that member is removed.
 type StreamHandler func(ctx context.Context, from ID, conn *tls.Conn)
 
-// HandleStreams sets the one StreamHandler.
-func (c *Cluster) HandleStreams(handler StreamHandler) {
+// HandleStreams sets the StreamHandler for Dial.
+func (c *Cluster) HandleStreams(handler StreamHandler) { c.HandleStreamsFor(protocolStream, handler) }
+
+// HandleStreamsFor sets the StreamHandler for DialFor.
+func (c *Cluster) HandleStreamsFor(protocol Protocol, handler StreamHandler) {
 	if c != nil {
-		c.streams.Store(&handler)
+		c.streams.Store(protocol, handler)
 	}
 }
 
@@ -147,7 +151,7 @@ func (c *Cluster) serveStream(ctx context.Context, conn *tls.Conn) {
 	defer done()
 	defer fault.LogPanic(ctx)
 	defer context.AfterFunc(ctx, func() { _ = conn.NetConn().Close() })()
-	if handler := c.streams.Load(); handler != nil {
-		(*handler)(ctx, from, conn)
+	if handler, ok := c.streams.Load(Protocol(conn.ConnectionState().NegotiatedProtocol)); ok {
+		handler.(StreamHandler)(ctx, from, conn)
 	}
 }

@@ -21,6 +21,12 @@ const (
 	protocolStream = "nexusd-stream/1"
 )
 
+// Protocol names a kind of connection that members open to each other.
+type Protocol string
+
+// PluginStreams are between the plugin hosts.
+const PluginStreams Protocol = "nexusd-plugins/1"
+
 // makeTLS returns the settings for both ends of a connection between members. All have one key, which comes from the
 // sealing key and the epoch. A certificate only says which member has it, by its serial number.
 func (c *Cluster) makeTLS() (*tls.Config, error) {
@@ -30,7 +36,7 @@ func (c *Cluster) makeTLS() (*tls.Config, error) {
 	return &tls.Config{
 		MinVersion:   tls.VersionTLS13,
 		Certificates: []tls.Certificate{{Certificate: [][]byte{certificate}, PrivateKey: key}},
-		NextProtos:   []string{protocolHTTP, protocolStream},
+		NextProtos:   []string{protocolHTTP, protocolStream, string(PluginStreams)},
 		ClientAuth:   tls.RequireAnyClientCert,
 
 		SessionTicketsDisabled: true,

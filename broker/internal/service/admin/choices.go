@@ -36,14 +36,14 @@ func (s *Session) CredentialChoices(holder authn.Holder) (choices Choices) {
 		func(node Node) bool { return !reach.AllowsNode(node.Record().Authz()) },
 	)
 	for _, offer := range parts.Plugins.Offers() {
-		info, _ := parts.Plugins.Info(offer.Name) // one that is gone has no tools
+		tools := parts.Plugins.ToolsOf(offer.Name)
 		scope := reach.ForPlugin(offer.PerUser)
 		reaches := func(tool string) bool { return scope.PluginAccess(offer.Name, tool) > authz.NoAccess }
 		choice := PluginChoice{
 			Offer: offer, ReadOnly: bounds.exceededBy(offer.Name + "." + authz.WritePermission),
 			SomeTools: bounds.exceededBy(offer.Name + "." + authz.ReadPermission),
 		}
-		if !offer.OnlyForMembers && (!choice.SomeTools || slices.ContainsFunc(info.Tools, reaches)) {
+		if !offer.OnlyForMembers && (!choice.SomeTools || slices.ContainsFunc(tools, reaches)) {
 			choices.Plugins = append(choices.Plugins, choice)
 		}
 	}

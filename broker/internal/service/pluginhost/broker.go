@@ -119,7 +119,8 @@ func (h *Host) commitFor(by hostcore.Caller) func(audit.Record, func(store.Tx) e
 func (b brokerView) Audit(by hostcore.Caller, action, subject string, change func(hostcore.Tx) error) error {
 	entry := principalOf(by).AuditRecord(b.name+"."+action, subject)
 	entry.Via, entry.Private = b.name, by.IsPrivate
-	return b.host.commitFor(by)(entry, storageOf(b.host.opts.Store, b.name).within(change))
+	credentials := storageOf(b.host.opts.Store, b.name).within(change) // nothing else changes with a record
+	return b.host.commitFor(by)(entry, b.host.marking(credentialsMark, credentials))
 }
 
 // storage is the part of the store under one plugin's prefix. A name has no

@@ -131,11 +131,13 @@ func (h *Host) RunCommand(
 	defer p.requests.end(share)
 	ctx, unbind := by.Bind(ctx)
 	defer unbind()
+	h.commands.Add(1)
+	defer h.commands.Add(-1)
 	process, err := p.acquire(ctx, requestWork)
 	if err != nil {
 		return err
 	}
-	defer process.release(requestWork)
+	defer process.release()
 	caller := routeCaller(by, process.instance.Declaration)
 	command, err := process.instance.CommandFor(caller, start)
 	if err == nil && !command.GetReadOnly() && start.GetComplete() == "" {

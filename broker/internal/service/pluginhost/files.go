@@ -60,8 +60,7 @@ type leftOut struct {
 	installed string
 }
 
-// addBundled replaces the records of the last start's bundled plugins with this program's.
-func (h *Host) addBundled(records map[string]record) error {
+func (h *Host) leaveOutDisplaced(records map[string]record) {
 	h.opts.Bundled = slices.DeleteFunc(slices.Clone(h.opts.Bundled), func(b Bundled) bool {
 		installed := displacedBy(b, records)
 		if installed != "" {
@@ -72,6 +71,10 @@ func (h *Host) addBundled(records map[string]record) error {
 		}
 		return installed != ""
 	})
+}
+
+// addBundled replaces the records of another program's bundled plugins with this one's.
+func (h *Host) addBundled(records map[string]record) error {
 	for name, r := range records {
 		if r.SHA256 == "" && h.programOf(name, "").bundled == nil {
 			delete(records, name)
@@ -119,18 +122,23 @@ func (p *plugin) checkNotBundled(done string) error {
 		`The plugin %s is part of nexusd, and cannot be %s. "nexusd plugin disable %[1]s" stops it.`, p.name, done)
 }
 
-// BundledStarted reports whether each bundled plugin that is enabled has got ready, at least once.
+// BundledStarted reports whether each bundled plugin that is enabled has got ready, at least once. A broker
+// that has seen another lead stays ready, or losing that one would take them all out of the balancer.
 func (h *Host) BundledStarted() bool {
-	return !slices.ContainsFunc(h.sorted(), func(p *plugin) bool {
+	return h.served.Load() || !slices.ContainsFunc(h.sorted(), func(p *plugin) bool {
 		v := p.version.Load()
 		return v.bundled != nil && v.enabled && !p.started.Load()
 	})
 }
 
-const maxProgram = 1 << 30
+const (
+	maxProgram     = 1 << 30
+	programDirName = "plugins"
+	programMode    = 0o500
+)
 
 // A program, or the archive of a folder, is kept under its SHA-256.
-func (h *Host) programDir() string { return filepath.Join(h.opts.DataDir, "plugins") }
+func (h *Host) programDir() string { return filepath.Join(h.opts.DataDir, programDirName) }
 
 // storeFile copies a program into the data directory, and returns its SHA-256.
 func (h *Host) storeFile(program io.Reader) (string, error) {
@@ -145,7 +153,7 @@ func (h *Host) storeFile(program io.Reader) (string, error) {
 	digest := sha256.New()
 	size, err := io.Copy(io.MultiWriter(badger.LimitToFreeSpace(file, h.opts.DataDir), digest),
 		io.LimitReader(program, maxProgram+1))
-	if err := cmp.Or(err, file.Chmod(0o500)); err != nil {
+	if err := cmp.Or(err, file.Chmod(programMode)); err != nil {
 		return "", err
 	}
 	if size > maxProgram {
@@ -161,28 +169,49 @@ func (h *Host) commandOf(prog program) (path string, args []string, err error) {
 		return prog.bundled.Path, prog.bundled.Args, nil
 	}
 	path = filepath.Join(h.programDir(), prog.sha256)
-	file, err := os.Open(path)
+	file, err := openChecked(path, prog.sha256)
+	if err != nil && h.opts.Cluster != nil {
+		if err = h.fetchFile(prog.sha256); err == nil {
+			file, err = openChecked(path, prog.sha256)
+		}
+	}
 	if err != nil {
-		return "", nil, errors.New("its file is missing from the data directory; install it again")
+		return "", nil, err
 	}
 	defer file.Close()
-	digest := sha256.New()
-	if _, err := io.Copy(digest, file); err != nil || hex.EncodeToString(digest.Sum(nil)) != prog.sha256 {
-		return "", nil, errors.New("its file no longer has the SHA-256 that it was installed with; install it again")
-	}
 	if folder.IsPacked(file) {
 		path, err = h.launcherOf(prog.sha256, io.NewSectionReader(file, 0, maxProgram))
 	}
 	return path, nil, err
 }
 
+func openChecked(path, sum string) (*os.File, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, errors.New("its file is missing from the data directory; install it again")
+	}
+	digest := sha256.New()
+	if _, err := io.Copy(digest, file); err != nil || hex.EncodeToString(digest.Sum(nil)) != sum {
+		_ = file.Close() // it was only read
+		return nil, errors.New("its file no longer has the SHA-256 that it was installed with; install it again")
+	}
+	return file, nil
+}
+
 // sweepFiles removes the programs that no plugin has, or still runs.
 func (h *Host) sweepFiles() {
+	if !h.caching.TryLock() { // the next sweep will do
+		return
+	}
+	defer h.caching.Unlock()
 	var used []string
 	for _, v := range h.versions() {
 		used = append(used, v.sha256)
 	}
 	for _, p := range h.sorted() {
+		p.mu.Lock()
+		used = append(used, p.guarding.sha256)
+		p.mu.Unlock()
 		for _, old := range p.draining {
 			used = append(used, old.program.sha256)
 		}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -13,6 +12,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/internal/bounds"
@@ -70,6 +70,8 @@ type GuardInfo struct {
 type GuardFailure struct {
 	Time  time.Time `json:"time"`
 	Cause string    `json:"cause"`
+	// Broker is the member of a cluster whose call it was.
+	Broker cluster.ID `json:"broker,omitzero"`
 }
 
 // Hooks says when the guard runs.
@@ -93,15 +95,6 @@ func (g GuardInfo) Watches() string {
 		text += " by " + strings.Join(g.Credentials, ", ")
 	}
 	return text
-}
-
-func (h *Host) loadGuardPolicies() error {
-	policies, err := store.ReadJSON[[]GuardPolicy](h.ctx, h.opts.Store, guardsKey)
-	h.guardPolicies.Store(&policies)
-	if errors.Is(err, store.ErrNotFound) {
-		return nil
-	}
-	return err
 }
 
 // guards lists those that the version declares, as they are before an admin has chosen anything.
@@ -136,6 +129,13 @@ func indexOfGuard(policies []GuardPolicy, name string) int {
 
 // Guards lists the guards in the order in which they run. Those that an admin has not placed come last.
 func (h *Host) Guards() []GuardInfo {
+	list, _ := status[[]GuardInfo](h, "guards", order{}) // listing never fails
+	return orEmpty(list)
+}
+
+func (h *Host) listGuards(context.Context, order) (any, error) { return h.guardsInOrder(), nil }
+
+func (h *Host) guardsInOrder() []GuardInfo {
 	list := []GuardInfo{}
 	for _, p := range h.sorted() {
 		list = append(list, p.guards()...)
@@ -149,18 +149,20 @@ func (h *Host) Guards() []GuardInfo {
 // publishGuards hands the guards of the enabled plugins to the pipeline.
 func (h *Host) publishGuards() {
 	var guards []*call.Guard
-	for _, info := range h.Guards() {
+	for _, info := range h.guardsInOrder() {
 		if !info.Enabled {
 			continue
 		}
 		p := (*h.plugins.Load())[info.Plugin]
-		v := p.version.Load()
-		revision := sha256.Sum256(fmt.Append(nil, info.Name, v.sha256, v.GetVersion(), p.state.SettingsRevision()))
+		v, settings := p.version.Load(), p.state.SettingsRevision()
+		p.update(func() { p.guarding.settings = settings })
+		revision := sha256.Sum256(fmt.Append(nil, info.Name, v.sha256, v.GetVersion(), settings))
 		guards = append(guards, &call.Guard{
 			Declared: info.declared, Plugin: p.name, Name: info.Name, Revision: fmt.Sprintf("%.8x", revision),
 			Optional: info.OnFailure == AllowOnFailure, Judge: p.judge(info.Timeout()),
 		})
 	}
+	h.publishGuardTargets()
 	h.opts.Calls.SetGuards(guards)
 }
 
@@ -173,7 +175,7 @@ func (p *plugin) judge(timeout time.Duration) call.Judge {
 		limited, cancel := context.WithCancelCause(ctx)
 		defer cancel(nil)
 		defer time.AfterFunc(timeout, func() { cancel(late) }).Stop()
-		_, err = p.call(limited, caller.Share(), func(in *hostcore.Instance) (_ []byte, err error) {
+		err = p.judging(limited, caller.Share(), func(in *hostcore.Instance) (_ []byte, err error) {
 			verdict, err = in.Judge(limited, callerOf(caller, in.Declaration), call)
 			return nil, err
 		})
@@ -186,7 +188,9 @@ func (p *plugin) judge(timeout time.Duration) call.Judge {
 			err = accept(replacement)
 		}
 		if err != nil && ctx.Err() == nil {
-			p.guardFailures.Store(call.GetGuard(), &GuardFailure{time.Now().UTC(), catalog.Clip(err.Error(), 500)})
+			p.guardFailures.Store(call.GetGuard(),
+				&GuardFailure{time.Now().UTC(), catalog.Clip(err.Error(), 500), p.host.opts.Cluster.Self()})
+			p.guarding.failed.Store(true)
 		}
 		return verdict, err
 	}
@@ -201,7 +205,12 @@ type GuardChange struct {
 
 // EditGuard changes how long a guard may take, or what its failure means.
 func (h *Host) EditGuard(ctx context.Context, by *authn.Principal, name string, change GuardChange) error {
-	return h.changeGuards(ctx, func(policies []GuardPolicy) (_ []GuardPolicy, entry audit.Record, _ error) {
+	return h.tell(ctx, "edit-guard", order{By: auditorOf(by), Name: name, Guard: change})
+}
+
+func (h *Host) editGuard(ctx context.Context, o order) (any, error) {
+	name, change := o.Name, o.Guard
+	return nil, h.changeGuards(ctx, func(policies []GuardPolicy) (_ []GuardPolicy, entry audit.Record, _ error) {
 		at := indexOfGuard(policies, name)
 		if at < 0 {
 			return nil, entry, errNoGuard(name)
@@ -219,13 +228,18 @@ func (h *Host) EditGuard(ctx context.Context, by *authn.Principal, name string, 
 				"A guard's timeout must be between a millisecond and %v minutes.", maxGuardTimeout.Minutes())
 		}
 		subject := fmt.Sprintf("%s on_failure=%s timeout=%v", name, policy.OnFailure, policy.Timeout())
-		return policies, by.AuditRecord("guard.edit", subject), nil
+		return policies, o.By.record("guard.edit", subject), nil
 	})
 }
 
 // OrderGuards puts the named guards first, in this order. The others keep theirs.
 func (h *Host) OrderGuards(ctx context.Context, by *authn.Principal, names []string) error {
-	return h.changeGuards(ctx, func(rest []GuardPolicy) (first []GuardPolicy, entry audit.Record, _ error) {
+	return h.tell(ctx, "order-guards", order{By: auditorOf(by), Names: names})
+}
+
+func (h *Host) orderGuards(ctx context.Context, o order) (any, error) {
+	names := o.Names
+	return nil, h.changeGuards(ctx, func(rest []GuardPolicy) (first []GuardPolicy, entry audit.Record, _ error) {
 		for _, name := range names {
 			at := indexOfGuard(rest, name)
 			if indexOfGuard(first, name) >= 0 {
@@ -236,7 +250,7 @@ func (h *Host) OrderGuards(ctx context.Context, by *authn.Principal, names []str
 			first = append(first, rest[at])
 			rest = slices.Delete(rest, at, at+1)
 		}
-		return append(first, rest...), by.AuditRecord("guard.order", catalog.Clip(strings.Join(names, ","), 500)), nil
+		return append(first, rest...), o.By.record("guard.order", catalog.Clip(strings.Join(names, ","), 500)), nil
 	})
 }
 
@@ -250,7 +264,7 @@ func (h *Host) changeGuards(
 ) error {
 	return h.manage(ctx, func(context.Context) error {
 		var policies []GuardPolicy
-		for _, info := range h.Guards() {
+		for _, info := range h.guardsInOrder() {
 			policies = append(policies, info.GuardPolicy)
 		}
 		policies, entry, err := change(policies)

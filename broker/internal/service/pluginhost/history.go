@@ -1,12 +1,15 @@
 package pluginhost
 
 import (
+	"cmp"
+	"context"
 	"fmt"
 	"sync"
 	"time"
 
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
@@ -23,11 +26,17 @@ type LogLine struct {
 	Fields mcp.Raw `json:"fields,omitempty"`
 	// FromBroker is set if the plugin did not print this.
 	FromBroker bool `json:"from_broker,omitempty"`
+	// GuardsOf is set if the line is from the process that runs the plugin's guards on this member of a cluster.
+	GuardsOf cluster.ID `json:"guards_of,omitzero"`
 }
 
 // Message is the line without its time and level.
 func (l LogLine) Message() string {
 	switch {
+	case l.GuardsOf != 0:
+		prefix := fmt.Sprintf("[guards of broker %v] ", l.GuardsOf)
+		l.GuardsOf = 0
+		return prefix + l.Message()
 	case l.FromBroker:
 		return "[broker] " + l.Text
 	case l.Fields != nil:
@@ -43,6 +52,8 @@ type LogPage struct {
 	Cursor int64 `json:"cursor"`
 	// Skipped counts the lines between the cursor that was given and the first of these.
 	Skipped int64 `json:"skipped"`
+	// Broker is the member of a cluster that runs the plugin. The log begins anew when another takes over.
+	Broker cluster.ID `json:"broker,omitzero"`
 }
 
 // history is a plugin's latest output, through all its processes. Lines are parsed only when they are read.
@@ -62,24 +73,28 @@ func (h *history) note(level zerolog.Level, format string, args ...any) {
 func (h *history) append(line LogLine) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	line.Time = time.Now().UTC()
+	line.Time = cmp.Or(line.Time, time.Now().UTC())
 	h.lines = append(h.lines[max(len(h.lines)-MaxLogLines+1, 0):], line)
 	h.total++
 }
 
-// latest returns up to limit of the newest lines that come after a cursor.
-func (h *history) latest(after int64, limit int) LogPage {
+// unparsed returns up to limit of the newest lines that come after a cursor.
+func (h *history) unparsed(after int64, limit int) LogPage {
 	h.mu.Lock()
+	defer h.mu.Unlock()
 	if after > h.total { // it is from before a restart of the broker, or the plugin's removal
 		after = 0
 	}
 	count := min(int64(min(limit, len(h.lines))), h.total-after)
-	page := LogPage{orEmpty(h.lines[len(h.lines)-int(count):]), h.total, h.total - after - count}
-	h.mu.Unlock()
+	return LogPage{Lines: orEmpty(h.lines[len(h.lines)-int(count):]), Cursor: h.total, Skipped: h.total - after - count}
+}
+
+func (h *history) latest(after int64, limit int) LogPage {
+	page := h.unparsed(after, limit)
 	for i, line := range page.Lines {
 		if !line.FromBroker {
 			level, text, fields := parseLine(line.Text)
-			page.Lines[i] = LogLine{Time: line.Time, Level: level.String(), Text: text, Fields: fields}
+			page.Lines[i] = LogLine{line.Time, level.String(), text, fields, false, line.GuardsOf}
 		}
 	}
 	return page
@@ -87,9 +102,15 @@ func (h *history) latest(after int64, limit int) LogPage {
 
 // Log returns up to limit of a plugin's newest lines that come after a cursor. The cursor zero is before all lines.
 func (h *Host) Log(name string, after int64, limit int) (LogPage, error) {
-	p, err := h.find(name)
+	return give[LogPage](context.Background(), h, "log", order{Name: name, After: after, Limit: limit})
+}
+
+func (h *Host) log(_ context.Context, o order) (any, error) {
+	p, err := h.find(o.Name)
 	if err != nil {
-		return LogPage{}, err
+		return nil, err
 	}
-	return p.history.latest(after, limit), nil
+	page := p.history.latest(o.After, o.Limit)
+	page.Broker = h.opts.Cluster.Self()
+	return page, nil
 }

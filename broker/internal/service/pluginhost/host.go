@@ -4,7 +4,6 @@ package pluginhost
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"net/http"
@@ -23,9 +22,11 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/event"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
@@ -39,6 +40,7 @@ type Options struct {
 	DataDir, PublicURL string
 	OwnCA              string
 	Store              store.Store
+	Cluster            *cluster.Cluster
 	Credentials        *authn.Registry
 	Fleet              *fleet.Fleet
 	Calls              *call.Pipeline
@@ -57,6 +59,8 @@ type Options struct {
 	Quota, MaxResult             int64
 	// Timeout is how long a plugin may take to start, or to answer a health check.
 	Timeout time.Duration
+	// PeerSilence is how long it takes for a broker to be given up.
+	PeerSilence time.Duration
 }
 
 // Host is all installed plugins.
@@ -86,6 +90,15 @@ type Host struct {
 
 	guardPolicies atomic.Pointer[[]GuardPolicy]
 	attached      attached
+
+	// term is set while this broker leads, and ends with that.
+	term    atomic.Pointer[context.Context]
+	started atomic.Bool
+	// served is set once the bundled plugins have been able to take calls.
+	served atomic.Bool
+	// commands counts those that are running for this broker's callers.
+	commands atomic.Int32
+	membership
 }
 
 // record is the durable part of an installed plugin.
@@ -116,61 +129,76 @@ func Open(opts Options) (*Host, error) {
 	}
 	h.ctx, h.stop = context.WithCancel(context.Background())
 	h.longRequests, h.endLongRequests = context.WithCancel(h.ctx)
-	stored, err := store.ReadAllJSON[record](h.ctx, opts.Store, keyPrefix)
-	records := map[string]record{}
-	for key, r := range stored {
-		name := strings.TrimPrefix(key, keyPrefix)
-		if r.Purging {
-			err = errors.Join(err, h.finishPurge(name))
-		} else {
-			records[name] = r
-		}
-	}
-	err = errors.Join(err, h.addBundled(records), h.loadGuardPolicies())
-	plugins := map[string]*plugin{}
-	for _, r := range records {
-		err = errors.Join(err, h.load(r, plugins))
-	}
-	if err != nil {
-		h.stop()
+	h.bulletin.Store(&bulletin{})
+	if err := h.load(); err != nil {
+		h.Close()
 		return nil, fmt.Errorf("cannot load the installed plugins: %w", err)
 	}
-	h.publish(plugins)
 	h.wasUnpacked = slices.DeleteFunc(h.wasUnpacked, func(sha256 string) bool {
 		return !slices.ContainsFunc(h.versions(), func(v *version) bool { return v.enabled && v.sha256 == sha256 })
 	})
-	h.sweepFiles()
-	return h, nil
+	return h, h.tidyFiles()
 }
 
-func (h *Host) load(r record, into map[string]*plugin) error {
+func (h *Host) load() error {
+	h.plugins.Store(&map[string]*plugin{})
+	var records map[string]record
+	var purging []string
+	if err := h.opts.Store.View(h.ctx, func(tx store.Tx) (err error) {
+		records, purging, err = readRecords(tx)
+		return err
+	}); err != nil {
+		return err
+	}
+	h.leaveOutDisplaced(records)
+	h.unpublished = true
+	if h.opts.Cluster != nil {
+		return h.join()
+	}
+	h.term.Store(&h.ctx)
+	for _, name := range purging {
+		if err := h.finishPurge(name); err != nil {
+			return err
+		}
+	}
+	_, err := h.mirror(h.ctx)
+	return err
+}
+
+// versionOf returns the version that a record describes, which is known if it is the same.
+func (h *Host) versionOf(r record, known *version) (*version, error) {
 	manifest := &pb.Manifest{}
 	if err := proto.Unmarshal(r.Manifest, manifest); err != nil {
-		return err
+		return nil, err
+	}
+	prog := h.programOf(manifest.GetName(), r.SHA256)
+	if known != nil && known.program == prog && known.enabled == r.Enabled && proto.Equal(known.Manifest, manifest) {
+		return known, nil
 	}
 	declaration, err := hostcore.Declare(manifest)
-	if err != nil {
-		return err
-	}
-	p, err := h.newPlugin(manifest.GetName())
-	p.version.Store(&version{declaration, h.programOf(p.name, r.SHA256), r.Enabled})
-	into[p.name] = p
-	return err
+	return &version{declaration, prog, r.Enabled}, err
 }
 
 func (h *Host) newPlugin(name string) (p *plugin, err error) {
 	p = &plugin{host: h, name: name, log: h.opts.Log.With().Str("plugin", name).Logger(), changed: make(chan struct{})}
-	var installed context.Context
-	installed, p.uninstall = context.WithCancel(h.ctx)
-	p.self = authn.NewPrincipal(installed, protocol.Plugin, "plugin_"+name, name, authz.FullScope())
+	p.guarding.changed = make(chan struct{}, 1)
+	p.installed, p.uninstall = context.WithCancel(h.ctx)
+	p.self = authn.NewPrincipal(p.installed, protocol.Plugin, "plugin_"+name, name, authz.FullScope())
 	h.opts.Credentials.Register(p.self)
 	p.state, err = hostcore.OpenState(hostcore.StateOptions{
-		Name: name, KV: storageOf(h.opts.Store, name), Broker: brokerView{p},
+		Name: name, KV: storageOf(h.opts.Store, name), Broker: brokerView{p}, Shared: h.sharing(p),
 		Key: h.keyOf(name), Quota: h.opts.Quota,
 		Self:     hostcore.Caller{Kind: protocol.Plugin, ID: p.self.ID, Name: name, Principal: p.self},
 		CacheDir: h.cacheDir(name), PublicURL: h.opts.PublicURL, OwnCA: h.opts.OwnCA,
 	})
 	return p, err
+}
+
+func (h *Host) sharing(p *plugin) hostcore.Sharing {
+	if h.opts.Cluster == nil {
+		return nil
+	}
+	return brokerView{p}
 }
 
 func (h *Host) keyOf(name string) []byte { return h.opts.Store.Keyring().Key("plugin " + name) }
@@ -179,6 +207,18 @@ func (h *Host) cacheDir(name string) string { return filepath.Join(h.opts.DataDi
 
 // Start runs the enabled plugins, and does not wait for them: their calls do.
 func (h *Host) Start() {
+	h.started.Store(true)
+	if h.opts.Cluster == nil {
+		h.superviseEnabled()
+		return
+	}
+	var leading context.Context
+	leading, h.resign = context.WithCancel(h.ctx)
+	h.workers.Go(func() { h.opts.Cluster.Lead(leading, leaseName, h.lead) })
+	h.publishGuardTargets()
+}
+
+func (h *Host) superviseEnabled() {
 	for _, p := range h.sorted() {
 		if p.version.Load().enabled {
 			p.supervise()
@@ -188,16 +228,21 @@ func (h *Host) Start() {
 
 // EndLongRequests ends plugins' background work, and gives requests to their routes
 // a moment more, so that a long-poll does not use up a stopping broker's drain time.
-func (h *Host) EndLongRequests() { h.endLongRequests() }
+// In a cluster, another broker takes over the plugins.
+func (h *Host) EndLongRequests() {
+	h.handOver()
+	h.endLongRequests()
+}
 
 // AwaitRequests waits that moment out, or for timeout if that is less. An HTTP server's own drain
-// does not wait for commands, whose connections are WebSockets.
+// does not wait for commands, whose connections are WebSockets. Nor does it know of other brokers' calls, which get
+// all of timeout.
 func (h *Host) AwaitRequests(timeout time.Duration) {
-	ctx, cancel := context.WithTimeout(h.ctx, min(timeout, requestTimeout))
+	ctx, cancel := context.WithTimeout(h.ctx, timeout)
 	defer cancel()
-	for _, p := range h.sorted() {
-		if process := p.running(); process != nil {
-			process.awaitIdle(ctx, requestWork)
+	for began := time.Now(); h.lending.Load() > 0 || h.commands.Load() > 0 && time.Since(began) < requestTimeout; {
+		if !clock.Sleep(ctx, idlePoll) {
+			return
 		}
 	}
 }
@@ -205,6 +250,11 @@ func (h *Host) AwaitRequests(timeout time.Duration) {
 // Close stops every plugin, and waits for its process.
 func (h *Host) Close() {
 	h.stop()
+	if h.peers != nil {
+		h.peers.stop()
+	}
+	h.relaying.Wait()
+	h.workers.Wait()
 	h.changes.Lock()
 	defer h.changes.Unlock()
 	for _, p := range h.sorted() {
@@ -233,126 +283,4 @@ func (h *Host) find(name string) (*plugin, error) {
 		return p, nil
 	}
 	return nil, fault.New(fault.NotFound, `No plugin is named %.64q. "nexusd plugin list" shows them.`, name)
-}
-
-// The states of a plugin.
-const (
-	Starting   = "starting"
-	Running    = "running"
-	Migrating  = "migrating"
-	Restarting = "restarting"
-	CrashLoop  = "crash_loop"
-	Disabled   = "disabled"
-	// NotInstalled is that of a program which has only been inspected.
-	NotInstalled = "not_installed"
-)
-
-// Info is what an admin sees of a plugin.
-type Info struct {
-	Name        string `json:"name"`
-	Version     string `json:"version"`
-	Description string `json:"description"`
-	// State is starting, running, migrating, restarting, crash_loop, disabled or not_installed.
-	State string `json:"state"`
-	// PID is zero unless a process takes calls.
-	PID     int  `json:"pid"`
-	Bundled bool `json:"bundled"`
-	// PerUser is set if each user has data of their own in it.
-	PerUser   bool   `json:"per_user"`
-	SHA256    string `json:"sha256,omitempty"`
-	Restarts  int    `json:"restarts"`
-	LastError string `json:"last_error,omitempty"`
-	// Log holds the last lines of the running process, or else of the one that failed.
-	Log         []string         `json:"log"`
-	StoredBytes int64            `json:"stored_bytes"`
-	Tools       []string         `json:"tools"`
-	Routes      []*pb.Route      `json:"routes"`
-	Endpoints   []*pb.Endpoint   `json:"endpoints"`
-	Pages       []*pb.Page       `json:"pages"`
-	Permissions []*pb.Permission `json:"permissions"`
-	Uses        *pb.Uses         `json:"uses"`
-	// Events are those that it publishes.
-	Events []*pb.EventType `json:"events"`
-	// Shadows is left out of a list of plugins.
-	Shadows []Shadow `json:"shadows,omitempty"`
-	// Commands are the words that it adds after "nexusd".
-	Commands []string    `json:"commands"`
-	Guards   []GuardInfo `json:"guards"`
-}
-
-// List describes the plugins, by name.
-func (h *Host) List() []Info {
-	list := []Info{}
-	for _, p := range h.sorted() {
-		list = append(list, p.info())
-	}
-	return list
-}
-
-// Info describes one plugin.
-func (h *Host) Info(name string) (Info, error) {
-	p, err := h.find(name)
-	if err != nil {
-		return Info{}, err
-	}
-	return p.details(), nil
-}
-
-func (p *plugin) details() Info {
-	info := p.info()
-	info.Shadows = p.host.shadowsOf(p.version.Load().Declaration)
-	return info
-}
-
-func orEmpty[T any](list []T) []T { return append([]T{}, list...) }
-
-// info has what the declaration tells.
-func (v *version) info() Info {
-	info := Info{
-		Name: v.GetName(), Version: v.GetVersion(), Description: v.GetDescription(), Bundled: v.bundled != nil,
-		PerUser: v.GetPerUser(), SHA256: v.sha256, Tools: []string{}, Log: []string{}, Uses: v.GetUses(),
-		Routes: orEmpty(v.GetRoutes()), Endpoints: orEmpty(v.GetEndpoints()), Pages: orEmpty(v.GetPages()),
-		Permissions: v.allPermissions(), Events: orEmpty(v.PublishedTypes()),
-		Commands: orEmpty(hostcore.TopLevelNames(v.GetCommands())),
-		Guards:   v.guards(),
-	}
-	for _, tool := range v.GetTools() {
-		info.Tools = append(info.Tools, tool.GetName())
-	}
-	return info
-}
-
-func (p *plugin) info() Info {
-	v := p.version.Load()
-	info := v.info()
-	info.Guards = p.guards()
-	info.StoredBytes, _ = p.state.Used() // a list must not fail for one plugin
-
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	info.Restarts = p.restarts
-	info.LastError = p.lastError
-	info.Log = orEmpty(p.lastLines)
-	running := p.current != nil && p.current.ctx.Err() == nil
-	// One that keeps failing soon after its start is in a loop even while it runs.
-	looping := p.failures >= crashLoopFailures && (!running || time.Since(p.current.startedAt) < stableAfter)
-	if running {
-		info.PID = p.current.child.pid()
-	}
-	switch {
-	case p.migrating:
-		info.State = Migrating
-	case !v.enabled:
-		info.State = Disabled
-	case looping:
-		info.State = CrashLoop
-	case running:
-		info.State = Running
-		info.Log = orEmpty(p.current.lastLines())
-	case p.failures > 0 || p.current != nil:
-		info.State = Restarting
-	default:
-		info.State = Starting
-	}
-	return info
 }

@@ -3,6 +3,7 @@ package pluginhost
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -25,13 +26,17 @@ const maxDraining = 8
 
 // Install copies a program, or the tar of a folder, and starts it. It replaces a plugin of the same name
 // without failing a call, or fails and leaves that one running.
-func (h *Host) Install(ctx context.Context, by *authn.Principal, file io.Reader) (info Info, err error) {
+func (h *Host) Install(ctx context.Context, by *authn.Principal, file io.Reader) (Info, error) {
+	return give[Info](ctx, h, "install", order{By: auditorOf(by), file: file})
+}
+
+func (h *Host) install(ctx context.Context, o order) (info any, err error) {
 	err = h.manage(ctx, func(ctx context.Context) error {
-		sum, err := h.storeFile(file)
+		sum, err := h.storeFile(o.file)
 		if err != nil {
 			return err
 		}
-		p, err := h.deploy(ctx, program{sha256: sum}, "", by.AuditRecord("plugin.install", ""))
+		p, err := h.deploy(ctx, program{sha256: sum}, "", o.By.record("plugin.install", ""))
 		if err == nil {
 			info = p.details()
 		}
@@ -42,13 +47,18 @@ func (h *Host) Install(ctx context.Context, by *authn.Principal, file io.Reader)
 
 // Inspect describes what Install would install, or fails as that would before the plugin's Start. It runs the program,
 // which gets no storage and no calls.
-func (h *Host) Inspect(ctx context.Context, by *authn.Principal, file io.Reader) (info Info, err error) {
-	err = h.manage(ctx, func(ctx context.Context) error {
-		sum, err := h.storeFile(file)
+func (h *Host) Inspect(ctx context.Context, by *authn.Principal, file io.Reader) (Info, error) {
+	return give[Info](ctx, h, "inspect", order{By: auditorOf(by), file: file})
+}
+
+func (h *Host) inspect(ctx context.Context, o order) (any, error) {
+	var info Info
+	err := h.manage(ctx, func(ctx context.Context) error {
+		sum, err := h.storeFile(o.file)
 		if err != nil {
 			return err
 		}
-		if err := h.opts.Audit.Commit(by.AuditRecord("plugin.inspect", "sha256:"+sum), nil); err != nil {
+		if err := h.opts.Audit.Commit(o.By.record("plugin.inspect", "sha256:"+sum), nil); err != nil {
 			return err
 		}
 		process, declaration, err := h.launch(ctx, program{sha256: sum}, newOutput(h.opts.Log))
@@ -94,6 +104,12 @@ func (h *Host) deploy(ctx context.Context, next program, want string, entry audi
 	if err == nil && !known {
 		p, err = h.newPlugin(name)
 	}
+	if err == nil && !known && h.opts.Cluster != nil {
+		err = p.state.TakeOver()
+	}
+	if err == nil && want == "" {
+		err = h.shareFile(ctx, next.sha256)
+	}
 	if err == nil {
 		process.output.attach(p)
 		h.deploying[p.name] = &version{declaration, next, true}
@@ -123,7 +139,7 @@ func notStarted(process *process, cause error) error {
 // swap starts next beside the current process, unless it has data to migrate:
 // then calls wait, and the two never run at once.
 func (p *plugin) swap(ctx context.Context, next *process, v *version, entry audit.Record) error {
-	p.draining = slices.DeleteFunc(p.draining, func(old *process) bool { return old.ctx.Err() != nil })
+	p.retire(nil)
 	migrating, err := p.state.NeedsMigration(v.GetStorageFormat())
 	if err != nil {
 		return err
@@ -139,6 +155,9 @@ func (p *plugin) swap(ctx context.Context, next *process, v *version, entry audi
 	if migrating {
 		p.update(func() { p.migrating = true })
 		defer p.update(func() { p.migrating = false })
+		if err := p.pauseGuards(ctx); err != nil {
+			return err
+		}
 		if err := p.stopWhenIdle(ctx); err != nil {
 			return err
 		}
@@ -151,7 +170,9 @@ func (p *plugin) swap(ctx context.Context, next *process, v *version, entry audi
 		}
 	}
 	var saveErr error
+	defer p.host.switching.Delete(p.name)
 	commit := func(migration func(hostcore.Tx) error) error {
+		p.host.switching.Store(p.name, true)
 		saveErr = p.save(v, entry, migration)
 		return saveErr
 	}
@@ -164,18 +185,37 @@ func (p *plugin) swap(ctx context.Context, next *process, v *version, entry audi
 	old := p.running()
 	p.update(func() {
 		p.current = next
+		p.deployment = rand.Text()
 		p.failures = 0
 		p.lastError = ""
 		p.lastLines = nil
 	})
 	p.activate(v)
+	p.retire(old)
+	p.log.Info().Int("pid", next.child.pid()).Str("version", v.GetVersion()).Msg("plugin is running")
+	p.noteRunning(next)
+	return nil
+}
+
+// retire lets a process, if there is one, finish its calls. It forgets the earlier ones that have.
+func (p *plugin) retire(old *process) {
+	p.draining = slices.DeleteFunc(p.draining, func(older *process) bool { return older.ctx.Err() != nil })
 	if old != nil {
 		p.draining = append(p.draining, old)
 		p.host.processes.Go(old.drain)
 	}
-	p.log.Info().Int("pid", next.child.pid()).Str("version", v.GetVersion()).Msg("plugin is running")
-	p.noteRunning(next)
-	return nil
+}
+
+// pauseGuards has every broker's verdicts wait for a migration, like other calls.
+func (p *plugin) pauseGuards(ctx context.Context) error {
+	if current := p.version.Load(); current == nil || len(current.GetGuards()) == 0 {
+		return nil
+	}
+	err := p.host.share()
+	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
+	defer cancel()
+	p.host.awaitPausedGuards(ctx)
+	return err
 }
 
 func (p *plugin) stillBusy() error {

@@ -14,29 +14,44 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
-// manage runs one management change at a time. It is cancelled with ctx, or when the host closes.
+// manage runs one management change at a time. It is cancelled with ctx, when the host closes, or when this broker
+// stops leading. When it returns, the change holds on every broker that answers.
 func (h *Host) manage(ctx context.Context, change func(context.Context) error) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	defer context.AfterFunc(h.ctx, cancel)()
 	h.changes.RLock()
 	defer h.changes.RUnlock()
+	term := h.term.Load()
+	if term == nil {
+		return errNotLeading
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(*term, cancel)()
 	release, err := h.HoldFiles(ctx)
-	if err != nil {
+	if err == nil {
+		defer h.share() //nolint:errcheck // the change is stored, and the bulletin is tried again
+		defer release()
+	}
+	if (*term).Err() != nil && h.opts.Cluster != nil {
+		return errNotLeading
+	} else if err := cmp.Or(err, h.ctx.Err()); err != nil {
 		return err
 	}
-	defer release()
-	if h.ctx.Err() != nil {
-		return h.ctx.Err()
+	err = change(ctx)
+	h.sweepFiles()
+	if h.sweepShared() != nil {
+		clock.Wake(h.wake.files)
 	}
-	defer h.sweepFiles()
-	return change(ctx)
+	if errors.Is(err, context.Canceled) && (*term).Err() != nil && h.opts.Cluster != nil {
+		return errLeaderLost
+	}
+	return err
 }
 
 // unlocked lets other plugins be managed during a long wait. Host.deploying keeps
@@ -81,8 +96,13 @@ func (h *Host) Control(ctx context.Context, by *authn.Principal, name, action st
 	if action != "restart" && action != "enable" && action != "disable" {
 		return fault.New(fault.NotFound, "A plugin can be told to restart, enable or disable.")
 	}
-	return h.manageOne(ctx, name, func(ctx context.Context, p *plugin, v *version) error {
-		entry := by.AuditRecord("plugin."+action, name)
+	return h.tell(ctx, "control", order{By: auditorOf(by), Name: name, Action: action})
+}
+
+func (h *Host) control(ctx context.Context, o order) (any, error) {
+	name, action := o.Name, o.Action
+	return nil, h.manageOne(ctx, name, func(ctx context.Context, p *plugin, v *version) error {
+		entry := o.By.record("plugin."+action, name)
 		switch {
 		case action == "disable":
 			disabled := &version{v.Declaration, v.program, false}
@@ -105,7 +125,12 @@ func (h *Host) Control(ctx context.Context, by *authn.Principal, name, action st
 // Remove uninstalls a plugin. Its storage, settings and credentials wait for the
 // next of that name, unless purge is set; purge also works on one already removed.
 func (h *Host) Remove(ctx context.Context, by *authn.Principal, name string, purge bool) error {
-	return h.manage(ctx, func(context.Context) error {
+	return h.tell(ctx, "remove", order{By: auditorOf(by), Name: name, Purge: purge})
+}
+
+func (h *Host) remove(ctx context.Context, o order) (any, error) {
+	name, purge := o.Name, o.Purge
+	return nil, h.manage(ctx, func(context.Context) error {
 		p, err := h.find(name)
 		if err == nil {
 			err = p.checkNotBundled("removed")
@@ -126,7 +151,7 @@ func (h *Host) Remove(ctx context.Context, by *authn.Principal, name string, pur
 		}
 		policies, dropPolicies := h.withoutGuardsOf(name)
 		both := func(tx store.Tx) error { return errors.Join(change(tx), dropPolicies(tx)) }
-		if err := h.opts.Audit.Commit(by.AuditRecord(action, name), both); err != nil {
+		if err := h.opts.Audit.Commit(o.By.record(action, name), both); err != nil {
 			return err
 		}
 		h.guardPolicies.Store(&policies)
@@ -134,11 +159,12 @@ func (h *Host) Remove(ctx context.Context, by *authn.Principal, name string, pur
 			v := p.version.Load()
 			p.activate(&version{v.Declaration, v.program, false})
 			p.stopProcesses()
-			p.uninstall()
+			p.endGuarding()
 			plugins := maps.Clone(*h.plugins.Load())
 			delete(plugins, name)
 			h.publish(plugins)
 			err = os.RemoveAll(h.cacheDir(name))
+			_ = h.share() // the others' guard processes end before their data does; manage shares again
 		}
 		return errors.Join(err, h.finishPurge(name))
 	})
@@ -195,11 +221,16 @@ func (h *Host) CheckFirstUsers(by *authn.Principal, name string, changes map[str
 // Configure changes settings. A running plugin applies or refuses them first; one
 // that is not running gets them at its next start.
 func (h *Host) Configure(ctx context.Context, by *authn.Principal, name string, changes map[string]mcp.Raw) error {
-	entry := by.AuditRecord("plugin.config", settingsSubject(name, changes))
+	return h.tell(ctx, "configure", order{By: auditorOf(by), Name: name, Changes: changes})
+}
+
+func (h *Host) configure(ctx context.Context, o order) (any, error) {
+	name, changes := o.Name, o.Changes
+	entry := o.By.record("plugin.config", settingsSubject(name, changes))
 	save := func(change func(hostcore.Tx) error) error {
-		return h.opts.Audit.Commit(entry, storageOf(h.opts.Store, name).within(change))
+		return h.opts.Audit.Commit(entry, h.marking(settingsMark, storageOf(h.opts.Store, name).within(change)))
 	}
-	return h.manageOne(ctx, name, func(ctx context.Context, p *plugin, v *version) error {
+	return nil, h.manageOne(ctx, name, func(ctx context.Context, p *plugin, v *version) error {
 		p.configuring.Lock()
 		defer p.configuring.Unlock()
 		process := p.running()
@@ -227,12 +258,16 @@ var errSlowSettings = fault.New(fault.PluginUnavailable,
 
 // CheckSettings changes nothing. It fails with fault.ConfirmationRequired if the plugin warns of these changes.
 func (h *Host) CheckSettings(ctx context.Context, name string, changes map[string]mcp.Raw) error {
-	return h.manageOne(ctx, name, func(ctx context.Context, p *plugin, v *version) error {
+	return h.tell(ctx, "check-settings", order{Name: name, Changes: changes})
+}
+
+func (h *Host) checkSettings(ctx context.Context, o order) (any, error) {
+	return nil, h.manageOne(ctx, o.Name, func(ctx context.Context, p *plugin, v *version) error {
 		if !slices.Contains(v.GetMethods(), protocol.SettingsWarningMethod) {
 			return nil
 		}
 		warn := func(settings []byte) error { return p.settingsWarning(ctx, settings) }
-		return p.state.Configure(v.Declaration, changes, warn, saveNothing)
+		return p.state.Configure(v.Declaration, o.Changes, warn, saveNothing)
 	})
 }
 
@@ -249,6 +284,11 @@ func (h *Host) TestsSettings(name string) bool {
 func (h *Host) TestSettings(
 	ctx context.Context, by *authn.Principal, name string, changes map[string]mcp.Raw,
 ) (report string, err error) {
+	return give[string](ctx, h, "test-settings", order{By: auditorOf(by), Name: name, Changes: changes})
+}
+
+func (h *Host) testSettings(ctx context.Context, o order) (report any, err error) {
+	name, changes := o.Name, o.Changes
 	p, err := h.find(name)
 	if err != nil {
 		return "", err
@@ -258,7 +298,7 @@ func (h *Host) TestSettings(
 		return "", fault.New(fault.PluginUnavailable, "The plugin %s is not running, so it cannot test settings.", name)
 	}
 	err = p.state.Configure(p.version.Load().Declaration, changes, func(settings []byte) (err error) {
-		h.opts.Audit.AddManagement(by.AuditRecord("plugin.test", settingsSubject(name, changes)))
+		h.opts.Audit.AddManagement(o.By.record("plugin.test", settingsSubject(name, changes)))
 		report, err = p.askAboutSettings(ctx, process, protocol.SettingsTestMethod, settings)
 		return err
 	}, saveNothing)

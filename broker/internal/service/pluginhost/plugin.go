@@ -41,6 +41,7 @@ type plugin struct {
 	history   history
 	state     *hostcore.State
 	self      *authn.Principal
+	installed context.Context
 	uninstall context.CancelFunc
 	version   atomic.Pointer[version]
 	// started is set once a process has got ready.
@@ -53,6 +54,7 @@ type plugin struct {
 	calls, requests, outbound openRequests
 	// guardFailures has the latest *GuardFailure of each guard, by its name.
 	guardFailures sync.Map
+	guarding      guarding
 
 	// Guarded by Host.managing.
 	endSupervisor func() // nil while there is none
@@ -66,6 +68,8 @@ type plugin struct {
 	restarts  int
 	lastError string
 	lastLines []string
+	// deployment is that of pluginNews.
+	deployment string
 }
 
 // update changes the plugin's state, and wakes the calls that wait.
@@ -126,11 +130,7 @@ func (p *plugin) startInstalled(ctx context.Context) (*process, error) {
 	v := p.version.Load()
 	out := newOutput(p.log)
 	out.attach(p)
-	process, declaration, err := p.host.launch(ctx, v.program, out)
-	if err == nil && !proto.Equal(v.Manifest, declaration.Manifest) {
-		process.stopAndWait()
-		err = errors.New("it describes itself otherwise than when it was installed; install it again")
-	}
+	process, declaration, err := p.launchInstalled(ctx, v, out)
 	if err != nil {
 		return process, err
 	}
@@ -140,9 +140,23 @@ func (p *plugin) startInstalled(ctx context.Context) (*process, error) {
 		return process, err
 	}
 	p.update(func() { p.current = process })
+	clock.Wake(p.host.wake.bulletin)
 	p.log.Info().Int("pid", process.child.pid()).Msg("plugin is running")
 	p.noteRunning(process)
 	return process, nil
+}
+
+func (p *plugin) launchInstalled(ctx context.Context, v *version, out *output) (*process, *hostcore.Declaration, error) {
+	process, declaration, err := p.host.launch(ctx, v.program, out)
+	if err == nil && !proto.Equal(v.Manifest, declaration.Manifest) {
+		process.stopAndWait()
+		err = errors.New("it describes itself otherwise than when it was installed; install it again")
+	}
+	return process, declaration, err
+}
+
+func restartDelay(failures int) time.Duration {
+	return min(minRestartDelay<<min(failures, 16), maxRestartDelay)
 }
 
 func (p *plugin) noteRunning(process *process) {
@@ -158,10 +172,11 @@ func (p *plugin) failed(process *process, cause error) (pause time.Duration) {
 		if process != nil && time.Since(process.startedAt) > stableAfter {
 			p.failures = 0
 		}
-		pause = min(minRestartDelay<<min(p.failures, 16), maxRestartDelay)
+		pause = restartDelay(p.failures)
 		p.failures++
 		p.restarts++
 	})
+	clock.Wake(p.host.wake.bulletin)
 	p.log.Error().Err(cause).Stringer("again_in", pause).Msg("plugin failed")
 	p.history.note(zerolog.ErrorLevel, "the plugin failed, and starts again in %v: %v", pause, cause)
 	return pause
@@ -170,37 +185,57 @@ func (p *plugin) failed(process *process, cause error) (pause time.Duration) {
 // ready reports whether a process takes calls now. The caller holds p.mu.
 func (p *plugin) ready() bool { return p.current != nil && !p.migrating && p.current.ctx.Err() == nil }
 
-// acquire returns the process that takes calls, which the caller must release. It waits for
-// one that is starting, and as long as a migration takes.
-func (p *plugin) acquire(ctx context.Context, kind workKind) (*process, error) {
+// turn is leave to give a process one piece of work. It must be released.
+type turn struct {
+	instance *hostcore.Instance
+	// requests ends when a request to a route must.
+	requests context.Context
+	// The process is this broker's, or else giveBack is set.
+	process  *process
+	kind     workKind
+	giveBack func()
+}
+
+func (t turn) release() {
+	if t.giveBack != nil {
+		t.giveBack()
+	} else {
+		t.process.open[t.kind].Add(-1)
+	}
+}
+
+// acquireHere returns a turn with this broker's process. It waits for one that is starting, and as long as a migration
+// takes.
+func (p *plugin) acquireHere(ctx context.Context, kind workKind) (turn, error) {
 	var timeout <-chan time.Time
 	for {
 		p.mu.Lock()
 		if p.ready() {
 			defer p.mu.Unlock()
-			p.current.open[kind].Add(1)
-			return p.current, nil
+			return p.current.take(kind), nil
 		}
 		migrating := p.migrating
 		looping := p.failures >= crashLoopFailures
 		changed := p.changed
 		p.mu.Unlock()
 		switch {
+		case !p.host.leads():
+			return turn{}, errNotLeading
 		case migrating:
 			timeout = nil
 		case looping || !p.version.Load().enabled || p.host.ctx.Err() != nil:
-			return nil, p.unavailable()
+			return turn{}, p.unavailable()
 		case timeout == nil:
 			timeout = time.After(p.host.opts.Timeout)
 		}
 		select {
 		case <-changed:
 		case <-timeout:
-			return nil, p.unavailable()
+			return turn{}, p.unavailable()
 		case <-p.host.ctx.Done():
-			return nil, p.unavailable()
+			return turn{}, p.unavailable()
 		case <-ctx.Done():
-			return nil, context.Cause(ctx)
+			return turn{}, context.Cause(ctx)
 		}
 	}
 }
@@ -220,7 +255,7 @@ func (p *plugin) call(ctx context.Context, caller string, do func(*hostcore.Inst
 	if err != nil {
 		return nil, err
 	}
-	defer process.release(callWork)
+	defer process.release()
 	return do(process.instance)
 }
 

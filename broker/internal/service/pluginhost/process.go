@@ -1,7 +1,6 @@
 package pluginhost
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -34,6 +33,8 @@ const (
 	// requestTimeout is how long a request to a route may go on once its process
 	// is to stop. Unlike a call it may be a long-poll, which would never end by itself.
 	requestTimeout = 5 * time.Second
+	// idlePoll is between two looks at a process that is finishing its work.
+	idlePoll = 5 * time.Millisecond
 )
 
 // workKind is a kind of work that a process has open.
@@ -136,7 +137,25 @@ func (pr *process) fail(err error) error {
 // start binds the process to its plugin and has it get ready. commit is that of Instance.Start.
 func (pr *process) start(ctx context.Context, p *plugin, d *hostcore.Declaration, commit hostcore.Updater) error {
 	migrating, err := p.state.NeedsMigration(d.GetStorageFormat())
-	if err := cmp.Or(err, os.MkdirAll(p.state.CacheDir, 0o700)); err != nil {
+	if err != nil {
+		return pr.fail(err)
+	}
+	timeout := 3 * pr.host.opts.Timeout
+	if migrating {
+		timeout = migrationTimeout
+	}
+	return pr.bind(ctx, p, d, timeout, func(ctx context.Context) error { return pr.instance.Start(ctx, commit) })
+}
+
+// join is start for a guard process, which migrates nothing.
+func (pr *process) join(ctx context.Context, p *plugin, d *hostcore.Declaration) error {
+	return pr.bind(ctx, p, d, 3*pr.host.opts.Timeout, func(ctx context.Context) error { return pr.instance.Join(ctx) })
+}
+
+func (pr *process) bind(
+	ctx context.Context, p *plugin, d *hostcore.Declaration, timeout time.Duration, start func(context.Context) error,
+) error {
+	if err := os.MkdirAll(p.state.CacheDir, 0o700); err != nil {
 		return pr.fail(err)
 	}
 	listener, err := net.Listen("unix", filepath.Join(pr.child.dir, hostSocket))
@@ -151,13 +170,9 @@ func (pr *process) start(ctx context.Context, p *plugin, d *hostcore.Declaration
 		server.Stop()
 	})
 
-	timeout := 3 * pr.host.opts.Timeout
-	if migrating {
-		timeout = migrationTimeout
-	}
 	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("its Start did not return within %v", timeout))
 	defer cancel()
-	if err := pr.instance.Start(ctx, commit); err != nil {
+	if err := start(ctx); err != nil {
 		return pr.fail(err)
 	}
 	return nil
@@ -229,12 +244,15 @@ func (pr *process) stopAndWait() {
 	<-pr.gone
 }
 
-func (pr *process) release(kind workKind) { pr.open[kind].Add(-1) }
+func (pr *process) take(kind workKind) turn {
+	pr.open[kind].Add(1)
+	return turn{instance: pr.instance, requests: pr.requests, process: pr, kind: kind}
+}
 
 // awaitIdle waits until the process has no work of this kind open, and reports whether it came to that.
 func (pr *process) awaitIdle(ctx context.Context, kind workKind) bool {
 	for pr.open[kind].Load() > 0 && pr.ctx.Err() == nil {
-		if !clock.Sleep(ctx, 5*time.Millisecond) {
+		if !clock.Sleep(ctx, idlePoll) {
 			return false
 		}
 	}

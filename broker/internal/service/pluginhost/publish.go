@@ -199,7 +199,7 @@ func (p *plugin) serveHTTP(w http.ResponseWriter, r *http.Request, owner Authent
 	release := func() {}
 	if unavailable == nil {
 		declaration = process.instance.Declaration
-		release = sync.OnceFunc(func() { process.release(requestWork) })
+		release = sync.OnceFunc(process.release)
 		defer release()
 	}
 	route, notFound := declaration.RouteOf(r)
@@ -295,8 +295,8 @@ func (h *Host) PageVersion(page Page, person *authn.Principal) (string, error) {
 	if err := cmp.Or(err, page.admit(person)); err != nil {
 		return "", err
 	}
-	info := p.info()
-	return fmt.Sprint(info.State, " ", info.PID, " ", p.state.ChangesFor(person.User().ID)), nil
+	run, err := status[runState](h, "state", order{Name: p.name})
+	return fmt.Sprint(run.State, " ", run.PID, " ", p.state.ChangesFor(person.User().ID)), err
 }
 
 // Pages lists those of all plugins, running or not.
@@ -316,10 +316,7 @@ func (h *Host) ServePage(w http.ResponseWriter, r *http.Request, page Page, owne
 	if err := cmp.Or(err, page.admit(owner)); err != nil {
 		return err
 	}
-	p.mu.Lock()
-	ready := p.ready()
-	p.mu.Unlock()
-	if !ready {
+	if run, _ := status[runState](h, "state", order{Name: p.name}); !run.Ready {
 		return p.unavailable()
 	}
 	return p.serveHTTP(w, r, func(*http.Request) (*authn.Principal, error) { return owner, nil })

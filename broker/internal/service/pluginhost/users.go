@@ -39,7 +39,11 @@ func (b brokerView) Bars(holder hostcore.Caller, d *hostcore.Declaration) bool {
 // RemoveUser deletes the private data and the issued credentials of a user whom authn no longer has, also in plugins
 // that are not running or not installed. It can be cut short and repeated.
 func (h *Host) RemoveUser(ctx context.Context, id string) error {
-	for {
+	return h.tell(ctx, "remove-user", order{Name: id})
+}
+
+func (h *Host) removeUser(ctx context.Context, o order) (any, error) {
+	for id := o.Name; ; {
 		deploying := false
 		err := h.manage(ctx, func(context.Context) error {
 			// A plugin that is being installed has its storage open, but cannot be found yet.
@@ -53,7 +57,7 @@ func (h *Host) RemoveUser(ctx context.Context, id string) error {
 			return err
 		})
 		if !deploying {
-			return err
+			return nil, err
 		}
 		clock.Sleep(ctx, 100*time.Millisecond)
 	}

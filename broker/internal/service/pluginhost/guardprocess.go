@@ -1,0 +1,232 @@
+package pluginhost
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/internal/clock"
+	"github.com/nexusd/nexusd/internal/hostcore"
+)
+
+// reportInterval is how often the leader hears what a guard process has printed.
+const reportInterval = 200 * time.Millisecond
+
+// guarding is a plugin's process that only gives verdicts. Every broker of a cluster has one, so that a call to a node
+// depends on no other broker. Whenever it is not ready, or is out of date, the leader's process gives them instead.
+type guarding struct {
+	keeping sync.Once
+	// target is what the process must have been started for, or nil if there must be none.
+	target  atomic.Pointer[guardTarget]
+	changed chan struct{}
+	history history
+	// failed is set when there is a new GuardFailure to report.
+	failed atomic.Bool
+
+	// These need plugin.mu.
+	settings [sha256.Size]byte // their revision
+	sha256   string            // of the program in use
+	process  *process
+	serves   *guardTarget
+}
+
+type guardTarget struct {
+	version    *version
+	settings   [sha256.Size]byte
+	deployment string
+}
+
+// guardReport is what a broker's guard process has to tell an admin.
+type guardReport struct {
+	Lines    []LogLine                `json:"lines"`
+	Failures map[string]*GuardFailure `json:"failures"`
+}
+
+// publishGuardTargets has each guard process replaced if its plugin or the settings have changed.
+func (h *Host) publishGuardTargets() {
+	if h.opts.Cluster == nil {
+		return
+	}
+	for _, p := range h.sorted() {
+		p.mu.Lock()
+		v, g := p.version.Load(), &p.guarding
+		next := &guardTarget{v, g.settings, p.deployment}
+		migrating := p.migrating || !h.leads() && h.bulletin.Load().Plugins[p.name].Migrating
+		if !v.enabled || len(v.GetGuards()) == 0 || migrating || !h.started.Load() {
+			next = nil
+		}
+		if old := g.target.Load(); old == nil || next == nil || *old != *next {
+			g.target.Store(next)
+			clock.Wake(g.changed)
+		}
+		p.mu.Unlock()
+		if next != nil {
+			g.keeping.Do(func() {
+				h.workers.Go(p.keepGuarding)
+				h.workers.Go(p.keepReporting)
+			})
+		}
+	}
+}
+
+// judging runs one verdict on the guard process if that is ready, and otherwise as any call.
+func (p *plugin) judging(ctx context.Context, caller string, do func(*hostcore.Instance) ([]byte, error)) error {
+	if err := p.calls.begin(p.name, caller); err != nil {
+		return err
+	}
+	defer p.calls.end(caller)
+	t, ready := p.acquireGuard()
+	if !ready {
+		var err error
+		if t, err = p.acquire(ctx, callWork); err != nil {
+			return err
+		}
+	}
+	defer t.release()
+	_, err := do(t.instance)
+	return err
+}
+
+func (p *plugin) acquireGuard() (_ turn, ready bool) {
+	g := &p.guarding
+	if g.target.Load() == nil {
+		return turn{}, false
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if g.process == nil || g.process.ctx.Err() != nil || g.serves != g.target.Load() {
+		return turn{}, false
+	}
+	return g.process.take(callWork), true
+}
+
+// awaitPausedGuards waits for the last verdicts of the processes that must make way, as for a migration.
+func (h *Host) awaitPausedGuards(ctx context.Context) {
+	for _, p := range h.sorted() {
+		p.mu.Lock()
+		process := p.guarding.process
+		p.mu.Unlock()
+		if process != nil && p.guarding.target.Load() == nil && p.version.Load().enabled {
+			process.awaitIdle(ctx, callWork)
+		}
+	}
+}
+
+// endGuarding uninstalls the plugin, and waits until its guard process can write no more.
+func (p *plugin) endGuarding() {
+	p.uninstall()
+	p.mu.Lock()
+	process := p.guarding.process
+	p.mu.Unlock()
+	if process != nil {
+		process.stopAndWait()
+	}
+}
+
+// keepGuarding keeps a process for the target, until the plugin is removed.
+func (p *plugin) keepGuarding() {
+	g := &p.guarding
+	for failures := 0; p.installed.Err() == nil; {
+		var again <-chan time.Time
+		if target := g.target.Load(); target != nil {
+			began := time.Now()
+			err := p.guardFor(target)
+			if err == nil || time.Since(began) > stableAfter {
+				failures = 0
+			}
+			if err == nil || p.installed.Err() != nil {
+				continue
+			}
+			pause := restartDelay(failures)
+			failures, again = failures+1, time.After(pause)
+			p.log.Error().Err(err).Stringer("again_in", pause).Msg("a plugin's guard process failed")
+			g.history.note(zerolog.ErrorLevel, "the guard process failed, and starts again in %v: %v", pause, err)
+		}
+		select {
+		case <-again:
+		case <-g.changed:
+		case <-p.installed.Done():
+		}
+	}
+}
+
+// guardFor runs one process, until it fails or the target changes.
+func (p *plugin) guardFor(target *guardTarget) error {
+	g := &p.guarding
+	p.update(func() { g.sha256 = target.version.sha256 })
+	defer clock.Wake(p.host.wake.files)
+	defer p.update(func() { g.process, g.sha256 = nil, "" })
+	out := newOutput(p.log)
+	out.history = &g.history
+	process, declaration, err := p.launchInstalled(p.installed, target.version, out)
+	if err == nil {
+		err = process.join(p.installed, p, declaration)
+	}
+	if err != nil {
+		if g.target.Load() != target { // it may have met the next version's data
+			return nil
+		}
+		return err
+	}
+	p.update(func() { g.process, g.serves = process, target })
+	g.history.note(zerolog.InfoLevel, "guard process %d is running", process.child.pid())
+	for g.target.Load() == target && p.installed.Err() == nil {
+		select {
+		case <-g.changed:
+		case <-p.installed.Done():
+		case <-process.gone:
+			return context.Cause(process.ctx)
+		}
+	}
+	// Disabling a plugin ends its open calls.
+	for process.open[callWork].Load() > 0 && p.version.Load().enabled && clock.Sleep(p.installed, idlePoll) {
+	}
+	process.stopAndWait()
+	return nil
+}
+
+// keepReporting passes the guard process's output and failures to the leader, whose log and status cover all brokers.
+func (p *plugin) keepReporting() {
+	g := &p.guarding
+	for cursor := int64(0); clock.Sleep(p.installed, reportInterval); {
+		page := g.history.unparsed(cursor, MaxLogLines)
+		failed := g.failed.Swap(false)
+		if !failed && len(page.Lines) == 0 {
+			continue
+		}
+		report := guardReport{page.Lines, map[string]*GuardFailure{}}
+		for i := range report.Lines {
+			report.Lines[i].GuardsOf = p.host.opts.Cluster.Self()
+		}
+		for name, failure := range p.guardFailures.Range {
+			report.Failures[name.(string)] = failure.(*GuardFailure)
+		}
+		err := p.host.tell(p.installed, "guard-report", order{Name: p.name, Report: report})
+		if !errors.Is(err, errNoLeader) {
+			cursor = page.Cursor
+		} else if failed {
+			g.failed.Store(true)
+		}
+	}
+}
+
+func (h *Host) takeGuardReport(_ context.Context, o order) (any, error) {
+	p, err := h.find(o.Name)
+	if err != nil {
+		return nil, err
+	}
+	for _, line := range o.Report.Lines {
+		p.history.append(line)
+	}
+	for name, failure := range o.Report.Failures {
+		if known, _ := p.guardFailures.Load(name); known == nil || known.(*GuardFailure).Time.Before(failure.Time) {
+			p.guardFailures.Store(name, failure)
+		}
+	}
+	return nil, nil
+}
