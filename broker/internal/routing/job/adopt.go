@@ -135,8 +135,9 @@ func (t *Table) isClaimed(id string) bool {
 	return t.claimed[id]
 }
 
-// adopt takes those of these jobs that no other broker has taken since they had these holders, who are gone.
-func (t *Table) adopt(ids []string, gone map[string]holder) error {
+// adopt takes those of these jobs whose holder is no member. seen has the holders as of the last CatchUp: a later one
+// may only be too new to be known here.
+func (t *Table) adopt(ids []string, seen map[string]holder) error {
 	t.adopting.Lock()
 	defer t.adopting.Unlock()
 	if t.isStopping() {
@@ -153,7 +154,8 @@ func (t *Table) adopt(ids []string, gone map[string]holder) error {
 				continue
 			case err != nil:
 				return err
-			case h.Broker == self && !t.isClaimed(id), h.Broker != self && h.Broker != gone[id].Broker:
+			case h.Broker == self && t.isClaimed(id): // an earlier try has taken it
+			case h.Broker != seen[id].Broker, t.opts.Cluster.Has(h.Broker):
 				continue
 			}
 			taken = append(taken, id)

@@ -269,6 +269,11 @@ func (j *Job) IsTask() bool {
 	return isTask && !j.isDoomed()
 }
 
+func (j *Job) isCutOff() bool {
+	defer j.lock()()
+	return j.storage.cutOff
+}
+
 func (j *Job) isDoomed() bool {
 	defer j.lock()()
 	return j.storage.doomed()

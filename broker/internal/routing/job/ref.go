@@ -1,12 +1,12 @@
 package job
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/postgres"
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -137,16 +137,19 @@ func (r *Ref) Questions() []Event {
 
 // Suspended reports whether this broker has given up on a job that its client can still ask another for.
 func (r *Ref) Suspended() bool {
-	if r.own != nil {
-		return r.own.Suspended()
-	}
-	return r.unreached
+	return r.unreached || r.own != nil && r.own.Suspended()
 }
+
+// Unreached reports whether the latest error says nothing of the job, since its broker or the database was away.
+func (r *Ref) Unreached() bool { return r.unreached }
 
 // Cancel is Job.Cancel.
 func (r *Ref) Cancel(ctx context.Context) (wasRunning bool, _ error) {
 	if r.own != nil {
-		return r.own.Cancel(ctx), nil
+		if wasRunning = r.own.Cancel(ctx); r.own.isCutOff() {
+			return false, errMoving
+		}
+		return wasRunning, nil
 	}
 	err := r.ask(ctx, request{Action: cancelAction})
 	return err == nil && r.last.Yes, err
@@ -198,24 +201,23 @@ func (r *Ref) Follow(ctx context.Context, after int64, toEnd bool, send func(Eve
 
 // Report is Job.Report.
 func (r *Ref) Report(ctx context.Context, byHandle bool, reserve Reserve) (mcp.Raw, error) {
-	if r.own != nil {
-		return r.own.Report(ctx, byHandle, reserve)
-	}
 	return r.fetch(ctx, request{Action: reportAction, ByHandle: byHandle}, reserve)
 }
 
 // Outcome is Job.Outcome.
 func (r *Ref) Outcome(ctx context.Context, reserve Reserve) (mcp.Object, error) {
-	if r.own != nil {
-		return r.own.Outcome(ctx, reserve)
+	if r.own != nil { // without a copy
+		result, err := r.own.Outcome(ctx, reserve)
+		r.unreached = errors.Is(err, postgres.ErrUnreachable)
+		return result, err
 	}
 	result, err := r.fetch(ctx, request{Action: outcomeAction}, reserve)
 	return mcp.AsObject(result), err
 }
 
-// fetch gets a large result only once this broker has the memory for it.
+// fetch gets another broker's large result only once this one has the memory for it.
 func (r *Ref) fetch(ctx context.Context, in request, reserve Reserve) (mcp.Raw, error) {
-	for {
+	for r.own == nil {
 		err := r.ask(ctx, in)
 		switch out := r.last; {
 		case err != nil:
@@ -227,11 +229,16 @@ func (r *Ref) fetch(ctx context.Context, in request, reserve Reserve) (mcp.Raw, 
 		case out.Needs == 0:
 			return out.Result, nil
 		}
-		in.Reserved = r.last.Needs
-		if err := cmp.Or(reserve(0), reserve(in.Reserved)); err != nil { // never wait while holding a part
-			return nil, err
+		_ = reserve(0) // which only releases: the other broker may be waiting for this memory
+		if in.Reserved, r.own = r.last.Needs, r.table.Find(r.owner, r.id); r.own == nil {
+			if err := reserve(in.Reserved); err != nil {
+				return nil, err
+			}
 		}
 	}
+	result, err := r.own.result(ctx, in, reserve)
+	r.unreached = errors.Is(err, postgres.ErrUnreachable)
+	return result, err
 }
 
 // Leave is Job.Leave. If another broker does not hear it, that one only keeps the job for longer.

@@ -8,12 +8,17 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/postgres"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-// followGap is how long a client on another broker counts as present between two of that broker's requests.
-const followGap = 2 * time.Second
+const (
+	// followGap is how long a client on another broker counts as present between two of that broker's requests.
+	followGap = 2 * time.Second
+	// memoryTimeout bounds the wait for memory, during which the asking broker holds its own.
+	memoryTimeout = 2 * time.Second
+)
 
 // askJob is what a Ref asks of the job's broker. After an error the Ref asks again, so the job's own are in the answer.
 const askJob cluster.Method[request, answer] = "job/ask"
@@ -56,7 +61,7 @@ type answer struct {
 	Events          []Event
 	Result, Refusal []byte
 	Failure         *fault.Error
-	// Needs is set in place of a result that needs more memory than was reserved.
+	// Needs is set in place of a result that lacks the memory that it needs, on either broker.
 	Needs int64
 }
 
@@ -82,14 +87,12 @@ func (t *Table) serve(ctx context.Context, in request) (out answer, err error) {
 	case followAction:
 		out.Events, out.Yes, err = j.nextEvents(ctx, in)
 	case reportAction, outcomeAction:
-		out = j.fetch(ctx, in)
+		out, err = j.fetch(ctx, in)
 	case leaveAction:
 		j.Leave(in.Delivered)
 	}
 	out.Found, out.Questions, out.State = true, j.Questions(), tell(j.State())
-	unlock := j.lock()
-	defer unlock()
-	if j.storage.cutOff {
+	if j.isCutOff() {
 		return answer{}, errMoving
 	}
 	return out, errors.Join(err, ctx.Err())
@@ -130,28 +133,34 @@ func (j *Job) nextEvents(ctx context.Context, in request) (events []Event, ready
 }
 
 // fetch holds the result's memory until ctx ends.
-func (j *Job) fetch(ctx context.Context, in request) (out answer) {
-	reserve := func(size int64) error {
-		if size > max(in.Reserved, memory.Small) {
-			out.Needs = size
-			return errMoving
+func (j *Job) fetch(ctx context.Context, in request) (out answer, err error) {
+	out.Result, err = j.result(ctx, in, func(size int64) error {
+		if size <= max(in.Reserved, memory.Small) {
+			limited, cancel := context.WithTimeout(ctx, memoryTimeout)
+			defer cancel()
+			if held, err := j.table.opts.Results.Wait(limited, j.caller.Share(), size); err == nil {
+				context.AfterFunc(ctx, held.Release)
+				return nil
+			}
 		}
-		held, err := j.table.opts.Results.Wait(ctx, j.caller.Share(), size)
-		context.AfterFunc(ctx, held.Release)
-		return err
-	}
-	var err error
-	if in.Action == reportAction {
-		out.Result, err = j.Report(ctx, in.ByHandle, reserve)
-	} else {
-		var result mcp.Object
-		result, err = j.Outcome(ctx, reserve)
-		out.Result = result.JSON()
-	}
-	if refusal, refused := errors.AsType[*mcp.Error](err); refused {
+		out.Needs = size
+		return errMoving
+	})
+	switch refusal, refused := errors.AsType[*mcp.Error](err); {
+	case errors.Is(err, postgres.ErrUnreachable):
+		return out, err
+	case refused:
 		out.Refusal = refusal.JSON()
-	} else if err != nil && out.Needs == 0 {
+	case err != nil && out.Needs == 0:
 		out.Failure = fault.Public(ctx, err)
 	}
-	return out
+	return out, nil
+}
+
+func (j *Job) result(ctx context.Context, in request, reserve Reserve) (mcp.Raw, error) {
+	if in.Action == reportAction {
+		return j.Report(ctx, in.ByHandle, reserve)
+	}
+	outcome, err := j.Outcome(ctx, reserve)
+	return outcome.JSON(), err
 }

@@ -217,6 +217,9 @@ func (s *Server) follow(
 		method = mcp.GetPrompt
 	}
 	result, err := j.Outcome(ctx, s.reserver(ctx, x))
+	if j.Unreached() {
+		return nil, internalError(ctx, err)
+	}
 	result, refusal := x.answerOf(ctx, method, result, err)
 	if at.OfTask && refusal == nil {
 		relateToTask(&result, at.Job)

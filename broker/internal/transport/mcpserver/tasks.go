@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
-	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/broker/internal/routing/job"
@@ -237,7 +236,7 @@ func (s *Server) getTask(ctx context.Context, x *exchange, j *job.Ref) (mcp.Obje
 	outcome, err := j.Outcome(ctx, s.reserver(ctx, x))
 	if ctx.Err() != nil {
 		return nil, internalError(ctx, context.Cause(ctx))
-	} else if errors.Is(err, cluster.ErrNoAnswer) { // which is not the task's outcome
+	} else if j.Unreached() {
 		return nil, internalError(ctx, err)
 	}
 	result, refusal := x.answerOf(ctx, mcp.CallTool, outcome, err)
