@@ -92,15 +92,15 @@ func (q *Queue) use(a *allowance) {
 	}
 }
 
-// grant adds an allowance, which also settles the listed requests that it covers, on all brokers.
-func (q *Queue) grant(a *allowance) {
+// grant adds an allowance, which also settles the listed requests that it covers: on all brokers if it is new.
+func (q *Queue) grant(a *allowance, isNew bool) {
 	q.lock()
 	told, closed := a.tell(), q.closed
 	inForce := !closed && q.add(a)
 	q.unlock()
 	if closed {
 		q.bequeath([]parcel{{Allowance: told}})
-	} else if inForce {
+	} else if inForce && isNew {
 		granted.Gather(q.Cluster.Context(), q.Cluster, *told)
 	}
 }
@@ -126,11 +126,11 @@ func (q *Queue) keepAllowed(r *request, v verdict) {
 	switch {
 	case v.standing:
 	case v.allowance == nil:
-		q.grant(newAllowance(r, true))
+		q.grant(newAllowance(r, true), true)
 	case v.allowance.Once:
 		unspent := *v.allowance
 		unspent.Uses = 0
-		q.grant(&unspent)
+		q.grant(&unspent, true)
 	}
 }
 

@@ -143,6 +143,16 @@ func (q *Queue) elsewhere(d decision) cluster.ID {
 	return 0
 }
 
+// Missing returns notFound, unless a broker is silent that may have what was looked for.
+func (q *Queue) Missing(notFound error) error {
+	for _, answer := range hasID.Gather(q.Cluster.Context(), q.Cluster, decision{}) {
+		if answer.Err != nil {
+			return cluster.ErrNoAnswer
+		}
+	}
+	return notFound
+}
+
 // Decide lets a call run, or fails it. If its client has left, allowing it lets the identical call run once.
 func (q *Queue) Decide(by *authn.Principal, id string, allow bool) (Call, error) {
 	d := decision{by.Likeness(), id, ActionDeny}
@@ -188,7 +198,9 @@ func untilSettled[T any](q *Queue, d decision, take func(at cluster.ID) (T, erro
 	taken, err := take(q.elsewhere(d))
 	if q.Cluster != nil && fault.Is(err, fault.NotFound) {
 		time.Sleep(movePause)
-		return take(q.elsewhere(d))
+		if taken, err = take(q.elsewhere(d)); fault.Is(err, fault.NotFound) {
+			err = q.Missing(err)
+		}
 	}
 	return taken, err
 }

@@ -85,12 +85,17 @@ func (q *Queue) fetch(ctx context.Context, r *request, orRequest bool) *allowanc
 	return nil
 }
 
+// addMoved lists a request that another broker has given up, or passes it on if this one has just begun to stop.
 func (q *Queue) addMoved(r *request) {
 	q.lock()
-	defer q.unlock()
-	if !q.closed {
+	closed := q.closed
+	if !closed {
 		q.requests = append(q.requests, r)
 		q.markUntil(r, r.lease)
+	}
+	q.unlock()
+	if closed {
+		q.bequeath([]parcel{{Request: r.tell()}})
 	}
 }
 
@@ -179,9 +184,7 @@ func (q *Queue) inherit(_ context.Context, parcels []parcel) (taken bool, _ erro
 	for _, p := range parcels {
 		if p.Allowance != nil {
 			if caller, valid := q.Credentials.Lookup(p.Allowance.Caller.ID); valid {
-				q.lock()
-				q.add(p.Allowance.allowance(caller))
-				q.unlock()
+				q.grant(p.Allowance.allowance(caller), false)
 			}
 		} else if caller, valid := q.Credentials.Lookup(p.Request.Call.Caller.ID); valid {
 			q.addMoved(p.Request.request(caller))

@@ -55,7 +55,7 @@ type toldRequest struct {
 
 func (r *request) tell() *toldRequest {
 	until := r.lease.until
-	if !r.ClientLeft {
+	if until.IsZero() {
 		until = time.Now().Add(leftTTL)
 	}
 	return &toldRequest{tellCall(r.Call), r.identity.tell(), r.meta, until}

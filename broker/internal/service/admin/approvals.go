@@ -54,7 +54,15 @@ func (s *Session) openCall(id string) (*Service, error) {
 			return s.open(authz.Change, whose(call.Caller))
 		}
 	}
-	return nil, approval.ErrNoCall
+	return nil, s.missing(approval.ErrNoCall)
+}
+
+// missing is the error for an id that no list has.
+func (s *Session) missing(notFound error) error {
+	if parts, err := s.openOwn(authz.View); err == nil {
+		return parts.Approvals.Missing(notFound)
+	}
+	return notFound
 }
 
 // Decide lets a waiting call run, or fails it.
@@ -107,5 +115,5 @@ func (s *Session) RevokeAllowance(id string) (approval.Allowance, error) {
 			return allowance, err
 		}
 	}
-	return approval.Allowance{}, approval.ErrNoAllowance
+	return approval.Allowance{}, s.missing(approval.ErrNoAllowance)
 }
