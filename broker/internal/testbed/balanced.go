@@ -11,6 +11,7 @@ import (
 	"encoding/pem"
 	"fmt"
 	"net"
+	"net/url"
 	"os"
 	"path/filepath"
 	"slices"
@@ -30,9 +31,23 @@ import (
 	"github.com/nexusd/nexusd/internal/testservers"
 )
 
+const (
+	balancedCount = 3
+	// balancerSource is where HAProxy connects from. Tests' own clients are not trusted along with it.
+	balancerSource = "127.0.0.250"
+)
+
 // Balanced reports whether each Broker and Daemon is three brokers behind HAProxy, as scripts/cluster asks. They stop
 // and start together, and take turns at management requests and commands.
 func Balanced() bool { return os.Getenv(testservers.BalancedVariable) != "" }
+
+// BrokerCount is how many brokers a Broker or a Daemon is, for a test of what each does for itself.
+func BrokerCount() int {
+	if Balanced() {
+		return balancedCount
+	}
+	return 1
+}
 
 // NeedsOneBroker skips a test while brokers are Balanced. It is only for a test of something that a cluster does not
 // have, or that a balancer hides. scripts/cluster lists each with its reason.
@@ -48,7 +63,7 @@ func NeedsOneBroker(t *testing.T, reason string) {
 type balancer struct {
 	t       *testing.T
 	db      storetest.Database
-	members [3]balancedMember
+	members [balancedCount]balancedMember
 	turn    atomic.Uint32
 
 	haproxy *testservers.HAProxy
@@ -103,12 +118,14 @@ func (l *balancer) serve(network broker.Network) {
 	l.close()
 	l.serving = settings
 	// Without checks, a request right after a restart passes, as it would with a single broker.
-	options := testservers.HAProxyOptions{Address: network.Listen, Settings: []string{"default-server no-check"}}
+	options := testservers.HAProxyOptions{
+		Address: network.Listen, Settings: []string{"default-server no-check", "source " + balancerSource},
+	}
 	for _, m := range l.members {
 		options.Brokers = append(options.Brokers, m.listen)
 	}
 	if network.SelfSigned {
-		options.PEM = l.certificate()
+		options.PEM = l.certificate(network.PublicURL)
 	} else if network.TLSCert != "" {
 		options.PEM = slices.Concat(must.Get(os.ReadFile(network.TLSCert)), must.Get(os.ReadFile(network.TLSKey)))
 	}
@@ -136,7 +153,7 @@ func (l *balancer) transact(change func(store.Tx) error) {
 }
 
 // certificate returns a chain and a key for HAProxy from the cluster's own CA, which nodes pin.
-func (l *balancer) certificate() []byte {
+func (l *balancer) certificate(publicURL string) []byte {
 	var caPEM, caKey []byte
 	l.transact(func(tx store.Tx) (err error) {
 		if caPEM, err = sharedfile.Get(tx, "tls/ca.pem"); err == nil {
@@ -144,11 +161,15 @@ func (l *balancer) certificate() []byte {
 		}
 		return err
 	})
+	names := []string{"localhost"}
+	if host := must.Get(url.Parse(publicURL)).Hostname(); host != "" {
+		names = append(names, host)
+	}
 	ca, key := must.Get(tls.X509KeyPair(caPEM, caKey)), must.Get(ecdsa.GenerateKey(elliptic.P256(), rand.Reader))
 	leaf := must.Get(x509.CreateCertificate(rand.Reader, &x509.Certificate{
 		NotBefore: ca.Leaf.NotBefore, NotAfter: time.Now().AddDate(0, 3, 0),
 		KeyUsage: x509.KeyUsageDigitalSignature, ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
-		DNSNames: []string{"localhost"}, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)},
+		DNSNames: names, IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1), net.IPv6loopback},
 	}, ca.Leaf, key.Public(), ca.PrivateKey))
 	return slices.Concat(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: leaf}), caPEM,
 		pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: must.Get(x509.MarshalPKCS8PrivateKey(key))}))
@@ -187,7 +208,7 @@ func (b *Broker) startBalanced() {
 	l.each(func(i int, m balancedMember) {
 		c := b.Config
 		c.DataDir, c.Listen, c.PublicURL = m.dataDir, m.listen, cmp.Or(c.PublicURL, b.address())
-		c.TrustedProxies = append(slices.Clone(c.TrustedProxies), "127.0.0.1")
+		c.TrustedProxies = append(slices.Clone(c.TrustedProxies), balancerSource)
 		c.Cluster = broker.Cluster{DatabaseURL: l.db.URL, SealingKeyFile: l.db.KeyFile, PeerURL: m.peerURL}
 		c.Log = c.Log.With().Int("member", i).Logger()
 		servers[i], errs[i] = broker.New(c)
@@ -224,9 +245,10 @@ func (d *Daemon) startBalanced() (address string) {
 	l := d.balancer
 	var scripts []string
 	for _, m := range l.members {
-		scripts = append(scripts, fmt.Sprintf(`nexusd serve --self-signed --trusted-proxies 127.0.0.1 `+
+		scripts = append(scripts, fmt.Sprintf(`nexusd serve --self-signed --trusted-proxies %s `+
 			`--public-url "${NEXUS_PUBLIC_URL:-https://%s}" --data-dir %q --listen %s --database-url %q `+
-			`--sealing-key-file %q --peer-url %s`, d.Address, m.dataDir, m.listen, l.db.URL, l.db.KeyFile, m.peerURL))
+			`--sealing-key-file %q --peer-url %s`,
+			balancerSource, d.Address, m.dataDir, m.listen, l.db.URL, l.db.KeyFile, m.peerURL))
 	}
 	d.Process = d.startTogether(scripts)
 	for _, m := range l.members {

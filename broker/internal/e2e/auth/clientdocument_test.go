@@ -43,7 +43,7 @@ func TestClientDocumentsAreFetchedOnlyForTheOwnerAndFromPublicAddresses(t *testi
 	}))
 	defer server.Close()
 	const public = "93.184.215.14"
-	answers := make(chan string, 1)
+	answers := make(chan string, testbed.BrokerCount())
 	looked := make(chan string, 99)
 	dialled := make(chan string, 99)
 	b := testbed.NewBroker(t, func(c *broker.Config) {
@@ -87,12 +87,14 @@ func TestClientDocumentsAreFetchedOnlyForTheOwnerAndFromPublicAddresses(t *testi
 		check.Contains(t, web.Get(app.AuthorizeURL("client_id", "https://example.com"+path)).Body, want)
 		check.Equal(t, "the address that was checked", check.Receive(t, dialled), public+":443")
 	}
-	answers <- public
-	page := web.Get(app.AuthorizeURL()).Body
-	check.Contains(t, page, "Described", "Published by example.com")
-	check.Lacks(t, page, "logo")
+	for range testbed.BrokerCount() { // each has a cache of its own
+		answers <- public
+		page := web.Get(app.AuthorizeURL()).Body
+		check.Contains(t, page, "Described", "Published by example.com")
+		check.Lacks(t, page, "logo")
+	}
 	granted := web.Grant(app)
-	check.Equal(t, "fetched once", len(dialled), 1)
+	check.Equal(t, "fetched once", len(dialled), testbed.BrokerCount())
 
 	pinned := filepath.Join(t.TempDir(), "client.json")
 	must.Do(os.WriteFile(pinned, []byte("\ufeff"+clientDocument("https://pinned.example/c")+"\r\n"), 0o600))

@@ -31,7 +31,13 @@ func TestASetUpLinkWorksOnceAndExpires(t *testing.T) {
 	b := testbed.NewBroker(t, func(c *broker.Config) {
 		c.ShowSetUpLink = func(link broker.SetUpLink) { links <- link.URL }
 	})
-	link := check.Receive(t, links)
+	lastLink := func() (link string) {
+		for range testbed.BrokerCount() { // each shows one
+			link = check.Receive(t, links)
+		}
+		return link
+	}
+	link := lastLink()
 	web := b.NewWebClient()
 	for _, guess := range []string{"", "admin", "password"} {
 		check.Contains(t, web.SignIn(guess).Body, "no owner yet")
@@ -44,7 +50,7 @@ func TestASetUpLinkWorksOnceAndExpires(t *testing.T) {
 	b.Stop()
 	b.Config.Timing.SetUpLinkTTL = time.Millisecond
 	b.Start()
-	brief := check.Receive(t, links)
+	brief := lastLink()
 	check.Eventually(t, "expiry", func() bool { return web.Get(brief).Status == 401 })
 
 	racers := []<-chan testbed.Response{testbed.Async(func() testbed.Response {

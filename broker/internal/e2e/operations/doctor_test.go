@@ -182,6 +182,7 @@ func TestTheDoctorChecksTrustedProxies(t *testing.T) {
 }
 
 func TestTheDoctorFollowsThePublicURL(t *testing.T) {
+	testbed.NeedsOneBroker(t, "it is about what lies between the public URL and the listener")
 	t.Parallel()
 	b := testbed.NewBroker(t)
 	other := testbed.NewBroker(t)
@@ -214,6 +215,7 @@ func TestTheDoctorFollowsThePublicURL(t *testing.T) {
 }
 
 func TestTheDoctorWatchesCertificateFiles(t *testing.T) {
+	testbed.NeedsOneBroker(t, "it is about the listener's own certificate")
 	t.Parallel()
 	dir := t.TempDir()
 	b := testbed.NewBroker(t, func(c *broker.Config) {
@@ -339,6 +341,7 @@ func TestTheDoctorSeesAPluginCrashAndFillUp(t *testing.T) {
 }
 
 func TestTheDoctorHelpsWhileNoBrokerRuns(t *testing.T) {
+	testbed.NeedsOneBroker(t, "it examines badger's files")
 	t.Parallel()
 	m := testbed.NewMachine(t, "NEXUS_LISTEN=127.0.0.1:0")
 	taken := must.Get(net.Listen("tcp", "127.0.0.1:0"))

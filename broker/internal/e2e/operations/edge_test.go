@@ -47,6 +47,7 @@ func TestHostAndOriginAreChecked(t *testing.T) {
 }
 
 func TestForwardedHeadersCountOnlyFromTrustedProxies(t *testing.T) {
+	testbed.NeedsOneBroker(t, "it plays the proxy in front of the listener")
 	t.Parallel()
 	b := testbed.NewBroker(t, func(c *broker.Config) {
 		c.SelfSigned = false
@@ -87,6 +88,7 @@ func TestAnAnonymousClientCannotHoldAConnectionWithAnUnsentBody(t *testing.T) {
 }
 
 func TestCertificateFilesAreReadAgainWhenTheyChange(t *testing.T) {
+	testbed.NeedsOneBroker(t, "it is about the listener's own certificate")
 	t.Parallel()
 	// Two self-signed brokers leave two pairs of files behind.
 	var pairs [2]string
@@ -119,6 +121,7 @@ func TestCertificateFilesAreReadAgainWhenTheyChange(t *testing.T) {
 }
 
 func TestABrokerWhoseUDPPortIsTakenStillServes(t *testing.T) {
+	testbed.NeedsOneBroker(t, "it is about the listener's own port")
 	t.Parallel()
 	address := fmt.Sprint("127.0.0.1:", testbed.FreePort())
 	taken := must.Get(net.ListenPacket("udp", address))

@@ -93,6 +93,7 @@ type proxyFault struct {
 }
 
 func newProxiedBroker(t *testing.T, trusted ...string) *proxiedBroker {
+	testbed.NeedsOneBroker(t, "it puts a faulty proxy of its own in front of the listener")
 	b := &proxiedBroker{}
 	server := httptest.NewUnstartedServer(nil)
 	b.publicURL = "https://" + strings.Replace(server.Listener.Addr().String(), "127.0.0.1", domain, 1)
