@@ -36,7 +36,7 @@ func (b *Broker) Run(ctx context.Context) error {
 			return errors.Join(err, b.local.Close(), b.close())
 		}
 	}
-	b.nodes.Hub.Directory.Start(b.nodes.Hub)
+	b.nodes.Hub.Start()
 	b.cluster.SetState(cluster.Ready)
 	b.ready.Store(true)
 	listeners.start(b.local, b.localRoutes(), nil)

@@ -28,7 +28,7 @@ const (
 	MaxManifest = 16 << 20
 	// MaxTools bounds the tools and views that a node announces, listed or not.
 	MaxTools = 200_000
-	// MaxCalls in flight keep a Welcome small, so that no frame can overtake it.
+	// MaxCalls bounds what a node holds for all brokers together, and with that its Hello and the Welcome.
 	MaxCalls = 2_000
 	// MaxLanes is how many further TCP connections a link uses for large files.
 	// One connection holds only about 3 MB in flight under Linux's defaults.

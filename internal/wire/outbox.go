@@ -148,6 +148,25 @@ func (o *outbox) SendLast(f Frame) {
 	o.wake()
 }
 
+// SendWhole queues a frame of any size so that no later one overtakes it. No large frame may be on its way.
+func (o *outbox) SendWhole(f Frame) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if f.Large() {
+		o.queue(Frame{kindBegin, f.ID, f.announcement()})
+		for piece := range slices.Chunk(f.Payload, pieceSize) {
+			o.queue(Frame{kindPiece, f.ID, piece})
+		}
+	} else {
+		o.queue(f)
+	}
+	o.wake()
+}
+
+func (f Frame) announcement() []byte {
+	return binary.BigEndian.AppendUint32([]byte{byte(f.Kind)}, uint32(len(f.Payload)))
+}
+
 func (o *outbox) startTransfers() {
 	o.waiting = slices.DeleteFunc(o.waiting, func(t *queuedFrame) bool {
 		starts := o.turns.Take(maxTransfers/2, t.credential, 1)
@@ -265,8 +284,7 @@ func (o *outbox) nextBatch(isWriter bool) *[]byte {
 	o.small = nil
 	for _, t := range o.transfers {
 		if t.sent == 0 {
-			announcement := binary.BigEndian.AppendUint32([]byte{byte(t.Kind)}, uint32(len(t.Payload)))
-			*batch = appendFrame(*batch, kindBegin, t.ID, announcement)
+			*batch = appendFrame(*batch, kindBegin, t.ID, t.announcement())
 		}
 		piece := t.Payload[t.sent:min(t.sent+pieceSize, len(t.Payload))]
 		*batch = appendFrame(*batch, kindPiece, t.ID, piece)

@@ -10,8 +10,9 @@ import (
 
 // Keeping is a Link whose calls can outlive a long outage, and the broker's process.
 type Keeping interface {
-	// Reclaim takes up a call that an earlier broker process kept. It must come before the node can link, since the
-	// node then cancels what is not claimed.
+	// Reclaim takes up a call that an earlier broker process kept. On a single broker it must come before the node
+	// can link, since the node then cancels what is not claimed. In a cluster it may come at any time, once the broker
+	// that had the call is no member. It does not block.
 	Reclaim(claim Claim, credential string) SentCall
 }
 

@@ -16,7 +16,8 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-var errStopping = fault.New(fault.Unavailable, "The broker is stopping.")
+// ErrStopping is why a stopping broker drops its links.
+var ErrStopping = fault.New(fault.Unavailable, "The broker is stopping.")
 
 // Options are the settings of all links.
 type Options struct {
@@ -60,9 +61,9 @@ func NewHost(opts Options) *Host {
 // Close says goodbye to the nodes, fails their calls and waits for every connection.
 func (h *Host) Close(nodes []*fleet.Node) {
 	h.Workers.Close()
-	h.stop(errStopping)
+	h.stop(ErrStopping)
 	for _, node := range nodes {
-		node.Link.Drop(errStopping)
+		node.Link.Drop(ErrStopping)
 	}
 	h.Workers.Wait()
 }

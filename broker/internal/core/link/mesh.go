@@ -6,6 +6,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"io"
+	"math"
 	"sync/atomic"
 	"time"
 
@@ -131,7 +132,7 @@ func (d *Directory) keepDialling(ctx context.Context, to cluster.ID) {
 func (d *Directory) listen(ctx context.Context, to cluster.ID, socket *tls.Conn) bool {
 	conn := d.newConn(socket)
 	defer conn.Wait()
-	defer context.AfterFunc(ctx, func() { conn.Goodbye(errStopping) })()
+	defer context.AfterFunc(ctx, func() { conn.Goodbye(ErrStopping) })()
 	s := &source{conn: conn}
 	d.mu.Lock()
 	d.sources[to], d.links[to] = s, map[string]place{}
@@ -168,7 +169,7 @@ func (d *Directory) accept(ctx context.Context, from cluster.ID, socket *tls.Con
 	l := &listener{d.newConn(socket), make(chan struct{})}
 	defer l.conn.Wait()
 	defer close(l.ended)
-	defer context.AfterFunc(d.host.Context, func() { l.conn.Goodbye(errStopping) })()
+	defer context.AfterFunc(d.host.Context, func() { l.conn.Goodbye(ErrStopping) })()
 	d.mu.Lock()
 	earlier := d.listeners[from]
 	d.listeners[from] = l
@@ -220,7 +221,7 @@ func (d *Directory) newConn(socket *tls.Conn) *wire.Conn {
 		io.Writer
 	}{bufio.NewReaderSize(session, readBuffer), socket}
 	timing := wire.Timing{Heartbeat: silence / 6, Silence: silence}
-	return wire.NewConn(session, stream, timing, max(h.MaxRequest, h.MaxResult, wire.MaxManifest)+16*wire.Slack)
+	return wire.NewConn(session, stream, timing, math.MaxUint32) // the Relay has the limits
 }
 
 // peerSession is a wire.Session that has only its calls stream.

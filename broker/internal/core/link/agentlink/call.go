@@ -26,13 +26,23 @@ type call struct {
 	frame      wire.Frame // kept, in case the node never receives it
 	credential string
 	listener   bool
-	wake       chan struct{} // never closed
+	counted    bool // in Node.Calls
+	// reclaimed is set for a call that another broker process has sent, so that there is no frame to send again.
+	reclaimed bool
+	// foreign is set for a call that another broker has made. It has no caller.
+	foreign bool
+	wake    chan struct{} // never closed
 
 	// Guarded by peer.mu.
 	caller fleet.Caller
 	// claim is set once there is a link to send the call on.
 	claim          fleet.Claim
+	generation     uint64 // of that link
 	keepable, kept bool
+	// unclaimed is set for a reclaimed call until a welcome has claimed it.
+	unclaimed bool
+	// hop is the one on which it was routed, in either direction.
+	hop *hop
 	// away is set for a kept call until its caller has been told fleet.ErrAway.
 	away        bool
 	sent        bool
@@ -45,6 +55,11 @@ type call struct {
 	// heldSize is the size of an outcome that waits on the node for memory, or zero.
 	heldSize   int64
 	cancelWait context.CancelFunc
+
+	// Only for a foreign call, and guarded by peer.mu. waiting is its outcome, or the last notice that had no hop.
+	waiting                 wire.Frame
+	toldStart, awaitsMemory bool
+	sweeps                  int8 // that have found its broker gone
 }
 
 // Call implements fleet.Link.
@@ -53,6 +68,7 @@ func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller)
 		peer: p, frame: wire.Frame{Kind: wire.KindCall, Payload: request.Encode()},
 		credential: cmp.Or(caller.Share, request.Credential), caller: caller,
 		listener: request.Method == mcp.Listen, wake: make(chan struct{}, 1),
+		counted: request.Method != mcp.Listen && request.Server != wire.RuntimeServer,
 	}
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
@@ -104,7 +120,7 @@ func (c *call) awaitLink(ctx context.Context) error {
 func (p *peer) address(c *call) bool {
 	if p.current != nil && c.claim.Boot == "" {
 		c.claim = fleet.Claim{Boot: p.boot, Origin: wire.Origin{Epoch: p.hub.epoch, ID: c.frame.ID}}
-		c.keepable = p.current.Supports(wire.FeatureKeptCalls)
+		c.generation, c.keepable = p.generation, p.current.Supports(wire.FeatureKeptCalls)
 	}
 	return p.current != nil
 }
@@ -120,9 +136,22 @@ func (c *call) send() bool {
 			c.sentAt = time.Now()
 			wire.AskForTiming(c.frame.Payload)
 		}
-		p.current.SendFor(c.credential, c.frame)
+		if c.kept && c.generation != p.generation { // its record may be older than a claim on this link
+			p.resend([]*call{c})
+		} else {
+			c.deliver()
+		}
 	}
 	return c.sent
+}
+
+// deliver puts the call on the link. The caller holds p.mu.
+func (c *call) deliver() {
+	to := c.peer.current
+	if to.hop != nil {
+		c.route(0)
+	}
+	to.SendFor(c.credential, c.frame)
 }
 
 // await passes on the notices of a call that was sent, and returns its outcome.
@@ -165,33 +194,56 @@ func (p *peer) Request(ctx context.Context, credential, method, target string, b
 func (p *peer) begin(c *call) (linked bool, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	switch {
-	// Renaming members can make a call longer than its request, and the node would hang up.
-	case int64(len(c.frame.Payload)) > p.hub.MaxRequest+wire.Slack:
-		return false, fault.New(fault.RequestTooLarge,
-			"The call is over the limit of %d bytes. It did not run.", p.hub.MaxRequest)
-	case p.current == nil && !p.reconnecting():
+	if err := p.checkSize(c.frame); err != nil {
+		return false, err
+	}
+	if p.current == nil && !p.reconnecting() {
 		return false, p.offline()
-	case c.listener && !p.listeners.Allows(maxListeners, c.credential, 1):
-		return false, fault.New(fault.NodeBusy,
-			"This credential has %d streams open on the node %q, which is its limit.",
-			p.listeners.Held(c.credential), p.node.Record().Name)
-	case !c.listener && !p.hasCapacity(c.credential) && !p.evictOrphan(c.credential):
-		return false, link.Busy(p.node, p.running.Held(c.credential))
+	}
+	if err := p.checkLimits(c); err != nil {
+		return false, err
 	}
 	p.add(c)
 	return p.address(c), nil
 }
 
+// checkSize is needed because renaming members can make a call longer than its request, and the node would hang up.
+func (p *peer) checkSize(call wire.Frame) error {
+	if int64(len(call.Payload)) > p.hub.MaxRequest+wire.Slack {
+		return fault.New(fault.RequestTooLarge,
+			"The call is over the limit of %d bytes. It did not run.", p.hub.MaxRequest)
+	}
+	return nil
+}
+
+// checkLimits says why the node has no place for a call. The caller holds p.mu.
+func (p *peer) checkLimits(c *call) error {
+	switch {
+	case c.listener && !p.listeners.Allows(maxListeners, c.credential, 1):
+		return fault.New(fault.NodeBusy,
+			"This credential has %d streams open on the node %q, which is its limit.",
+			p.listeners.Held(c.credential), p.node.Record().Name)
+	case !c.listener && !p.hasCapacity(c.credential) && !p.evictOrphan(c.credential):
+		return link.Busy(p.node, p.running.Held(c.credential))
+	}
+	return nil
+}
+
 // add gives a call its id. The caller holds p.mu.
 func (p *peer) add(c *call) {
+	if p.lastID++; p.hub.Cluster != nil {
+		p.lastID = p.hub.nextID()
+	}
+	p.enter(c, p.lastID)
+}
+
+func (p *peer) enter(c *call, id uint64) {
 	if p.calls == nil {
 		p.calls = map[uint64]*call{}
 	}
-	p.lastID++
 	p.usageOf(c).Add(c.credential, 1)
-	c.frame.ID = p.lastID
-	p.calls[p.lastID] = c
+	c.frame.ID = id
+	p.calls[id] = c
 }
 
 // open returns the call with this id if it has no outcome yet. The caller holds p.mu.
@@ -250,9 +302,14 @@ func (p *peer) evictOrphan(credential string) bool {
 }
 
 func (p *peer) cancel(c *call, reason error) {
-	if p.current != nil && (c.sent || c.kept) {
+	// A kept call is no longer this broker's to cancel once the others have gone on without it.
+	adopted := c.kept && !c.foreign && p.hub.Cluster.Context().Err() != nil
+	if p.current != nil && (c.sent || c.kept) && !adopted {
 		p.current.Abort(c.frame.ID)
 		p.current.Send(wire.Frame{Kind: wire.KindCancel, ID: c.frame.ID})
+		if c.unclaimed && c.claim.Epoch == p.hub.epoch { // the node still knows it by its first id
+			p.disown(c.claim.ID)
+		}
 	}
 	p.fail(c, reason)
 }
@@ -262,6 +319,13 @@ func (p *peer) fail(c *call, err error) {
 	if !c.done {
 		p.settle(c, nil, err)
 	}
+	if c.foreign {
+		if c.hop != nil && c.waiting.Large() {
+			c.hop.Abort(c.frame.ID)
+		}
+		c.reservation.Release()
+	}
+	c.bind(nil)
 	delete(p.calls, c.frame.ID)
 }
 
@@ -301,6 +365,8 @@ func (p *peer) handleOutcome(from *connection, frame wire.Frame) {
 	ack := wire.Frame{Kind: wire.KindAck, ID: frame.ID}
 	c := p.calls[frame.ID]
 	switch {
+	case p.current != from && p.current != nil: // the newer link brings it again, and is the one to acknowledge it
+		return
 	case c == nil:
 		from.Offer(ack) // the node has been told to forget it already
 		return
@@ -314,6 +380,7 @@ func (p *peer) handleOutcome(from *connection, frame wire.Frame) {
 	}
 	p.settle(c, result, err)
 	if !c.kept {
+		c.bind(nil)
 		delete(p.calls, c.frame.ID)
 	}
 }

@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/core/link"
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -15,18 +17,26 @@ import (
 // livenessTimeout is how long a node's link has to answer a ping when another process arrives with the same identity.
 const livenessTimeout = time.Second
 
+// maxBoot keeps a boot id small enough to be stored, and passed to other brokers.
+const maxBoot = 256
+
 var errDuplicate = fault.New(fault.DuplicateIdentity,
 	"Two agentlink processes share this node's identity; the first keeps the link. "+
 		"Stop one, or pair it with its own --state-dir.")
 
-// connection is one authenticated session of a node.
+// connection is one authenticated session of a node, or stands for one that another broker has.
 type connection struct {
 	*wire.Conn
 	peer    *peer
 	authCtx context.Context
+	term    link.Term
+	// hop is set for another broker's. Conn is then the hop's, which many share, and carries only calls.
+	hop      *hop
+	features []wire.Feature
 
-	reads, writes fileStream
-	lanes         lanes
+	reads, writes       fileStream
+	lanes               lanes
+	sentAway, expecting atomic.Bool
 
 	// Guarded by peer.mu.
 	inbound    map[uint64]*inboundFrame // by frame id; nil if there is none
@@ -81,7 +91,7 @@ func (c *connection) readHello() (wire.Hello, error) {
 	hub := c.peer.hub
 	deadline := time.AfterFunc(wire.HandshakeTimeout, func() { c.Close(context.DeadlineExceeded) })
 	defer deadline.Stop()
-	c.SetLimit(max(hub.MaxResult, wire.MaxManifest) + 16*wire.Slack)
+	c.SetLimit(hub.maxFrame())
 	frame, err := c.Receive()
 	if err != nil {
 		return wire.Hello{}, err
@@ -101,7 +111,11 @@ func (c *connection) readHello() (wire.Hello, error) {
 		}
 		return wire.Hello{}, mismatch
 	}
-	return wire.Decode[wire.Hello](frame)
+	hello, err := wire.Decode[wire.Hello](frame)
+	if len(hello.Boot) > maxBoot {
+		err = fmt.Errorf("%w: a boot id of %d bytes", wire.ErrProtocol, len(hello.Boot))
+	}
+	return hello, err
 }
 
 func errVersion(nodes int) *fault.Error {
@@ -118,18 +132,14 @@ func (c *connection) register(hello wire.Hello) error {
 	p := c.peer
 	hub := p.hub
 	name := p.node.Record().Name
-	p.helloMu.Lock()
-	defer p.helloMu.Unlock()
-	existing, err := p.checkHello(hello)
+	claimed, err := c.consult(hello)
 	if err != nil {
 		return err
 	}
-	// A restart and a copy look alike, except that a copy's original still answers.
-	if existing != nil && existing.RespondsWithin(livenessTimeout+2*min(existing.RoundTrip(), livenessTimeout)) {
-		if p.recordDuplicate() {
-			hub.Log.Warn().Str("node", name).Msg(errDuplicate.Error())
-		}
-		return errDuplicate
+	p.helloMu.Lock()
+	defer p.helloMu.Unlock()
+	if err := p.checkHello(hello.Boot, hello.Generation); err != nil {
+		return err
 	}
 	if err := c.applyManifest(wire.Frame{Kind: wire.KindManifest, Payload: hello.Manifest}); err != nil {
 		return err
@@ -137,7 +147,7 @@ func (c *connection) register(hello wire.Hello) error {
 	hub.LogSaveError(p.node, p.node.SetExpected(true))
 	hints := hub.hints()
 	c.SetPeerFeatures(hello.Features)
-	err = p.attach(c, hello, wire.Welcome{
+	err = p.attach(c, hello, claimed, wire.Welcome{
 		Epoch: hub.epoch, Name: name, Timing: hub.Timing, FleetHints: hints, PublicURL: hub.PublicURL,
 		Features: wire.Features(), MaxRequest: hub.MaxRequest, MaxResult: hub.MaxResult,
 	})
@@ -149,9 +159,22 @@ func (c *connection) register(hello wire.Hello) error {
 			hints = latest
 			c.SendLater(wire.Frame{Kind: wire.KindFleetHints, Payload: mcp.Encode(hints)})
 		}
+		if !p.node.Expected() && c.expecting.CompareAndSwap(false, true) {
+			hub.Workers.Go(c.expectAgain)
+		}
 	})
 	hub.Log.Info().Str("node", name).Str("transport", c.Session.Transport()).Msg("node linked")
 	return nil
+}
+
+// expectAgain is for when another broker has stored a goodbye of the node's last process after this link's hello.
+func (c *connection) expectAgain() {
+	defer c.expecting.Store(false)
+	c.peer.helloMu.Lock()
+	defer c.peer.helloMu.Unlock()
+	if c.Context().Err() == nil {
+		c.peer.hub.LogSaveError(c.peer.node, c.peer.node.SetExpected(true))
+	}
 }
 
 func (c *connection) applyManifest(frame wire.Frame) error {
@@ -161,7 +184,11 @@ func (c *connection) applyManifest(frame wire.Frame) error {
 	}
 	manifest, err := wire.Decode[wire.Manifest](frame)
 	if err == nil {
-		c.peer.expect(c)
+		c.peer.mu.Lock()
+		if c.authCtx.Err() == nil {
+			c.peer.expect()
+		}
+		c.peer.mu.Unlock()
 		c.peer.hub.LogSaveError(c.peer.node, c.peer.node.Announce(manifest))
 	}
 	return err
@@ -173,22 +200,34 @@ func (c *connection) receive() error {
 		if err != nil {
 			return err
 		}
-		switch frame.Kind {
-		case wire.KindResult, wire.KindRPCError, wire.KindFailure:
-			c.peer.handleOutcome(c, frame)
-		case wire.KindNotice:
-			c.peer.queueNotice(frame)
-		case wire.KindTiming:
-			err = c.peer.handleTiming(frame)
-		case wire.KindManifest:
+		if frame.Kind == wire.KindManifest {
 			err = c.updateManifest(frame)
-		default:
-			err = fmt.Errorf("%w: frame kind %d from the node", wire.ErrProtocol, frame.Kind)
+		} else {
+			err = c.handleAnswer(frame)
 		}
 		if err != nil {
 			return err
 		}
 	}
+}
+
+// handleAnswer takes what the node says of a call.
+func (c *connection) handleAnswer(frame wire.Frame) error {
+	p := c.peer
+	isOutcome := frame.Kind == wire.KindResult || frame.Kind == wire.KindRPCError || frame.Kind == wire.KindFailure
+	switch {
+	case !isOutcome && frame.Kind != wire.KindNotice && frame.Kind != wire.KindTiming:
+		return fmt.Errorf("%w: frame kind %d from the node", wire.ErrProtocol, frame.Kind)
+	case p.hub.isForeign(frame.ID):
+		return p.relayFromNode(c, frame)
+	case isOutcome:
+		p.handleOutcome(c, frame)
+	case frame.Kind == wire.KindNotice:
+		p.queueNotice(frame)
+	default:
+		return p.handleTiming(frame)
+	}
+	return nil
 }
 
 // updateManifest never overwrites the manifest of a link that has replaced this one.
@@ -201,6 +240,12 @@ func (c *connection) updateManifest(frame wire.Frame) error {
 	return c.applyManifest(frame)
 }
 
+// sendAway has the node link again, to whichever broker it reaches.
+func (c *connection) sendAway() {
+	c.sentAway.Store(true)
+	c.Goodbye(errLinkAgain)
+}
+
 // unregister records the end of c, if it was the node's link.
 func (c *connection) unregister(cause error) {
 	p := c.peer
@@ -211,10 +256,13 @@ func (c *connection) unregister(cause error) {
 		return
 	}
 	log := p.hub.Log.Info().Str("node", p.node.Record().Name)
-	if goodbye {
+	switch {
+	case goodbye:
 		p.hub.LogSaveError(p.node, p.node.SetExpected(false))
 		log.Msg("node said goodbye")
-	} else {
+	case c.sentAway.Load():
+		log.Msg("node was asked to link again")
+	default:
 		log.AnErr("cause", cause).Msg("node's link was lost")
 	}
 }

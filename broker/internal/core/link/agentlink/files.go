@@ -57,8 +57,10 @@ func (p *peer) await(
 	err = link.Await(ctx, &p.changed, timeout, func() bool {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		c = p.current
-		broker, elsewhere = p.hub.Directory.Elsewhere(p.node.ID)
+		c, broker, elsewhere = p.local(), 0, p.current != nil && p.current.hop != nil
+		if elsewhere {
+			broker = p.current.hop.broker
+		}
 		return elsewhere || c != nil && c != lost || c == nil && !p.reconnecting()
 	})
 	switch {
@@ -79,7 +81,7 @@ func (p *peer) MoveChunk(ctx context.Context, chunk link.Chunk, data []byte) err
 		return wire.ErrLinkLost
 	}
 	p.mu.Lock()
-	c := p.current
+	c := p.local()
 	p.mu.Unlock()
 	if c == nil {
 		return wire.ErrLinkLost

@@ -2,6 +2,7 @@
 package agentlink
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"crypto/tls"
@@ -18,6 +19,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/core/link"
+	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -28,15 +30,30 @@ type Hub struct {
 	*link.Host
 	epoch string
 	// nodes counts those that were paired at the start or since.
-	nodes, quicLinks atomic.Int64
-	draining         atomic.Bool
-	linkedQUIC       sync.Map // has each *quic.Conn that is a node's link
-	notices          noticeBudget
-	lent             lentLanes
+	nodes, quicLinks  atomic.Int64
+	draining, closing atomic.Bool
+	// accepting ends when the hub takes no more links.
+	accepting     context.Context
+	stopAccepting context.CancelFunc
+	linkedQUIC    sync.Map // has each *quic.Conn that is a node's link
+	notices       noticeBudget
+	lent          lentLanes
+	clustered
 }
 
-// NewHub starts a new epoch.
-func NewHub(host *link.Host) *Hub { return &Hub{Host: host, epoch: rand.Text()} }
+// NewHub starts a new epoch, or joins that of the cluster.
+func NewHub(host *link.Host) *Hub {
+	h := &Hub{Host: host, epoch: cmp.Or(host.Cluster.Epoch(), rand.Text())}
+	h.accepting, h.stopAccepting = context.WithCancel(host.Context)
+	if host.Cluster != nil {
+		h.peers, h.early = map[string]*peer{}, map[string]earlyLink{}
+		h.relayed = memory.NewPool(host.Results.Limit() / 2)
+	}
+	return h
+}
+
+// maxFrame is the largest payload that a node may send.
+func (h *Hub) maxFrame() int64 { return max(h.MaxResult, wire.MaxManifest) + 16*wire.Slack }
 
 // NewLink returns the link to a node that has not connected yet.
 func (h *Hub) NewLink(node *fleet.Node) fleet.Link {
@@ -45,27 +62,22 @@ func (h *Hub) NewLink(node *fleet.Node) fleet.Link {
 	if node.Expected() {
 		p.reconnectBy = time.Now().Add(h.Timing.Grace)
 	}
+	if h.Cluster != nil {
+		h.addPeer(p)
+	}
 	return p
 }
 
 // hints has the fleet return at about 500 nodes a second, and probe UDP a thousand times a second at most.
 func (h *Hub) hints() wire.FleetHints {
 	const step = 100 * time.Millisecond // so that it seldom changes
-	return wire.FleetHints{
-		Spread: (time.Duration(h.nodes.Load()) * 2 * time.Millisecond).Round(step),
-		Probe:  max((time.Duration(h.quicLinks.Load()) * time.Millisecond).Round(step), wire.MinProbe),
+	spread := time.Duration(h.nodes.Load()) * 2 * time.Millisecond
+	if h.Cluster != nil { // only this broker's nodes lose their links with it, and the others share them
+		spread = time.Duration(h.Directory.Links()) * 2 * time.Millisecond / time.Duration(min(len(h.audience()), 1)+1)
 	}
-}
-
-// Drain is for a broker that accepts no more TCP connections. Nothing waits any longer for a node that would need one.
-func (h *Hub) Drain(nodes []*fleet.Node) {
-	h.draining.Store(true)
-	for _, node := range nodes {
-		if p, ours := node.Link.(*peer); ours {
-			p.mu.Lock()
-			p.failCallsIfDraining()
-			p.mu.Unlock()
-		}
+	return wire.FleetHints{
+		Spread: spread.Round(step),
+		Probe:  max((time.Duration(h.quicLinks.Load()) * time.Millisecond).Round(step), wire.MinProbe),
 	}
 }
 
@@ -181,7 +193,7 @@ func (h Handler) acceptQUIC(listener *quic.Listener) {
 	defer listener.Close()
 	unauthenticated := make(chan struct{}, maxUnauthenticated)
 	for {
-		conn, err := listener.Accept(h.Hub.Context)
+		conn, err := listener.Accept(h.Hub.accepting)
 		if err != nil {
 			return
 		}

@@ -90,7 +90,7 @@ func (c *connection) admitOutcome(id uint64, size int64) bool {
 	c.dropInbound(id)
 	frame := &inboundFrame{size: size, open: true}
 	if p.inboundPool().TryGrow(&frame.nodeShare, call.credential, size) &&
-		p.hub.Results.TryGrow(&frame.reservation, call.credential, size) {
+		call.results().TryGrow(&frame.reservation, call.credential, size) {
 		call.heldSize = 0
 		c.addInbound(id, frame)
 		return true
@@ -98,8 +98,18 @@ func (c *connection) admitOutcome(id uint64, size int64) bool {
 	frame.release()
 	call.heldSize = size
 	c.Offer(wire.Frame{Kind: wire.KindHold, ID: id})
-	clock.Wake(call.wake)
+	if clock.Wake(call.wake); call.foreign {
+		p.awaitMemory(c, call)
+	}
 	return false
+}
+
+// results is the pool that has the memory for the call's outcome.
+func (c *call) results() *memory.Pool {
+	if c.foreign {
+		return c.peer.hub.relayed
+	}
+	return c.peer.hub.Results
 }
 
 // inboundPool limits the outcomes that are on their way from this node, so that a slow node holds at most half of what
@@ -179,6 +189,10 @@ func (c *connection) releaseManifest() {
 func (c *connection) releaseInbound() {
 	c.peer.mu.Lock()
 	defer c.peer.mu.Unlock()
+	c.dropAllInbound()
+}
+
+func (c *connection) dropAllInbound() {
 	for id := range c.inbound {
 		c.dropInbound(id)
 	}
@@ -194,11 +208,11 @@ func (p *peer) requestHeldOutcome(ctx context.Context, c *call) {
 	ctx, c.cancelWait = context.WithCancel(ctx)
 	defer c.cancelWait()
 	frame := &inboundFrame{size: c.heldSize}
-	pool := p.inboundPool()
+	pool, credential := p.inboundPool(), c.credential
 	p.mu.Unlock()
-	err := pool.Grow(ctx, &frame.nodeShare, c.credential, frame.size)
+	err := pool.Grow(ctx, &frame.nodeShare, credential, frame.size)
 	if err == nil {
-		err = p.hub.Results.Grow(ctx, &frame.reservation, c.credential, frame.size)
+		err = c.results().Grow(ctx, &frame.reservation, credential, frame.size)
 	}
 	p.mu.Lock()
 	// Without a link the reservation is of no use, and the next link offers the outcome anew.

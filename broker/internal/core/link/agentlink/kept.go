@@ -11,16 +11,23 @@ import (
 
 // Reclaim implements fleet.Keeping.
 func (p *peer) Reclaim(claim fleet.Claim, credential string) fleet.SentCall {
-	c := &call{peer: p, credential: credential, wake: make(chan struct{}, 1), claim: claim, kept: true, sent: true}
+	c := &call{
+		peer: p, credential: credential, wake: make(chan struct{}, 1), claim: claim,
+		kept: true, sent: true, reclaimed: true, unclaimed: true,
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.add(c)
-	p.startGrace()
+	switch {
+	case p.current == nil:
+		p.startGrace()
+	case claim.Boot != p.boot:
+		p.fail(c, p.lost(c, restarted))
+	default:
+		p.claimSoon()
+	}
 	return c
 }
-
-// reclaimed reports whether the call came from an earlier broker process, so that there is no frame to send again.
-func (c *call) reclaimed() bool { return c.claim.Epoch != c.peer.hub.epoch }
 
 // Keep implements fleet.SentCall.
 func (c *call) Keep() (fleet.Claim, bool) {

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"maps"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -17,7 +15,6 @@ import (
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
-	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
@@ -31,6 +28,8 @@ const (
 var (
 	errReplaced = errors.New("the node opened a newer link")
 	errStale    = errors.New("the node has already opened a newer link")
+	// errLinkAgain has a code after which a node dials again at once.
+	errLinkAgain = fault.New(fault.Cancelled, "The brokers ask this node to link again. Its calls go on.")
 )
 
 // peer is the fleet.Link to one agentlink node.
@@ -46,7 +45,7 @@ type peer struct {
 	authCtx     context.Context // ends when Drop does; nil until a connection needs it
 	cancelAuth  context.CancelCauseFunc
 	connections int
-	current     *connection // nil between links
+	current     *connection // nil between links; it may be another broker's
 	boot        string
 	generation  uint64
 	lastID      uint64
@@ -60,8 +59,19 @@ type peer struct {
 	changed     signal.Signal // a link has come, or none is expected any more
 	lastSeen    time.Time
 	transport   string
-	term        link.Term // that of the latest link
 	duplicateAt time.Time
+	// See claimSoon.
+	claiming   bool
+	claimDelay time.Duration
+	claimTimer clock.Timer
+}
+
+// local returns the node's link if this broker has it. The caller holds p.mu.
+func (p *peer) local() *connection {
+	if p.current == nil || p.current.hop != nil {
+		return nil
+	}
+	return p.current
 }
 
 // admit counts a new connection, whose context Drop will end.
@@ -70,6 +80,9 @@ func (p *peer) admit() (*connection, error) {
 	defer p.mu.Unlock()
 	if err := link.Admit(p.node, p.connections, maxConnections); err != nil {
 		return nil, err
+	}
+	if p.hub.accepting.Err() != nil {
+		return nil, link.ErrStopping
 	}
 	if p.authCtx == nil {
 		p.authCtx, p.cancelAuth = context.WithCancelCause(p.hub.Context)
@@ -86,32 +99,53 @@ func (p *peer) release() {
 
 // Drop implements fleet.Link.
 func (p *peer) Drop(reason *fault.Error) {
+	if reason.Code == fault.Unauthorized {
+		defer p.hub.removePeer(p)
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.authCtx != nil {
 		p.cancelAuth(reason)
 		p.authCtx = nil
 	}
-	p.unlink()
-	if reason.Code == fault.Unavailable {
-		p.suspendCalls("the broker stopped")
-	} else {
-		p.failCalls("the broker disconnected it")
+	stopping, remote := reason.Code == fault.Unavailable, p.current != nil && p.current.hop != nil
+	why := "the broker disconnected it"
+	if stopping {
+		why = "the broker stopped"
+	}
+	for _, c := range p.calls {
+		if remote && !(stopping && c.kept && c.sent) {
+			p.cancel(c, p.lost(c, why))
+		}
+	}
+	switch {
+	case stopping:
+		p.unlink("")
+		p.suspendCalls(why)
+	case !remote: // the broker that has the link ends it
+		p.unlink(why)
+		p.failCalls(why)
 	}
 }
 
-// checkHello refuses a hello that a later one of its process has overtaken. For a
-// hello from another process, it returns the link that the first may still hold.
-func (p *peer) checkHello(hello wire.Hello) (existing *connection, err error) {
+// checkHello refuses a hello that a later one of its process has overtaken, and one from a second process.
+func (p *peer) checkHello(boot string, generation uint64) error {
 	p.mu.Lock()
-	defer p.mu.Unlock()
+	sameBoot, overtaken, existing := boot == p.boot, generation <= p.generation, p.local()
+	p.mu.Unlock()
 	switch {
-	case hello.Boot != p.boot:
-		return p.current, nil
-	case hello.Generation <= p.generation:
-		return nil, errStale
+	case sameBoot && overtaken:
+		return errStale
+	case sameBoot || existing == nil:
+		return nil
+	// A restart and a copy look alike, except that a copy's original still answers.
+	case !existing.RespondsWithin(livenessTimeout + 2*min(existing.RoundTrip(), livenessTimeout)):
+		return nil
 	}
-	return nil, nil
+	if p.recordDuplicate() {
+		p.hub.Log.Warn().Str("node", p.node.Record().Name).Msg(errDuplicate.Error())
+	}
+	return errDuplicate
 }
 
 // linkOf returns the link that a lane belongs to, if it is still the current one.
@@ -121,7 +155,7 @@ func (p *peer) linkOf(boot string, generation uint64) *connection {
 	if boot != p.boot || generation != p.generation {
 		return nil
 	}
-	return p.current
+	return p.local()
 }
 
 // recordDuplicate reports whether the problem is new.
@@ -130,6 +164,7 @@ func (p *peer) recordDuplicate() bool {
 	defer p.mu.Unlock()
 	isNew := time.Since(p.duplicateAt) > duplicateWarningTTL
 	p.duplicateAt = time.Now()
+	p.hub.Directory.Update(p.node.ID, p.status())
 	return isNew
 }
 
@@ -139,108 +174,21 @@ func (p *peer) recordMismatch(mismatch *fault.Error) bool {
 	defer p.mu.Unlock()
 	last := p.mismatch.Swap(mismatch)
 	if p.current == nil {
-		p.failCalls("its agentlink came back with another link version")
+		const why = "its agentlink came back with another link version"
+		p.failCalls(why)
+		p.hub.Directory.Report(p.node.ID, p, p.status())
+		for _, hop := range p.hub.audience() {
+			hop.tell(linkNews{Event: linkEnded, Node: p.node.ID, Why: why, Mismatch: mismatch})
+		}
 	}
 	return last == nil || *last != *mismatch
 }
 
-// expect has new calls wait for c. The tools of its hello are listed before it is attached.
-func (p *peer) expect(c *connection) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.current == nil && c.authCtx.Err() == nil {
+// expect has new calls wait for a link. The tools of a hello are listed before it is attached. The caller holds p.mu.
+func (p *peer) expect() {
+	if p.current == nil && !p.hub.closing.Load() {
 		p.reconnectBy = time.Now().Add(p.hub.Timing.Grace)
 	}
-}
-
-// attach makes c the node's link, and settles what became of each open call.
-func (p *peer) attach(c *connection, hello wire.Hello, welcome wire.Welcome) error {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if c.authCtx.Err() != nil {
-		return context.Cause(c.authCtx)
-	}
-	if p.current != nil {
-		p.current.Close(errReplaced)
-	}
-	p.unlink()
-	p.mismatch.Store(nil)
-	if hello.Epoch != p.hub.epoch {
-		hello.Held = nil // those ids were another broker process's
-	}
-	slices.Sort(hello.Held)
-	var unsent []*call
-	for _, id := range slices.Sorted(maps.Keys(p.calls)) {
-		call := p.calls[id]
-		call.away = false
-		_, held := slices.BinarySearch(hello.Held, id)
-		switch {
-		case call.claim.Boot != "" && call.claim.Boot != hello.Boot, call.done && !held:
-			p.fail(call, p.lost(call, "its agentlink restarted"))
-		case call.sent && held:
-			welcome.Wanted = append(welcome.Wanted, id)
-		case call.sent && call.reclaimed():
-			c.Send(wire.Frame{Kind: wire.KindClaim, ID: id, Payload: mcp.Encode(call.claim.Origin)})
-		case call.sent:
-			unsent = append(unsent, call)
-		default:
-			clock.Wake(call.wake)
-		}
-	}
-	p.current = c
-	p.boot, p.generation = hello.Boot, hello.Generation
-	p.transport = c.Session.Transport()
-	p.term = p.hub.Directory.Take(p.node.ID, p, p.status())
-	c.Send(wire.Frame{Kind: wire.KindWelcome, Payload: mcp.Encode(welcome)})
-	for id, call := range p.calls {
-		if call.kept { // the first Keep may have been lost
-			c.Send(wire.Frame{Kind: wire.KindKeep, ID: id})
-		}
-	}
-	for _, call := range unsent {
-		c.SendFor(call.credential, call.frame)
-	}
-	c.Ping()
-	p.changed.Broadcast()
-	return nil
-}
-
-// detach reports whether c was the node's link. After a goodbye nothing waits for it.
-func (p *peer) detach(c *connection, goodbye bool) bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.current != c {
-		return false
-	}
-	p.unlink()
-	if goodbye {
-		p.failCalls("its agentlink was stopped")
-		return true
-	}
-	p.reconnectBy = time.Now().Add(p.hub.Timing.Grace)
-	p.startGrace()
-	p.failCallsIfDraining()
-	return true
-}
-
-func (p *peer) failCallsIfDraining() {
-	if p.hub.draining.Load() && p.current == nil && p.transport != wire.TransportQUIC {
-		p.suspendCalls("its link was lost, and the broker is stopping")
-	}
-}
-
-func (p *peer) unlink() {
-	if p.current != nil {
-		p.lastSeen = time.Now().Add(-p.current.Session.Silence())
-		p.current = nil
-		p.hub.Directory.GiveUp(p.node.ID, p.status())
-	}
-	for _, call := range p.calls {
-		if call.listener && call.sent { // its caller must learn that notices may be missing
-			p.fail(call, p.offline())
-		}
-	}
-	p.grace.Stop()
 }
 
 // failCalls fails every call, and makes new ones fail at once.
@@ -287,8 +235,8 @@ func (p *peer) Status() fleet.Status {
 func (p *peer) Displace(term link.Term) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.current != nil && p.term == term {
-		p.current.Close(errReplaced)
+	if c := p.local(); c != nil && c.term == term {
+		c.sendAway()
 	}
 }
 
@@ -301,7 +249,7 @@ func (p *peer) LocalStatus() fleet.Status {
 
 func (p *peer) status() fleet.Status {
 	status := link.NewStatus(cmp.Or(p.transport, wire.TransportTCP), p.lastSeen, 0)
-	if c := p.current; c != nil {
+	if c := p.local(); c != nil {
 		// A link that has missed a heartbeat is kept, but not shown as online.
 		silence := c.Session.Silence()
 		status = link.NewStatus(p.transport, time.Now().Add(-silence), c.RoundTrip())
