@@ -148,6 +148,8 @@ type Timing struct {
 	Approval time.Duration
 	// RequestState is the life of the state that a client gets with a question.
 	RequestState time.Duration
+	// DrainDelay is how long a stopping broker of a cluster still takes requests, so that its balancer can notice.
+	DrainDelay time.Duration
 	// Drain is how long running requests may delay a stop.
 	Drain    time.Duration
 	AuditAge time.Duration
@@ -184,6 +186,7 @@ func DefaultConfig() Config {
 			PluginTimeout: 10 * time.Second, RequestState: wire.QuestionTimeout, PageTimeout: 8 * time.Second,
 			SetUpLinkTTL: time.Hour, AccessTokenTTL: time.Hour, RefreshGrace: 2 * time.Hour,
 			Approval: 5 * time.Minute, RecordAfter: 3 * time.Second, PeerSilence: 10 * time.Second,
+			DrainDelay: 5 * time.Second,
 		},
 	}
 }
@@ -223,6 +226,7 @@ func (c Config) check() error {
 		between("--reconnect-wait", t.ReconnectWait, 0, time.Hour),
 		between("--keep-alive", t.KeepAlive, time.Millisecond, time.Hour),
 		between("--peer-silence", t.PeerSilence, time.Second, 10*time.Minute),
+		between("--drain-delay", t.DrainDelay, 0, time.Hour),
 		between("--drain-timeout", t.Drain, 0, time.Hour),
 	)
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"sync"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
@@ -49,25 +48,11 @@ func (b *Broker) Run(ctx context.Context) error {
 		Int("nodes", b.fleet.Len()).Msg("broker is ready")
 
 	b.monitor.Run(ctx, b.cluster, b.config.Timing.monitorInterval()) // until ctx ends, so the stop itself is no news
-	b.ready.Store(false)
-	b.cluster.SetState(cluster.Draining)
-	b.config.Log.Info().Msg("stopping; running requests may finish first")
-	b.plugins.EndLongRequests()
-	b.jobs.Drain()
-	b.approvals.Close()
-	b.nodes.Hub.Drain(b.fleet.Nodes())
-	draining, drained := context.WithCancel(context.Background())
-	var streams sync.WaitGroup
-	streams.Go(func() { b.mcpServer.EndStreams(draining) })
-	streams.Go(func() { b.plugins.AwaitRequests(b.config.Timing.Drain) })
-	streams.Go(func() { b.docks.AwaitForwarded(b.config.Timing.Drain) })
-	listeners.drain(b.config.Timing.Drain)
-	drained()
-	streams.Wait()
+	b.drain(listeners)
 	b.nodes.Hub.Close(b.fleet.Nodes())
 	b.jobs.EndQuestions()
 	b.plugins.Close()
-	listeners.drain(finalResponseTimeout)
+	listeners.drain(context.Background(), finalResponseTimeout)
 	b.end(errStopping)
 	err := errors.Join(listeners.close(), context.Cause(b.cluster.Context()))
 	if quic != nil {

@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -29,9 +30,12 @@ type servers struct {
 	log  zerolog.Logger
 	fail func(error)
 
-	all      []*http.Server
-	serving  sync.WaitGroup
-	handlers sync.RWMutex // read-locked by each handler, so that close can wait for them
+	all       []*http.Server
+	listeners []net.Listener
+	// shedding has each response end its connection, and refusing is set once the listeners are closed.
+	shedding, refusing atomic.Bool
+	serving            sync.WaitGroup
+	handlers           sync.RWMutex // read-locked by each handler, so that close can wait for them
 
 	mu      sync.Mutex
 	failure error
@@ -53,7 +57,7 @@ func (s *servers) start(listener net.Listener, routes http.Handler, tlsConfig *t
 		},
 		ErrorLog: stdlog.New(serverLog{s.log}, "", 0),
 	}
-	s.all = append(s.all, server)
+	s.all, s.listeners = append(s.all, server), append(s.listeners, listener)
 	s.serving.Go(func() {
 		var err error
 		if tlsConfig != nil {
@@ -61,7 +65,7 @@ func (s *servers) start(listener net.Listener, routes http.Handler, tlsConfig *t
 		} else {
 			err = server.Serve(listener)
 		}
-		if !errors.Is(err, http.ErrServerClosed) {
+		if !errors.Is(err, http.ErrServerClosed) && !s.refusing.Load() {
 			s.mu.Lock()
 			s.failure = errors.Join(s.failure, err)
 			s.mu.Unlock()
@@ -78,6 +82,9 @@ func (s *servers) track(routes http.Handler) http.Handler {
 		}
 		defer s.handlers.RUnlock()
 		defer answerPanic(w, r)
+		if s.shedding.Load() { // over HTTP/2, net/http sends GOAWAY for it
+			w.Header().Set("Connection", "close")
+		}
 		routes.ServeHTTP(w, r)
 		// net/http now reads what is left of the body, for as long as a stranger likes.
 		if r.ContentLength != 0 && r.ProtoMajor == 1 {
@@ -103,9 +110,17 @@ func answerPanic(w http.ResponseWriter, r *http.Request) {
 	panic(http.ErrAbortHandler)
 }
 
+// refuse closes the listeners, but unlike drain still serves a request that is on its way on an open connection.
+func (s *servers) refuse() {
+	s.refusing.Store(true)
+	for _, listener := range s.listeners {
+		_ = listener.Close() // it has failed already
+	}
+}
+
 // drain stops accepting, and waits a while for the requests that are running.
-func (s *servers) drain(timeout time.Duration) {
-	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+func (s *servers) drain(ctx context.Context, timeout time.Duration) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	var draining sync.WaitGroup
 	for _, server := range s.all {

@@ -146,5 +146,6 @@ func timingFlags(flags *pflag.FlagSet, t *broker.Timing) {
 	flags.Var((*duration)(&t.PluginTimeout), "plugin-timeout",
 		"how long a plugin may take to start or to answer a health check")
 	flags.Var((*duration)(&t.PeerSilence), "peer-silence", "silence after which the other brokers go on without one")
+	flags.Var((*duration)(&t.DrainDelay), "drain-delay", "how long a stopping broker of a cluster still takes requests")
 	flags.Var((*duration)(&t.Drain), "drain-timeout", "how long running requests may delay a stop")
 }

@@ -62,7 +62,7 @@ func startBroker(t *testing.T, balanced bool, changes ...func(*broker.Config)) *
 	b.Config.SelfSigned = true
 	b.Config.AuthToken = APIToken
 	b.Config.Log = zerolog.New(b.Log)
-	b.Config.Timing.Drain = time.Second
+	b.Config.Timing.Drain, b.Config.Timing.DrainDelay = time.Second, 0
 	b.Config.PasswordKiB = passwordKiB
 	for _, change := range changes {
 		change(&b.Config)

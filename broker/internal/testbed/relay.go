@@ -6,6 +6,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"testing"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
@@ -15,8 +16,10 @@ import (
 type Relay struct {
 	URL    string
 	target string
-	tcp    net.Listener
-	udp    *net.UDPConn
+	// next, if set, gives the target of each TCP connection.
+	next atomic.Pointer[func() string]
+	tcp  net.Listener
+	udp  *net.UDPConn
 	// udpTargets, if set, get the sources of UDP packets in turn.
 	udpTargets []string
 
@@ -40,7 +43,12 @@ type Flow struct {
 
 // NewRelay starts a relay to the broker. A node that pairs at its URL links through it.
 func (b *Broker) NewRelay() *Relay {
-	r := &Relay{target: b.URL[strings.Index(b.URL, "//")+2:]}
+	return NewRelayTo(b.T, b.URL[strings.Index(b.URL, "//")+2:])
+}
+
+// NewRelayTo starts a relay to any address.
+func NewRelayTo(t *testing.T, target string) *Relay {
+	r := &Relay{target: target}
 	for r.udp == nil {
 		r.tcp = must.Get(net.Listen("tcp", "127.0.0.1:0"))
 		r.udp, _ = net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.MustParseAddrPort(r.tcp.Addr().String())))
@@ -52,7 +60,7 @@ func (b *Broker) NewRelay() *Relay {
 	r.URL = "https://" + r.tcp.Addr().String()
 	r.workers.Go(r.relayTCP)
 	r.workers.Go(r.relayUDP)
-	b.T.Cleanup(func() {
+	t.Cleanup(func() {
 		_ = r.tcp.Close()
 		r.close()
 	})
@@ -137,6 +145,12 @@ func (r *Relay) Outage() {
 	r.Cut()
 }
 
+// Point has new TCP connections go to these addresses, in turn.
+func (r *Relay) Point(targets ...string) {
+	var turn atomic.Uint32
+	r.next.Store(new(func() string { return targets[int(turn.Add(1))%len(targets)] }))
+}
+
 // Restore ends an Outage.
 func (r *Relay) Restore() { r.Down.Store(false) }
 
@@ -146,7 +160,11 @@ func (r *Relay) relayTCP() {
 		if err != nil {
 			return
 		}
-		toBroker, err := net.DialTimeout("tcp", r.target, time.Second)
+		target := r.target
+		if next := r.next.Load(); next != nil {
+			target = (*next)()
+		}
+		toBroker, err := net.DialTimeout("tcp", target, time.Second)
 		if err != nil {
 			_ = fromNode.Close()
 			continue

@@ -40,10 +40,11 @@ func (t Term) After(other Term) bool {
 
 // place is what one broker says of a node. Without a Node, it ends the list with which a connection begins.
 type place struct {
-	Node   string       `json:"node"`
-	Term   Term         `json:"term"`
-	Linked bool         `json:"linked"`
-	Status fleet.Status `json:"status"`
+	Node    string       `json:"node"`
+	Term    Term         `json:"term"`
+	Linked  bool         `json:"linked"`
+	Status  fleet.Status `json:"status"`
+	Removed bool         `json:"removed,omitempty"`
 }
 
 // ownPlace is a place that this broker has published.
@@ -95,7 +96,7 @@ func (d *Directory) begin(node string, local Local, status fleet.Status, linked 
 	defer d.mu.Unlock()
 	d.clock = max(d.clock+1, time.Now().UnixMicro())
 	term := Term{d.clock, d.host.Cluster.Self()}
-	d.publish(local, place{node, term, linked, status})
+	d.publish(local, place{Node: node, Term: term, Linked: linked, Status: status})
 	return term
 }
 
@@ -112,7 +113,7 @@ func (d *Directory) amend(node string, status fleet.Status, stays bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if own := d.own[node]; own != nil {
-		d.publish(own.local, place{node, own.Term, own.Linked && stays, status})
+		d.publish(own.local, place{Node: node, Term: own.Term, Linked: own.Linked && stays, Status: status})
 	}
 }
 
@@ -142,7 +143,8 @@ func (d *Directory) Forget(node string) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	delete(d.ended, node)
-	if own := d.own[node]; own != nil && !own.Linked {
+	if own := d.own[node]; own != nil {
+		d.publish(own.local, place{Node: node, Term: own.Term, Removed: true})
 		delete(d.own, node)
 	}
 }
@@ -226,7 +228,9 @@ func (d *Directory) learn(from cluster.ID, p place) {
 
 // noteEnded needs d.mu.
 func (d *Directory) noteEnded(p place) {
-	if !d.ended[p.Node].Term.After(p.Term) {
+	if p.Removed {
+		delete(d.ended, p.Node)
+	} else if !d.ended[p.Node].Term.After(p.Term) {
 		d.ended[p.Node] = p
 	}
 }
@@ -264,7 +268,7 @@ func (d *Directory) keepFresh(ctx context.Context) {
 			}
 			d.mu.Lock()
 			if d.own[node] == own {
-				d.publish(own.local, place{node, own.Term, own.Linked, now})
+				d.publish(own.local, place{Node: node, Term: own.Term, Linked: own.Linked, Status: now})
 			}
 			d.mu.Unlock()
 		}

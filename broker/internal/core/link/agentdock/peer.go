@@ -155,6 +155,9 @@ func (p *peer) remove(c *connection) {
 
 // Drop implements fleet.Link.
 func (p *peer) Drop(reason *fault.Error) {
+	if reason.Code == fault.Unauthorized {
+		p.hub.Directory.Forget(p.node.ID)
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, c := range p.connections {
