@@ -5,8 +5,8 @@ package cluster
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
+	"fmt"
 	"net/http"
 	"slices"
 	"strconv"
@@ -56,11 +56,6 @@ type Member struct {
 	StartedAt time.Time `json:"started_at"`
 }
 
-type header struct {
-	Epoch  string `json:"epoch"`
-	LastID ID     `json:"last_id"`
-}
-
 // Options are a member's settings.
 type Options struct {
 	Store *postgres.Store
@@ -69,7 +64,10 @@ type Options struct {
 	Version     string
 	// Silence is how long a member may miss its beats before the others remove it.
 	Silence time.Duration
-	Log     zerolog.Logger
+	// Format, Required and Advised are as in terms.
+	Format            int
+	Required, Advised map[string]string
+	Log               zerolog.Logger
 }
 
 // Cluster is one broker's part in a cluster.
@@ -97,6 +95,7 @@ func Join(opts Options) (_ *Cluster, err error) {
 	c.self = Member{Version: opts.Version, State: Starting, StartedAt: time.Now().UTC().Truncate(time.Second)}
 	c.ctx, c.end = context.WithCancelCause(opts.Log.WithContext(context.Background()))
 	c.held = map[string]context.CancelFunc{}
+	context.AfterFunc(c.ctx, opts.Store.Hurry)
 	if err := c.listen(); err != nil {
 		return nil, err
 	}
@@ -117,32 +116,22 @@ func Join(opts Options) (_ *Cluster, err error) {
 	opts.Store.AnnounceTo(c)
 	c.workers.Go(c.keepUp)
 	c.workers.Go(c.keepBeating)
-	return c, c.takeAddress()
+	if err := c.checkAddress(); err != nil {
+		return nil, err
+	}
+	return c, nil
 }
 
 func memberKey(id ID) string { return memberPrefix + id.String() }
-
-func (c *Cluster) register() error {
-	err := c.opts.Store.Update(c.ctx, func(tx store.Tx) error {
-		h, err := store.GetJSON[header](tx, headerKey)
-		if err != nil && !errors.Is(err, store.ErrNotFound) {
-			return err
-		}
-		h = header{cmp.Or(h.Epoch, rand.Text()), h.LastID + 1}
-		c.epoch, c.self.ID = h.Epoch, h.LastID
-		return errors.Join(store.SetJSON(tx, headerKey, h), store.SetJSON(tx, memberKey(c.self.ID), c.self))
-	})
-	c.opts.Store.Fence(memberKey(c.self.ID))
-	return err
-}
 
 // Leave ends the membership, and with it the broker's leases and its right to write.
 func (c *Cluster) Leave() {
 	if c == nil {
 		return
 	}
+	c.opts.Store.Hurry()
 	c.stopServing()
-	if c.ctx.Err() == nil {
+	if c.ctx.Err() == nil && c.self.ID != 0 {
 		ctx, cancel := context.WithTimeout(c.ctx, leaveTimeout)
 		defer cancel()
 		if err := c.remove(ctx, c.self.ID); err != nil {
@@ -179,7 +168,8 @@ func (c *Cluster) Context() context.Context {
 	return c.ctx
 }
 
-// SetState tells the others, and waits for them to know. A broker that cannot goes on all the same.
+// SetState tells the others, and waits for them to know. From Draining on, the store no longer waits long for a
+// database that is away.
 func (c *Cluster) SetState(state State) {
 	if c == nil {
 		return
@@ -187,12 +177,17 @@ func (c *Cluster) SetState(state State) {
 	c.mu.Lock()
 	c.state = state
 	c.mu.Unlock()
-	self := c.self
+	if state == Draining {
+		c.opts.Store.Hurry()
+	}
+	self := record{c.self, c.ownTerms()}
 	self.State = state
 	ctx, cancel := context.WithTimeout(c.ctx, postgres.Patience)
 	defer cancel()
 	err := c.opts.Store.Update(ctx, func(tx store.Tx) error { return store.SetJSON(tx, memberKey(self.ID), self) })
-	if err != nil && c.ctx.Err() == nil {
+	if err != nil && state == Ready { // the others would take it for starting for good
+		c.end(fmt.Errorf("%w: %w", ErrRemoved, err))
+	} else if err != nil && c.ctx.Err() == nil {
 		c.opts.Log.Error().Err(err).Str("state", string(state)).Msg("cannot tell the other brokers")
 	}
 	c.changed.Broadcast()

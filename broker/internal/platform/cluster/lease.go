@@ -3,14 +3,22 @@ package cluster
 import (
 	"context"
 	"errors"
+	"strings"
 	"sync"
+	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/signal"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/clock"
 )
 
-const leasePrefix = store.TransientPrefix + "lease/"
+const (
+	leasePrefix = store.TransientPrefix + "lease/"
+	// releaseTimeout is how long a holder waits for its release, which then goes on without it.
+	releaseTimeout = 2 * time.Second
+	// retryInterval is for a wait that no change of a lease ends: one behind this broker's own failed try.
+	retryInterval = time.Second
+)
 
 var errHeld = errors.New("the lease is held")
 
@@ -48,6 +56,7 @@ func (c *Cluster) Hold(ctx context.Context, name string, work func(context.Conte
 		select {
 		case <-freed:
 		case <-changed:
+		case <-time.After(retryInterval):
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		case <-c.ctx.Done():
@@ -80,7 +89,7 @@ func (c *Cluster) TryHold(ctx context.Context, name string, work func(context.Co
 		return false, nil
 	}
 	// Also after a failure, since the record may have been written.
-	defer c.workers.Go(func() { c.release(name) })
+	defer c.awaitRelease(name)
 	if err != nil {
 		return false, err
 	}
@@ -141,6 +150,17 @@ func (c *Cluster) unreserve(name string) {
 	delete(c.held, name)
 }
 
+// awaitRelease lets whoever comes next find the lease free.
+func (c *Cluster) awaitRelease(name string) {
+	released := make(chan struct{})
+	if c.workers.Go(func() { c.release(name); close(released) }) {
+		select {
+		case <-released:
+		case <-time.After(releaseTimeout):
+		}
+	}
+}
+
 // release tries for as long as the broker is a member, since until then nobody else could have the lease.
 func (c *Cluster) release(name string) {
 	defer c.freed.Broadcast()
@@ -161,4 +181,20 @@ func (c *Cluster) endLeases() {
 	for _, cancel := range c.held {
 		cancel()
 	}
+}
+
+// sweepLeases deletes the leases of members that are gone. They are free already, but a name may never come again.
+func (c *Cluster) sweepLeases(ctx context.Context) error {
+	holders, err := store.ReadAllJSON[ID](ctx, c.opts.Store, leasePrefix)
+	for key, holder := range holders {
+		if err == nil && !c.Has(holder) {
+			err = c.opts.Store.Update(ctx, func(tx store.Tx) error {
+				if holder, err := holderOf(tx, strings.TrimPrefix(key, leasePrefix)); err != nil || holder != 0 {
+					return err
+				}
+				return tx.Delete(key)
+			})
+		}
+	}
+	return err
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/postgres"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/sharedfile"
 	"github.com/nexusd/nexusd/internal/clock"
 )
 
@@ -26,14 +27,14 @@ func (c *Cluster) followMembers() error {
 	return c.opts.Store.Follow(store.Follower{
 		Prefixes: []string{memberPrefix}, Unguarded: true,
 		Load: func(tx store.Tx) error {
-			return store.EachJSON(tx, memberPrefix, func(_ string, m Member) error {
+			return store.EachJSON(tx, memberPrefix, func(_ string, m record) error {
 				c.setMember(m)
 				return nil
 			})
 		},
 		Apply: func(tx store.Tx, keys []string) error {
 			for _, key := range keys {
-				switch m, err := store.GetJSON[Member](tx, key); {
+				switch m, err := store.GetJSON[record](tx, key); {
 				case errors.Is(err, store.ErrNotFound):
 					id, _ := strconv.ParseInt(strings.TrimPrefix(key, memberPrefix), 10, 64) // memberKey wrote it
 					c.dropMember(ID(id))
@@ -48,13 +49,14 @@ func (c *Cluster) followMembers() error {
 	})
 }
 
-func (c *Cluster) setMember(m Member) {
+func (c *Cluster) setMember(m record) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if p := c.peers[m.ID]; p != nil {
-		p.member = m
+		p.member = m.Member
 	} else if m.ID != c.self.ID {
-		c.peers[m.ID] = c.newPeer(m)
+		p = c.newPeer(m.Member)
+		p.silence, c.peers[m.ID] = m.Silence, p
 	}
 	c.changed.Broadcast()
 }
@@ -85,43 +87,6 @@ func (c *Cluster) remove(ctx context.Context, id ID) error {
 	return err
 }
 
-// takeAddress checks that the peer URL leads to this broker. Any member that had it before is then known to be gone.
-func (c *Cluster) takeAddress() error {
-	conn, err := c.dial(c.ctx, c.ctx, c.self, protocolHTTP)
-	if err != nil {
-		return fmt.Errorf("--peer-url %s does not lead to this broker; each needs an address of its own: %w",
-			c.self.URL, err)
-	}
-	_ = conn.Close() // never used
-	for _, m := range c.Members() {
-		if m.ID >= c.self.ID || m.URL != c.self.URL {
-			continue
-		}
-		// Brokers on different machines may each have been given the same loopback address.
-		if !c.isSilent(m.ID) {
-			return fmt.Errorf("a running broker has the --peer-url %s; each needs an address of its own", m.URL)
-		}
-		if err := c.remove(c.ctx, m.ID); err != nil {
-			return err
-		}
-	}
-	c.Settle()
-	return nil
-}
-
-// isSilent watches a member for the time of three beats.
-func (c *Cluster) isSilent(id ID) bool {
-	limit := 3 * c.opts.Silence / beatsPerSilence
-	for deadline := time.Now().Add(limit + time.Second); time.Now().Before(deadline); {
-		silences, err := c.opts.Store.Beat(c.ctx, int64(c.self.ID), []int64{int64(id)})
-		if err == nil && silences[int64(id)] > limit || !c.Has(id) {
-			return true
-		}
-		clock.Sleep(c.ctx, limit/20)
-	}
-	return false
-}
-
 // keepUp applies the others' changes.
 func (c *Cluster) keepUp() {
 	failing := false
@@ -138,8 +103,21 @@ func (c *Cluster) keepUp() {
 		}
 		if failing = err != nil; !failing && time.Since(pruned) > pruneInterval {
 			pruned = time.Now()
-			c.workers.Go(func() { _ = c.opts.Store.Prune(c.ctx) }) // the next time will do
+			c.workers.Go(c.prune)
 		}
+	}
+}
+
+// prune deletes what nobody needs any more. It is the oldest member's work, and what fails is left for the next time.
+func (c *Cluster) prune() {
+	if c.Members()[0].ID != c.self.ID {
+		return
+	}
+	ctx, cancel := context.WithTimeout(c.ctx, pruneInterval)
+	defer cancel()
+	err := errors.Join(c.opts.Store.Prune(ctx), c.sweepLeases(ctx), sharedfile.Sweep(ctx, c.opts.Store, time.Now()))
+	if err != nil && c.ctx.Err() == nil {
+		c.opts.Log.Warn().Err(err).Msg("cannot prune the database")
 	}
 }
 
@@ -163,6 +141,9 @@ func (c *Cluster) keepBeating() {
 		silences, err := c.opts.Store.Beat(ctx, int64(c.self.ID), others)
 		cancel()
 		if err != nil { // keepUp reports it
+			if time.Since(last) > silence { // a lease may have been taken since the lapse
+				c.endLeases()
+			}
 			continue
 		}
 		lapse.Reset(silence - time.Since(began))
@@ -171,7 +152,7 @@ func (c *Cluster) keepBeating() {
 		}
 		last = began
 		for id, silent := range silences {
-			if silent > silence && time.Since(steadySince) > silence {
+			if p := c.peer(ID(id)); p != nil && min(silent, time.Since(steadySince)) > p.silence {
 				c.workers.Go(func() { c.removeSilent(ID(id), silent) })
 			}
 		}

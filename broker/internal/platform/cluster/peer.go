@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"sync/atomic"
+	"time"
 
 	"github.com/nexusd/nexusd/internal/fault"
 )
@@ -22,6 +23,8 @@ var ErrNotSent = errors.New("no connection")
 // peer is another member.
 type peer struct {
 	member Member // needs the Cluster's mu
+	// silence is how long it may miss its beats.
+	silence time.Duration
 	// ctx ends when the member is removed.
 	ctx       context.Context
 	end       context.CancelFunc

@@ -54,6 +54,12 @@ func (r formatRecord) checkVersion(subject string) error {
 	return nil
 }
 
+// CheckFormat refuses data that is newer than this program. name is what the error calls the store.
+func CheckFormat(tx Tx, name string) error {
+	record, err := GetJSON[formatRecord](tx, FormatKey)
+	return cmp.Or(err, record.checkVersion(name))
+}
+
 // CheckDump says why a dump with this value of FormatKey and this sealing key would not open.
 func CheckDump(format, secret []byte) error {
 	var record formatRecord
