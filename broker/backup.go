@@ -17,6 +17,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/postgres"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/service/backup"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
@@ -28,7 +29,7 @@ import (
 const BackupPath = "/v1/backup"
 
 func (b *Broker) backupSource() backup.Source {
-	return backup.Source{Store: b.store, DataDir: b.config.DataDir, Version: b.config.Version}
+	return backup.Source{Store: b.store, DataDir: b.config.DataDir, Version: b.config.Version, Shared: b.cluster != nil}
 }
 
 func (b *Broker) serveBackup(w http.ResponseWriter, r *http.Request) {
@@ -91,34 +92,52 @@ func recordStopped(db store.Store, action, subject string) error {
 	})
 }
 
-// ArchiveStopped streams what BackupPath would, from a broker that is stopped. It migrates nothing.
-func ArchiveStopped(dataDir, version string, w io.Writer) error {
-	return withStopped(dataDir, true, func(db store.Store) error {
-		if err := recordStopped(db, "backup.create", ""); err != nil {
+// ArchiveStopped streams what BackupPath would, without a broker. It migrates nothing.
+func ArchiveStopped(place Place, version string, w io.Writer) error {
+	return place.with(true, func(source backup.Source) error {
+		if err := recordStopped(source.Store, "backup.create", ""); err != nil {
 			return err
 		}
-		return backup.Source{Store: db, DataDir: dataDir, Version: version}.Archive(w)
+		source.Version = version
+		return source.Archive(w)
 	})
 }
 
-// CheckRestorable refuses a directory that Restore would.
-func CheckRestorable(dataDir string) error {
-	// Root would leave files that the broker cannot open.
-	if dir, err := os.Stat(dataDir); err == nil && os.Geteuid() == 0 && !disk.IsOwn(dir) {
-		return api.ErrOtherUser(dataDir)
+// CheckRestorable refuses a place that Restore would.
+func CheckRestorable(ctx context.Context, place Place) error {
+	if err := place.Cluster.checkDatabase(); err != nil {
+		return err
+	} else if place.IsShared() {
+		return postgres.CheckEmpty(ctx, place.Cluster.DatabaseURL)
 	}
-	return badger.CheckEmpty(dataDir)
+	// Root would leave files that the broker cannot open.
+	if dir, err := os.Stat(place.DataDir); err == nil && os.Geteuid() == 0 && !disk.IsOwn(dir) {
+		return api.ErrOtherUser(place.DataDir)
+	}
+	return badger.CheckEmpty(place.DataDir)
 }
 
-// Restore fills an empty data directory, and opens it once.
-func Restore(ctx context.Context, file *backup.File, dataDir string) error {
-	if err := CheckRestorable(dataDir); err != nil {
+// Restore fills an empty data directory or database, and opens it once.
+func Restore(ctx context.Context, file *backup.File, place Place) error {
+	if err := CheckRestorable(ctx, place); err != nil {
 		return err
 	}
-	if err := file.Restore(ctx, dataDir); err != nil {
-		return fmt.Errorf("nothing was restored: %w", err)
+	var db store.Store
+	var err error
+	if place.IsShared() {
+		err = file.RestoreShared(ctx, place.Cluster.DatabaseURL, place.Cluster.SealingKeyFile)
+	} else {
+		err = file.Restore(ctx, place.DataDir)
 	}
-	db, err := badger.Open(dataDir, zerolog.Nop())
+	switch {
+	case errors.Is(err, postgres.ErrLoadUnknown):
+	case err != nil:
+		err = fmt.Errorf("nothing was restored: %w", err)
+	case place.IsShared(): // the data directory may be the very one that the backup came from
+		db, err = postgres.OpenExisting(place.Cluster.DatabaseURL, place.Cluster.SealingKeyFile)
+	default:
+		db, err = badger.Open(place.DataDir, zerolog.Nop())
+	}
 	if err != nil {
 		return err
 	}

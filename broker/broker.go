@@ -116,7 +116,7 @@ func (b *Broker) open() (err error) {
 	if err := b.openStore(); err != nil {
 		return err
 	}
-	if err := upgrade(b.backupSource(), c.Bundled, c.Log); err != nil {
+	if err := upgrade(b.backupSource(), b.cluster, c.Bundled, c.Log); err != nil {
 		return err
 	}
 	home := edge.Home{DataDir: c.DataDir, Store: b.store, Cluster: b.cluster}

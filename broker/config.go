@@ -88,7 +88,16 @@ func (c Cluster) check() error {
 	case c.PeerURL == "":
 		return errors.New("--database-url needs --peer-url, at which other brokers reach this one, " +
 			"such as https://10.0.0.5:7443")
-	case c.SealingKeyFile == "":
+	}
+	return c.checkDatabase()
+}
+
+// checkDatabase is the check for a command that uses the database, but does not join the cluster.
+func (c Cluster) checkDatabase() error {
+	switch {
+	case c.DatabaseURL == "" && c.SealingKeyFile != "":
+		return errors.New("--sealing-key-file needs --database-url")
+	case c.DatabaseURL != "" && c.SealingKeyFile == "":
 		return errors.New("--database-url needs --sealing-key-file, with the same key for every broker")
 	}
 	return nil

@@ -13,6 +13,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/user"
+	"github.com/nexusd/nexusd/broker/internal/platform/datadir"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/service/backup"
@@ -21,20 +22,40 @@ import (
 	"github.com/nexusd/nexusd/internal/disk"
 )
 
-// withStopped opens the store of a broker that is not running, as it is.
-func withStopped(dataDir string, mustExist bool, use func(store.Store) error) error {
-	_, missing := os.Stat(filepath.Join(dataDir, badger.DatabaseFolder))
-	switch lock, err := os.Stat(filepath.Join(dataDir, badger.LockFile)); {
-	case missing != nil && mustExist:
-		return fmt.Errorf("no broker has used %s; name its --data-dir", dataDir)
-	case err == nil && !disk.IsOwn(lock):
-		return api.ErrOtherUser(dataDir) // root would leave files that the broker cannot open
+// Place is where a broker's data is: in Cluster's database if it names one, and otherwise in DataDir.
+type Place struct {
+	DataDir string
+	Cluster Cluster
+}
+
+// IsShared reports whether the data is in PostgreSQL.
+func (p Place) IsShared() bool { return p.Cluster.DatabaseURL != "" }
+
+func (p Place) open(mustExist bool) (store.Store, error) {
+	if err := p.Cluster.checkDatabase(); err != nil {
+		return nil, err
 	}
-	db, err := badger.Open(dataDir, zerolog.Nop())
+	if p.IsShared() {
+		return p.Cluster.open(p.DataDir, !mustExist)
+	}
+	switch lock, err := os.Stat(filepath.Join(p.DataDir, datadir.LockFile)); {
+	case datadir.IsMember(p.DataDir):
+		return nil, datadir.CheckNotMember(p.DataDir)
+	case mustExist && !datadir.IsSingle(p.DataDir):
+		return nil, fmt.Errorf("no broker has used %s; name its --data-dir", p.DataDir)
+	case err == nil && !disk.IsOwn(lock):
+		return nil, api.ErrOtherUser(p.DataDir) // root would leave files that the broker cannot open
+	}
+	return badger.Open(p.DataDir, zerolog.Nop())
+}
+
+// with opens the store as it is, without a broker. Those of a cluster may be running.
+func (p Place) with(mustExist bool, use func(backup.Source) error) error {
+	db, err := p.open(mustExist)
 	if err != nil {
 		return err
 	}
-	return errors.Join(use(db), db.Close())
+	return errors.Join(use(backup.Source{Store: db, DataDir: p.DataDir, Shared: p.IsShared()}), db.Close())
 }
 
 // withRecords opens a stopped broker's audit log, credentials and accounts.
@@ -60,13 +81,13 @@ func withRecords(db store.Store, use func(*audit.Log, *authn.Registry, *user.Acc
 }
 
 // ResetOwner sets up or recovers an account of a broker that is stopped.
-func ResetOwner(ctx context.Context, dataDir string, reset user.Reset) (link SetUpLink, err error) {
-	err = withStopped(dataDir, reset.Recover, func(db store.Store) error {
-		if err := upgrade(backup.Source{Store: db, DataDir: dataDir}, nil, zerolog.Nop()); err != nil {
+func ResetOwner(ctx context.Context, place Place, reset user.Reset) (link SetUpLink, err error) {
+	err = place.with(reset.Recover, func(source backup.Source) error {
+		if err := upgrade(source, nil, nil, zerolog.Nop()); err != nil {
 			return err
 		}
-		return withRecords(db, func(_ *audit.Log, credentials *authn.Registry, users *user.Accounts) (err error) {
-			link, err = users.Reset(ctx, credentials.Local(), reset)
+		return withRecords(source.Store, func(_ *audit.Log, all *authn.Registry, users *user.Accounts) (err error) {
+			link, err = users.Reset(ctx, all.Local(), reset)
 			return err
 		})
 	})

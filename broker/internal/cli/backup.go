@@ -14,6 +14,7 @@ import (
 
 	"github.com/mattn/go-isatty"
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/service/backup"
@@ -36,6 +37,7 @@ func (r backupReport) contents() string {
 
 func backupCommand() *cobra.Command {
 	var source passphraseSource
+	var database broker.Cluster
 	const short = "Write the broker's data, keys and plugins to a new, encrypted file"
 	cmd := Command("backup FILE", short, func(c *Context) (report backupReport, err error) {
 		report.File = c.Args[0]
@@ -52,7 +54,7 @@ func backupCommand() *cobra.Command {
 		if err != nil {
 			return report, err
 		}
-		archive := func(w io.Writer) error { return writeArchive(c, contextWriter{c, w}) }
+		archive := func(w io.Writer) error { return writeArchive(c, database, contextWriter{c, w}) }
 		if piped {
 			report.Summary, err = backup.Encrypt(os.Stdout, passphrase, archive)
 			c.Cmd.SetOut(os.Stderr)
@@ -70,6 +72,7 @@ func backupCommand() *cobra.Command {
 	cmd.Long = short + ", or with - to standard output.\nThe broker may be running. " + passphraseHelp
 	cmd.Example = "  nexusd backup nexusd-$(date +%F).backup"
 	source.addFlag(cmd)
+	databaseFlags(cmd.Flags(), &database, "to back up, whether or not its brokers are running")
 	return cmd
 }
 
@@ -86,10 +89,28 @@ func (cw contextWriter) Write(data []byte) (int, error) {
 	return cw.w.Write(data)
 }
 
-func writeArchive(c *Context, w io.Writer) error {
-	archive, err := streamBackup.Open(c, c.Client, api.None{})
+// databaseFlags are for a command that can work on a cluster's database without a broker.
+func databaseFlags(flags *pflag.FlagSet, c *broker.Cluster, purpose string) {
+	flags.StringVar(&c.DatabaseURL, "database-url", "",
+		"`URL` of a cluster's PostgreSQL database "+purpose+"; give it as NEXUS_DATABASE_URL, which ps does not show")
+	flags.StringVar(&c.SealingKeyFile, "sealing-key-file", "", "`file` with that database's sealing key")
+}
+
+// unlessDatabase returns api.ErrNoBroker if the flags name a database, which need not be that of the running broker.
+// One of the two flags is not enough, since it may be a variable that was meant for serve.
+func unlessDatabase[T any](c *Context, database broker.Cluster, ask func() (T, error)) (none T, _ error) {
+	if database.DatabaseURL != "" && database.SealingKeyFile != "" && c.Client.Remote == nil {
+		return none, api.ErrNoBroker
+	}
+	return ask()
+}
+
+func writeArchive(c *Context, database broker.Cluster, w io.Writer) error {
+	archive, err := unlessDatabase(c, database, func() (io.ReadCloser, error) {
+		return streamBackup.Open(c, c.Client, api.None{})
+	})
 	if errors.Is(err, api.ErrNoBroker) {
-		return archiveStopped(c.Client.DataDir, c.Cmd.Root().Version, w)
+		return archiveStopped(broker.Place{DataDir: c.Client.DataDir, Cluster: database}, c.Cmd.Root().Version, w)
 	} else if err != nil {
 		return err
 	}
@@ -102,9 +123,9 @@ func writeArchive(c *Context, w io.Writer) error {
 
 // archiveStopped streams a stopped broker's archive. The service's database must be opened as the
 // service's user, who cannot write where root wants the backup, so root leaves that half to a second process.
-func archiveStopped(dataDir, version string, w io.Writer) error {
-	if os.Geteuid() != 0 || !sysdir.Of("nexusd").Owns(dataDir) {
-		return broker.ArchiveStopped(dataDir, version, w)
+func archiveStopped(place broker.Place, version string, w io.Writer) error {
+	if place.IsShared() || os.Geteuid() != 0 || !sysdir.Of("nexusd").Owns(place.DataDir) {
+		return broker.ArchiveStopped(place, version, w)
 	}
 	self, err := os.Executable()
 	if err != nil {
@@ -112,7 +133,7 @@ func archiveStopped(dataDir, version string, w io.Writer) error {
 	}
 	var stderr strings.Builder
 	//nolint:gosec,noctx // this program; it ends when its pipe closes
-	child := exec.Command(self, archiveServiceName, "--data-dir", dataDir)
+	child := exec.Command(self, archiveServiceName, "--data-dir", place.DataDir)
 	child.Env = []string{} // root's variables may hold the passphrase
 	child.Stderr = &stderr
 	archive, err := child.StdoutPipe()
@@ -137,7 +158,7 @@ func archiveServiceCommand() *cobra.Command {
 		if err := sysdir.Of("nexusd").DropPrivileges(c.Client.DataDir); err != nil {
 			return err
 		}
-		return broker.ArchiveStopped(c.Client.DataDir, c.Cmd.Root().Version, os.Stdout)
+		return broker.ArchiveStopped(broker.Place{DataDir: c.Client.DataDir}, c.Cmd.Root().Version, os.Stdout)
 	})
 	cmd.Hidden = true
 	return cmd
@@ -146,23 +167,26 @@ func archiveServiceCommand() *cobra.Command {
 func restoreCommand() *cobra.Command {
 	var source passphraseSource
 	var dryRun bool
-	const short = "Verify a backup, and unpack it into an empty data directory"
+	var database broker.Cluster
+	const short = "Verify a backup, and unpack it into an empty data directory or database"
 	cmd := ignoresLogin(Action("restore FILE", short, func(c *Context) error {
 		if !dryRun {
 			if err := checkOnHost(c.Cmd); err != nil {
 				return err
 			}
 		}
-		return restore(c, &source, dryRun)
+		return restore(c, &source, broker.Place{DataDir: c.Client.DataDir, Cluster: database}, dryRun)
 	}))
 	cmd.Long = short + ".\n" + passphraseHelp
 	source.addFlag(cmd)
+	databaseFlags(cmd.Flags(), &database, "to fill")
+	cmd.Flags().Lookup("sealing-key-file").Usage = "`file` to which the backup's sealing key is written, for that database"
 	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "only verify the backup")
 	return cmd
 }
 
-func restore(c *Context, source *passphraseSource, dryRun bool) error {
-	path, dataDir := c.Args[0], c.Client.DataDir
+func restore(c *Context, source *passphraseSource, place broker.Place, dryRun bool) error {
+	path := c.Args[0]
 	if info, err := os.Stat(path); path == "-" || err == nil && !info.Mode().IsRegular() {
 		return fmt.Errorf("%s is not a regular file; a backup is read twice, to verify it and to unpack it", path)
 	}
@@ -176,7 +200,7 @@ func restore(c *Context, source *passphraseSource, dryRun bool) error {
 		return err
 	}
 	if !dryRun {
-		if err := prepareRestore(dataDir); err != nil {
+		if err := prepareRestore(c, place); err != nil {
 			return err
 		}
 	}
@@ -192,27 +216,33 @@ func restore(c *Context, source *passphraseSource, dryRun bool) error {
 	if dryRun {
 		return c.Print(report, func() { c.Printf("The backup is whole: %s.\n", report.contents()) })
 	}
-	if err := broker.Restore(c, file, dataDir); err != nil {
+	if err := broker.Restore(c, file, place); err != nil {
 		return err
 	}
-	next := `Start "nexusd serve" on it with the flags that it had.`
-	if service := sysdir.Of("nexusd"); service.Owns(dataDir) {
+	into, next := place.DataDir, `Start "nexusd serve" on it with the flags that it had.`
+	if place.IsShared() {
+		into, next = "the database", fmt.Sprintf(`Copy %s to each broker, and start "nexusd serve" there with `+
+			"--database-url, --sealing-key-file, --peer-url and the public URL that it had.", place.Cluster.SealingKeyFile)
+	} else if service := sysdir.Of("nexusd"); service.Owns(place.DataDir) {
 		next = service.HowToConfigure()
 	}
 	return c.Print(report, func() {
-		c.Printf("Restored %s, into %s.\n", report.contents(), dataDir)
+		c.Printf("Restored %s, into %s.\n", report.contents(), into)
 		c.Println(next, "What was revoked since then works again: revoke it anew.")
 	})
 }
 
 // prepareRestore turns root into the service's user if the directory is the service's, and refuses one that cannot take
 // a backup.
-func prepareRestore(dataDir string) error {
-	service := sysdir.Of("nexusd")
+func prepareRestore(ctx context.Context, place broker.Place) error {
+	if place.IsShared() {
+		return broker.CheckRestorable(ctx, place)
+	}
+	service, dataDir := sysdir.Of("nexusd"), place.DataDir
 	if err := service.DropPrivileges(dataDir); err != nil {
 		return err
 	}
-	err := broker.CheckRestorable(dataDir)
+	err := broker.CheckRestorable(ctx, place)
 	switch {
 	case err == nil || !service.Owns(dataDir):
 		return err

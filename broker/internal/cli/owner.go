@@ -67,6 +67,7 @@ func printSignIns(c *Context, signIns []listedSignIn) {
 func resetCommand(name, short string) *cobra.Command {
 	var fromStdin bool
 	var account string
+	var database broker.Cluster
 	cmd := Command(name+" [USER]", short, func(c *Context) (link user.Link, err error) {
 		reset := user.Reset{User: strings.Join(c.Args, ""), Account: account, Recover: name == "recover"}
 		// An unset shell variable must not reset the first admin.
@@ -81,9 +82,11 @@ func resetCommand(name, short string) *cobra.Command {
 		if err := sysdir.Of("nexusd").DropPrivileges(c.Client.DataDir); err != nil {
 			return link, err
 		}
-		link, err = api.ResetOwner.Send(c, c.Client, reset)
+		link, err = unlessDatabase(c, database, func() (user.Link, error) {
+			return api.ResetOwner.Send(c, c.Client, reset)
+		})
 		if errors.Is(err, api.ErrNoBroker) {
-			return broker.ResetOwner(c, c.Client.DataDir, reset)
+			return broker.ResetOwner(c, broker.Place{DataDir: c.Client.DataDir, Cluster: database}, reset)
 		}
 		return link, err
 	}, func(c *Context, link user.Link) {
@@ -96,6 +99,7 @@ func resetCommand(name, short string) *cobra.Command {
 	})
 	cmd.Flags().BoolVar(&fromStdin, "password-stdin", false,
 		"set the password that standard input holds, in place of a link")
+	databaseFlags(cmd.Flags(), &database, "that has the account")
 	if name == "recover" {
 		cmd.Flags().StringVar(&account, "user", "",
 			"the `user` to recover, by id or name; the default is the first admin")

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"errors"
+	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -10,11 +11,14 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/tracing"
 	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/sysdir"
 )
 
 // A shorter API token could be guessed.
 const minAuthToken = 20
+
+const rejoinPause = time.Second
 
 func (p Program) serveCommand() *cobra.Command {
 	config := broker.DefaultConfig()
@@ -35,16 +39,7 @@ func (p Program) serveCommand() *cobra.Command {
 		defer stopTraces()
 		cliutil.LimitHeap(config.Limits.HeapLimit())
 		defer cliutil.TuneGC(48 << 20)()
-		for {
-			b, err := p.newBroker(c.Cmd.Root(), config)
-			if err == nil {
-				err = b.Run(c.Context)
-			}
-			if !errors.Is(err, broker.ErrRemoved) || c.Err() != nil {
-				return err
-			}
-			config.Log.Warn().Err(err).Msg("joining the cluster again")
-		}
+		return p.serve(c, config)
 	})
 	cmd.Example = `  nexusd serve --domain nexus.example.com
   nexusd serve --self-signed --listen :8443 --public-url https://nas.example.net:8443
@@ -65,6 +60,30 @@ func (p Program) serveCommand() *cobra.Command {
 	limitFlags(cmd.Flags(), &config.Limits)
 	timingFlags(cmd.Flags(), &config.Timing)
 	return cmd
+}
+
+// serve runs a broker, and a new one whenever its cluster has gone on without it.
+func (p Program) serve(c *Context, config broker.Config) error {
+	for again := false; ; again = true {
+		b, err := p.newBroker(c.Cmd.Root(), config)
+		if err == nil {
+			err = b.Run(c.Context)
+		}
+		// At the first start, a database that is out of reach more likely has a wrong address.
+		if !errors.Is(err, broker.ErrRemoved) && (!again || !broker.IsPassing(err)) {
+			return err
+		}
+		pause := time.Duration(0)
+		if b == nil {
+			pause = rejoinPause
+		}
+		if c.Err() == nil {
+			config.Log.Warn().Err(err).Msg("joining the cluster again")
+		}
+		if clock.Sleep(c, pause); c.Err() != nil {
+			return nil
+		}
+	}
 }
 
 func networkFlags(flags *pflag.FlagSet, n *broker.Network) {

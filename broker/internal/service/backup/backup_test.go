@@ -38,7 +38,7 @@ func succeed(errs ...error) {
 func openSource(t *testing.T, dir string) Source {
 	db := must.Get(badger.Open(dir, zerolog.Nop()))
 	t.Cleanup(func() { succeed(db.Close()) })
-	return Source{db, dir, "test"}
+	return Source{Store: db, DataDir: dir, Version: "test"}
 }
 
 // newSource has records of random sizes below largest, and one of that size.

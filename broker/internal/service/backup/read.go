@@ -23,6 +23,8 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/postgres"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/sharedfile"
 	"github.com/nexusd/nexusd/internal/atomicfile"
 )
 
@@ -42,11 +44,13 @@ type Summary struct {
 type sink struct {
 	record func(key string, value []byte) error
 	file   func(name string, mode fs.FileMode, content io.Reader) error
+	// secret, unless it is nil, gets the sealing key's file at the end.
+	secret *[]byte
 }
 
 var discard = sink{
-	func(string, []byte) error { return nil },
-	func(string, fs.FileMode, io.Reader) error { return nil },
+	record: func(string, []byte) error { return nil },
+	file:   func(string, fs.FileMode, io.Reader) error { return nil },
 }
 
 var errNoArchive = errors.New("it is not a backup of nexusd")
@@ -78,6 +82,9 @@ func read(r io.Reader, into sink) (Summary, error) {
 	//nolint:gosec // nothing is kept, and the checksums are at the end
 	if _, err := io.Copy(io.Discard, unpacked); err != nil {
 		return Summary{}, err
+	}
+	if into.secret != nil {
+		*into.secret = a.secret
 	}
 	return a.summary, store.CheckDump(a.format, a.secret)
 }
@@ -169,6 +176,7 @@ type File struct {
 	content io.ReaderAt
 	// identity spares the second reading another scrypt.
 	identity age.Identity
+	secret   []byte
 }
 
 // Verify reads a backup to its end, and writes nothing.
@@ -191,7 +199,7 @@ func Verify(ctx context.Context, content io.ReaderAt, passphrase string) (*File,
 	}
 	freeScryptMemory()
 	f.identity = age.NewInjectedFileKeyIdentity(key)
-	f.Summary, err = f.read(ctx, discard)
+	f.Summary, err = f.read(ctx, sink{discard.record, discard.file, &f.secret})
 	return f, err
 }
 
@@ -238,7 +246,38 @@ func (f *File) Restore(ctx context.Context, dataDir string) error {
 		})
 	}
 	return badger.Load(dataDir, func(put func(string, []byte) error) error {
-		_, err := f.read(ctx, sink{put, writeFile})
+		_, err := f.read(ctx, sink{record: put, file: writeFile})
+		return err
+	})
+}
+
+// RestoreShared is Restore into an empty PostgreSQL database. It writes the sealing key to keyFile, unless that has it.
+func (f *File) RestoreShared(ctx context.Context, url, keyFile string) (err error) {
+	keys := keyring.Parse(f.secret)
+	// The key comes first, so that no database is left without it.
+	switch existing, readErr := os.ReadFile(keyFile); {
+	case errors.Is(readErr, fs.ErrNotExist):
+		if err := keyring.Save(keyFile, f.secret); err != nil {
+			return fmt.Errorf("cannot write the backup's sealing key to %s: %w", keyFile, err)
+		}
+		defer func() {
+			if err != nil && !errors.Is(err, postgres.ErrLoadUnknown) {
+				err = errors.Join(err, os.Remove(keyFile))
+			}
+		}()
+	case readErr != nil:
+		return readErr
+	case keyring.Parse(existing).Secret() != keys.Secret():
+		return fmt.Errorf("%s is not the backup's sealing key; name a new file, to which that key is then written",
+			keyFile)
+	}
+	return postgres.Load(ctx, url, keys, func(put func(string, []byte) error) error {
+		_, err := f.read(ctx, sink{record: put, file: func(name string, mode fs.FileMode, content io.Reader) error {
+			if name == keyring.File {
+				return nil
+			}
+			return sharedfile.Pack(name, mode, content, put)
+		}})
 		return err
 	})
 }

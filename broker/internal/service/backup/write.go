@@ -1,4 +1,4 @@
-// Package backup packs all that a data directory cannot make again, and unpacks it. A backup
+// Package backup packs all that a broker cannot make again, and unpacks it, with one layout for both stores. A backup
 // is a gzipped tar archive, encrypted with age. docs/internals/storage.md describes its entries.
 package backup
 
@@ -26,6 +26,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/sharedfile"
 	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/internal/atomicfile"
 	"github.com/nexusd/nexusd/internal/disk"
@@ -51,10 +52,12 @@ type Label struct {
 	CreatedAt time.Time `json:"created_at"`
 }
 
-// Source is an open data directory.
+// Source is a broker's open data.
 type Source struct {
 	Store            store.Store
 	DataDir, Version string
+	// Shared says that the store has the files too, and the data directory only copies of them.
+	Shared bool
 }
 
 // Write streams an archive that is not yet encrypted. The caller keeps plugins from being installed or
@@ -68,10 +71,11 @@ func (s Source) Write(w io.Writer, fixed func()) error {
 	packed, _ := gzip.NewWriterLevel(w, gzip.BestSpeed) // the level is valid
 	label := Label{layout, format, s.Version, time.Now().UTC().Truncate(time.Second)}
 	a := &archive{Writer: tar.NewWriter(packed), label: label}
+	a.shared.Create = a.createShared
 	if err := s.Store.Dump(ctx, func() error { return s.writeFiles(a, fixed) }, a.addRecord); err != nil {
 		return err // without its trailer, the archive cannot pass for complete
 	}
-	if err := cmp.Or(a.flushRecords(), a.Close()); err != nil {
+	if err := cmp.Or(a.shared.Close(), a.flushRecords(), a.Close()); err != nil {
 		return err
 	}
 	return packed.Close()
@@ -108,6 +112,9 @@ type openFile struct {
 
 // openFiles pins the files: each is only ever replaced whole, or removed.
 func (s Source) openFiles() (files []openFile, err error) {
+	if s.Shared {
+		return nil, nil
+	}
 	collect := func(name string, entry fs.DirEntry, err error) error {
 		if err == nil && !entry.IsDir() && !strings.HasPrefix(entry.Name(), ".") &&
 			!strings.HasPrefix(name, "acme/locks/") {
@@ -148,11 +155,21 @@ type archive struct {
 	label   Label
 	records []byte
 	parts   int
+	shared  sharedfile.Unpacker
+}
+
+func (a *archive) create(name string, mode fs.FileMode, size int64) error {
+	return a.WriteHeader(&tar.Header{
+		Typeflag: tar.TypeReg, Name: name, Mode: int64(mode), Size: size, ModTime: a.label.CreatedAt,
+	})
+}
+
+func (a *archive) createShared(file sharedfile.Info) (io.Writer, error) {
+	return a, a.create(file.Name, file.Mode.Perm(), file.Size)
 }
 
 func (a *archive) add(name string, mode fs.FileMode, size int64, content io.Reader) error {
-	header := &tar.Header{Typeflag: tar.TypeReg, Name: name, Mode: int64(mode), Size: size, ModTime: a.label.CreatedAt}
-	if err := a.WriteHeader(header); err != nil {
+	if err := a.create(name, mode, size); err != nil {
 		return err
 	}
 	_, err := io.CopyN(a, content, size)
@@ -166,6 +183,9 @@ func (a *archive) addBytes(name string, data []byte) error {
 func (a *archive) addRecord(key string, value []byte) error {
 	if strings.HasPrefix(key, job.KeyPrefix) { // they hold results, and a restored one could run again
 		return nil
+	}
+	if strings.HasPrefix(key, sharedfile.Root) {
+		return a.shared.Add(key, value)
 	}
 	a.records = append(binary.AppendUvarint(a.records, uint64(len(key))), key...)
 	a.records = append(binary.AppendUvarint(a.records, uint64(len(value))), value...)

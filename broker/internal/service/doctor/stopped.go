@@ -13,8 +13,8 @@ import (
 
 	"github.com/gofrs/flock"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/datadir"
 	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
-	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/postgres"
 	"github.com/nexusd/nexusd/internal/diag"
 )
@@ -61,7 +61,7 @@ func (s Stopped) Examine(ctx context.Context) diag.Report {
 	fail := func(fix, format string, args ...any) findings {
 		return findings{brokerCheck.Failed(fix, format, args...)}
 	}
-	lock := flock.New(filepath.Join(s.DataDir, badger.LockFile), flock.SetFlag(os.O_RDWR))
+	lock := flock.New(filepath.Join(s.DataDir, datadir.LockFile), flock.SetFlag(os.O_RDWR))
 	free, err := lock.TryLock()
 	_ = lock.Close() // a broker that starts now must not find it taken
 	disk := s.checkStores(ctx)
@@ -84,14 +84,14 @@ func (s Stopped) Examine(ctx context.Context) diag.Report {
 					"The database does not open without %s: %s.", filepath.Base(keyFile), diag.Cause(err)))
 		}
 	}
-	lastWrite := newestModTime(filepath.Join(s.DataDir, badger.DatabaseFolder))
+	lastWrite := newestModTime(filepath.Join(s.DataDir, datadir.DatabaseFolder))
 	return diag.NewReport(found, s.checkNetwork(ctx), disk, checkClock(lastWrite, nil))
 }
 
 // wasMember reports whether a broker has run on the data directory, and made no database of its own there.
 func (s Stopped) wasMember() bool {
-	_, lockErr := os.Stat(filepath.Join(s.DataDir, badger.LockFile))
-	_, err := os.Stat(filepath.Join(s.DataDir, badger.DatabaseFolder))
+	_, lockErr := os.Stat(filepath.Join(s.DataDir, datadir.LockFile))
+	_, err := os.Stat(filepath.Join(s.DataDir, datadir.DatabaseFolder))
 	return lockErr == nil && errors.Is(err, fs.ErrNotExist)
 }
 

@@ -18,14 +18,9 @@ import (
 	"github.com/gofrs/flock"
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/datadir"
 	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
-)
-
-// These are in every data directory that has been opened.
-const (
-	LockFile       = "lock"
-	DatabaseFolder = "db"
 )
 
 const (
@@ -56,12 +51,12 @@ type database struct {
 // Open opens the store in dataDir, or creates it. One process can have it open. store.Migrate must follow.
 func Open(dataDir string, log zerolog.Logger) (_ store.Store, err error) {
 	s := &database{dataDir: dataDir, log: log}
-	if s.lock, err = LockDir(dataDir); err != nil {
+	if s.lock, err = datadir.Lock(dataDir); err != nil {
 		return nil, err
 	}
 	if _, err = os.Stat(filepath.Join(dataDir, loadingFile)); err == nil {
 		err = fmt.Errorf("a restore into %s did not finish; empty the directory, and restore again", dataDir)
-	} else {
+	} else if err = datadir.CheckNotMember(dataDir); err == nil {
 		s.db, err = openBadger(dataDir, log)
 	}
 	if err != nil {
@@ -79,23 +74,8 @@ func Open(dataDir string, log zerolog.Logger) (_ store.Store, err error) {
 	return s, nil
 }
 
-// LockDir makes a data directory, and keeps other brokers out of it.
-func LockDir(dataDir string) (*flock.Flock, error) {
-	if err := os.MkdirAll(dataDir, 0o700); err != nil {
-		return nil, fmt.Errorf("cannot create the data directory: %w", err)
-	}
-	lock := flock.New(filepath.Join(dataDir, LockFile))
-	if locked, err := lock.TryLock(); err != nil {
-		return nil, fmt.Errorf("cannot lock the data directory: %w", err)
-	} else if !locked {
-		return nil, fmt.Errorf("another nexusd is already running on %s; stop it, or give this one another --data-dir",
-			dataDir)
-	}
-	return lock, nil
-}
-
 func openBadger(dataDir string, log zerolog.Logger) (db *badgerdb.DB, err error) {
-	dir := filepath.Join(dataDir, DatabaseFolder)
+	dir := filepath.Join(dataDir, datadir.DatabaseFolder)
 	if err = checkSpace(dataDir, 0, store.Vital); err == nil {
 		err = cmp.Or(os.MkdirAll(dir, 0o700), removeEmptyLogs(dir))
 	}
@@ -131,8 +111,8 @@ func badgerOptions(dir string, log zerolog.Logger) badgerdb.Options {
 		WithVerifyValueChecksum(true).
 		WithNumCompactors(2).WithNumGoroutines(1).
 		WithMetricsEnabled(false).
-		// LockDir guards the directory. Badger frees its own lock by closing the file, so a child process that is
-		// being started at that moment would keep the lock until its exec.
+		// datadir.Lock guards the directory. Badger frees its own lock by closing the file, so a child process that
+		// is being started at that moment would keep the lock until its exec.
 		WithBypassLockGuard(true).
 		WithLogger(logAdapter{log})
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/gofrs/flock"
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/datadir"
 	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/atomicfile"
@@ -222,7 +223,7 @@ func TestADamagedValueIsAnErrorAndNeverAnEmptyOne(t *testing.T) {
 	s := open(t, dir)
 	check(t, set(s, "large", bytes.Repeat([]byte("x"), 4<<10)), set(s, "empty", nil), s.Close())
 	check(t, open(t, dir).Close()) // the newest log would be cut at the damage instead
-	log := filepath.Join(dir, DatabaseFolder, "000001.vlog")
+	log := filepath.Join(dir, datadir.DatabaseFolder, "000001.vlog")
 	data, err := os.ReadFile(log)
 	check(t, err, os.WriteFile(log, bytes.Replace(data, []byte("xx"), []byte("xy"), 1), 0o600))
 	s = open(t, dir)
@@ -241,7 +242,7 @@ func TestTheEmptyLogsOfACrashDoNotStopTheStart(t *testing.T) {
 	s := open(t, dir)
 	check(t, set(s, "k", []byte("v")), s.Close())
 	for _, name := range []string{"00009.mem", "000009.vlog"} {
-		check(t, os.WriteFile(filepath.Join(dir, DatabaseFolder, name), nil, 0o600))
+		check(t, os.WriteFile(filepath.Join(dir, datadir.DatabaseFolder, name), nil, 0o600))
 	}
 	s = open(t, dir)
 	_, err := get(s, "k")
@@ -294,7 +295,7 @@ func TestALoadThatFailsOrIsCutShortLeavesNothingThatOpens(t *testing.T) {
 func TestALockOnTheDatabaseFolderIsIgnored(t *testing.T) {
 	dir := t.TempDir()
 	check(t, open(t, dir).Close())
-	inherited := flock.New(filepath.Join(dir, DatabaseFolder), flock.SetFlag(os.O_RDONLY))
+	inherited := flock.New(filepath.Join(dir, datadir.DatabaseFolder), flock.SetFlag(os.O_RDONLY))
 	check(t, inherited.Lock())
 	defer inherited.Close()
 	check(t, open(t, dir).Close())

@@ -12,6 +12,7 @@ import (
 	badgerdb "github.com/dgraph-io/badger/v4"
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/datadir"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/atomicfile"
 )
@@ -35,7 +36,7 @@ func CheckEmpty(dataDir string) error {
 // contents leaves out what a new volume has, and the lock.
 func contents(dataDir string) ([]fs.DirEntry, error) {
 	entries, err := os.ReadDir(dataDir)
-	ignored := func(e fs.DirEntry) bool { return e.Name() == "lost+found" || e.Name() == LockFile }
+	ignored := func(e fs.DirEntry) bool { return e.Name() == "lost+found" || e.Name() == datadir.LockFile }
 	return slices.DeleteFunc(entries, ignored), err
 }
 
@@ -45,7 +46,7 @@ func Load(dataDir string, fill func(put func(key string, value []byte) error) er
 	if err := CheckEmpty(dataDir); err != nil {
 		return err
 	}
-	lock, err := LockDir(dataDir)
+	lock, err := datadir.Lock(dataDir)
 	if err != nil {
 		return err
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/datadir"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/disk"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -57,7 +58,7 @@ func MeasureSpace(dataDir string) (Space, error) {
 
 // diskUse measures the database's files of these kinds, without the holes of sparse ones.
 func diskUse(dataDir string, kinds ...string) (total, largest int64) {
-	entries, _ := os.ReadDir(filepath.Join(dataDir, DatabaseFolder)) // there may be no database yet
+	entries, _ := os.ReadDir(filepath.Join(dataDir, datadir.DatabaseFolder)) // there may be no database yet
 	for _, entry := range entries {
 		info, err := entry.Info() // it fails if a compaction has just removed the file
 		if err == nil && slices.Contains(kinds, filepath.Ext(entry.Name())) {

@@ -14,6 +14,7 @@ import (
 	badgerdb "github.com/dgraph-io/badger/v4"
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/datadir"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/badger"
 )
@@ -37,7 +38,7 @@ func check(tb testing.TB, errs ...error) {
 // Transactions returns what each transaction of a closed store wrote, with no value for a delete.
 // The store must be too young to have been compacted.
 func Transactions(dataDir string) (map[uint64]map[string][]byte, error) {
-	options := badgerdb.DefaultOptions(filepath.Join(dataDir, badger.DatabaseFolder))
+	options := badgerdb.DefaultOptions(filepath.Join(dataDir, datadir.DatabaseFolder))
 	db, err := badgerdb.Open(options.WithLogger(nil).WithBypassLockGuard(true))
 	if err != nil {
 		return nil, err
