@@ -216,3 +216,16 @@ func TestALargeResultFollowsItsCallsNotices(t *testing.T) {
 		}
 	}
 }
+
+func TestNothingOvertakesAFrameThatIsSentWhole(t *testing.T) {
+	out, in := pipe(t)
+	sizes := []int{3*pieceSize + 1, 1, pieceSize}
+	for _, size := range sizes {
+		out.SendWhole(Frame{KindWelcome, 0, make([]byte, size)})
+	}
+	for _, size := range sizes {
+		if frame, err := in.receive(); err != nil || len(frame.Payload) != size {
+			t.Fatalf("%d bytes came in place of %d: %v", len(frame.Payload), size, err)
+		}
+	}
+}

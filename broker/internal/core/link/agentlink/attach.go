@@ -96,7 +96,7 @@ func (p *peer) replaceLink(
 			clock.Wake(call.wake)
 		}
 	}
-	p.current, p.boot, p.generation = c, boot, generation
+	p.current, p.boot, p.generation, p.noticedBy = c, boot, generation, time.Time{}
 	return held, unclaimed, unsent
 }
 

@@ -96,7 +96,9 @@ func (p *peer) Call(ctx context.Context, request wire.Call, caller fleet.Caller)
 // awaitLink waits for a node that is reconnecting.
 func (c *call) awaitLink(ctx context.Context) error {
 	p := c.peer
-	timeout := time.After(p.hub.ReconnectWait)
+	p.mu.Lock()
+	timeout := time.After(p.hub.ReconnectWait + max(time.Until(p.noticedBy), 0))
+	p.mu.Unlock()
 	for {
 		p.mu.Lock()
 		done, linked := c.done, p.address(c)

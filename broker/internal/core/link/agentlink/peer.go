@@ -55,6 +55,8 @@ type peer struct {
 	inbound            *memory.Pool // see inboundPool
 	// Without a link, the node counts as reconnecting until reconnectBy.
 	reconnectBy time.Time
+	// noticedBy is when the node must have given up a link whose broker has gone silent.
+	noticedBy   time.Time
 	grace       clock.Timer
 	changed     signal.Signal // a link has come, or none is expected any more
 	lastSeen    time.Time

@@ -1,6 +1,8 @@
 package agentlink
 
 import (
+	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -86,10 +88,13 @@ func (o *outbound) Ended(id uint64) {
 
 // End implements link.Receiver.
 func (o *outbound) End() {
+	silent := errors.Is(context.Cause(o.Context()), wire.ErrSilent)
 	for _, p := range o.hub.forgetEarly(o.hop) {
 		p.mu.Lock()
 		if p.current != nil && p.current.hop == o.hop {
-			p.lose("")
+			if p.lose(""); silent && p.hub.ReconnectWait > 0 {
+				p.noticedBy = time.Now().Add(p.hub.Timing.Silence)
+			}
 		}
 		p.mu.Unlock()
 	}
