@@ -93,7 +93,7 @@ func (n *Node) Allows(by *authn.Principal, change Change) bool {
 func (n *Node) Apply(by *authn.Principal, change Change) error {
 	err := n.apply(by, change)
 	if err == nil && (change.Shared != nil || change.DisallowAll || len(change.AddTags)+len(change.Disallow) > 0) {
-		n.fleet.giveWay("")
+		n.fleet.GiveWay("")
 	}
 	return err
 }

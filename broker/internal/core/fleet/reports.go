@@ -205,7 +205,7 @@ func (f *Fleet) saveBatch() error {
 		spaces = map[string]bool{"": true}
 	}
 	for space := range spaces {
-		f.giveWay(space)
+		f.GiveWay(space)
 	}
 	for _, saved := range finished {
 		saved.err = err

@@ -13,18 +13,18 @@ import (
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
-// giveWay must follow each change that may show a user two tools of one name. It takes that user's id, or "" if it may
+// GiveWay must follow each change that may show a user two tools of one name. It takes that user's id, or "" if it may
 // be any user. What it cannot do now, Run does.
-func (f *Fleet) giveWay(userID string) {
+func (f *Fleet) GiveWay(userID string) {
 	if err := f.change(func() error { return f.renameClashing(userID) }); err != nil {
 		clock.Wake(f.wake)
 	}
 }
 
-// giveWaySoon is giveWay for a caller that may be applying another broker's change, and so cannot write.
+// giveWaySoon is GiveWay for a caller that may be applying another broker's change, and so cannot write.
 func (f *Fleet) giveWaySoon(userID string) {
 	if f.alone() {
-		f.giveWay(userID)
+		f.GiveWay(userID)
 	} else {
 		clock.Wake(f.wake)
 	}
@@ -112,7 +112,7 @@ func (f *Fleet) Curate(by *authn.Principal, name string, central bool, edit cata
 		return nil
 	})
 	if err == nil {
-		f.giveWay("")
+		f.GiveWay("")
 	}
 	return err
 }
@@ -181,7 +181,7 @@ func AcceptTool(by *authn.Principal, nodes []*Node, name, id string) error {
 	}
 	switch {
 	case accepted:
-		nodes[0].fleet.giveWay("") // a tool that now only reads may have come within a reach
+		nodes[0].fleet.GiveWay("") // a tool that now only reads may have come within a reach
 		return nil
 	case id != "":
 		return fault.New(fault.Conflict,

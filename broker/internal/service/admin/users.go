@@ -116,6 +116,7 @@ func (s *Session) EditUser(idOrName string, change UserChange) (user.Info, error
 	if err != nil {
 		return user.Info{}, err
 	}
+	defer parts.Fleet.GiveWay(found.ID) // a cluster would otherwise do that only after the answer
 	return parts.Users.Edit(s.actor, found.ID, edit)
 }
 
