@@ -206,7 +206,7 @@ func TestAChangeOfANodeHoldsOnEveryBroker(t *testing.T) {
 
 	called = linked.StartGatedCall(gate)
 	other.ChangeNode("n", fleet.Change{Enabled: new(false)})
-	check.Receive(t, called).Fails(t, string(fault.NodeDisabled))
+	check.Receive(t, called).Fails(t, "the broker disconnected it")
 	other.Manage(http.MethodDelete, "/v1/nodes/n", nil, nil)
 	check.Contains(t, fmt.Sprint(linked.TryManage(http.MethodGet, "/v1/nodes/n", nil, nil)), "No node has")
 }

@@ -80,9 +80,9 @@ func (s fleetSetup) start(tb testing.TB) *fleetPart {
 		logged = s.wrap(logged)
 	}
 	p.audit = must.Get(audit.Join(logged, p.cluster, s.dataDir, s.retention, zerolog.Nop()))
-	users := must.Get(authn.Open(p.db, p.audit, ""))
+	users := must.Get(authn.OpenShared(p.db, p.cluster, p.audit, ""))
 	member := fleetMember
-	member.Reach.AllNodes, member.Reach.AllTools = true, true
+	member.Reach.AllNodes = true
 	users.SetUser(member)
 	p.owner = users.Local()
 	p.Fleet = must.Get(fleet.Open(fleet.Options{
