@@ -159,7 +159,7 @@ func (b *Broker) open() (err error) {
 	b.docks = &agentdock.Hub{Host: links}
 	b.fleet, err = fleet.Open(fleet.Options{
 		Store: b.store, Audit: b.audit, NewLink: b.newLink, PairingTTL: c.Timing.PairingTTL, Log: c.Log,
-		Users: b.credentials, Cluster: b.cluster,
+		Users: b.credentials, Cluster: b.cluster, Mark: links.Directory.Mark,
 		Catalog: &catalog.Catalog{
 			Reserved: b.reservedTools(), MaxTools: c.Limits.NodeTools, HoldChanged: c.HoldChangedTools,
 		},

@@ -23,12 +23,14 @@ const (
 
 // Options are a Fleet's parts.
 type Options struct {
-	Store      store.Store
-	Cluster    *cluster.Cluster
-	Audit      *audit.Log
-	Users      *authn.Registry
-	Catalog    *catalog.Catalog
-	NewLink    func(*Node) Link
+	Store   store.Store
+	Cluster *cluster.Cluster
+	Audit   *audit.Log
+	Users   *authn.Registry
+	Catalog *catalog.Catalog
+	NewLink func(*Node) Link
+	// Mark, in a cluster, returns a function that reports whether a node has linked to another broker since.
+	Mark       func(nodeID string) (movedOn func() bool)
 	PairingTTL time.Duration
 	Log        zerolog.Logger
 }

@@ -33,6 +33,7 @@ type report struct {
 	expected *bool
 	// reconfigured is set after a change of its runtime.
 	reconfigured bool
+	movedOn      func() bool // nil on a single broker
 	// saved is shared with the reports that it has replaced.
 	saved *outcome
 }
@@ -94,11 +95,12 @@ func (n *Node) SetExpected(expected bool) error {
 	return nil
 }
 
-// LinkedElsewhere drops what the node has said here and is not saved, which could replace what it says there.
-func (n *Node) LinkedElsewhere() {
-	if n.unsaved.Load() != nil {
-		n.report(func(r *report) { r.manifest, r.parsed, r.expected = nil, nil, nil })
+// current leaves out what the node may have said otherwise to another broker since.
+func (r report) current() report {
+	if r.movedOn != nil && r.movedOn() {
+		r.manifest, r.parsed, r.expected = nil, nil, nil
 	}
+	return r
 }
 
 func (n *Node) report(edit func(*report)) *outcome {
@@ -107,12 +109,14 @@ func (n *Node) report(edit func(*report)) *outcome {
 	defer f.reportMu.Unlock()
 	var next report
 	if last := n.unsaved.Load(); last != nil {
-		next = *last
+		next = last.current()
 	} else {
 		next.saved = &outcome{done: make(chan struct{})}
 		f.queue = append(f.queue, n)
 	}
-	edit(&next)
+	if edit(&next); !f.alone() {
+		next.movedOn = f.opts.Mark(n.ID)
+	}
 	n.unsaved.Store(&next)
 	clock.Wake(f.wake)
 	return next.saved
@@ -232,7 +236,7 @@ func (f *Fleet) prepare(nodes []*Node) (batch []update, err error) {
 }
 
 func (u *update) prepare(tx store.Tx) error {
-	stored, said, earlier := *u.node.stored.Load(), u.report, u.node.Offer()
+	stored, said, earlier := *u.node.stored.Load(), u.report.current(), u.node.Offer()
 	if stored.removed {
 		return nil
 	}

@@ -160,6 +160,22 @@ func (d *Directory) Elsewhere(node string) (_ cluster.ID, found bool) {
 	return latest.Term.Broker, found && latest.Linked
 }
 
+// Mark returns a function that reports whether the node's latest link is one that another broker has taken since.
+func (d *Directory) Mark(node string) (movedOn func() bool) {
+	if d == nil {
+		return func() bool { return false }
+	}
+	d.mu.RLock()
+	defer d.mu.RUnlock()
+	known, _ := d.latest(node)
+	return func() bool {
+		d.mu.RLock()
+		defer d.mu.RUnlock()
+		latest, elsewhere := d.latest(node)
+		return elsewhere && latest.Term.After(known.Term)
+	}
+}
+
 // Status returns the node's, if another broker has its link or had the last one.
 func (d *Directory) Status(node string) (_ fleet.Status, found bool) {
 	if d == nil {

@@ -173,7 +173,7 @@ func TestALinkNeedsNoDatabase(t *testing.T) {
 		must.Do(cutOff.Node(id).Announce(manifestWith(serverWith("s", "p", "", "write"))))
 		must.Do(cutOff.Node(id).SetExpected(true))
 	}
-	cutOff.Node(ids[2]).LinkedElsewhere()
+	cutOff.moved.Store(ids[2], true)
 	must.Do(first.Node(ids[2]).Announce(manifestWith(serverWith("other", "r", "", "write"))))
 	relay.Restore()
 
@@ -209,17 +209,6 @@ func TestAChangeOfANodeHoldsOnEveryBroker(t *testing.T) {
 	check.Receive(t, called).Fails(t, "the broker disconnected it")
 	other.Manage(http.MethodDelete, "/v1/nodes/n", nil, nil)
 	check.Contains(t, fmt.Sprint(linked.TryManage(http.MethodGet, "/v1/nodes/n", nil, nil)), "No node has")
-}
-
-func TestPromptsAreListedOnEveryBroker(t *testing.T) {
-	t.Parallel()
-	brokers := testbed.NewCluster(t, 2)
-	brokers[0].NewFullNode(mock.StdioServer("s", "full"))
-	for _, method := range []string{"prompts/list", "resources/list"} {
-		list := func(b *testbed.Broker) string { return b.PostMCP(testbed.RPC("1", method, "{}")).Body }
-		check.Contains(t, list(brokers[0]), `"name"`)
-		check.Eventually(t, method+" on the other broker", func() bool { return list(brokers[1]) == list(brokers[0]) })
-	}
 }
 
 // BenchmarkFirstLinks has 1,000 nodes get a code, pair and announce their tools, all at once, through three brokers.

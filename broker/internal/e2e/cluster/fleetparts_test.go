@@ -38,6 +38,8 @@ type fleetPart struct {
 	audit   *audit.Log
 	owner   *authn.Principal
 	stop    func()
+	// moved has the ids of the nodes that have linked to another member.
+	moved sync.Map
 }
 
 type fleetSetup struct {
@@ -88,6 +90,12 @@ func (s fleetSetup) start(tb testing.TB) *fleetPart {
 	p.Fleet = must.Get(fleet.Open(fleet.Options{
 		Store: p.db, Cluster: p.cluster, Audit: p.audit, Users: users, PairingTTL: time.Hour,
 		Catalog: &catalog.Catalog{MaxTools: 100, HoldChanged: true},
+		Mark: func(id string) func() bool {
+			return func() bool {
+				_, moved := p.moved.Load(id)
+				return moved
+			}
+		},
 		NewLink: func(*fleet.Node) fleet.Link { return absentLink{} },
 	}))
 	p.SetPerUserPlugins(nil)
