@@ -211,6 +211,17 @@ func TestAChangeOfANodeHoldsOnEveryBroker(t *testing.T) {
 	check.Contains(t, fmt.Sprint(linked.TryManage(http.MethodGet, "/v1/nodes/n", nil, nil)), "No node has")
 }
 
+func TestPromptsAreListedOnEveryBroker(t *testing.T) {
+	t.Parallel()
+	brokers := testbed.NewCluster(t, 2)
+	brokers[0].NewFullNode(mock.StdioServer("s", "full"))
+	for _, method := range []string{"prompts/list", "resources/list"} {
+		list := func(b *testbed.Broker) string { return b.PostMCP(testbed.RPC("1", method, "{}")).Body }
+		check.Contains(t, list(brokers[0]), `"name"`)
+		check.Eventually(t, method+" on the other broker", func() bool { return list(brokers[1]) == list(brokers[0]) })
+	}
+}
+
 // BenchmarkFirstLinks has 1,000 nodes get a code, pair and announce their tools, all at once, through three brokers.
 func BenchmarkFirstLinks(b *testing.B) {
 	const nodes = 1_000

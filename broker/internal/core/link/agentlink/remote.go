@@ -130,7 +130,6 @@ func (p *peer) attachRemote(h *hop, news linkNews) {
 		h.tell(linkNews{Event: linkAgain, Node: p.node.ID, Term: news.Term}) // two processes: let the hello decide
 		return
 	}
-	p.node.LinkedElsewhere()
 	c := &connection{Conn: h.Conn, peer: p, hop: h, term: news.Term, features: news.Features}
 	held, unclaimed, unsent := p.replaceLink(c, news.Boot, news.Generation, news.Held)
 	for _, id := range news.Held {
