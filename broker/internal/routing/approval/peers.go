@@ -50,7 +50,7 @@ func (q *Queue) serveCalls() {
 		return parcel{}, nil
 	})
 	granted.Handle(q.Cluster, func(ctx context.Context, told toldAllowance) (bool, error) {
-		q.settleBy(context.WithoutCancel(ctx), &allowance{Allowance: told.Allowance, identity: told.Identity.identity()})
+		q.settleBy(ctx, &allowance{Allowance: told.Allowance, identity: told.Identity.identity()})
 		return true, nil
 	})
 	handOver.Handle(q.Cluster, q.inherit)

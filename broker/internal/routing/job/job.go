@@ -13,7 +13,7 @@
 // A Row is Authorized, is Sending once for each round of questions, and comes to an End. If the broker stops first, the
 // row is suspended, and the next process resumes it.
 //
-// In a cluster a job is in one broker's table. The others reach it through a Ref, and adopt it when that broker is gone.
+// In a cluster a job is in one broker's table. The others reach it through a Ref, and adopt it once that one is gone.
 //
 // The locks are taken in this order: Job.saving, Table.mu, and then a link's.
 package job
