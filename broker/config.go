@@ -77,6 +77,8 @@ type Cluster struct {
 	// PeerURL is where the other brokers reach this one, and PeerListen the address behind it.
 	PeerURL, PeerListen string
 	SealingKeyFile      string
+	// MaxLag is how long the broker serves calls without the database. It defaults to 30 s.
+	MaxLag time.Duration
 }
 
 func (c Cluster) check() error {

@@ -74,7 +74,7 @@ func (b *Broker) ownRoutes() *web.Mux {
 // publicRoutes adds those of plugins, each of which names its own credential.
 func (b *Broker) publicRoutes() http.Handler {
 	routes := b.plugins.Routes(b.authenticateOwner, b.console.ServePluginPage, b.ownRoutes())
-	return b.edge.Guard(b.originAccess(), b.cluster.Routes(routes))
+	return b.edge.Guard(b.originAccess(), b.cluster.Routes(routes, "/health", "/healthz"))
 }
 
 // originAccess opens MCP endpoints and the links of files to the origins that the owner has listed.
@@ -137,6 +137,10 @@ func serveHealth(w http.ResponseWriter, _ *http.Request) {
 }
 
 func (b *Broker) serveReadiness(w http.ResponseWriter, r *http.Request) {
+	if err := b.cluster.Err(); err != nil {
+		web.Error(w, r, err)
+		return
+	}
 	if !b.ready.Load() || !b.plugins.BundledStarted() {
 		web.Error(w, r, fault.New(fault.Unavailable, "The broker is starting or stopping."))
 		return

@@ -41,7 +41,7 @@ func (b *Broker) openStore() (err error) {
 	}
 	b.cluster, err = cluster.Join(cluster.Options{
 		Store: db, URL: c.Cluster.PeerURL, Listen: c.Cluster.PeerListen, Version: c.Version,
-		Silence: c.Timing.PeerSilence, Log: c.Log,
+		Silence: c.Timing.PeerSilence, MaxLag: c.Cluster.MaxLag, Log: c.Log,
 		Format: store.Format(), Required: c.required(), Advised: c.advised(),
 	})
 	return err

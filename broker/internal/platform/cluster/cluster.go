@@ -7,10 +7,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/http"
 	"slices"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -18,7 +18,6 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/signal"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/postgres"
-	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/internal/group"
 )
 
@@ -64,6 +63,8 @@ type Options struct {
 	Version     string
 	// Silence is how long a member may miss its beats before the others remove it.
 	Silence time.Duration
+	// MaxLag is how long a member serves calls without the database. It defaults to postgres.Patience.
+	MaxLag time.Duration
 	// Format, Required and Advised are as in terms.
 	Format            int
 	Required, Advised map[string]string
@@ -79,6 +80,7 @@ type Cluster struct {
 	end     context.CancelCauseFunc
 	workers group.Group
 	changed signal.Signal
+	touch   atomic.Pointer[touch]
 
 	announcing
 	leases
@@ -115,6 +117,7 @@ func Join(opts Options) (_ *Cluster, err error) {
 	}
 	opts.Store.AnnounceTo(c)
 	c.workers.Go(c.keepUp)
+	c.workers.Go(c.watchTouch)
 	c.workers.Go(c.keepBeating)
 	if err := c.checkAddress(); err != nil {
 		return nil, err
@@ -241,28 +244,4 @@ func (c *Cluster) Lag() time.Duration {
 		return 0
 	}
 	return c.opts.Store.Lag()
-}
-
-// Err is not nil while the broker has not reached the database for so long that it must refuse calls.
-func (c *Cluster) Err() error {
-	if c != nil && c.opts.Store.Lag() > postgres.Patience {
-		return postgres.ErrUnreachable
-	}
-	return nil
-}
-
-// Routes returns a broker's public routes behind the check of Err, and serves the requests of Forward with them.
-func (c *Cluster) Routes(routes http.Handler) http.Handler {
-	if c == nil {
-		return routes
-	}
-	checked := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if err := c.Err(); err != nil {
-			web.Error(w, r, err)
-			return
-		}
-		routes.ServeHTTP(w, r)
-	})
-	c.public.Store(&checked)
-	return checked
 }

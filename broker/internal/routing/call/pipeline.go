@@ -154,6 +154,9 @@ func (p *Pipeline) resolve(c *state) (err error) {
 
 // authorize checks the caller's scope, and has the call cancelled if a revocation or an edit later takes it away.
 func (p *Pipeline) authorize(c *state) error {
+	if err := p.checkInTouch(c); err != nil {
+		return err
+	}
 	permit, err := c.target.authorize(c)
 	if err != nil {
 		return err
@@ -166,6 +169,14 @@ func (p *Pipeline) authorize(c *state) error {
 	c.permit = permit
 	c.ctx, c.unbind = c.caller.BindWhile(c.ctx, permit)
 	return context.Cause(c.ctx)
+}
+
+// checkInTouch refuses new work on a broker that could have missed a revocation.
+func (p *Pipeline) checkInTouch(c *state) error {
+	if c.sent() != nil {
+		return nil
+	}
+	return p.Cluster.Err()
 }
 
 // reserve waits for the memory that the call's copy of its arguments needs, and then parses them. A handler reserves
@@ -203,6 +214,9 @@ func (p *Pipeline) readArguments(c *state) error {
 
 // dispatch runs the call on its target.
 func (p *Pipeline) dispatch(c *state) (err error) {
+	if err := p.checkInTouch(c); err != nil { // it may have waited since authorize
+		return err
+	}
 	switch c.target.(type) {
 	case nodeTarget, *copyTarget: // these say themselves when they have begun
 	default:

@@ -94,6 +94,9 @@ type Handler struct {
 
 // admit authenticates a node. The caller must release the peer afterwards.
 func (h Handler) admit(token string) (*connection, error) {
+	if err := h.Hub.Cluster.Err(); err != nil { // QUIC does not pass the public routes
+		return nil, err
+	}
 	p, err := link.Authenticate[*peer](h.Fleet, token, "agentlink")
 	if err != nil {
 		return nil, err
