@@ -336,3 +336,20 @@ func TestFrequentRefreshesNeitherShortenTheGraceNorGrowTheGrant(t *testing.T) {
 		}
 	})
 }
+
+func TestAGrantsLastUseIsStoredInTheBackground(t *testing.T) {
+	withRegistry(t, func(t *testing.T, f *fixture) {
+		grant := must.Get(f.CreateGrant(Grant{Token: Token{Name: "app"}}, TokenTTLs{Access: time.Hour}))
+		time.Sleep(saveUseInterval + time.Second)
+		f.db.err = errors.New("the disk has failed")
+		if !f.accepts(grant.AccessToken) || f.saveLastUse() == nil {
+			t.Error("the call must work, and the save fail")
+		}
+		f.db.err = nil
+		must.Do(f.saveLastUse())
+		f.restart()
+		if used := f.Grants()[0].LastUsed; !used.Equal(time.Now()) {
+			t.Errorf("the last use is %v", used)
+		}
+	})
+}

@@ -150,7 +150,7 @@ func TestARateLimitCountsForTheClusterAndOutlastsItsBrokers(t *testing.T) {
 	}
 	admitted := func(calls int, tokens ...string) int {
 		return occurrences(together(calls, func(i int) string {
-			result := brokers[i%3].WithToken(tokens[i%len(tokens)]).Call("fleet_nodes", `{}`)
+			result := brokers[i%3].WithToken(tokens[i%len(tokens)]).Call("agentdock_context", `{}`)
 			if !result.Succeeded() {
 				result.Fails(t, "RATE_LIMITED", "Try again in")
 			}
@@ -222,8 +222,7 @@ func TestABrokerWithoutItsDatabaseRefusesCallsUntilThatIsBack(t *testing.T) {
 	other.Manage(http.MethodDelete, "/v1/tokens/doomed", nil, nil)
 	const why = "cannot reach its database"
 	check.Receive(t, stream.Ended)
-	check.Receive(t, running).Fails(t, "UNAVAILABLE", why)
-	check.Receive(t, waiting).Fails(t, "UNAVAILABLE", why)
+	check.Receive(t, gate.Cancelled)
 	cut.WithToken(doomed).PostMCP(testbed.RPC("1", "tools/list", "{}")).Contains(t, http.StatusServiceUnavailable, why)
 	cut.Get("/readyz").Contains(t, http.StatusServiceUnavailable, why)
 	cut.Get("/healthz").Contains(t, http.StatusOK)
@@ -232,6 +231,8 @@ func TestABrokerWithoutItsDatabaseRefusesCallsUntilThatIsBack(t *testing.T) {
 	other.Get("/readyz").Contains(t, http.StatusOK)
 
 	relay.Restore()
+	check.Receive(t, running).Fails(t, "UNAVAILABLE", why) // a job's end is stored before it is told
+	check.Receive(t, waiting).Fails(t, "UNAVAILABLE")
 	check.Eventually(t, "readiness", func() bool { return cut.Get("/readyz").Status == http.StatusOK })
 	check.Equal(t, "the revoked token works", cut.Accepts(doomed), false)
 	check.Eventually(t, "a call", func() bool { return cut.Call("echo", `{"node_id":"n"}`).Succeeded() })

@@ -42,6 +42,14 @@ func (c *Cluster) InTouch() context.Context {
 	}
 }
 
+// WhileInTouch has work cancelled when InTouch ends, unless stop has been called.
+func (c *Cluster) WhileInTouch(cancel context.CancelCauseFunc) (stop func() bool) {
+	if c == nil {
+		return func() bool { return false }
+	}
+	return context.AfterFunc(c.InTouch(), func() { cancel(postgres.ErrUnreachable) })
+}
+
 // watchTouch is apart from keepUp, which may be waiting for the database.
 func (c *Cluster) watchTouch() {
 	for clock.Sleep(c.ctx, pollInterval) {
@@ -69,7 +77,7 @@ func (c *Cluster) Routes(routes http.Handler, always ...string) http.Handler {
 		}
 		ctx, cancel := context.WithCancelCause(r.Context())
 		defer cancel(nil)
-		defer context.AfterFunc(c.InTouch(), func() { cancel(postgres.ErrUnreachable) })()
+		defer c.WhileInTouch(cancel)()
 		routes.ServeHTTP(w, r.WithContext(ctx))
 	})
 	c.public.Store(&checked)

@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/signal"
 	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -44,13 +45,15 @@ func (r *inFlight) endSession(id string) {
 }
 
 // track returns a context that outlasts the request's, and that the client's cancel ends, until done is called.
-func (r *inFlight) track(request context.Context, x *exchange) (_ context.Context, done func()) {
+func (r *inFlight) track(request context.Context, x *exchange, c *cluster.Cluster) (_ context.Context, done func()) {
 	key := x.keyFor(x.ID)
 	call := x.caller.NewBinding(context.WithoutCancel(request))
+	stop := c.WhileInTouch(call.Cancel)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.calls[key] = append(r.calls[key], call)
 	return call, func() {
+		stop()
 		call.Release()
 		r.mu.Lock()
 		defer r.mu.Unlock()

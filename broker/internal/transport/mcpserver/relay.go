@@ -44,7 +44,7 @@ func (s *Server) relay(ctx context.Context, x *exchange, out *reply) (mcp.Object
 		// A legacy client cancels by a notification; a dropped connection is no cancel.
 		request.Connection = ctx
 		var done func()
-		ctx, done = s.inFlight.track(ctx, x)
+		ctx, done = s.inFlight.track(ctx, x, s.opts.Cluster)
 		defer done()
 	}
 	result, err := s.opts.Calls.Call(ctx, x.caller, request)
