@@ -78,6 +78,8 @@ func (s outsideBubble) Update(ctx context.Context, change func(store.Tx) error) 
 	return <-s.results
 }
 
+func (s outsideBubble) Follow(f store.Follower) error { return s.View(context.Background(), f.Load) }
+
 func (f *fixture) restart() { f.Registry = must.Get(Open(f.db, f.audit, "api secret")) }
 
 func (f *fixture) token(name string, expires time.Time) (id, secret string) {

@@ -232,7 +232,7 @@ func TestABrokerWithoutItsDatabaseRefusesCallsUntilThatIsBack(t *testing.T) {
 
 	relay.Restore()
 	check.Receive(t, running).Fails(t, "UNAVAILABLE", why) // a job's end is stored before it is told
-	check.Receive(t, waiting).Fails(t, "UNAVAILABLE")
+	check.Receive(t, waiting).Fails(t, "UNAVAILABLE", why)
 	check.Eventually(t, "readiness", func() bool { return cut.Get("/readyz").Status == http.StatusOK })
 	check.Equal(t, "the revoked token works", cut.Accepts(doomed), false)
 	check.Eventually(t, "a call", func() bool { return cut.Call("echo", `{"node_id":"n"}`).Succeeded() })

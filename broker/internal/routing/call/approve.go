@@ -40,7 +40,7 @@ func (p *Pipeline) approve(c *state) error {
 	span := c.span.startApproval()
 	err = p.Approvals.Hold(ctx, *shown, waiter)
 	if span.end(err); err != nil {
-		return err
+		return cmp.Or(p.Cluster.Err(), err) // that ends the request, which would pass for a client that has left
 	}
 	return c.recheck()
 }
