@@ -118,7 +118,8 @@ func Open(opts Options) (_ *Accounts, err error) {
 		byID:        map[string]record{}, live: map[authn.Hash]*SignIn{},
 		logins: keys.Sealer("login requests"), seen: make(chan struct{}, 1),
 	}
-	if err := opts.Store.Follow(store.Follower{Prefixes: []string{keyPrefix}, Load: a.load, Apply: a.follow}); err != nil {
+	err = opts.Store.Follow(store.Follower{Prefixes: []string{keyPrefix}, Load: a.load, Apply: a.follow})
+	if err != nil {
 		return nil, err
 	}
 	return a, a.exclusively(func() error {

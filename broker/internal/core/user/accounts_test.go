@@ -277,7 +277,8 @@ func TestARemovalIsOfferedUntilItIsFinished(t *testing.T) {
 	_, token, err := f.opts.Credentials.Create(f.host, "t", authz.ScopeSpec{}, time.Time{})
 	must.Do(errors.Join(err, f.remove(authz.FirstUser)))
 	failure := errors.New("no room")
-	check.Equal(t, "a failure", errors.Is(f.FinishRemovals(t.Context(), func(Removal) error { return failure }), failure), true)
+	fail := func(Removal) error { return failure }
+	check.Equal(t, "a failure", errors.Is(f.FinishRemovals(t.Context(), fail), failure), true)
 
 	f.restart()
 	_, known := f.opts.Credentials.User(authz.FirstUser)
