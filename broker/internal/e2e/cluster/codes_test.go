@@ -34,7 +34,8 @@ func TestOAuthWorksAcrossBrokersAndUsesEachCodeOnce(t *testing.T) {
 
 	code := ada.Consent(app.AuthorizeURL())
 	outcomes := together(6, func(int) string { return app.Exchange(code).Error })
-	check.Equal(t, "the exchanges", fmt.Sprint(occurrences(outcomes, ""), occurrences(outcomes, "invalid_grant")), "1 5")
+	check.Equal(t, "the exchanges",
+		fmt.Sprint(occurrences(outcomes, ""), occurrences(outcomes, "invalid_grant")), "1 5")
 	check.Equal(t, "the grants after a replay", len(brokers[2].Grants()), 0)
 
 	for _, b := range brokers {
@@ -59,12 +60,15 @@ func TestOAuthWorksAcrossBrokersAndUsesEachCodeOnce(t *testing.T) {
 
 func TestARefreshTokenWithoutAGraceIsUsedOnce(t *testing.T) {
 	t.Parallel()
-	brokers := testbed.NewCluster(t, 3, cheapPasswords, func(c *broker.Config) { c.Timing.RefreshGrace = time.Microsecond })
+	brokers := testbed.NewCluster(t, 3, cheapPasswords, func(c *broker.Config) {
+		c.Timing.RefreshGrace = time.Microsecond
+	})
 	site := inTurn(brokers)
 	app := site.NewOAuthClient("app")
 	first := site.Accept(brokers[0].Invite("ada", authz.Member)).Grant(app)
 	outcomes := together(6, func(int) string { return app.Refresh(first.Refresh).Error })
-	check.Equal(t, "the refreshes", fmt.Sprint(occurrences(outcomes, ""), occurrences(outcomes, "invalid_grant")), "1 5")
+	check.Equal(t, "the refreshes",
+		fmt.Sprint(occurrences(outcomes, ""), occurrences(outcomes, "invalid_grant")), "1 5")
 	check.Equal(t, "the grants after a replay", len(brokers[2].Grants()), 0)
 }
 
@@ -97,7 +101,8 @@ func TestASecondFactorAndALoginAreUsedOnceInTheCluster(t *testing.T) {
 
 	const page = "/console/account/second-factor"
 	keys := slices.Compact(together(3, func(int) string {
-		return html.UnescapeString(regexp.MustCompile(`name="key" value="([^"]+)"`).FindStringSubmatch(ada.Get(page).Body)[1])
+		field := regexp.MustCompile(`name="key" value="([^"]+)"`).FindStringSubmatch(ada.Get(page).Body)
+		return html.UnescapeString(field[1])
 	}))
 	check.Equal(t, "the keys that the brokers offer", len(keys), 1)
 	secret := must.Get(url.Parse(keys[0])).Query().Get("secret")
@@ -110,13 +115,14 @@ func TestASecondFactorAndALoginAreUsedOnceInTheCluster(t *testing.T) {
 	})
 	check.Equal(t, "the sign-ins with one code", strings.Join(statuses, " "), "303 401 401 401 401 401")
 
-	offer := must.Decode[map[string]any](site.PostForm(oauth.LoginStartPath, testbed.Form("client_id", oauth.LoginClient)).Body)
+	started := site.PostForm(oauth.LoginStartPath, testbed.Form("client_id", oauth.LoginClient))
+	offer := must.Decode[map[string]any](started.Body)
 	ada.Submit(must.Get(url.Parse(fmt.Sprint(offer["verification_uri"]))).RequestURI(),
 		"do", "allow", "code", fmt.Sprint(offer["user_code"])).Contains(t, http.StatusSeeOther)
+	form := testbed.Form("client_id", oauth.LoginClient, "device_code", fmt.Sprint(offer["device_code"]),
+		"grant_type", "urn:ietf:params:oauth:grant-type:device_code")
 	logins := together(6, func(int) string {
-		return must.Decode[testbed.Tokens](site.PostForm(oauth.LoginTokenPath, testbed.Form("client_id", oauth.LoginClient,
-			"grant_type", "urn:ietf:params:oauth:grant-type:device_code", "device_code", fmt.Sprint(offer["device_code"]),
-		)).Body).Access
+		return must.Decode[testbed.Tokens](site.PostForm(oauth.LoginTokenPath, form).Body).Access
 	})
 	check.Equal(t, "the device codes that were refused", occurrences(logins, ""), 5)
 	for _, b := range brokers {

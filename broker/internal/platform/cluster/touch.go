@@ -54,7 +54,7 @@ func (c *Cluster) WhileInTouch(cancel context.CancelCauseFunc) (stop func() bool
 func (c *Cluster) watchTouch() {
 	for clock.Sleep(c.ctx, pollInterval) {
 		if current, err := c.touch.Load(), c.Err(); err != nil && current != nil && current.ctx.Err() == nil {
-			c.opts.Log.Error().Msg("refusing calls until the database is back, since a credential may have been revoked")
+			c.opts.Log.Error().Msg("refusing calls until the database is back")
 			current.end(err)
 		}
 	}
