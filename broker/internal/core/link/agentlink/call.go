@@ -41,6 +41,8 @@ type call struct {
 	keepable, kept bool
 	// unclaimed is set for a reclaimed call until a welcome has claimed it.
 	unclaimed bool
+	// gone is what the node's broker has been told of caller.Gone.
+	gone bool
 	// hop is the one on which it was routed, in either direction.
 	hop *hop
 	// away is set for a kept call until its caller has been told fleet.ErrAway.
@@ -160,9 +162,18 @@ func (c *call) deliver() {
 func (c *call) await(ctx context.Context, caller fleet.Caller) (_ mcp.Raw, err error) {
 	p := c.peer
 	defer func() { _ = c.end(err) }() // also after a panic in Notify
+	var left <-chan struct{}
+	var recheck <-chan time.Time
+	if p.hub.Cluster != nil && caller.Connection != nil {
+		left = caller.Connection.Done()
+	}
 	for {
 		select {
 		case <-c.wake:
+		case <-left:
+			left, recheck = nil, c.reportGone()
+		case <-recheck:
+			recheck = c.reportGone()
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
 		}
@@ -293,15 +304,22 @@ var errEvicted = fault.New(fault.Cancelled, "The client had gone, and a new call
 func (p *peer) evictOrphan(credential string) bool {
 	var oldest *call
 	for id, c := range p.calls {
-		if c.credential == credential && !c.done && c.caller.Gone() && (oldest == nil || id < oldest.frame.ID) {
+		if c.credential == credential && !c.done && c.isOrphan() && (oldest == nil || id < oldest.frame.ID) {
 			oldest = c
 		}
 	}
-	if oldest != nil {
+	switch {
+	case oldest == nil:
+	case oldest.foreign: // only its own broker may cancel it, or that one could take it for lost and send it again
+		oldest.gone = false
+		oldest.hop.Send(wire.Frame{Kind: wire.KindCancel, ID: oldest.frame.ID})
+	default:
 		p.cancel(oldest, errEvicted)
 	}
 	return oldest != nil
 }
+
+func (c *call) isOrphan() bool { return c.foreign && c.gone && c.hop != nil || c.caller.Gone() }
 
 func (p *peer) cancel(c *call, reason error) {
 	// A kept call is no longer this broker's to cancel once the others have gone on without it.

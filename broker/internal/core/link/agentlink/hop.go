@@ -118,6 +118,8 @@ const (
 	routeUnwanted
 	routeListener
 	routeKept
+	// routeGone is for a call whose client has left. The node's broker may then ask for its place, with a Cancel.
+	routeGone
 	// routeCounted is for a call that counts in Node.Calls.
 	routeCounted
 )

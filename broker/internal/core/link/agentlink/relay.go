@@ -126,6 +126,9 @@ func (p *peer) acceptRoute(from *hop, id uint64, r route) {
 		c.credential, c.listener = r.share, listener
 		p.usageOf(c).Add(c.credential, 1)
 	}
+	if c.gone = r.flags&routeGone != 0; c.hop == from {
+		return
+	}
 	c.bind(from)
 	if r.flags&routeKept != 0 {
 		c.keepForeign()

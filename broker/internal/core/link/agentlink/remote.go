@@ -12,8 +12,11 @@ import (
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-// proofRetry is the pause between attempts to reach the database, for calls that wait to be sent again.
-const proofRetry = 100 * time.Millisecond
+const (
+	// proofRetry is the pause between attempts to reach the database, for calls that wait to be sent again.
+	proofRetry  = 100 * time.Millisecond
+	goneRecheck = time.Second
+)
 
 // outbound is the hop on which this broker reaches the nodes that are linked to another.
 type outbound struct {
@@ -53,10 +56,35 @@ func (o *outbound) Receive(frame wire.Frame) error {
 		}
 		return err
 	}
-	if c := o.linkOf(frame.ID); c != nil {
+	switch c := o.linkOf(frame.ID); {
+	case c == nil:
+	case frame.Kind == wire.KindCancel:
+		c.peer.cancelOpen(frame.ID, errEvicted)
+	default:
 		return c.handleAnswer(frame)
 	}
 	return nil
+}
+
+func (p *peer) cancelOpen(id uint64, reason error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if c := p.open(id); c != nil {
+		p.cancel(c, reason)
+	}
+}
+
+// reportGone tells the node's broker whether the call's client has left, and returns when to look again, since a client
+// can come back.
+func (c *call) reportGone() <-chan time.Time {
+	c.peer.mu.Lock()
+	defer c.peer.mu.Unlock()
+	if gone := c.caller.Gone(); gone != c.gone {
+		if c.gone = gone; c.hop != nil && !c.done {
+			c.route(routeHeld)
+		}
+	}
+	return time.After(goneRecheck)
 }
 
 // Admit implements wire.Admitter.
@@ -65,12 +93,8 @@ func (o *outbound) Admit(kind wire.Kind, id uint64, size int64) bool {
 	if c == nil {
 		return false
 	}
-	if p := c.peer; size > o.hub.maxFrame() { // the other broker has a higher limit
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		if call := p.open(id); call != nil {
-			p.cancel(call, wire.ResultTooLarge(o.hub.MaxResult))
-		}
+	if size > o.hub.maxFrame() { // the other broker has a higher limit
+		c.peer.cancelOpen(id, wire.ResultTooLarge(o.hub.MaxResult))
 		return false
 	}
 	admitted := c.Admit(kind, id, size)
@@ -177,6 +201,9 @@ func (c *call) route(flags routeFlags) {
 	}
 	if c.kept {
 		flags |= routeKept
+	}
+	if c.gone {
+		flags |= routeGone
 	}
 	if c.counted {
 		flags |= routeCounted
