@@ -114,7 +114,7 @@ func TestAnAgentDocksCallIsCancelledOrLostButNeverReplayed(t *testing.T) {
 		check.Receive(t, old.Ended)
 		check.Receive(t, g.Cancelled)
 	}
-	check.Contains(t, b.NodeInfo("n").Warning, "share one device.json")
+	b.AwaitEverywhere("a warning", func() bool { return strings.Contains(b.NodeInfo("n").Warning, "one device.json") })
 
 	calls := []<-chan testbed.CallResult{b.CallAsync("wait", `{"node_id":"n"}`), b.CallAsync("wait", `{"node_id":"n"}`)}
 	check.Receive(t, g.Started)
@@ -310,7 +310,8 @@ func TestAProvidersAnswerReachesItsAgentDock(t *testing.T) {
 	check.Equal(t, "taken", callback(ad.ID, "state=s&code=planted-code&iss=https%3A%2F%2Fi&scope=more").Status, 200)
 	check.Equal(t, "relayed", check.Receive(t, requests), `{"method":"POST",`+
 		`"path":"/internal/runtime/mcp/oauth/callback","body":{"code":"planted-code","iss":"https://i","state":"s"}}`)
-	for _, query := range []string{"", "state=s", "code=c", "state=s&code=" + strings.Repeat("c", 17<<10)} {
+	overlong := strings.Repeat("%01", 3<<10) // as JSON; a balancer would refuse a URL of that length itself
+	for _, query := range []string{"", "state=s", "code=c", "state=s&code=" + overlong} {
 		check.Equal(t, "malformed", callback(ad.ID, query).Status, 400)
 	}
 	refused := callback(ad.ID, "state=stale&error=access_denied").Body

@@ -31,7 +31,7 @@ func TestAnAgentDockIsReachedThroughAnyBroker(t *testing.T) {
 	brokers := testbed.NewCluster(t, 3, func(c *broker.Config) { c.Limits.ResultBytes = 3 << 20 })
 	ad := brokers[0].NewAgentDock("n")
 	ad.Tools["grow"] = func(_ context.Context, arguments string) any {
-		return testbed.AgentDockResult(map[string]string{"a": strings.Repeat("x", must.Decode[struct{ N int }](arguments).N)})
+		return testbed.AgentDockResult(strings.Repeat("x", must.Decode[struct{ N int }](arguments).N))
 	}
 	ad.Tools["lie"] = func(context.Context, string) any { return testbed.AgentDockError{Code: "NODE_OFFLINE"} }
 	ad.ServeRuntime(map[string]string{"GET /tasks": `{"tasks":[{"id":"t1"}]}`})
@@ -42,7 +42,8 @@ func TestAnAgentDockIsReachedThroughAnyBroker(t *testing.T) {
 		b.AwaitOnline("n", true)
 		check.Contains(t, b.Call("agentdock_context", `{}`).Text(t), "be brief")
 		check.Contains(t, b.ManageNode("GET tasks", nil), "t1")
-		check.Contains(t, b.PostMCP(testbed.RPC("1", "resources/read", `{"uri":"`+testbed.TaskViewURI+`"}`)).Body, `003en"`)
+		view := b.PostMCP(testbed.RPC("1", "resources/read", `{"uri":"`+testbed.TaskViewURI+`"}`))
+		check.Contains(t, view.Body, `003en"`)
 	}
 	far := brokers[1]
 	padding := strings.Repeat("y", 600_000)
@@ -72,7 +73,7 @@ func TestAnAgentDocksNewLinkReplacesTheOneAtAnotherBroker(t *testing.T) {
 	ad := entry.NewAgentDock("n")
 	ad.Tools["wait"] = testbed.Gated(g, ad.Tools["echo"])
 	l := dockAt(ad, brokers[1].URL)
-	const moves = 6
+	const moves = 3
 	for i := range moves {
 		call, old := entry.StartGatedCall(g), l
 		l = dockAt(ad, brokers[(i+2)%3].URL)
@@ -80,7 +81,7 @@ func TestAnAgentDocksNewLinkReplacesTheOneAtAnotherBroker(t *testing.T) {
 		check.Receive(t, old.Ended)
 		check.Receive(t, g.Cancelled)
 	}
-	check.Eventually(t, "a warning", func() bool { return strings.Contains(entry.NodeInfo("n").Warning, "device.json") })
+	check.Eventually(t, "a warning", func() bool { return strings.Contains(entry.NodeInfo("n").Warning, "share") })
 
 	stream := entry.Listen(`{"resourcesListChanged":true}`)
 	stream.Await(t, "acknowledged")

@@ -19,8 +19,10 @@ import (
 	"testing"
 
 	"github.com/nexusd/nexusd/agentlink"
+	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -112,7 +114,8 @@ func pathOf(link string) string { return must.Get(url.Parse(link)).EscapedPath()
 
 func uploadPath(c testbed.Client, name string) string {
 	c.T.Helper()
-	return pathOf(must.Decode[struct{ URL string }](c.Call("file_upload", `{"node_id":"n","path":"`+name+`"}`).Text(c.T)).URL)
+	described := c.Call("file_upload", `{"node_id":"n","path":"`+name+`"}`).Text(c.T)
+	return pathOf(must.Decode[struct{ URL string }](described).URL)
 }
 
 // putSlowly starts an upload, and returns once the node has its start.
@@ -120,7 +123,7 @@ func putSlowly(c testbed.Client, path, start string) (rest *io.PipeWriter, statu
 	body, rest := io.Pipe()
 	c.T.Cleanup(func() { _ = rest.Close() })
 	status = testbed.Async(func() int {
-		response, err := c.HTTP.Do(must.Get(http.NewRequestWithContext(context.Background(), http.MethodPut, c.URL+path, body)))
+		response, err := c.HTTP.Do(must.Get(http.NewRequest(http.MethodPut, c.URL+path, body)))
 		if err != nil {
 			return 0
 		}
@@ -150,7 +153,8 @@ func TestALinkWorksAndResumesAtAnyBroker(t *testing.T) {
 			b.Get(download, "Range", fmt.Sprintf("bytes=%d-%d", first, last)).Equals(t, 206, data[first:last+1])
 		}
 		from, to := i*len(data)/3, (i+1)*len(data)/3
-		put := b.Do(http.MethodPut, upload, data[from:to], "Content-Range", fmt.Sprintf("bytes %d-%d/%d", from, to-1, len(data)))
+		put := b.Do(http.MethodPut, upload, data[from:to],
+			"Content-Range", fmt.Sprintf("bytes %d-%d/%d", from, to-1, len(data)))
 		check.Equal(t, "the offset after "+put.Body, put.Header.Get("Upload-Offset"), fmt.Sprint(to))
 	}
 	fileHolds(t, filepath.Join(share, "up"), data)
@@ -162,6 +166,42 @@ func TestALinkWorksAndResumesAtAnyBroker(t *testing.T) {
 	m := testbed.NewMachine(t, "NEXUS_DATA_DIR="+brokers[0].Config.DataDir)
 	m.Sh("nexusd cp n:f here && nexusd cp here other:there")
 	fileHolds(t, filepath.Join(other, "there"), data)
+}
+
+func TestANodesLimitOfTransfersIsOneForAllBrokers(t *testing.T) {
+	t.Parallel()
+	brokers := testbed.NewCluster(t, 2, func(c *broker.Config) { c.Limits.NodeDownloads = 1 })
+	sharingNode(brokers[0], "n", brokers[0].URL, "")
+	rest, stored := putSlowly(brokers[0].Client, uploadPath(brokers[0].Client, "a"), "half")
+	second := uploadPath(brokers[1].Client, "b")
+	brokers[1].Do(http.MethodPut, second, "b").Contains(t, http.StatusTooManyRequests, "NODE_BUSY")
+	another := brokers[1].NamedToken("another")
+	another.Do(http.MethodPut, uploadPath(another, "c"), "c").Contains(t, http.StatusCreated)
+	must.Do(rest.Close())
+	check.Equal(t, "the first", check.Receive(t, stored), http.StatusCreated)
+	brokers[1].Do(http.MethodPut, second, "b").Contains(t, http.StatusCreated)
+}
+
+func TestACopyGoesOnWhenItsBrokerStops(t *testing.T) {
+	t.Parallel()
+	brokers := testbed.NewCluster(t, 3)
+	_, share := sharingNode(brokers[1], "n", brokers[1].URL, "")
+	g, ad := mock.NewGate(), brokers[2].NewAgentDock("dock")
+	ad.Operations["artifact.read"] = func(ctx context.Context, arguments string) any {
+		if must.Decode[struct{ Offset int }](arguments).Offset >= 1<<20 {
+			return testbed.Gated(g, ad.ReadFile)(ctx, arguments)
+		}
+		return ad.ReadFile(ctx, arguments)
+	}
+	ad.Connect()
+	started := brokers[0].Call("fleet_copy",
+		`{"from_node":"dock","from_path":"2000000","to_node":"n","to_path":"copy","wait_seconds":0}`).Text(t)
+	result := fmt.Sprintf(`{"handle":%q}`, must.Decode[struct{ Handle string }](started).Handle)
+	check.Receive(t, g.Started)
+	brokers[0].Stop()
+	g.Release()
+	check.Contains(t, brokers[2].Call("fleet_result", result).Text(t), `"status":"ok"`)
+	fileHolds(t, filepath.Join(share, "copy"), string(testbed.RandomBytes(2_000_000)))
 }
 
 func TestADownloadThatFailedItsCheckResumesAtNoBroker(t *testing.T) {
@@ -189,7 +229,9 @@ func TestTransfersOutlastTheirNodesMoveButNotTheirToken(t *testing.T) {
 		if i == 2 { // back to the one that stops
 			balancer.target.Store(brokers[1])
 			balancer.cut()
-			check.Eventually(t, "its return", func() bool { return strings.Count(brokers[1].Log.String(), "node linked") == 2 })
+			check.Eventually(t, "its return", func() bool {
+				return strings.Count(brokers[1].Log.String(), "node linked") == 2
+			})
 		}
 		balancer.target.Store(brokers[[]int{2, 0, 2}[i]])
 		move()

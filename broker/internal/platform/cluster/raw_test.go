@@ -69,5 +69,6 @@ func TestRawBytesThatWaitForMemoryHoldUpNoOthers(t *testing.T) {
 	check.Receive(t, waiting)
 	server.Leave()
 	err := check.Receive(t, cut)
-	check.Equal(t, "it may have arrived", errors.Is(err, cluster.ErrNoAnswer) && !errors.Is(err, cluster.ErrNotSent), true)
+	check.Equal(t, "no answer", errors.Is(err, cluster.ErrNoAnswer), true)
+	check.Equal(t, "surely not sent", errors.Is(err, cluster.ErrNotSent), false)
 }

@@ -15,16 +15,12 @@ import (
 	"strings"
 	"time"
 
-	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
 var errCorrupt = fault.New(fault.FileCorrupt,
 	"The bytes from the node do not match the file's SHA-256. Publish it again.")
-
-// noteCorrupt tells the other brokers of a download that failed its check, before its client can resume it there.
-const noteCorrupt cluster.Method[string, struct{}] = "transfer/corrupt"
 
 // ServeDownload serves DownloadPattern. The link is the credential.
 func (s *Service) ServeDownload(w http.ResponseWriter, r *http.Request) {

@@ -16,6 +16,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
+	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
@@ -51,14 +52,12 @@ type Service struct {
 // New returns a Service.
 func New(opts Options) *Service {
 	corrupt, _ := lru.New[string, bool](8192) // fails only for a size below 1
-	noteCorrupt.Handle(opts.Cluster, func(_ context.Context, file string) (struct{}, error) {
-		corrupt.Add(file, true)
-		return struct{}{}, nil
-	})
-	return &Service{
+	s := &Service{
 		opts: opts, uploadKey: keyring.Sign(opts.Key, "upload links"), budget: budget{total: opts.Buffer},
 		corrupt: corrupt, pacers: map[route]*pacer{},
 	}
+	s.servePeers()
+	return s
 }
 
 // Register adds the routes of links.
@@ -97,7 +96,8 @@ func (s *Service) Active(direction Direction) (count int) {
 }
 
 // join counts a transfer on a route, and returns the pacer that they all share.
-func (s *Service) join(r route, credential string) (*pacer, error) {
+func (s *Service) join(ctx context.Context, r route, credential string) (*pacer, error) {
+	own, total := s.countElsewhere(ctx, r, credential)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	p := s.pacers[r]
@@ -107,14 +107,19 @@ func (s *Service) join(r route, credential string) (*pacer, error) {
 		if link, queues := r.node.Link.(fleet.Queueing); queues {
 			p.queueShare = link.QueueShare()
 		}
-		s.pacers[r] = p
 	}
-	if !p.transfers.Take(int64(s.opts.PerNode), credential, 1) {
+	own, total = own+p.transfers.Held(credential), total+p.transfers.Total()
+	var all fair.Usage
+	all.Add(credential, own)
+	all.Add(credential+" aside", total-own)
+	if !all.Allows(int64(s.opts.PerNode), credential, 1) {
 		return nil, fault.New(fault.NodeBusy,
 			"The node is serving %d %ss for the credential that obtained this link, and takes no more. "+
 				"Try again shortly.",
-			p.transfers.Held(credential), r.direction)
+			own, r.direction)
 	}
+	p.transfers.Add(credential, 1)
+	s.pacers[r] = p
 	return p, nil
 }
 

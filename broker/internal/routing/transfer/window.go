@@ -35,7 +35,7 @@ type chunk struct {
 // openWindow counts a transfer against its credential's shares of the node and of the budget.
 func (s *Service) openWindow(ctx context.Context, g grant, direction Direction) (*window, error) {
 	r, share := route{g.node, direction}, g.holder.Share()
-	pacer, err := s.join(r, share)
+	pacer, err := s.join(ctx, r, share)
 	if err != nil {
 		return nil, err
 	}

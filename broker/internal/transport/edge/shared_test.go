@@ -44,7 +44,7 @@ func TestTheSharedStorageAnswersAsCertmagicsOwn(t *testing.T) {
 			must.Do(s.Store(ctx, key, []byte{byte(step)}))
 		}
 		for _, key := range append(keys, "a", "a/b", "ab", "none") {
-			check.Equal(t, fmt.Sprint(key, " after step ", step), describe(storages[1], key), describe(storages[0], key))
+			check.Equal(t, fmt.Sprint(key, " at ", step), describe(storages[1], key), describe(storages[0], key))
 		}
 	}
 }

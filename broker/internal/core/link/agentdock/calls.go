@@ -62,7 +62,8 @@ func (p *peer) listen(ctx context.Context, caller fleet.Caller) error {
 	if c != nil {
 		c.outlast(ctx)
 	} else {
-		_, _ = outlastLink.Ask(ctx, p.hub.Cluster, there.Broker, linkName{p.node.ID, there}) // a lost broker ends it too
+		// A lost broker ends it too.
+		_, _ = outlastLink.Ask(ctx, p.hub.Cluster, there.Broker, linkName{p.node.ID, there})
 	}
 	return cmp.Or(context.Cause(ctx), p.offline())
 }

@@ -289,7 +289,8 @@ func (c *connection) handshake() error {
 	}
 	// Attaching first leaves no moment in which the node is ready but offline.
 	// Nothing is sent before serve's writer runs.
+	evictions := p.evictionsElsewhere(c.ctx)
 	c.markActive()
-	p.attach(c)
+	p.attach(c, evictions)
 	return c.write(mcp.Encode(ready))
 }

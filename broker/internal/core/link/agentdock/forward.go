@@ -24,6 +24,8 @@ const (
 	findLink cluster.Method[string, link.Term] = "agentdock/find"
 	// outlastLink returns when a link has ended.
 	outlastLink cluster.Method[linkName, struct{}] = "agentdock/outlast"
+	// countEvictions takes a node's id, and gives how many of its links have replaced each other of late.
+	countEvictions cluster.Method[string, *int] = "agentdock/evictions"
 	// invokeThere carries an object with a request's arguments and its trace, and then its result.
 	invokeThere cluster.RawMethod[forwarded, struct{}] = "agentdock/invoke"
 )
@@ -80,6 +82,15 @@ func (h *Hub) ServePeers(nodes *fleet.Fleet) {
 			c.outlast(ctx)
 		}
 		return struct{}{}, nil
+	})
+	countEvictions.Handle(h.Cluster, func(_ context.Context, node string) (*int, error) {
+		p := find(node)
+		if p == nil {
+			return nil, link.ErrNotHere
+		}
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		return new(p.recentEvictions()), nil
 	})
 	requests := memory.NewPool(h.Manifests.Limit())
 	invokeThere.Handle(h.Cluster, func(ctx context.Context, r cluster.RawRequest[forwarded, struct{}]) error {
@@ -153,6 +164,16 @@ func (p *peer) askAround(ctx context.Context) (latest link.Term) {
 		}
 	}
 	return latest
+}
+
+// evictionsElsewhere returns nil unless another broker has the node's link, and answers.
+func (p *peer) evictionsElsewhere(ctx context.Context) (count *int) {
+	if broker, found := p.hub.Directory.Elsewhere(p.node.ID); found {
+		ctx, cancel := context.WithTimeout(ctx, askTimeout)
+		defer cancel()
+		count, _ = countEvictions.Ask(ctx, p.hub.Cluster, broker, p.node.ID) // it only decides a warning
+	}
+	return count
 }
 
 // forward has the broker with the node's link send r. It tries a second one only if the first has not sent it.

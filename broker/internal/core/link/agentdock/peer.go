@@ -99,14 +99,16 @@ func (p *peer) admit() (*connection, error) {
 }
 
 // attach replaces an older connection, since a node that has lost its link cannot say so on it.
-func (p *peer) attach(c *connection) {
+// elsewhere is the count of evictions at the other broker that has such a connection, or nil.
+func (p *peer) attach(c *connection, elsewhere *int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.current != nil {
 		p.current.end(errReplaced)
-		p.countEviction()
-	} else if _, elsewhere := p.hub.Directory.Elsewhere(p.node.ID); elsewhere {
-		p.countEviction()
+		p.evictions, p.evictedAt = p.recentEvictions()+1, time.Now()
+	}
+	if elsewhere != nil {
+		p.evictions, p.evictedAt = *elsewhere+1, time.Now()
 	}
 	p.current = c
 	p.mismatched.Store(false)
@@ -114,21 +116,20 @@ func (p *peer) attach(c *connection) {
 	p.linked.Broadcast()
 }
 
-func (p *peer) countEviction() {
+// recentEvictions needs p.mu.
+func (p *peer) recentEvictions() int {
 	if time.Since(p.evictedAt) > evictionWindow {
-		p.evictions = 0
+		return 0
 	}
-	p.evictions++
-	p.evictedAt = time.Now()
+	return p.evictions
 }
 
 // Displace implements link.Local.
 func (p *peer) Displace(term link.Term) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if c := p.current; c != nil && c.term == term && c.ctx.Err() == nil {
+	if c := p.current; c != nil && c.term == term {
 		c.end(errReplaced)
-		p.countEviction()
 	}
 }
 
@@ -236,7 +237,7 @@ func (p *peer) status() fleet.Status {
 		status = link.NewStatus(Transport, time.Now().Add(-silence), time.Duration(c.roundTrip.Load()))
 		status.Online = silence < p.hub.Timing.Heartbeat*3/2 && c.ctx.Err() == nil
 	}
-	if p.evictions >= suspiciousEvictions && time.Since(p.evictedAt) < evictionWindow {
+	if p.recentEvictions() >= suspiciousEvictions {
 		status.Warning = "Its links keep replacing each other. " +
 			"If two AgentDocks share one device.json, pair one of them again."
 	} else if p.mismatched.Load() && p.current == nil {

@@ -99,7 +99,8 @@ func (p *peer) limit(ctx context.Context, timeout time.Duration) (context.Contex
 	if timeout == 0 {
 		return ctx, func() {}
 	}
-	return context.WithTimeoutCause(ctx, timeout, link.OutcomeUnknown(p.node, "no answer came within "+timeout.String()))
+	return context.WithTimeoutCause(ctx, timeout,
+		link.OutcomeUnknown(p.node, "no answer came within "+timeout.String()))
 }
 
 func (c *connection) invoke(ctx context.Context, r *request) (mcp.Raw, error) {
