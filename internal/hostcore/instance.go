@@ -135,7 +135,7 @@ func (in *Instance) Start(ctx context.Context, commit Updater) error {
 	err = in.state.migrate(in.GetStorageFormat(), commit, func(format uint32) error {
 		in.starting.Store(true)
 		defer in.starting.Store(false)
-		return in.start(ctx, settings, format)
+		return in.start(ctx, settings, in.state.CacheDir, format)
 	})
 	if err == nil {
 		_ = in.state.notePerUser(in.GetPerUser()) // the start is committed, and the next batch notes it too
@@ -149,10 +149,10 @@ func (in *Instance) startSettings() ([]byte, error) {
 	return settings, cmp.Or(err, encodeErr, in.state.checkStaysPrivate(in.Declaration))
 }
 
-func (in *Instance) start(ctx context.Context, settings []byte, storedFormat uint32) error {
+func (in *Instance) start(ctx context.Context, settings []byte, cacheDir string, storedFormat uint32) error {
 	return in.withHandle(ctx, in.state.Self, func(ctx context.Context, self *pb.Caller) error {
 		_, err := in.client.Start(ctx, &pb.StartRequest{
-			Caller: self, SettingsJson: settings, CacheDir: in.state.CacheDir, PublicUrl: in.state.PublicURL,
+			Caller: self, SettingsJson: settings, CacheDir: cacheDir, PublicUrl: in.state.PublicURL,
 			StoredFormat: storedFormat, OwnCaPem: in.state.OwnCA,
 		})
 		return optional(err)

@@ -86,7 +86,7 @@ func (s *State) CollectEvents() (dropped int, err error) {
 func (in *Instance) Subscription() *[]string { return in.subscription.Load() }
 
 // Join is Start for a further process, beside the one that has migrated the data.
-func (in *Instance) Join(ctx context.Context) error {
+func (in *Instance) Join(ctx context.Context, cacheDir string) error {
 	if err := in.state.KV.View(in.checkStoredFormat); err != nil {
 		return err
 	}
@@ -94,7 +94,7 @@ func (in *Instance) Join(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return in.start(ctx, settings, in.GetStorageFormat())
+	return in.start(ctx, settings, cacheDir, in.GetStorageFormat())
 }
 
 func (in *Instance) checkStoredFormat(tx Tx) error {

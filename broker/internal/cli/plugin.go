@@ -54,6 +54,9 @@ func printPlugins(c *Context, plugins []pluginhost.Info) {
 		tools := strings.Join(p.Tools, ",")
 		return []string{p.Name, p.Version, p.State, Positive(p.PID), strconv.Itoa(p.Restarts), stored, tools}
 	}))
+	if len(plugins) > 0 && plugins[0].Broker != 0 {
+		c.Printf("\nThe plugins run on broker %v.\n", plugins[0].Broker)
+	}
 	for _, p := range plugins {
 		if p.State == pluginhost.CrashLoop || p.State == pluginhost.Restarting {
 			c.Printf("\n%s: %s\n", p.Name, cliutil.OneLine(cmp.Or(p.LastError, "it has just ended")))

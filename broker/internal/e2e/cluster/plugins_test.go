@@ -3,6 +3,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -10,6 +11,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -175,14 +177,24 @@ func TestAGuardIsNeverSkippedAndRunsOnEachBroker(t *testing.T) {
 	everywhere(`"twoone"`, "red secret")
 	done.Store(true)
 
-	b.Call("echo", `{"node_id":"n","one":"fail"}`).Fails(t, "alpha.one")
-	check.Eventually(t, "every broker's guards in the log and the status", func() bool {
-		var log pluginhost.LogPage
-		c.Manage(http.MethodGet, "/v1/plugins/alpha/logs", nil, &log)
-		text, failure := must.Encode(log), c.Plugin("alpha").Guards[0].LastFailure
-		return strings.Contains(text, `"guards_of":2`) && strings.Contains(text, `"guards_of":3`) &&
-			failure != nil && failure.Broker == 2
-	})
+	// The process that a verdict ends is the second broker's own, and the third reports that.
+	c.Install(fixture.Options{Name: "beta", Guards: []fixture.Guard{{Name: "three"}}})
+	awaitLine := func(start string) {
+		check.Eventually(t, start, func() bool {
+			var log pluginhost.LogPage
+			c.Manage(http.MethodGet, "/v1/plugins/beta/logs", nil, &log)
+			return slices.ContainsFunc(log.Lines, func(l pluginhost.LogLine) bool {
+				return strings.HasPrefix(l.Message(), "[guards of broker 2] [broker] "+start)
+			})
+		})
+	}
+	awaitLine("guard process")
+	b.Call("echo", `{"node_id":"n","three":"exit"}`).Fails(t, "beta.three")
+	b.Call("echo", `{"node_id":"n","three":"refuse"}`).Fails(t, "Not today")
+	awaitLine("the guard process failed")
+	check.Eventually(t, "the failure", func() bool { return c.Plugin("beta").Guards[0].LastFailure != nil })
+	beta := c.Plugin("beta")
+	check.Equal(t, "who failed", fmt.Sprint(beta.Guards[0].LastFailure.Broker, " ", beta.Restarts), "2 0")
 }
 
 func TestEventsOfAllBrokersAreHandledOnceAndInOrderThroughARollingRestart(t *testing.T) {
@@ -209,13 +221,17 @@ func TestEventsOfAllBrokersAreHandledOnceAndInOrderThroughARollingRestart(t *tes
 	for i, b := range brokers {
 		next := brokers[(i+1)%3]
 		publish(next)
+		stale := filepath.Join(b.Config.DataDir, "cache", "alpha", "stale")
 		slow := next.CallAsync("alpha_do", `{"do":"version","count":100}`)
 		b.Stop()
 		check.Receive(t, slow).Text(t)
 		publish(next)
 		// It comes back with nothing, as a new broker does.
 		must.Do(os.RemoveAll(filepath.Join(b.Config.DataDir, "plugins")))
+		must.Do(cmp.Or(os.MkdirAll(filepath.Dir(stale), 0o700), os.WriteFile(stale, nil, 0o600)))
 		b.Start()
+		_, err := os.Stat(stale)
+		check.Equal(t, "the cache is gone", os.IsNotExist(err), true)
 		check.Equal(t, "the runs of one process", b.CallAlpha("runs").Text(t), "1")
 	}
 }

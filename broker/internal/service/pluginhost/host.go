@@ -203,7 +203,9 @@ func (h *Host) sharing(p *plugin) hostcore.Sharing {
 
 func (h *Host) keyOf(name string) []byte { return h.opts.Store.Keyring().Key("plugin " + name) }
 
-func (h *Host) cacheDir(name string) string { return filepath.Join(h.opts.DataDir, "cache", name) }
+func (h *Host) cacheDir(name string) string { return filepath.Join(h.cachesDir(), name) }
+
+func (h *Host) cachesDir() string { return filepath.Join(h.opts.DataDir, "cache") }
 
 // Start runs the enabled plugins, and does not wait for them: their calls do.
 func (h *Host) Start() {

@@ -94,7 +94,8 @@ func (h *Host) ToolsOf(name string) []string {
 type runState struct {
 	Ready bool   `json:"ready"`
 	State string `json:"state"`
-	PID   int    `json:"pid"`
+	// StartedAt tells the process from any other.
+	StartedAt int64 `json:"started_at"`
 }
 
 func (h *Host) state(_ context.Context, o order) (any, error) {
@@ -103,8 +104,12 @@ func (h *Host) state(_ context.Context, o order) (any, error) {
 		return nil, err
 	}
 	var info Info
-	ready := p.describeProcess(&info)
-	return runState{ready, info.State, info.PID}, nil
+	run := runState{Ready: p.describeProcess(&info)}
+	run.State = info.State
+	if process := p.running(); process != nil {
+		run.StartedAt = process.startedAt.UnixNano()
+	}
+	return run, nil
 }
 
 func (p *plugin) details() Info {

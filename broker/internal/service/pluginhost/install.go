@@ -16,6 +16,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/hostcore"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
@@ -202,7 +203,10 @@ func (p *plugin) retire(old *process) {
 	p.draining = slices.DeleteFunc(p.draining, func(older *process) bool { return older.ctx.Err() != nil })
 	if old != nil {
 		p.draining = append(p.draining, old)
-		p.host.processes.Go(old.drain)
+		p.host.processes.Go(func() {
+			old.drain()
+			clock.Wake(p.host.wake.files)
+		})
 	}
 }
 

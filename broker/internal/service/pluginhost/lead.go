@@ -77,23 +77,21 @@ func (h *Host) atLeader(ctx context.Context, here func() error, there func(*grpc
 	}
 }
 
-// lead runs the plugins until term ends. When it returns, this broker manages and migrates nothing any more.
-func (h *Host) lead(term context.Context) {
-	term, end := context.WithCancel(term)
-	defer end()
-	if err := h.stepUp(term); err != nil {
-		if term.Err() == nil {
-			h.opts.Log.Error().Err(err).Msg("cannot take over the plugins")
-			clock.Sleep(term, time.Second)
-		}
-		return
+// lead runs the plugins until the lease ends. When it returns, this broker manages and migrates nothing any more.
+func (h *Host) lead(lease context.Context) {
+	term, end := context.WithCancel(lease)
+	err := h.stepUp(term)
+	if err == nil {
+		h.opts.Log.Info().Msg("this broker runs the plugins")
+		clock.Wake(h.wake.events)
+		<-term.Done()
 	}
-	h.opts.Log.Info().Msg("this broker runs the plugins")
-	clock.Wake(h.wake.bulletin)
-	clock.Wake(h.wake.events)
-	clock.Wake(h.wake.files)
-	<-term.Done()
+	end()
 	h.stepDown()
+	if err != nil && lease.Err() == nil {
+		h.opts.Log.Error().Err(err).Msg("cannot take over the plugins")
+		clock.Sleep(lease, time.Second)
+	}
 }
 
 func (h *Host) stepUp(term context.Context) error {
@@ -109,10 +107,16 @@ func (h *Host) stepUp(term context.Context) error {
 	for _, p := range h.sorted() {
 		err = errors.Join(err, p.state.TakeOver())
 	}
+	if err == nil {
+		err = h.takeCaches()
+	}
 	if err != nil {
 		return err
 	}
 	h.term.Store(&term)
+	if _, err := h.post(); err != nil {
+		return err
+	}
 	h.leaderChanged.Broadcast()
 	// Each gets a new process, which has missed nothing of what the last leader's did.
 	h.superviseEnabled()

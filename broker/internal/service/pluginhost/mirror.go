@@ -142,7 +142,7 @@ func (h *Host) refresh(ctx context.Context) error {
 		return err
 	}
 	defer release()
-	if h.leads() || h.ctx.Err() != nil {
+	if h.leads() || len(h.deploying) > 0 || h.ctx.Err() != nil { // a deployment ends before its leader's lease
 		return nil
 	}
 	_, err = h.mirror(ctx)

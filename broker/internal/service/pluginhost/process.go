@@ -1,6 +1,7 @@
 package pluginhost
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -137,7 +138,7 @@ func (pr *process) fail(err error) error {
 // start binds the process to its plugin and has it get ready. commit is that of Instance.Start.
 func (pr *process) start(ctx context.Context, p *plugin, d *hostcore.Declaration, commit hostcore.Updater) error {
 	migrating, err := p.state.NeedsMigration(d.GetStorageFormat())
-	if err != nil {
+	if err := cmp.Or(err, os.MkdirAll(p.state.CacheDir, 0o700)); err != nil {
 		return pr.fail(err)
 	}
 	timeout := 3 * pr.host.opts.Timeout
@@ -149,15 +150,18 @@ func (pr *process) start(ctx context.Context, p *plugin, d *hostcore.Declaration
 
 // join is start for a guard process, which migrates nothing.
 func (pr *process) join(ctx context.Context, p *plugin, d *hostcore.Declaration) error {
-	return pr.bind(ctx, p, d, 3*pr.host.opts.Timeout, func(ctx context.Context) error { return pr.instance.Join(ctx) })
+	cache := filepath.Join(pr.child.dir, "cache")
+	if err := os.Mkdir(cache, 0o700); err != nil {
+		return pr.fail(err)
+	}
+	return pr.bind(ctx, p, d, 3*pr.host.opts.Timeout, func(ctx context.Context) error {
+		return pr.instance.Join(ctx, cache)
+	})
 }
 
 func (pr *process) bind(
 	ctx context.Context, p *plugin, d *hostcore.Declaration, timeout time.Duration, start func(context.Context) error,
 ) error {
-	if err := os.MkdirAll(p.state.CacheDir, 0o700); err != nil {
-		return pr.fail(err)
-	}
 	listener, err := net.Listen("unix", filepath.Join(pr.child.dir, hostSocket))
 	if err != nil {
 		return pr.fail(err)

@@ -296,7 +296,7 @@ func (h *Host) PageVersion(page Page, person *authn.Principal) (string, error) {
 		return "", err
 	}
 	run, err := status[runState](h, "state", order{Name: p.name})
-	return fmt.Sprint(run.State, " ", run.PID, " ", p.state.ChangesFor(person.User().ID)), err
+	return fmt.Sprint(run.State, " ", run.StartedAt, " ", p.state.ChangesFor(person.User().ID)), err
 }
 
 // Pages lists those of all plugins, running or not.

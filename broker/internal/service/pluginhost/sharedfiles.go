@@ -3,13 +3,13 @@ package pluginhost
 import (
 	"context"
 	"errors"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/sharedfile"
 )
@@ -39,7 +39,7 @@ func (h *Host) fetchFile(sha256 string) error {
 		if err != nil {
 			return err
 		}
-		sum, err := h.storeFile(io.LimitReader(sharedfile.Open(tx, info), info.Size))
+		sum, err := h.storeFile(sharedfile.Open(tx, info))
 		if err == nil && sum != sha256 {
 			return errors.New("its file in the database does not have the SHA-256 that it was installed with; " +
 				"install it again")
@@ -87,5 +87,41 @@ func (h *Host) tidyFiles() error {
 	}
 	defer release()
 	h.sweepFiles()
+	// A cache may hold what has been deleted elsewhere since.
+	stillRuns := func(p *plugin) bool {
+		p.retire(nil)
+		return len(p.draining) > 0
+	}
+	if leader := h.bulletin.Load().Leader; !h.leads() && h.opts.Cluster != nil && h.opts.Cluster.Has(leader) &&
+		!h.ownsCaches() && !slices.ContainsFunc(h.sorted(), stillRuns) {
+		return os.RemoveAll(h.cachesDir())
+	}
 	return h.sweepShared()
+}
+
+// cacheOwnerFile names the last member that led from this data directory. No plugin's name starts with a dot.
+func (h *Host) cacheOwnerFile() string { return filepath.Join(h.cachesDir(), ".leader") }
+
+func (h *Host) cacheOwner(member cluster.ID) string {
+	return h.opts.Cluster.Epoch() + " " + member.String()
+}
+
+// ownsCaches reports whether the plugins last ran from this data directory.
+func (h *Host) ownsCaches() bool {
+	owner, _ := os.ReadFile(h.cacheOwnerFile()) // without it, they did not
+	return string(owner) == h.cacheOwner(h.bulletin.Load().Leader)
+}
+
+// takeCaches empties the caches if the plugins have run elsewhere since, because they may count on seeing every write.
+func (h *Host) takeCaches() error {
+	if !h.ownsCaches() {
+		if err := os.RemoveAll(h.cachesDir()); err != nil {
+			return err
+		}
+	}
+	// Without the file, the next start only empties them again.
+	if os.MkdirAll(h.cachesDir(), 0o700) == nil {
+		_ = os.WriteFile(h.cacheOwnerFile(), []byte(h.cacheOwner(h.opts.Cluster.Self())), 0o600)
+	}
+	return nil
 }

@@ -66,8 +66,8 @@ func (r *request) nodeUnchanged(node fleet.Info) bool {
 
 func (r *request) pluginUnchanged(page pluginhost.Page) bool {
 	version, err := r.admin.PageVersion(page)
-	// A plugin's counters start anew with the broker. After an error, the page says what is wrong.
-	return err == nil && r.unchanged(version, r.console.began)
+	// After an error, the page says what is wrong.
+	return err == nil && r.unchanged(version)
 }
 
 // follows reports whether loading the page's address would show the same page. A form's answer may be the only place
