@@ -11,6 +11,7 @@ import (
 	"encoding/pem"
 	"fmt"
 	"net"
+	"net/http"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -57,6 +58,18 @@ func NeedsOneBroker(t *testing.T, reason string) {
 		t.Attr(testservers.OneBrokerAttribute, reason)
 		t.Skip("needs one broker: " + reason)
 	}
+}
+
+// SeeingCuts returns a client that can tell a response that was cut short from a whole one. For Balanced brokers it
+// speaks HTTP/1.1, because HAProxy 2.6 gives both the same end in HTTP/2.
+func (c Client) SeeingCuts() Client {
+	if transport, ok := c.HTTP.Transport.(*http.Transport); ok && Balanced() && transport.TLSClientConfig != nil {
+		c.HTTP = new(*c.HTTP)
+		c.HTTP.Transport = &http.Transport{
+			TLSClientConfig: &tls.Config{RootCAs: transport.TLSClientConfig.RootCAs}, DisableKeepAlives: true,
+		}
+	}
+	return c
 }
 
 // balancer is what three brokers share, and what lasts while they restart.

@@ -23,7 +23,7 @@ func bundledCluster(t *testing.T) (daemons []*testbed.Daemon) {
 	db, token := storetest.NewDatabase(t), ""
 	for range 3 {
 		d := &testbed.Daemon{T: t, Client: testbed.Client{Token: token}, Machine: testbed.NewMachine(t,
-			"NEXUS_DATABASE_URL="+db.URL, "NEXUS_SEALING_KEY_FILE="+db.KeyFile, "NEXUS_PEER_SILENCE=2s",
+			"NEXUS_DATABASE_URL="+db.URL, "NEXUS_SEALING_KEY_FILE="+db.KeyFile, "NEXUS_PEER_SILENCE=3s",
 			fmt.Sprint("NEXUS_PEER_URL=https://127.0.0.1:", testbed.FreePort()))}
 		d.StartBroker()
 		if token == "" {

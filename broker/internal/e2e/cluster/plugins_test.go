@@ -93,7 +93,10 @@ func TestAPluginsWholeLifeHoldsOnEveryBroker(t *testing.T) {
 	everywhere("2", "version")
 	before := a.Plugin("alpha")
 	check.Equal(t, "the stored programs", fmt.Sprint(storedPrograms(t, a)), "["+before.SHA256+"]")
+	cached, changed := filepath.Join(a.Config.DataDir, "plugins", before.SHA256), testbed.Alpha
+	must.Do(cmp.Or(os.Remove(cached), os.WriteFile(cached, []byte(testbed.FixtureScript(changed, "")), 0o700)))
 	b.Manage(http.MethodPost, "/v1/plugins/alpha/restart", nil, nil)
+	everywhere("2", "version")
 	after := c.Plugin("alpha")
 	check.Equal(t, "the status", fmt.Sprint(after.State, " ", after.Broker, after.PID != before.PID), "running 1 true")
 	var log pluginhost.LogPage
@@ -112,6 +115,7 @@ func TestAPluginsWholeLifeHoldsOnEveryBroker(t *testing.T) {
 		check.Equal(t, "a removed plugin's route", at.Get("/alpha/public").Status, http.StatusNotFound)
 	}
 	check.Equal(t, "the stored programs", len(storedPrograms(t, a)), 0)
+	check.Contains(t, fmt.Sprint(c.TryManage(http.MethodGet, "/v1/plugins/alpha", nil, nil)), "NOT_FOUND")
 	b.Install(testbed.Alpha)
 	c.CallAlpha("get", "count").Fails(t, "NOT_FOUND")
 	check.Contains(t, must.Encode(a.AuditRecords("")), "plugin.purge")
@@ -132,10 +136,8 @@ func TestAPluginsCredentialEndsOnEveryBrokerWithItsOpenRequests(t *testing.T) {
 	check.Equal(t, "revoking", brokers[2].CallAlphaAsOwner("revoke", id), "revoked")
 	for i, b := range brokers {
 		check.Equal(t, "a revoked key", b.WithToken(secret).Get("/alpha/agent").Status, http.StatusUnauthorized)
-		check.Receive(t, testbed.Async(func() []byte {
-			read, _ := io.ReadAll(polls[i]) // it is cut short
-			return read
-		}))
+		cut := testbed.Async(func() bool { _, err := io.ReadAll(polls[i]); return err != nil })
+		check.Equal(t, "its open request was cut", check.Receive(t, cut), true)
 	}
 }
 
@@ -190,9 +192,8 @@ func TestAGuardIsNeverSkippedAndRunsOnEachBroker(t *testing.T) {
 	}
 	awaitLine("guard process")
 	b.Call("echo", `{"node_id":"n","three":"exit"}`).Fails(t, "beta.three")
-	b.Call("echo", `{"node_id":"n","three":"refuse"}`).Fails(t, "Not today")
 	awaitLine("the guard process failed")
-	check.Eventually(t, "the failure", func() bool { return c.Plugin("beta").Guards[0].LastFailure != nil })
+	b.Call("echo", `{"node_id":"n","three":"refuse"}`).Fails(t, "Not today")
 	beta := c.Plugin("beta")
 	check.Equal(t, "who failed", fmt.Sprint(beta.Guards[0].LastFailure.Broker, " ", beta.Restarts), "2 0")
 }

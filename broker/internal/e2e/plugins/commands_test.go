@@ -69,19 +69,19 @@ func TestAnInstalledPluginsCommands(t *testing.T) {
 	check.Equal(t, "choices", d.Sh("nexusd __complete hi greet --mood g"), "grim\n:4\n")
 	check.Contains(t, d.ShFails("nexusd hi greet Ada"), "no broker is running")
 
-	list := filepath.Join(d.DataDir, "commands.json")
+	list, here := filepath.Join(d.DataDir, "commands.json"), "NEXUS_DATA_DIR="+d.DataDir+" "
 	for _, damaged := range []string{
 		`{"alpha":[{"name":"hi","summary":"\u001b[2J"}]}`, `{"alpha":[null]}`, `{"alpha":`,
 		`{"alpha":[{"name":"token","summary":"Commands of alpha"}]}`,
 	} {
 		must.Do(os.WriteFile(list, []byte(damaged), 0o600))
-		check.Lacks(t, d.Sh("nexusd --help"), "\x1b", "Commands of alpha")
+		check.Lacks(t, d.Sh(here+"nexusd --help"), "\x1b", "Commands of alpha")
 	}
 	help := d.Sh("nexusd chat --help")
 	for _, plugin := range []string{"alpha", "live"} {
 		must.Do(os.WriteFile(list, []byte(`{"`+plugin+`":[{"name":"chat","summary":"Chat","arguments":`+
 			`[{"name":"dir","type":"output-dir","placeholder":"DIR"}]}]}`), 0o600))
-		check.Equal(t, "a bundled command, whatever the list says", d.Sh("nexusd chat --help"), help)
+		check.Equal(t, "a bundled command, whatever the list says", d.Sh(here+"nexusd chat --help"), help)
 	}
 	d.StartBroker()
 	check.Contains(t, d.Sh("nexusd --help"), "Commands of alpha")
@@ -108,6 +108,7 @@ func TestAClashOfCommandsRefusesTheInstall(t *testing.T) {
 }
 
 func TestInstalledPluginsFromBeforeTheirNamesWereBundled(t *testing.T) {
+	testbed.NeedsOneBroker(t, "two programs take turns with one data directory")
 	t.Parallel()
 	d := &testbed.Daemon{Machine: testbed.NewMachine(t), T: t}
 	earlier := testbed.NewBroker(t, func(c *broker.Config) { c.DataDir = d.DataDir })

@@ -246,7 +246,12 @@ func TestAGuardThatFailsRefusesUnlessTheOwnerHasChosenOtherwise(t *testing.T) {
 
 	pid := b.Plugin("alpha").PID
 	b.Call("echo", `{"g":"exit"}`).Fails(t, "GUARD_UNAVAILABLE")
-	check.Eventually(t, "a new process", func() bool { return !slices.Contains([]int{0, pid}, b.Plugin("alpha").PID) })
+	check.Eventually(t, "a new process", func() bool {
+		if testbed.Balanced() { // the one that ended gave only one broker's verdicts
+			return b.Call("echo", "{}").Succeeded()
+		}
+		return !slices.Contains([]int{0, pid}, b.Plugin("alpha").PID)
+	})
 
 	check.Contains(t, fmt.Sprint(editGuard(b, "alpha.g", `{"timeout_ms":0}`)), "between")
 	check.Contains(t, fmt.Sprint(editGuard(b, "alpha.g", `{"on_failure":"open"}`)), `"refuse" or "allow"`)

@@ -3,7 +3,6 @@ package plugins
 import (
 	"fmt"
 	"io"
-	"io/fs"
 	"net/http"
 	"os"
 	"os/exec"
@@ -368,17 +367,11 @@ func TestAPluginKeepsItsDataAndItsFileIsPinned(t *testing.T) {
 	check.Lacks(t, owner.do("env"), "AGENTLINK_CODE", "PEBBLE", b.Config.DataDir)
 
 	b.Stop()
-	var onDisk string
-	must.Do(filepath.WalkDir(b.Config.DataDir, func(path string, entry fs.DirEntry, err error) error {
-		if err == nil && entry.Type().IsRegular() {
-			onDisk += string(must.Get(os.ReadFile(path)))
-		}
-		return err
-	}))
 	for text, want := range map[string]bool{
 		"plain-value": true, "sealed-value": false, "secret-setting": false, secret: false,
 	} {
-		check.Equal(t, text+" on disk or in the log", strings.Contains(onDisk+b.Log.String(), text), want)
+		found := len(testbed.FilesContaining(b.Config.DataDir, text)) > 0 || strings.Contains(b.Log.String(), text)
+		check.Equal(t, text+" on disk or in the log", found, want)
 	}
 	b.Start()
 	check.Equal(t, "after a restart", state(), whole)
@@ -386,11 +379,13 @@ func TestAPluginKeepsItsDataAndItsFileIsPinned(t *testing.T) {
 	b.Install(testbed.Alpha)
 	check.Equal(t, "after removal", state(), whole)
 
-	program := filepath.Join(b.Config.DataDir, "plugins", b.Plugin("alpha").SHA256)
-	must.Do(os.Remove(program))
-	must.Do(os.WriteFile(program,
-		[]byte(testbed.FixtureScript(fixture.Options{Name: "alpha", Version: "tampered"}, "")), 0o700))
-	check.Contains(t, fmt.Sprint(b.TryManage(http.MethodPost, "/v1/plugins/alpha/restart", nil, nil)), "SHA-256")
+	if !testbed.Balanced() { // a cluster fetches the program again, which package cluster tests
+		program := filepath.Join(b.Config.DataDir, "plugins", b.Plugin("alpha").SHA256)
+		must.Do(os.Remove(program))
+		must.Do(os.WriteFile(program,
+			[]byte(testbed.FixtureScript(fixture.Options{Name: "alpha", Version: "tampered"}, "")), 0o700))
+		check.Contains(t, fmt.Sprint(b.TryManage(http.MethodPost, "/v1/plugins/alpha/restart", nil, nil)), "SHA-256")
+	}
 
 	b.Manage(http.MethodDelete, "/v1/plugins/alpha", nil, nil)
 	b.Manage(http.MethodDelete, "/v1/plugins/alpha?purge=true", nil, nil)

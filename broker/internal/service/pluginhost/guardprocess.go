@@ -4,12 +4,14 @@ import (
 	"context"
 	"crypto/sha256"
 	"errors"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/rs/zerolog"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/hostcore"
 )
@@ -25,8 +27,6 @@ type guarding struct {
 	target  atomic.Pointer[guardTarget]
 	changed chan struct{}
 	history history
-	// failed is set when there is a new GuardFailure to report.
-	failed atomic.Bool
 
 	// These need plugin.mu.
 	settings [sha256.Size]byte // their revision
@@ -39,12 +39,6 @@ type guardTarget struct {
 	version    *version
 	settings   [sha256.Size]byte
 	deployment string
-}
-
-// guardReport is what a broker's guard process has to tell an admin.
-type guardReport struct {
-	Lines    []LogLine                `json:"lines"`
-	Failures map[string]*GuardFailure `json:"failures"`
 }
 
 // publishGuardTargets has each guard process replaced if its plugin or the settings have changed.
@@ -190,43 +184,61 @@ func (p *plugin) guardFor(target *guardTarget) error {
 	return nil
 }
 
-// keepReporting passes the guard process's output and failures to the leader, whose log and status cover all brokers.
+// keepReporting passes the guard process's output to the leader, whose log covers all brokers.
 func (p *plugin) keepReporting() {
-	g := &p.guarding
 	for cursor := int64(0); clock.Sleep(p.installed, reportInterval); {
-		page := g.history.unparsed(cursor, MaxLogLines)
-		failed := g.failed.Swap(false)
-		if !failed && len(page.Lines) == 0 {
-			continue
+		page := p.guarding.history.unparsed(cursor, MaxLogLines)
+		for i := range page.Lines {
+			page.Lines[i].GuardsOf = p.host.opts.Cluster.Self()
 		}
-		report := guardReport{page.Lines, map[string]*GuardFailure{}}
-		for i := range report.Lines {
-			report.Lines[i].GuardsOf = p.host.opts.Cluster.Self()
-		}
-		for name, failure := range p.guardFailures.Range {
-			report.Failures[name.(string)] = failure.(*GuardFailure)
-		}
-		err := p.host.tell(p.installed, "guard-report", order{Name: p.name, Report: report})
-		if !errors.Is(err, errNoLeader) {
+		if len(page.Lines) > 0 &&
+			!errors.Is(p.host.tell(p.installed, "guard-lines", order{Name: p.name, Lines: page.Lines}), errNoLeader) {
 			cursor = page.Cursor
-		} else if failed {
-			g.failed.Store(true)
 		}
 	}
 }
 
-func (h *Host) takeGuardReport(_ context.Context, o order) (any, error) {
+func (h *Host) takeGuardLines(_ context.Context, o order) (any, error) {
 	p, err := h.find(o.Name)
 	if err != nil {
 		return nil, err
 	}
-	for _, line := range o.Report.Lines {
+	for _, line := range o.Lines {
 		p.history.append(line)
 	}
-	for name, failure := range o.Report.Failures {
-		if known, _ := p.guardFailures.Load(name); known == nil || known.(*GuardFailure).Time.Before(failure.Time) {
-			p.guardFailures.Store(name, failure)
+	return nil, nil
+}
+
+// failuresMethod returns the latest failure of each guard, by its full name.
+const failuresMethod cluster.Method[struct{}, map[string]*GuardFailure] = "plugins/guard-failures"
+
+func (h *Host) guardFailures(context.Context, struct{}) (map[string]*GuardFailure, error) {
+	failures := map[string]*GuardFailure{}
+	for _, g := range h.guardsInOrder() {
+		if g.LastFailure != nil {
+			failures[g.Name] = g.LastFailure
 		}
 	}
-	return nil, nil
+	return failures, nil
+}
+
+// gatherGuardFailures has the leader's status cover the brokers that answer in time.
+func (h *Host) gatherGuardFailures(ctx context.Context) {
+	if h.opts.Cluster == nil || !h.leads() || len(h.guardsInOrder()) == 0 {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, statusTimeout/2)
+	defer cancel()
+	for _, answer := range failuresMethod.Gather(ctx, h.opts.Cluster, struct{}{}) {
+		for name, failure := range answer.Value {
+			plugin, guard, _ := strings.Cut(name, ".")
+			p, err := h.find(plugin)
+			if err != nil {
+				continue
+			}
+			if known, _ := p.guardFailures.Load(guard); known == nil || known.(*GuardFailure).Time.Before(failure.Time) {
+				p.guardFailures.Store(guard, failure)
+			}
+		}
+	}
 }

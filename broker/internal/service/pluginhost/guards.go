@@ -133,7 +133,10 @@ func (h *Host) Guards() []GuardInfo {
 	return orEmpty(list)
 }
 
-func (h *Host) listGuards(context.Context, order) (any, error) { return h.guardsInOrder(), nil }
+func (h *Host) listGuards(ctx context.Context, _ order) (any, error) {
+	h.gatherGuardFailures(ctx)
+	return h.guardsInOrder(), nil
+}
 
 func (h *Host) guardsInOrder() []GuardInfo {
 	list := []GuardInfo{}
@@ -190,7 +193,6 @@ func (p *plugin) judge(timeout time.Duration) call.Judge {
 		if err != nil && ctx.Err() == nil {
 			p.guardFailures.Store(call.GetGuard(),
 				&GuardFailure{time.Now().UTC(), catalog.Clip(err.Error(), 500), p.host.opts.Cluster.Self()})
-			p.guarding.failed.Store(true)
 		}
 		return verdict, err
 	}

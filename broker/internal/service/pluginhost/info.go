@@ -62,7 +62,8 @@ func (h *Host) List() []Info {
 	return orEmpty(list)
 }
 
-func (h *Host) list(context.Context, order) (any, error) {
+func (h *Host) list(ctx context.Context, _ order) (any, error) {
+	h.gatherGuardFailures(ctx)
 	list := []Info{}
 	for _, p := range h.sorted() {
 		list = append(list, p.info())
@@ -73,7 +74,8 @@ func (h *Host) list(context.Context, order) (any, error) {
 // Info describes one plugin.
 func (h *Host) Info(name string) (Info, error) { return status[Info](h, "info", order{Name: name}) }
 
-func (h *Host) info(_ context.Context, o order) (any, error) {
+func (h *Host) info(ctx context.Context, o order) (any, error) {
+	h.gatherGuardFailures(ctx)
 	p, err := h.find(o.Name)
 	if err != nil {
 		return nil, err

@@ -71,6 +71,7 @@ func (h *Host) join() error {
 		h.awaitPausedGuards(ctx)
 		return none, err
 	})
+	failuresMethod.Handle(c, h.guardFailures)
 	credentialsMethod.Handle(c, func(_ context.Context, none struct{}) (struct{}, error) {
 		return none, h.reloadCredentials()
 	})

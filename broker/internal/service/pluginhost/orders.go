@@ -35,7 +35,7 @@ type order struct {
 	Names   []string       `json:"names,omitzero"`
 	After   int64          `json:"after,omitzero"`
 	Limit   int            `json:"limit,omitzero"`
-	Report  guardReport    `json:"report,omitzero"`
+	Lines   []LogLine      `json:"lines,omitzero"`
 
 	file io.Reader
 }
@@ -85,7 +85,7 @@ func (h *Host) handlerOf(name string) func(context.Context, order) (any, error) 
 		"configure": h.configure, "check-settings": h.checkSettings, "test-settings": h.testSettings,
 		"edit-guard": h.editGuard, "order-guards": h.orderGuards, "remove-user": h.removeUser,
 		"list": h.list, "info": h.info, "state": h.state, "log": h.log, "guards": h.listGuards,
-		"guard-report": h.takeGuardReport,
+		"guard-lines": h.takeGuardLines,
 	}[name]
 }
 
