@@ -54,11 +54,13 @@ func TestTheBundledPluginsServeEveryBrokerAndOutliveTheOneThatRunsThem(t *testin
 		check.Contains(t, next().RecallSearch(word), path)
 		for range daemons {
 			d := next()
-			check.Eventually(t, "a hit by meaning", func() bool { return strings.Contains(d.RecallSearch(synonym), path) })
+			check.Eventually(t, "a hit by meaning", func() bool {
+				return strings.Contains(d.RecallSearch(synonym), path)
+			})
 		}
-		next().Call("workflow_template_manage", fmt.Sprintf(`{"action":"publish","template":{"id":%q,"version":"1.0.0",`+
-			`"title":"Wash","completion_conditions":["clean"],"steps":[{"id":"a","title":"Wash","phase":"execute"}]}}`,
-			word)).Text(t)
+		next().Call("workflow_template_manage", fmt.Sprintf(`{"action":"publish","template":{"id":%q,`+
+			`"version":"1.0.0","title":"Wash","completion_conditions":["clean"],`+
+			`"steps":[{"id":"a","title":"Wash","phase":"execute"}]}}`, word)).Text(t)
 		check.Contains(t, next().Call("workflow_template_manage", `{"action":"list"}`).Text(t), word)
 		next().Call("private_note_manage",
 			fmt.Sprintf(`{"action":"write","confirmed":true,"title":%q,"content":"hush"}`, word)).Text(t)
@@ -68,7 +70,9 @@ func TestTheBundledPluginsServeEveryBrokerAndOutliveTheOneThatRunsThem(t *testin
 		listener := next().WithToken(agent.Key)
 		poll := testbed.Async(func() testbed.Response { return listener.Get("/api/agents/events?wait=60") })
 		watcher := next()
-		check.Eventually(t, "presence", func() bool { return strings.Contains(watcher.Sh("nexusd agent list"), "online") })
+		check.Eventually(t, "presence", func() bool {
+			return strings.Contains(watcher.Sh("nexusd agent list"), "online")
+		})
 		next().Sh("nexusd chat send ada " + word)
 		check.Receive(t, poll).Contains(t, http.StatusOK, word)
 		check.Contains(t, next().AgentSender(agent)("ada", "Done."), `"id"`)

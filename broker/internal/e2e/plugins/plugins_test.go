@@ -118,7 +118,9 @@ func TestFloodedAndMalformedLogsHarmNothing(t *testing.T) {
 			emit(line+"\n", 1)
 		}
 		emit(`{"level":"WARN","msg":"kept as it is","n":1}`+"\n", 1)
-		b.Log.Await(t, `"level":"warn","plugin":"alpha","fields":{"n":1},"says":"kept as it is"`)
+		kept := regexp.MustCompile(
+			`"level":"warn",("member":\d,)?"plugin":"alpha","fields":{"n":1},"says":"kept as it is"`)
+		check.Eventually(t, "the line as it is", func() bool { return kept.MatchString(b.Log.String()) })
 		emit(strings.Repeat("no line break ", 1000), 1000)
 		emit("flood\n", 30_000)
 		check.Eventually(t, "a count of what was dropped", func() bool {

@@ -87,7 +87,7 @@ func (h *Host) addBundled(records map[string]record) error {
 		if err != nil {
 			return err
 		}
-		records[name] = record{Enabled: stored.Enabled || !known, Manifest: manifest}
+		records[name] = record{Enabled: stored.Enabled || !known, Manifest: manifest, Deployment: stored.Deployment}
 	}
 	return nil
 }

@@ -36,9 +36,8 @@ type guarding struct {
 }
 
 type guardTarget struct {
-	version    *version
-	settings   [sha256.Size]byte
-	deployment string
+	version  *version
+	settings [sha256.Size]byte
 }
 
 // publishGuardTargets has each guard process replaced if its plugin or the settings have changed.
@@ -49,7 +48,7 @@ func (h *Host) publishGuardTargets() {
 	for _, p := range h.sorted() {
 		p.mu.Lock()
 		v, g := p.version.Load(), &p.guarding
-		next := &guardTarget{v, g.settings, p.deployment}
+		next := &guardTarget{v, g.settings}
 		migrating := p.migrating || !h.leads() && h.bulletin.Load().Plugins[p.name].Migrating
 		if !v.enabled || len(v.GetGuards()) == 0 || migrating || !h.started.Load() {
 			next = nil
@@ -236,7 +235,8 @@ func (h *Host) gatherGuardFailures(ctx context.Context) {
 			if err != nil {
 				continue
 			}
-			if known, _ := p.guardFailures.Load(guard); known == nil || known.(*GuardFailure).Time.Before(failure.Time) {
+			known, _ := p.guardFailures.Load(guard)
+			if known == nil || known.(*GuardFailure).Time.Before(failure.Time) {
 				p.guardFailures.Store(guard, failure)
 			}
 		}

@@ -108,6 +108,8 @@ type record struct {
 	Enabled bool   `json:"enabled"`
 	// Manifest lets the plugin keep its tools and routes while it is not running.
 	Manifest []byte `json:"manifest"`
+	// Deployment is new with each install, enable and restart in a cluster, so that every guard process is replaced.
+	Deployment string `json:"deployment,omitempty"`
 	// Purging is all that is left of a plugin whose data is still being deleted.
 	Purging bool `json:"purging,omitempty"`
 }
@@ -172,11 +174,12 @@ func (h *Host) versionOf(r record, known *version) (*version, error) {
 		return nil, err
 	}
 	prog := h.programOf(manifest.GetName(), r.SHA256)
-	if known != nil && known.program == prog && known.enabled == r.Enabled && proto.Equal(known.Manifest, manifest) {
+	if known != nil && known.program == prog && known.enabled == r.Enabled && known.deployment == r.Deployment &&
+		proto.Equal(known.Manifest, manifest) {
 		return known, nil
 	}
 	declaration, err := hostcore.Declare(manifest)
-	return &version{declaration, prog, r.Enabled}, err
+	return &version{declaration, prog, r.Enabled, r.Deployment}, err
 }
 
 func (h *Host) newPlugin(name string) (p *plugin, err error) {

@@ -67,7 +67,7 @@ func (h *Host) inspect(ctx context.Context, o order) (any, error) {
 			return notStarted(process, err)
 		}
 		process.stopAndWait()
-		info = (&version{declaration, process.program, false}).info()
+		info = (&version{Declaration: declaration, program: process.program}).info()
 		info.State, info.Shadows = NotInstalled, h.shadowsOf(declaration)
 		return h.checkFits(declaration, process.program)
 	})
@@ -113,7 +113,10 @@ func (h *Host) deploy(ctx context.Context, next program, want string, entry audi
 	}
 	if err == nil {
 		process.output.attach(p)
-		h.deploying[p.name] = &version{declaration, next, true}
+		h.deploying[p.name] = &version{Declaration: declaration, program: next, enabled: true}
+		if h.opts.Cluster != nil {
+			h.deploying[p.name].deployment = rand.Text()
+		}
 		defer delete(h.deploying, p.name)
 		entry.Subject = cmp.Or(want, name+" sha256:"+next.sha256)
 		err = p.swap(ctx, process, h.deploying[p.name], entry)
@@ -186,7 +189,6 @@ func (p *plugin) swap(ctx context.Context, next *process, v *version, entry audi
 	old := p.running()
 	p.update(func() {
 		p.current = next
-		p.deployment = rand.Text()
 		p.failures = 0
 		p.lastError = ""
 		p.lastLines = nil
@@ -278,7 +280,8 @@ func (p *plugin) save(v *version, entry audit.Record, migration func(hostcore.Tx
 				return err
 			}
 		}
-		return store.SetJSON(tx, keyPrefix+p.name, record{SHA256: v.sha256, Enabled: v.enabled, Manifest: manifest})
+		return store.SetJSON(tx, keyPrefix+p.name,
+			record{SHA256: v.sha256, Enabled: v.enabled, Manifest: manifest, Deployment: v.deployment})
 	})
 }
 

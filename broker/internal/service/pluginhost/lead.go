@@ -41,8 +41,6 @@ type pluginNews struct {
 	// Events are the patterns to which its process has narrowed them, if it has.
 	Events    *[]string `json:"events"`
 	Migrating bool      `json:"migrating"`
-	// Deployment is new with each install, enable and restart.
-	Deployment string `json:"deployment"`
 }
 
 func (h *Host) leads() bool { return h.term.Load() != nil }
@@ -144,7 +142,7 @@ func (h *Host) stepDown() {
 func (p *plugin) news() pluginNews {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	news := pluginNews{Migrating: p.migrating, Deployment: p.deployment}
+	news := pluginNews{Migrating: p.migrating}
 	if p.current != nil {
 		news.Events = p.current.instance.Subscription()
 	}

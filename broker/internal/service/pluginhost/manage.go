@@ -105,7 +105,7 @@ func (h *Host) control(ctx context.Context, o order) (any, error) {
 		entry := o.By.record("plugin."+action, name)
 		switch {
 		case action == "disable":
-			disabled := &version{v.Declaration, v.program, false}
+			disabled := &version{Declaration: v.Declaration, program: v.program}
 			if err := p.save(disabled, entry, nil); err != nil {
 				return err
 			}
@@ -157,7 +157,7 @@ func (h *Host) remove(ctx context.Context, o order) (any, error) {
 		h.guardPolicies.Store(&policies)
 		if p != nil {
 			v := p.version.Load()
-			p.activate(&version{v.Declaration, v.program, false})
+			p.activate(&version{Declaration: v.Declaration, program: v.program})
 			p.stopProcesses()
 			p.endGuarding()
 			plugins := maps.Clone(*h.plugins.Load())

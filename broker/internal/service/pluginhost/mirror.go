@@ -186,10 +186,7 @@ func (h *Host) mirror(ctx context.Context) (purging []string, err error) {
 			return nil, err
 		}
 		h.unpublished = h.unpublished || v != p.version.Load()
-		p.update(func() {
-			p.version.Store(v)
-			p.deployment = posted.Plugins[name].Deployment
-		})
+		p.update(func() { p.version.Store(v) })
 		plugins[name] = p
 	}
 	h.guardPolicies.Store(&policies)

@@ -168,7 +168,7 @@ func receiveJSON(stream messages, into any) error {
 func bothWays() *grpc.StreamDesc { return &grpc.StreamDesc{ClientStreams: true, ServerStreams: true} }
 
 var errLeaderLost = fault.New(fault.OutcomeUnknown,
-	"The broker that runs the plugins was lost during the request. It may have taken effect: check before repeating it.")
+	"The broker that runs the plugins was lost during the request. It may have taken effect, so check first.")
 
 // sendOrder first hears from the leader, so that an order is never in doubt for one that was dead or frozen before.
 func sendOrder(ctx context.Context, leader *grpc.ClientConn, name string, o order, out any) error {

@@ -30,7 +30,8 @@ const (
 type version struct {
 	*hostcore.Declaration
 	program
-	enabled bool
+	enabled    bool
+	deployment string
 }
 
 // plugin is one installed plugin, through all its processes and versions.
@@ -68,8 +69,6 @@ type plugin struct {
 	restarts  int
 	lastError string
 	lastLines []string
-	// deployment is that of pluginNews.
-	deployment string
 }
 
 // update changes the plugin's state, and wakes the calls that wait.
@@ -146,7 +145,9 @@ func (p *plugin) startInstalled(ctx context.Context) (*process, error) {
 	return process, nil
 }
 
-func (p *plugin) launchInstalled(ctx context.Context, v *version, out *output) (*process, *hostcore.Declaration, error) {
+func (p *plugin) launchInstalled(
+	ctx context.Context, v *version, out *output,
+) (*process, *hostcore.Declaration, error) {
 	process, declaration, err := p.host.launch(ctx, v.program, out)
 	if err == nil && !proto.Equal(v.Manifest, declaration.Manifest) {
 		process.stopAndWait()
