@@ -31,6 +31,7 @@ func newDaemon(t *testing.T, w work) *testbed.Daemon {
 
 func TestTheOfficialGoClientGetsItsResultAcrossAKillOrAnUpgrade(t *testing.T) {
 	t.Parallel()
+	testbed.NeedsOneBroker(t, "while all brokers are down the balancer answers 503, at which this client gives up")
 	for _, signal := range []syscall.Signal{syscall.SIGKILL, syscall.SIGTERM} {
 		t.Run(signal.String(), func(t *testing.T) {
 			t.Parallel()
@@ -85,6 +86,7 @@ func TestWhatIsOnDiskAfterAKill(t *testing.T) {
 	check.Equal(t, "files in clear", fmt.Sprint(d.FilesContaining("wombat")), "[]")
 	d.CheckNoNoteLeaked()
 
+	testbed.NeedsOneBroker(t, "the rest restores into a data directory")
 	d.Sh("NEXUS_BACKUP_PASSPHRASE='a passphrase for the test' nexusd backup b")
 	d.Process.Stop(syscall.SIGTERM)
 	d.Sh(`rm -r "$NEXUS_DATA_DIR" && NEXUS_BACKUP_PASSPHRASE='a passphrase for the test' nexusd restore b`)
