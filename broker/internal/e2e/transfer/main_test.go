@@ -9,11 +9,13 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
 
 	"github.com/nexusd/nexusd/agentlink"
+	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
@@ -171,7 +173,10 @@ func audited(b *testbed.Broker, action string, count int) (text string) {
 	check.Eventually(b.T, fmt.Sprint(count, " records of ", action), func() bool {
 		return len(b.AuditRecords("action="+action)) == count
 	})
-	for _, r := range b.AuditRecords("action=" + action) {
+	records := b.AuditRecords("action=" + action)
+	// Several brokers write theirs in batches.
+	slices.SortStableFunc(records, func(a, b audit.Record) int { return a.Time.Compare(b.Time) })
+	for _, r := range records {
 		text += fmt.Sprintf("%s %s %s %d; ", r.Who, r.Node, r.Outcome, r.RequestBytes+r.ResultBytes)
 	}
 	return strings.TrimSuffix(text, "; ")
