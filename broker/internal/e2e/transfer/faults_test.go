@@ -156,7 +156,10 @@ func TestMemoryDoesNotGrowWithAFile(t *testing.T) {
 		upload.sent += must.Get(io.WriteString(upload.body, piece))
 	}
 	upload.finish("").Contains(t, http.StatusCreated)
-	d.Call("fleet_copy", copying("n:f", "n:g")).Text(t)
+	answer := d.Call("fleet_copy", copying("n:f", "n:g")).Text(t)
+	for strings.Contains(answer, `"done":false`) { // on a slow machine
+		answer = d.Call("fleet_result", `{"handle":"`+must.Decode[struct{ Handle string }](answer).Handle+`"}`).Text(t)
+	}
 	check.Equal(t, "the copy's size", must.Get(os.Stat(in.path("g"))).Size(), sizeMiB<<20)
 	for i, process := range []*testbed.Process{d.Process, node} {
 		if grown := peakMiB(process) - before[i]; grown > sizeMiB/2 {
