@@ -61,7 +61,7 @@ func (f *Fleet) NewPairingCode(
 		limit = maxPersonal
 	}
 	return code, expires, f.change(func() error {
-		open := f.codesWhere(func(other pairingCode) bool { return other.space() == created.space() && !other.expired() })
+		open := f.codesWhere(func(c pairingCode) bool { return c.space() == created.space() && !c.expired() })
 		if len(open) >= limit {
 			return fault.New(fault.RateLimited,
 				"%d pairing codes are waiting to be used. Use some, or let them expire.", limit)
@@ -172,7 +172,9 @@ func (f *Fleet) pair(codeKey string, stored storedNode) (*Node, error) {
 		User: user.Name, UserID: user.ID, Share: user.Share(),
 		Subject: Change{Allow: stored.Permissions}.summary(),
 	}
-	err = f.opts.Audit.Commit(record, func(tx store.Tx) error { return errors.Join(tx.Delete(codeKey), stored.save(tx)) })
+	err = f.opts.Audit.Commit(record, func(tx store.Tx) error {
+		return errors.Join(tx.Delete(codeKey), stored.save(tx))
+	})
 	if err != nil {
 		return nil, err
 	}

@@ -187,8 +187,8 @@ func TestTheChartsCountTheCallsOfAllBrokers(t *testing.T) {
 	counting.Wait()
 	for _, counted := range trends {
 		_, sum := counted.Last(time.Now(), 2, time.Hour)
-		check.Equal(t, "the counts",
-			fmt.Sprint(sum.Calls, counted.ToolCalls(time.Now(), tool), counted.UseBy(time.Now(), "tok_a")), "60 60 {60 0}")
+		counts := fmt.Sprint(sum.Calls, counted.ToolCalls(time.Now(), tool), counted.UseBy(time.Now(), "tok_a"))
+		check.Equal(t, "the counts", counts, "60 60 {60 0}")
 	}
 }
 
