@@ -10,8 +10,12 @@ import (
 	"github.com/nexusd/nexusd/internal/clock"
 )
 
-// lastRequests is how long a connection that was open when the listener closed may still bring a request.
-const lastRequests = 100 * time.Millisecond
+const (
+	// lastRequests is how long a connection that was open when the listener closed may still bring a request.
+	lastRequests = 100 * time.Millisecond
+	// othersFirst lets brokers that stop at the same time cancel the calls that this one relays, while it has links.
+	othersFirst = 2 * time.Second
+)
 
 // drain lets running requests finish, and gives the nodes to the other brokers while one of those is ready. A broker
 // that was removed waits for nothing.
@@ -53,7 +57,7 @@ func (b *Broker) drain(listeners *servers) {
 	waiting.Go(func() { b.docks.AwaitForwarded(timeout) })
 	var links sync.WaitGroup
 	links.Go(func() {
-		ctx, cancel := context.WithTimeout(member, timeout)
+		ctx, cancel := context.WithTimeout(member, timeout+othersFirst)
 		defer cancel()
 		if replaced.Err() == nil {
 			b.nodes.Hub.HandOver(replaced, timeout/2)

@@ -154,7 +154,9 @@ func TestOneIdentityHasOneLinkInTheCluster(t *testing.T) {
 	check.Equal(t, "another version is refused",
 		fault.CodeOf(testbed.SendHello(must.Get(second.DialLink(n.token)), wire.Version+1, 4)), fault.VersionMismatch)
 	for _, b := range w.brokers {
-		check.Eventually(t, "the warning", func() bool { return strings.Contains(b.NodeInfo("hand").Warning, "VERSION") })
+		check.Eventually(t, "the warning", func() bool {
+			return strings.Contains(b.NodeInfo("hand").Warning, "VERSION_MISMATCH")
+		})
 		b.Call("work", `{"node_id":"hand"}`).Fails(t, "NODE_OFFLINE")
 	}
 }

@@ -27,7 +27,7 @@ import (
 
 // countingTool is "count", which sleeps for its argument ms, and counts its runs by its argument mark.
 func countingTool(runs *sync.Map, result func(arguments string) string) agentlink.Tool {
-	return agentlink.Tool{Name: "count", Handler: func(ctx context.Context, c *agentlink.Call) (json.RawMessage, error) {
+	handler := func(ctx context.Context, c *agentlink.Call) (json.RawMessage, error) {
 		arguments := must.Decode[struct{ Mark, MS int }](string(c.Arguments))
 		count, _ := runs.LoadOrStore(arguments.Mark, new(atomic.Int32))
 		count.(*atomic.Int32).Add(1)
@@ -35,7 +35,8 @@ func countingTool(runs *sync.Map, result func(arguments string) string) agentlin
 			return nil, ctx.Err()
 		}
 		return agentlink.Text(result(string(c.Arguments))), nil
-	}}
+	}
+	return agentlink.Tool{Name: "count", Handler: handler}
 }
 
 // ledger makes calls that must each succeed, and run once.

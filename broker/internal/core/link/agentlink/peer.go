@@ -106,19 +106,21 @@ func (p *peer) Drop(reason *fault.Error) {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.authCtx != nil {
-		p.cancelAuth(reason)
-		p.authCtx = nil
-	}
 	stopping, remote := reason.Code == fault.Unavailable, p.current != nil && p.current.hop != nil
 	why := "the broker disconnected it"
 	if stopping {
 		why = "the broker stopped"
 	}
+	// In a cluster the next welcome wants them all, since it cannot tell which will be claimed.
+	cancels := remote || stopping && p.hub.Cluster != nil
 	for _, c := range p.calls {
-		if remote && !(stopping && c.kept && c.sent) {
+		if outlives := c.foreign || stopping && c.kept && c.sent; cancels && !outlives {
 			p.cancel(c, p.lost(c, why))
 		}
+	}
+	if p.authCtx != nil {
+		p.cancelAuth(reason)
+		p.authCtx = nil
 	}
 	switch {
 	case stopping:

@@ -148,8 +148,8 @@ func (p *peer) attachRemote(h *hop, news linkNews) {
 	switch {
 	case p.hub.closing.Load(), sameBoot && news.Generation < p.generation:
 		return
-	case current != nil && current.hop == h && current.term == news.Term: // told twice, and only the first Held is exact
-		return
+	case current != nil && current.hop == h && current.term == news.Term:
+		return // told twice, and only the first Held is exact
 	case current != nil && !sameBoot && current.term.After(news.Term):
 		h.tell(linkNews{Event: linkAgain, Node: p.node.ID, Term: news.Term}) // two processes: let the hello decide
 		return

@@ -52,7 +52,8 @@ func (h *Hub) HandOver(ctx context.Context, limit time.Duration) {
 // AwaitRelayed returns once no other broker waits for a call through this one, or ctx ends. A recorded call can wait
 // for the node's next link.
 func (h *Hub) AwaitRelayed(ctx context.Context) {
-	for h.relays() && clock.Sleep(ctx, relayedPoll) {
+	for ctx.Err() == nil && h.relays() {
+		clock.Sleep(ctx, relayedPoll)
 	}
 }
 
