@@ -94,6 +94,7 @@ func TestOnlyCredentialsAndNodesOfOnesOwnMakingReachNotes(t *testing.T) {
 }
 
 func TestARestoreGivesEachPersonTheirOwnDataBack(t *testing.T) {
+	testbed.NeedsOneBroker(t, "it deletes the data directory, and restores into it")
 	t.Parallel()
 	d := newDaemonOnFixedPort(t)
 	d.InitOwner()

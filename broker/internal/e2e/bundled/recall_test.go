@@ -163,6 +163,7 @@ func TestRecallKeepsWhatItAcknowledgedThroughSIGKILL(t *testing.T) {
 }
 
 func TestRecallsIndexRebuildsItself(t *testing.T) {
+	testbed.NeedsOneBroker(t, "it replaces a file in the cache of the broker that runs Recall")
 	t.Parallel()
 	d := testbed.NewDaemon(t)
 	other := testbed.NewDaemon(t)
