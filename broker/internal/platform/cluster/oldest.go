@@ -24,11 +24,17 @@ func (m Method[In, Out]) AskOldest(c *Cluster, in In) (out Out, asked bool) {
 		if err == nil {
 			return answer, true
 		}
-		if late && !p.late.Swap(true) {
-			c.workers.Go(func() { c.awaitAnswer(p) })
+		if late {
+			c.markLate(p)
 		}
 	}
 	return out, false
+}
+
+func (c *Cluster) markLate(p *peer) {
+	if !p.late.Swap(true) {
+		c.workers.Go(func() { c.awaitAnswer(p) })
+	}
 }
 
 // awaitAnswer keeps a member late until it answers, so that requests do not each wait for one that is frozen.

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/http"
 	"sync"
@@ -82,7 +83,8 @@ type Answer[Out any] struct {
 	Err   error
 }
 
-// Gather asks all of Peers at once, and gives each two seconds.
+// Gather asks all of Peers at once, and gives each two seconds. One that has let those pass is not asked again
+// until it has answered something else.
 func (m Method[In, Out]) Gather(ctx context.Context, c *Cluster, in In) []Answer[Out] {
 	peers := c.Peers()
 	if len(peers) == 0 {
@@ -95,7 +97,15 @@ func (m Method[In, Out]) Gather(ctx context.Context, c *Cluster, in In) []Answer
 	for i, peer := range peers {
 		asking.Go(func() {
 			answers[i].From = peer.ID
+			p := c.peer(peer.ID)
+			if p == nil || p.late.Load() {
+				answers[i].Err = fmt.Errorf("%w (%w)", ErrNoAnswer, ErrNotSent)
+				return
+			}
 			answers[i].Value, answers[i].Err = m.Ask(ctx, c, peer.ID, in)
+			if answers[i].Err != nil && errors.Is(context.Cause(ctx), ErrNoAnswer) {
+				c.markLate(p)
+			}
 		})
 	}
 	asking.Wait()

@@ -68,6 +68,10 @@ func Run(t *testing.T, open func(testing.TB) store.Store) {
 		"a view is a snapshot":                      testSnapshot,
 		"concurrent updates are serialized":         testCommitOrder,
 		"a follower is loaded, and hears no echo":   testFollow,
+		"transactions do what a map does":           testModel,
+		"the longest key takes a large value":       testLargest,
+		"an update reads one state":                 testConsistentUpdate,
+		"updates with views inside do not block":    testNested,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

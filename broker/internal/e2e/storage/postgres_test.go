@@ -1,0 +1,125 @@
+//go:build cluster
+
+package storage
+
+import (
+	"encoding/hex"
+	"fmt"
+	"net/url"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
+	"github.com/nexusd/nexusd/broker/internal/testbed"
+	"github.com/nexusd/nexusd/broker/internal/testbed/check"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+)
+
+func databaseVariables(db storetest.Database) []string {
+	return []string{"NEXUS_DATABASE_URL=" + db.URL, "NEXUS_SEALING_KEY_FILE=" + db.KeyFile}
+}
+
+func newPeerURL() string { return fmt.Sprint("https://127.0.0.1:", testbed.FreePort()) }
+
+func flagsOf(db storetest.Database) string {
+	return fmt.Sprintf(" --database-url %q --sealing-key-file %q", db.URL, db.KeyFile)
+}
+
+// moveToPostgreSQL starts the broker on a new database, with an empty data directory.
+func (d *archivedBroker) moveToPostgreSQL() storetest.Database {
+	db := storetest.NewDatabase(d.T)
+	d.Sh(withPassphrase + "nexusd backup there")
+	check.Contains(d.T, d.Sh(withPassphrase+"nexusd restore there"+flagsOf(db)), "into the database")
+	d.Sh(`mv "$NEXUS_DATA_DIR" single && cmp single/sealing.key ` + db.KeyFile)
+	d.Env = append(append(d.Env, databaseVariables(db)...), "NEXUS_PEER_URL="+newPeerURL())
+	d.StartBroker()
+	return db
+}
+
+func TestFormat1ReachesPostgreSQLWholeAndSealed(t *testing.T) {
+	t.Parallel()
+	d := unpackArchive(t, 1)
+	d.serveMocks()
+	db := d.moveToPostgreSQL()
+	d.Sh(`cmp single/tls/ca.pem "$NEXUS_DATA_DIR/tls/ca.pem" && ls "$NEXUS_DATA_DIR"/backups/format-1.backup`)
+	d.useEveryRecord()
+
+	dump := d.Sh(fmt.Sprintf("pg_dump %q", db.URL))
+	holds := func(text string) bool {
+		return strings.Contains(dump, text) || strings.Contains(dump, hex.EncodeToString([]byte(text)))
+	}
+	check.Equal(t, "the dump has the keys", holds("file/name/tls/ca.key"), true)
+	secrets := []string{strings.TrimSpace(d.Sh("cat " + db.KeyFile)), "PRIVATE KEY", `"password"`, `"created_at"`}
+	for _, secret := range append(secrets, d.secrets["token"], d.secrets["narrow token"]) {
+		check.Equal(t, "the dump has "+secret, holds(secret), false)
+	}
+}
+
+func TestABackupOfPostgreSQLReachesBadgerWhole(t *testing.T) {
+	t.Parallel()
+	d := unpackArchive(t, 1)
+	d.serveMocks()
+	d.Sh(`mkdir "$NEXUS_DATA_DIR/acme" && cd "$NEXUS_DATA_DIR/acme" && touch empty && ` +
+		`head -c 1048576 /dev/urandom >even && head -c 1300000 /dev/urandom >odd`)
+	db := d.moveToPostgreSQL()
+	d.Env = slices.Clip(d.Env[:len(d.Env)-3])
+	d.Sh(withPassphrase + "nexusd backup running")
+	d.Process.Stop(syscall.SIGTERM)
+	d.Sh(withPassphrase + "nexusd backup stopped" + flagsOf(db))
+	d.Sh(`rm -rf "$NEXUS_DATA_DIR" && ` + withPassphrase + "nexusd restore running && " +
+		withPassphrase + "nexusd restore stopped --data-dir second")
+	d.Sh(`for f in tls acme plugins; do diff -r single/$f second/$f && diff -r single/$f "$NEXUS_DATA_DIR/$f" || exit; done`)
+	d.StartBroker()
+	d.useEveryRecord()
+}
+
+func TestNoCommandStartsEmptyBesidePostgreSQL(t *testing.T) {
+	t.Parallel()
+	b := testbed.NewCluster(t, 1)[0]
+	b.Stop()
+	m := testbed.NewMachine(t, "NEXUS_BACKUP_PASSPHRASE="+backupPassphrase)
+	used := flagsOf(storetest.Database{URL: b.Config.Cluster.DatabaseURL, KeyFile: b.Config.Cluster.SealingKeyFile})
+	empty := storetest.NewDatabase(t)
+	member, serve := " --data-dir "+b.Config.DataDir, "serve --listen 127.0.0.1:0"
+	m.Sh("nexusd admin init && nexusd backup b")
+	for command, cause := range map[string]string{
+		serve + member:           "belongs to a member of a cluster",
+		"admin init" + member:    "belongs to a member of a cluster",
+		"admin recover" + member: "belongs to a member of a cluster",
+		"backup c" + member:      "belongs to a member of a cluster",
+		"restore b" + used:       "the database is not empty",
+
+		serve + used + " --peer-url " + newPeerURL():                            "holds a single broker's data",
+		serve + member + flagsOf(empty) + " --peer-url " + newPeerURL():         "has been in a cluster",
+		"backup c" + member + flagsOf(empty):                                    "holds no broker's data",
+		"restore b" + flagsOf(storetest.Database{URL: empty.URL, KeyFile: "b"}): "is not the backup's sealing key",
+	} {
+		check.Contains(t, m.ShFails("nexusd "+command), cause)
+	}
+	check.Equal(t, "a database in the member's directory", slices.Contains(namesIn(b.Config.DataDir), "db"), false)
+	check.Contains(t, m.Sh("nexusd admin init"+member+used), b.Config.PublicURL)
+}
+
+func TestARemovedBrokerJoinsAgainWhenPostgreSQLIsBack(t *testing.T) {
+	t.Parallel()
+	other := testbed.NewCluster(t, 1)[0]
+	address := must.Get(url.Parse(other.Config.Cluster.DatabaseURL))
+	relay := testbed.NewRelayTo(t, address.Host)
+	address.Host, address.User = must.Get(url.Parse(relay.URL)).Host, url.UserPassword(address.User.Username(), "planted")
+	db := storetest.Database{URL: address.String(), KeyFile: other.Config.Cluster.SealingKeyFile}
+	m := testbed.NewMachine(t, databaseVariables(db)...)
+	p, _ := m.Serve(fmt.Sprintf("--listen 127.0.0.1:0 --peer-silence 2s --drain-delay 0s --peer-url %s --public-url %s",
+		newPeerURL(), other.Config.PublicURL))
+	must.Do(p.Signal(syscall.SIGSTOP))
+	other.Log.Await(t, "going on without a silent broker")
+	must.Do(p.Signal(syscall.SIGCONT))
+	p.Output.Await(t, "stopping")
+	relay.Outage()
+	p.Find(t, `(cannot open the database).*joining the cluster again`)
+	relay.Restore()
+	p.Find(t, `(?s)(joining the cluster again).*broker is ready`)
+	check.Contains(t, m.Sh("nexusd token list"), "everything")
+	check.Lacks(t, p.Output.String(), "planted")
+}
