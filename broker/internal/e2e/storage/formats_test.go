@@ -7,6 +7,7 @@ import (
 	"go/ast"
 	"go/parser"
 	"go/token"
+	"go/types"
 	"io/fs"
 	"maps"
 	"net"
@@ -197,7 +198,7 @@ func postpone(dataDir string) {
 
 // notKeys are texts of the source that look like a part of a key, and are none that lasts.
 var notKeys = []string{
-	"broker/internal/transport/oauth/oauth.go /nodes/", "broker/internal/service/doctor/probe.go /probe/",
+	"broker/internal/transport/oauth/oauth.go /nodes/", "broker/internal/service/doctor/echo.go /probe/",
 	"broker/internal/core/authn/principal.go /nodes/", "broker/internal/service/backup/write.go records/",
 	"plugins/notes/document.go notes/", "plugins/notes/index.go damaged/", "plugins/recall/context.go /runbooks/",
 	"broker/internal/platform/store/firstuser.go owner", // format 1's
@@ -205,6 +206,11 @@ var notKeys = []string{
 	"plugins/live/pages.go /chat/", "plugins/vector/internal/build/store.go /rebuild/",
 	// it needs a key outside the data directory, which an archive cannot name
 	"plugins/notes/import.go receipt-secrets",
+	"broker/internal/platform/cluster/announce.go /catch-up/", "broker/internal/service/monitor/cluster.go monitor/",
+	// the names of files
+	"broker/internal/transport/edge/shared.go acme/", "broker/internal/service/pluginhost/sharedfiles.go plugins/",
+	// only a cluster writes it
+	"internal/hostcore/state.go last-event",
 }
 
 // keyKindsInTheSource returns a pattern for each kind of key, with the file that names it. It relies on how keys are
@@ -229,6 +235,8 @@ func keyKindsInTheSource() map[string]string {
 			space = "^plugin-data/[^/]+/"
 		case under(file, "broker/internal/testbed"), under(file, "broker/internal/platform/store/storetest"):
 			return nil
+		case under(file, "broker/internal/platform/store/sharedfile"): // a data directory has these as files
+			return nil
 		case under(file, "broker/internal/platform/store"),
 			under(file, "broker") && testbed.FilesContaining(filepath.Dir(path), `platform/store"`) != nil:
 			space = "^"
@@ -245,6 +253,9 @@ func keyKindsInTheSource() map[string]string {
 			}
 		}
 		ast.Inspect(must.Get(parser.ParseFile(token.NewFileSet(), path, source, 0)), func(node ast.Node) bool {
+			if sum, ok := node.(*ast.BinaryExpr); ok && types.ExprString(sum.X) == "store.TransientPrefix" {
+				return false
+			}
 			if spec, ok := node.(*ast.ValueSpec); ok {
 				for i, initial := range spec.Values {
 					if strings.HasSuffix(spec.Names[i].Name, "Key") {

@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
@@ -70,7 +71,9 @@ func TestABackupOfPostgreSQLReachesBadgerWhole(t *testing.T) {
 	d.Sh(withPassphrase + "nexusd backup stopped" + flagsOf(db))
 	d.Sh(`rm -rf "$NEXUS_DATA_DIR" && ` + withPassphrase + "nexusd restore running && " +
 		withPassphrase + "nexusd restore stopped --data-dir second")
-	d.Sh(`for f in tls acme plugins; do diff -r single/$f second/$f && diff -r single/$f "$NEXUS_DATA_DIR/$f" || exit; done`)
+	// The sample also has a program that no plugin uses, which a broker deletes when it starts.
+	d.Sh(`for f in tls acme; do diff -r single/$f second/$f && diff -r single/$f "$NEXUS_DATA_DIR/$f" || exit; done`)
+	d.Sh(`diff -r second/plugins "$NEXUS_DATA_DIR/plugins"`)
 	d.StartBroker()
 	d.useEveryRecord()
 }
@@ -110,13 +113,10 @@ func TestARemovedBrokerJoinsAgainWhenPostgreSQLIsBack(t *testing.T) {
 	address.Host, address.User = must.Get(url.Parse(relay.URL)).Host, url.UserPassword(address.User.Username(), "planted")
 	db := storetest.Database{URL: address.String(), KeyFile: other.Config.Cluster.SealingKeyFile}
 	m := testbed.NewMachine(t, databaseVariables(db)...)
-	p, _ := m.Serve(fmt.Sprintf("--listen 127.0.0.1:0 --peer-silence 2s --drain-delay 0s --peer-url %s --public-url %s",
-		newPeerURL(), other.Config.PublicURL))
-	must.Do(p.Signal(syscall.SIGSTOP))
-	other.Log.Await(t, "going on without a silent broker")
-	must.Do(p.Signal(syscall.SIGCONT))
-	p.Output.Await(t, "stopping")
-	relay.Outage()
+	p, _ := m.Serve("--listen 127.0.0.1:0 --peer-url " + newPeerURL() + " --public-url " + other.Config.PublicURL)
+	relay.Down.Store(true) // it hears of its removal on the connections that it has, and gets no new one
+	direct := storetest.Database{URL: other.Config.Cluster.DatabaseURL, KeyFile: db.KeyFile}.Open(t)
+	must.Do(direct.Update(t.Context(), func(tx store.Tx) error { return tx.Delete(store.TransientPrefix + "member/2") }))
 	p.Find(t, `(cannot open the database).*joining the cluster again`)
 	relay.Restore()
 	p.Find(t, `(?s)(joining the cluster again).*broker is ready`)

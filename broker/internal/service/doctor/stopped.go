@@ -88,16 +88,9 @@ func (s Stopped) Examine(ctx context.Context) diag.Report {
 	return diag.NewReport(found, s.checkNetwork(ctx), disk, checkClock(lastWrite, nil))
 }
 
-// wasMember reports whether a broker has run on the data directory, and made no database of its own there.
-func (s Stopped) wasMember() bool {
-	_, lockErr := os.Stat(filepath.Join(s.DataDir, datadir.LockFile))
-	_, err := os.Stat(filepath.Join(s.DataDir, datadir.DatabaseFolder))
-	return lockErr == nil && errors.Is(err, fs.ErrNotExist)
-}
-
 // keyFile is "" if it is not known.
 func (s Stopped) keyFile() string {
-	if s.DatabaseURL != "" || s.wasMember() {
+	if s.DatabaseURL != "" || datadir.IsMember(s.DataDir) {
 		return s.SealingKeyFile
 	}
 	return filepath.Join(s.DataDir, keyring.File)
@@ -109,7 +102,7 @@ func (s Stopped) checkStores(ctx context.Context) findings {
 	case s.DatabaseURL != "":
 		examine := func(ctx context.Context) (postgres.Health, error) { return postgres.Examine(ctx, s.DatabaseURL) }
 		return findings{checkDatabase(ctx, examine), checkCacheDisk(dir)}
-	case s.wasMember():
+	case datadir.IsMember(s.DataDir):
 		unknown := databaseCheck.Skipped("The data directory has none. Give --database-url to check a cluster's.")
 		return findings{unknown, checkCacheDisk(dir)}
 	}

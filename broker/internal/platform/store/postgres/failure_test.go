@@ -161,7 +161,7 @@ func TestADatabaseThatMustNotBeUsedIsRefused(t *testing.T) {
 		return fmt.Sprint(err)
 	}
 	_, err := postgres.OpenExisting(db.URL, db.KeyFile)
-	check.Equal(t, "before any broker", err, postgres.ErrEmpty)
+	check.Equal(t, "before any broker", errors.Is(err, postgres.ErrEmpty), true)
 	db.Open(t)
 	must.Get(keyring.Load(db.KeyFile+"2", true))
 	check.Contains(t, refusal(db.URL, db.KeyFile+"2"), "is not this database's sealing key")
@@ -189,7 +189,7 @@ func TestALoadThatFailsLeavesNothing(t *testing.T) {
 	}
 	check.Equal(t, "the failure", load(broken), broken)
 	_, err := postgres.OpenExisting(db.URL, db.KeyFile)
-	check.Equal(t, "after it", err, postgres.ErrEmpty)
+	check.Equal(t, "after it", errors.Is(err, postgres.ErrEmpty), true)
 	must.Do(load(nil))
 	check.Contains(t, fmt.Sprint(load(nil)), "is not empty")
 }
