@@ -180,7 +180,7 @@ func restoreCommand() *cobra.Command {
 	cmd.Long = short + ".\n" + passphraseHelp
 	source.addFlag(cmd)
 	databaseFlags(cmd.Flags(), &database, "to fill")
-	cmd.Flags().Lookup("sealing-key-file").Usage = "`file` to which the backup's sealing key is written, for that database"
+	cmd.Flags().Lookup("sealing-key-file").Usage = "`file` to which the backup's sealing key is written"
 	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "only verify the backup")
 	return cmd
 }
@@ -222,7 +222,8 @@ func restore(c *Context, source *passphraseSource, place broker.Place, dryRun bo
 	into, next := place.DataDir, `Start "nexusd serve" on it with the flags that it had.`
 	if place.IsShared() {
 		into, next = "the database", fmt.Sprintf(`Copy %s to each broker, and start "nexusd serve" there with `+
-			"--database-url, --sealing-key-file, --peer-url and the public URL that it had.", place.Cluster.SealingKeyFile)
+			"--database-url, --sealing-key-file, --peer-url and the public URL that it had.",
+			place.Cluster.SealingKeyFile)
 	} else if service := sysdir.Of("nexusd"); service.Owns(place.DataDir) {
 		next = service.HowToConfigure()
 	}

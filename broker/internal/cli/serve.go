@@ -127,7 +127,8 @@ func oidcFlags(flags *pflag.FlagSet, o *broker.OIDC) {
 
 func clusterFlags(flags *pflag.FlagSet, c *broker.Cluster) {
 	flags.StringVar(&c.DatabaseURL, "database-url", "",
-		"`URL` of the PostgreSQL database that several brokers share; give it as NEXUS_DATABASE_URL, which ps does not show")
+		"`URL` of the PostgreSQL database that several brokers share; "+
+			"give it as NEXUS_DATABASE_URL, which ps does not show")
 	flags.StringVar(&c.PeerURL, "peer-url", "", "`URL` at which the other brokers reach this one")
 	flags.StringVar(&c.PeerListen, "peer-listen", "", "`address` to listen on for them (default: from --peer-url)")
 	flags.StringVar(&c.SealingKeyFile, "sealing-key-file", "", "`file` with the sealing key, the same for every broker")

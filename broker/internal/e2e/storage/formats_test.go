@@ -207,8 +207,7 @@ var notKeys = []string{
 	// it needs a key outside the data directory, which an archive cannot name
 	"plugins/notes/import.go receipt-secrets",
 	"broker/internal/platform/cluster/announce.go /catch-up/", "broker/internal/service/monitor/cluster.go monitor/",
-	// the names of files
-	"broker/internal/transport/edge/shared.go acme/", "broker/internal/service/pluginhost/sharedfiles.go plugins/",
+	"broker/internal/transport/edge/shared.go acme/", // the names of files
 	// only a cluster writes it
 	"internal/hostcore/state.go last-event",
 }

@@ -110,13 +110,14 @@ func TestARemovedBrokerJoinsAgainWhenPostgreSQLIsBack(t *testing.T) {
 	other := testbed.NewCluster(t, 1)[0]
 	address := must.Get(url.Parse(other.Config.Cluster.DatabaseURL))
 	relay := testbed.NewRelayTo(t, address.Host)
-	address.Host, address.User = must.Get(url.Parse(relay.URL)).Host, url.UserPassword(address.User.Username(), "planted")
+	address.Host = must.Get(url.Parse(relay.URL)).Host
+	address.User = url.UserPassword(address.User.Username(), "planted")
 	db := storetest.Database{URL: address.String(), KeyFile: other.Config.Cluster.SealingKeyFile}
 	m := testbed.NewMachine(t, databaseVariables(db)...)
 	p, _ := m.Serve("--listen 127.0.0.1:0 --peer-url " + newPeerURL() + " --public-url " + other.Config.PublicURL)
 	relay.Down.Store(true) // it hears of its removal on the connections that it has, and gets no new one
 	direct := storetest.Database{URL: other.Config.Cluster.DatabaseURL, KeyFile: db.KeyFile}.Open(t)
-	must.Do(direct.Update(t.Context(), func(tx store.Tx) error { return tx.Delete(store.TransientPrefix + "member/2") }))
+	must.Do(store.Detached(direct)(func(tx store.Tx) error { return tx.Delete(store.TransientPrefix + "member/2") }))
 	p.Find(t, `(cannot open the database).*joining the cluster again`)
 	relay.Restore()
 	p.Find(t, `(?s)(joining the cluster again).*broker is ready`)

@@ -75,12 +75,13 @@ func TestChangesFromCachesLoseNothing(t *testing.T) {
 	members := testbed.NewMembers(t, 3)
 	counts, locks := make([]int, 3), make([]sync.Mutex, 3)
 	for i, m := range members {
-		must.Do(m.Store.Follow(store.Follower{Prefixes: []string{"n"}, Apply: func(tx store.Tx, _ []string) (err error) {
+		apply := func(tx store.Tx, _ []string) (err error) {
 			locks[i].Lock()
 			defer locks[i].Unlock()
 			counts[i], err = store.GetJSON[int](tx, "n")
 			return err
-		}}))
+		}
+		must.Do(m.Store.Follow(store.Follower{Prefixes: []string{"n"}, Apply: apply}))
 	}
 	var all sync.WaitGroup
 	for n := range 90 {

@@ -80,7 +80,8 @@ func TestAMemberWithOtherTermsJoinsOnlyWhenTheOthersAreGone(t *testing.T) {
 	db := storetest.NewDatabase(t)
 	far, relay := behindRelay(t, db)
 	terms := func(format int, url string) cluster.Options {
-		return cluster.Options{Silence: 2 * time.Second, Format: format, Required: map[string]string{"--public-url": url}}
+		required := map[string]string{"--public-url": url}
+		return cluster.Options{Silence: 2 * time.Second, Format: format, Required: required}
 	}
 	first := must.Get(join(t, far, terms(1, "a")))
 	_, err := join(t, db, terms(1, "b"))

@@ -59,7 +59,8 @@ func (c *Cluster) clash(m record) error {
 		return fmt.Errorf("a running broker has the --peer-url %s; each needs an address of its own", m.URL)
 	case m.Format != c.opts.Format:
 		return fmt.Errorf("the broker at %s is nexusd %s, with data format %d, and this one has format %d; "+
-			"stop all brokers, and then start them all with the newer nexusd", m.URL, m.Version, m.Format, c.opts.Format)
+			"stop all brokers, and then start them all with the newer nexusd",
+			m.URL, m.Version, m.Format, c.opts.Format)
 	case len(flags) > 0:
 		return fmt.Errorf("%s is %s here, but %s on the broker at %s; give all brokers the same, "+
 			"and to change it, stop them all first", flags[0], c.opts.Required[flags[0]], m.Required[flags[0]], m.URL)

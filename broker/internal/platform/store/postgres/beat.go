@@ -25,7 +25,8 @@ func (s *Store) Beat(ctx context.Context, member int64, others []int64) (map[int
 			return nil
 		})
 		if err == nil && len(silences) < len(others) {
-			_, err = conn.Exec(ctx, "insert into nexusd_beats select unnest($1::bigint[]) on conflict do nothing", others)
+			const add = "insert into nexusd_beats select unnest($1::bigint[]) on conflict do nothing"
+			_, err = conn.Exec(ctx, add, others)
 		}
 		return err
 	})

@@ -25,7 +25,7 @@ const (
 	Patience = 30 * time.Second
 	// hurriedPatience takes its place while the broker stops.
 	hurriedPatience = 5 * time.Second
-	// firstTimeout notices a connection on which nothing comes back. Each try after one that ran out gets twice as long.
+	// firstTimeout notices a connection on which nothing comes back. It doubles each time that it runs out.
 	firstTimeout = 5 * time.Second
 	// onlyTimeout is for a request that cannot be repeated.
 	onlyTimeout  = 15 * time.Second
@@ -58,11 +58,11 @@ type connections struct {
 }
 
 func parseURL(url string) (*pgxpool.Config, error) {
-	// With a stray character in the password, the rest of it would pass for the host or the database, which errors name.
+	// With a stray character in the password, the rest of it would pass for the host, which errors name.
 	scheme, rest, _ := strings.Cut(url, "://")
-	at := strings.LastIndex(rest, "@")
+	user := rest[:max(strings.LastIndex(rest, "@"), 0)]
 	config, err := pgxpool.ParseConfig(url)
-	if err != nil || scheme != "postgres" && scheme != "postgresql" || at >= 0 && strings.ContainsAny(rest[:at], "@/?#") {
+	if err != nil || scheme != "postgres" && scheme != "postgresql" || strings.ContainsAny(user, "@/?#") {
 		return nil, errBadURL
 	}
 	if !strings.Contains(url, "pool_max_conns") {

@@ -55,7 +55,8 @@ func loseAnswer(t *testing.T, db storetest.Database, s store.Store, relay *testb
 	must.Get(lock.Exec(t.Context(), "select from nexusd_head for update"))
 	done := testbed.Async(func() error { return s.Update(t.Context(), increment) })
 	check.Eventually(t, "a commit that waits", func() (waits bool) {
-		const sql = "select exists (select from pg_locks where not granted and pg_backend_pid() = any (pg_blocking_pids(pid)))"
+		const sql = `select exists (
+			select from pg_locks where not granted and pg_backend_pid() = any (pg_blocking_pids(pid)))`
 		must.Do(lock.QueryRow(t.Context(), sql).Scan(&waits))
 		return waits
 	})

@@ -42,7 +42,9 @@ func (c *connections) checkEmpty(ctx context.Context) (hasTables bool, err error
 
 // Load fills an empty database with the records of a Dump, which fill gives it. It is one transaction, which also makes
 // the tables, so a failure or a crash leaves nothing. fill's put keeps no value.
-func Load(ctx context.Context, url string, keys keyring.Keyring, fill func(put func(string, []byte) error) error) error {
+func Load(
+	ctx context.Context, url string, keys keyring.Keyring, fill func(put func(string, []byte) error) error,
+) error {
 	c, err := connect(url)
 	if err != nil {
 		return err

@@ -219,7 +219,9 @@ type page struct {
 	changed []byte
 }
 
-func (tx *transaction) page(from, to string, order store.Order, size, inline int, written []string) (p page, err error) {
+func (tx *transaction) page(
+	from, to string, order store.Order, size, inline int, written []string,
+) (p page, err error) {
 	var key, sealed []byte
 	p.changed, err = tx.read(query{
 		sql: `select key, case when octet_length(value) <= $3 then value end from nexusd_records

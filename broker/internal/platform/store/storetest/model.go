@@ -62,7 +62,9 @@ func testModel(t *testing.T, s store.Store) {
 	}
 }
 
-func compareScan(t *testing.T, tx store.Tx, model map[string]string, prefix, after string, order store.Order, most int) {
+func compareScan(
+	t *testing.T, tx store.Tx, model map[string]string, prefix, after string, order store.Order, most int,
+) {
 	t.Helper()
 	want := slices.DeleteFunc(slices.Sorted(maps.Keys(model)), func(key string) bool {
 		return !strings.HasPrefix(key, prefix) || after != "" && (key == after || key < after != bool(order))
