@@ -35,7 +35,7 @@ func TestTheSharedStorageAnswersAsCertmagicsOwn(t *testing.T) {
 		}
 		slices.Sort(all)
 		return fmt.Sprint(s.Exists(ctx, key), info.IsTerminal, errors.Is(statErr, fs.ErrNotExist),
-			errors.Is(err, fs.ErrNotExist), value, listed, all)
+			errors.Is(err, fs.ErrNotExist), string(value), listed, all)
 	}
 	for step := range 20 {
 		key, folder := keys[random.IntN(len(keys))], []string{"a", "ab", "none", "none"}[random.IntN(4)]
