@@ -94,7 +94,11 @@ func converseThroughKills(t *testing.T, d *testbed.Daemon, owner chatOwner, made
 	say("Fifth")
 	d.Process.Stop(syscall.SIGKILL)
 	l = s.listen(got.Cursor)
-	l.Output.Await(t, "curl: ")
+	if testbed.Balanced() { // the balancer answers 503, which the listener tries again without a word
+		check.Eventually(t, "the listener", func() bool { return s.Start(s.check()).ExitStatus() == 0 })
+	} else {
+		l.Output.Await(t, "curl: ")
+	}
 	l.kill()
 	l = s.listen()
 	d.StartBroker()
