@@ -258,7 +258,7 @@ func (d *Daemon) startBalanced() (address string) {
 	l := d.balancer
 	var scripts []string
 	for _, m := range l.members {
-		scripts = append(scripts, fmt.Sprintf(`nexusd serve --self-signed --trusted-proxies %s `+
+		scripts = append(scripts, fmt.Sprintf(`nexusd serve --self-signed --drain-delay 0s --trusted-proxies %s `+
 			`--public-url "${NEXUS_PUBLIC_URL:-https://%s}" --data-dir %q --listen %s --database-url %q `+
 			`--sealing-key-file %q --peer-url %s`,
 			balancerSource, d.Address, m.dataDir, m.listen, l.db.URL, l.db.KeyFile, m.peerURL))

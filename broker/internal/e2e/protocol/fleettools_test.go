@@ -115,7 +115,7 @@ func TestWorkThatOutlastsTheWaitHasAHandleForItsCallerAlone(t *testing.T) {
 	check.Receive(t, left)
 	check.Receive(t, stuck.Cancelled)
 
-	for range 32 {
+	for range 32 * testbed.BrokerCount() { // the limit guards each one's memory
 		b.Fleet("fleet_call", `{"tool":"wait","nodes":["stuck"],"wait_seconds":0}`)
 	}
 	b.Call("fleet_call", `{"tool":"wait","nodes":["stuck"],"wait_seconds":0}`).Fails(t, "RATE_LIMITED",
