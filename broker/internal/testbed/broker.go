@@ -205,8 +205,11 @@ func (b *Broker) NodeInfo(node string) (info fleet.Info) {
 // AwaitOnline waits until a node is online, or offline.
 func (b *Broker) AwaitOnline(node string, online bool) {
 	b.T.Helper()
-	check.Eventually(b.T,
-		node+" online: "+must.Encode(online), func() bool { return b.NodeInfo(node).Online == online })
+	if online { // once one broker says so, a call through any must work
+		check.Eventually(b.T, node+" online", func() bool { return b.NodeInfo(node).Online })
+	} else {
+		b.AwaitEverywhere(node+" offline", func() bool { return !b.NodeInfo(node).Online })
+	}
 }
 
 // AuditRecords lists the records that match a query. It leaves out those of running calls, which only a slow machine

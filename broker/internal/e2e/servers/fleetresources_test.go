@@ -314,8 +314,11 @@ func TestANodeScopeAppliesToPromptsAndResources(t *testing.T) {
 
 func TestAnOfflineNodeKeepsItsEntriesAndIsReported(t *testing.T) {
 	f := newLibraries(t)
-	before := request(f.Client, "resources/list", nil)
-	check.Lacks(t, before, "nexusd/problems")
+	var before string
+	for range testbed.BrokerCount() { // each keeps what it has listed
+		before = request(f.Client, "resources/list", nil)
+		check.Lacks(t, before, "nexusd/problems")
+	}
 	f.nodes["b"].Stop()
 	f.AwaitOnline("b", false)
 	check.Contains(t, request(f.Client, "resources/list", nil), strings.TrimSuffix(strings.TrimSpace(before), "}}"),
