@@ -34,8 +34,9 @@ func TestAReportCountsFunctionsAndShowsOnlyFailures(t *testing.T) {
 		t.Fatal(err)
 	}
 	r.summarize(true)
-	expect(t, out.String(), "got 1, want 2", "panic: timed out", "a.TestOnOne: its disk", "a.TestCutOff\n  a.TestWrong",
-		"2 passed (1 on three brokers; 1 start none, or their own), 1 skipped, 2 failed")
+	expect(t, out.String(), "got 1, want 2", "panic: timed out", "a.TestOnOne: its disk",
+		"timeout (1):\n  a.TestCutOff\nFailed (1):\n  a.TestWrong",
+		"2 passed (1 on three brokers; 1 start none, or their own), 1 skipped, 1 failed")
 	if strings.Contains(out.String(), "quiet") {
 		t.Error("it shows the output of a test that passed")
 	}

@@ -19,6 +19,9 @@ import (
 // event is a line of "go test -json".
 type event struct{ Action, Package, Test, Output, Key, Value string }
 
+// cutOff is our own Action, for a test whose process ended before it.
+const cutOff = "cut off"
+
 // result is what is known of a test function, with its subtests.
 type result struct {
 	output   strings.Builder
@@ -31,8 +34,8 @@ type report struct {
 	verbose bool
 	running map[string]*result
 
-	passed, passedBalanced, skipped int
-	failed, needOneBroker           []string
+	passed, passedBalanced, skipped   int
+	failed, unfinished, needOneBroker []string
 }
 
 func newReport(out io.Writer, verbose bool) *report {
@@ -71,10 +74,10 @@ func (r *report) read(events io.Reader) error {
 			r.add(e)
 			continue
 		}
-		if e.Action == "fail" { // a panic or a timeout leaves tests without an end
+		if e.Action == "fail" {
 			for name := range r.running {
 				if function, ours := strings.CutPrefix(name, path.Base(e.Package)+"."); ours {
-					r.add(event{Action: "fail", Package: e.Package, Test: function})
+					r.add(event{Action: cutOff, Package: e.Package, Test: function})
 				}
 			}
 		}
@@ -116,6 +119,9 @@ func (r *report) add(e event) {
 		}
 	case "skip":
 		r.skipped++
+	case cutOff:
+		r.unfinished = append(r.unfinished, name)
+		fmt.Fprint(r.out, test.output.String())
 	case "fail":
 		r.failed = append(r.failed, name)
 		fmt.Fprint(r.out, test.output.String())
@@ -138,5 +144,6 @@ func (r *report) summarize(balanced bool) {
 		}
 	}
 	list("Tests and subtests that need one broker", r.needOneBroker)
+	list("Cut off by a panic or a timeout", r.unfinished)
 	list("Failed", r.failed)
 }

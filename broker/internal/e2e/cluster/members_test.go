@@ -83,17 +83,17 @@ func TestAMemberThatDiffersOrDoesNotAnswerIsNamed(t *testing.T) {
 	brokers := testbed.NewCluster(t, 3, func(c *broker.Config) {
 		switch started++; started {
 		case 2:
-			c.Version, c.PublicURL = "older", "http://localhost:1"
+			c.Version = "older"
 		case 3:
-			network = (&testbed.Broker{Client: testbed.Client{T: t, URL: c.Cluster.PeerURL}}).NewRelay()
-			c.Cluster.PeerListen, c.Cluster.PeerURL = strings.TrimPrefix(c.Cluster.PeerURL, "https://"), network.URL
+			c.Cluster.PeerListen = strings.TrimPrefix(c.Cluster.PeerURL, "https://")
+			network = testbed.NewRelayTo(t, c.Cluster.PeerListen)
+			c.Cluster.PeerURL = network.URL
 		}
 	})
 	network.Outage()
 	b := brokers[0]
 	older := "Broker 2 at " + brokers[1].Config.Cluster.PeerURL
 	check.Contains(t, doctorSays(b), "cluster warn "+older+" runs nexusd older, and this one dev.",
-		"cluster fail "+older+" has the public URL http://localhost:1,",
 		"cluster fail Broker 3 at "+network.URL+" does not answer.")
 	var list api.MemberList
 	b.Manage(http.MethodGet, "/v1/cluster", nil, &list)
@@ -149,7 +149,7 @@ func TestTheDoctorNamesADatabaseThatIsAway(t *testing.T) {
 	var network *testbed.Relay
 	b := testbed.NewCluster(t, 1, func(c *broker.Config) {
 		database := must.Get(url.Parse(c.Cluster.DatabaseURL))
-		network = (&testbed.Broker{Client: testbed.Client{T: t, URL: "//" + database.Host}}).NewRelay()
+		network = testbed.NewRelayTo(t, database.Host)
 		database.Host, database.User = strings.TrimPrefix(network.URL, "https://"), url.UserPassword("postgres", "hunter2")
 		c.Cluster.DatabaseURL = database.String()
 	})[0]

@@ -267,11 +267,14 @@ func TestTheDoctorGroupsNodesByTheirProblem(t *testing.T) {
 	// Only one run is under way at a time.
 	g := mock.NewGate()
 	connectAgentDock(b, "a-deaf", testbed.Gated(g, agentDockStatus))
-	first := testbed.Async(func() error {
-		return b.TryManage(http.MethodPost, "/v1/doctor", api.DoctorRequest{WaitMS: check.Timeout.Milliseconds()}, nil)
-	})
+	runOnOneBroker := func() error {
+		request := api.DoctorRequest{WaitMS: check.Timeout.Milliseconds()}
+		_, err := api.RunDoctor.Send(t.Context(), &api.Client{DataDir: b.Config.DataDir}, request)
+		return err
+	}
+	first := testbed.Async(runOnOneBroker)
 	check.Receive(t, g.Started)
-	check.Contains(t, fmt.Sprint(b.TryManage(http.MethodPost, "/v1/doctor", nil, nil)), "already at work")
+	check.Contains(t, fmt.Sprint(runOnOneBroker()), "already at work")
 	check.Equal(t, "a guess at its secret", b.Do(http.MethodPost, "/mcp/probe/guess", "").Status, 401)
 	g.Open <- struct{}{}
 	must.Do(check.Receive(t, first))

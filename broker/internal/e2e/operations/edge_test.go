@@ -78,6 +78,7 @@ func TestForwardedHeadersCountOnlyFromTrustedProxies(t *testing.T) {
 }
 
 func TestAnAnonymousClientCannotHoldAConnectionWithAnUnsentBody(t *testing.T) {
+	testbed.NeedsOneBroker(t, "it is about the listener's own connections")
 	t.Parallel()
 	b := testbed.NewBroker(t, func(c *broker.Config) { c.SelfSigned = false })
 	conn := must.Get(net.Dial("tcp", b.Config.Listen))
