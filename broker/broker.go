@@ -274,7 +274,7 @@ func (b *Broker) wireMonitoring() {
 }
 
 func (b *Broker) describe() members.Report {
-	report := members.Report{Nodes: b.docks.Directory.Links(), PublicURL: b.URL()}
+	report := members.Report{Nodes: b.docks.Directory.Links()}
 	if leaf, _ := b.edge.Certificate(); leaf != nil {
 		report.Certificate = leaf.Raw
 	}

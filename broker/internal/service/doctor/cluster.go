@@ -85,10 +85,6 @@ func compareMember(m, self members.Info) (found findings) {
 		return append(found, clusterCheck.Failed("If it runs, let each broker reach the others' --peer-url. "+
 			"If not, it is removed after --peer-silence.", "%s does not answer.", name))
 	}
-	if m.Report.PublicURL != self.Report.PublicURL {
-		found = append(found, clusterCheck.Failed("Give every broker the balancer's address as its --public-url.",
-			"%s has the public URL %s, and this one %s.", name, m.Report.PublicURL, self.Report.PublicURL))
-	}
 	if m.Report.Lag > maxLag {
 		found = append(found, clusterCheck.Failed(`Run "nexusd doctor" on its machine.`,
 			"%s has not reached the database for %s.", name, diag.Span(m.Report.Lag)))

@@ -30,7 +30,6 @@ func TestAnotherMemberIsComparedWithThisOne(t *testing.T) {
 	}
 	expect(t, with(func(*members.Info) {}), diag.OK, "All 2 brokers answer")
 	expect(t, with(func(m *members.Info) { m.State, m.Answers = cluster.Starting, false }), diag.Warn, "is starting")
-	expect(t, with(func(m *members.Info) { m.Report.PublicURL = "https://b.test" }), diag.Fail, "URL https://b.test")
 	expect(t, with(func(m *members.Info) { m.Report.Lag = 20 * time.Second }), diag.Fail, "the database for 20 s")
 	expect(t, with(func(m *members.Info) { m.Report.Time = m.Report.Time.Add(-time.Hour) }), diag.Fail, "behind")
 }

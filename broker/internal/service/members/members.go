@@ -18,8 +18,7 @@ var askReport = cluster.Method[struct{}, Report]("members/report")
 
 // Report is what a broker says of itself.
 type Report struct {
-	Nodes     int    `json:"nodes"`
-	PublicURL string `json:"public_url"`
+	Nodes int `json:"nodes"`
 	// Certificate is the one that it serves, if any.
 	Certificate []byte `json:"certificate"`
 	// Lag is for how long it has not reached the database.
