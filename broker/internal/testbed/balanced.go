@@ -72,6 +72,12 @@ func (c Client) SeeingCuts() Client {
 	return c
 }
 
+var fixedRoutes bool
+
+// FixRoutes has Balanced brokers take all clients at one broker, and all links at another. It is for the TestMain of a
+// package that fills what each broker has for itself, such as its memory.
+func FixRoutes() { fixedRoutes = true }
+
 // balancer is what three brokers share, and what lasts while they restart.
 type balancer struct {
 	t       *testing.T
@@ -137,6 +143,12 @@ func (l *balancer) serve(network broker.Network) {
 	for _, m := range l.members {
 		options.Brokers = append(options.Brokers, m.listen)
 	}
+	linkTargets := options.Brokers
+	if fixedRoutes {
+		options.Settings = append(options.Settings,
+			"use-server broker1 if { req.hdr(Upgrade) -m found }", "use-server broker0 if TRUE")
+		linkTargets = linkTargets[1:2]
+	}
 	if network.SelfSigned {
 		options.PEM = l.certificate(network.PublicURL)
 	} else if network.TLSCert != "" {
@@ -145,7 +157,7 @@ func (l *balancer) serve(network broker.Network) {
 	options.BrokersUseTLS = options.PEM != nil
 	l.haproxy = must.Get(testservers.StartHAProxy(options))
 	if options.BrokersUseTLS {
-		l.udp = newUDPBalancer(network.Listen, options.Brokers)
+		l.udp = newUDPBalancer(network.Listen, linkTargets)
 	}
 }
 
@@ -247,6 +259,14 @@ func (b *Broker) startBalanced() {
 		b.Manage("GET", "/v1/nodes", nil, nil)
 	}
 	l.serve(b.Config.Network)
+}
+
+// DatabaseFlags are those that a command needs to open the data while the Daemon is stopped.
+func (d *Daemon) DatabaseFlags() string {
+	if d.balancer == nil {
+		return ""
+	}
+	return fmt.Sprintf(" --database-url %q --sealing-key-file %q", d.balancer.db.URL, d.balancer.db.KeyFile)
 }
 
 // startBalanced is StartBroker for three processes, which Process stands for.

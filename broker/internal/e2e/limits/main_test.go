@@ -7,4 +7,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 )
 
-func TestMain(m *testing.M) { testbed.Main(m) }
+func TestMain(m *testing.M) {
+	testbed.FixRoutes()
+	testbed.Main(m)
+}

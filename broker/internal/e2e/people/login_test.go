@@ -76,7 +76,11 @@ func TestALoginIsASignInThatOpensOnlyTheAPI(t *testing.T) {
 	withToken = b.WithToken(laptop.LoginToken())
 	b.Stop()
 	check.Contains(t, laptop.ShFails("nexusd logout"), "still logged in", "--force")
-	check.Contains(t, laptop.ShFails("nexusd doctor"), "the request to "+b.URL+" failed")
+	cause := "the request to " + b.URL + " failed"
+	if testbed.Balanced() {
+		cause = "the proxy at " + b.URL + " cannot reach the broker"
+	}
+	check.Contains(t, laptop.ShFails("nexusd doctor"), cause)
 	b.Start()
 	check.Contains(t, laptop.Sh("nexusd logout"), "Logged out of "+b.URL)
 	withToken.Get("/v1/nodes").Contains(t, http.StatusUnauthorized, "nexusd login")

@@ -170,7 +170,7 @@ func TestTheHostRecoversOnePersonRunningOrStopped(t *testing.T) {
 	check.Equal(t, "her new password", ada.SignInAs("ada", "recovered-password").Status, http.StatusSeeOther)
 
 	d.Process.Stop(syscall.SIGKILL)
-	link := must.Decode[user.Link](d.Sh("nexusd admin recover --user ADA --json"))
+	link := must.Decode[user.Link](d.Sh("nexusd admin recover --user ADA --json" + d.DatabaseFlags()))
 	page, hasAddress := strings.CutPrefix(link.URL, d.URL)
 	check.Equal(t, "a stopped broker's link has its last address", hasAddress, true)
 	d.StartBroker()
