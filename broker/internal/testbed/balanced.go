@@ -16,6 +16,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -216,6 +217,14 @@ func (l *balancer) othersContaining(text string) (found []string) {
 		})
 	})
 	return append(found, records...)
+}
+
+// DirectURL leads past the balancer, to the broker at which FixRoutes has clients enter.
+func (b *Broker) DirectURL() string {
+	if b.balancer == nil {
+		return b.URL
+	}
+	return strings.Replace(b.URL, b.Config.Listen, b.balancer.members[0].listen, 1)
 }
 
 // AwaitEverywhere is check.Eventually for a change that nobody was told of, which reaches each broker a moment apart.

@@ -263,6 +263,7 @@ func TestAnAgentDocksSignInLinkMustBeHTTP(t *testing.T) {
 }
 
 func TestTheOverviewAsksAnAgentDockOnceForAllItsPages(t *testing.T) {
+	testbed.NeedsOneBroker(t, "it counts the reads behind one broker's cache")
 	t.Parallel()
 	b, web, ad := setUpAgentDock(t)
 	slow := newAgentDockRuntime(b.Client, b.NewPairingCode().Code, "slow")

@@ -103,6 +103,7 @@ func TestAPluginsBodyWithoutALengthReservesMemoryAsItGrows(t *testing.T) {
 func exhaustMemory(b *testbed.Broker) (release func()) {
 	b.NewNode("hog", testbed.WithTools(sized))
 	c := separateConnection(b, b.Token)
+	c.URL = b.DirectURL() // a balancer's buffers would take the result off the broker
 	call := testbed.ToolCall("1", "sized", fmt.Sprintf(`{"size":%d,"node_id":"hog"}`, large))
 	resp := must.Get(c.Open(b.T.Context(), http.MethodPost, "/mcp", call)) //nolint:bodyclose // release does
 	// more than any signs of life before it
@@ -111,6 +112,7 @@ func exhaustMemory(b *testbed.Broker) (release func()) {
 }
 
 func TestAResultWaitsOnItsNodeForMemory(t *testing.T) {
+	testbed.NeedsOneBroker(t, "it reads the frames of a broker that has both the link and the caller")
 	t.Parallel()
 	b := testbed.NewBroker(t, leastMemory)
 	release := exhaustMemory(b)
@@ -138,6 +140,7 @@ func TestAResultWaitsOnItsNodeForMemory(t *testing.T) {
 }
 
 func TestANodeThatOnlyPingsLosesItsReservation(t *testing.T) {
+	testbed.NeedsOneBroker(t, "it reads the frames of a broker that has both the link and the caller")
 	t.Parallel()
 	b := testbed.NewBroker(t, leastMemory, testbed.FastHeartbeat)
 	release := exhaustMemory(b)

@@ -16,6 +16,7 @@ import (
 )
 
 func TestOneCallerCannotTakeAllOfAPluginsCallsOrRequests(t *testing.T) {
+	testbed.NeedsOneBroker(t, "its 8,192 open requests are more than the balancer takes")
 	t.Parallel()
 	const limit = 4096
 	b := testbed.NewBroker(t)

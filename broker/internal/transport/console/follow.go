@@ -52,16 +52,19 @@ func (r *request) unchanged(parts ...any) bool {
 	return true
 }
 
-func (r *request) nodeUnchanged(node fleet.Info) bool {
-	var changes string
-	if found, err := r.admin.FindNode(node.ID); err == nil {
-		changes = found.Stamp()
+func (r *request) stampOf(nodeID string) string {
+	if found, err := r.admin.FindNode(nodeID); err == nil {
+		return found.Stamp()
 	}
+	return ""
+}
+
+func (r *request) nodeUnchanged(node fleet.Info) bool {
 	period := time.Now().Truncate(nodeRefresh(r.idle()))
 	if r.URL.Path == filesPath && r.Query("q") != "" { // a search may read a whole disk
 		period = time.Time{}
 	}
-	return r.unchanged(node.Record, node.Online, changes, period)
+	return r.unchanged(node.Record, node.Online, r.stampOf(node.ID), period)
 }
 
 func (r *request) pluginUnchanged(page pluginhost.Page) bool {

@@ -273,6 +273,8 @@ func (r *request) ServersOf(node fleet.Info) *preview {
 
 // summary is what an AgentDock said for its card. Failure is why a preview is missing.
 type summary struct {
+	// stamp is the node's when it was read.
+	stamp    string
 	At       time.Time
 	Previews []preview
 	Failure  string
@@ -334,6 +336,10 @@ func (c *Console) forgetSummaries(nodeID string) {
 
 func (r *request) lastSummary(nodeID string) (last *summary, fresh bool) {
 	last, _ = r.console.summaries.Get(summaryKey{r.Me().ID, nodeID})
+	// Another broker's forgetSummaries does not reach this one.
+	if last != nil && r.console.Cluster != nil && last.stamp != r.stampOf(nodeID) {
+		return nil, false
+	}
 	return last, last != nil && time.Since(last.At) < max(summaryTTL, nodeRefresh(r.idle()))
 }
 
@@ -371,7 +377,10 @@ func showSummary(r *request) error {
 		key := summaryKey{r.Me().ID, node.ID}
 		_, _, _ = r.console.summarizing.Do(fmt.Sprint(key), func() (any, error) { // a summary holds its own failure
 			if _, fresh := r.lastSummary(node.ID); !fresh {
-				r.console.summaries.Add(key, nodeRequest{request: r, Node: node}.readSummary())
+				stamp := r.stampOf(node.ID)
+				read := nodeRequest{request: r, Node: node}.readSummary()
+				read.stamp = stamp
+				r.console.summaries.Add(key, read)
 			}
 			return nil, nil
 		})
