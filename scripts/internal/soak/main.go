@@ -26,6 +26,7 @@ type options struct {
 	soak     chaos.Options
 	limits   limits.Options
 	atLimits bool
+	logFile  string
 }
 
 func main() {
@@ -45,6 +46,14 @@ func soak(ctx context.Context, args []string) (err error) {
 	}
 	env := &stack.Env{Network: netem.Local(), Dir: dir}
 	defer func() { err = errors.Join(err, env.Close()) }()
+	if opts.logFile != "" {
+		log, err := os.Create(opts.logFile)
+		if err != nil {
+			return err
+		}
+		defer log.Close()
+		env.Log = log
+	}
 	if opts.atLimits {
 		return limits.Run(ctx, env, opts.limits, os.Stdout)
 	}
@@ -68,6 +77,7 @@ func parseOptions(args []string) (opts options, err error) {
 		"nodes, of which two are the agentlink command (default 1000, or 20 with --kills or --cluster)")
 	flags.Uint64Var(&opts.soak.Seed, "seed", rand.Uint64N(1e9),
 		"decides the faults and the load; a new one for each run")
+	flags.StringVar(&opts.logFile, "log", "", "`file` for the log of the brokers")
 	flags.BoolVar(&opts.atLimits, "limits", false, "try each limit under a memory cap, in place of the soak")
 	flags.IntVar(&opts.limits.CapMiB, "cap", 512, "with --limits: the memory of the broker and its plugins, in `MiB`")
 	flags.StringVar(&opts.limits.Only, "only", "", "with --limits: try those whose name holds this `text`")

@@ -114,7 +114,7 @@ func (b *Broker) Start() (err error) {
 	b.links = &linkLog{nodes: map[string]bool{}}
 	b.Process, err = b.Env.Start(proc.Spec{
 		Name: "nexusd", Enter: b.Env.Network.Edge.Enter, Env: []string{apiTokenVariable + "=" + b.APIToken},
-		Watch: b.links,
+		Watch: io.MultiWriter(b.links, cmp.Or(b.Env.Log, io.Discard)),
 		Argv: append([]string{
 			script.Path("nexusd"), "serve", "--self-signed", "--data-dir", b.dataDir, "--listen", b.target.Address,
 			"--public-url", b.Endpoint(),

@@ -52,6 +52,8 @@ type Env struct {
 	Dir     string
 	// Share is the folder that the Files workload shares.
 	Share string
+	// Log, if set, gets the output of every broker.
+	Log io.Writer
 
 	// dataDirs are those of its brokers, and servers those that a cluster needs.
 	dataDirs []string
