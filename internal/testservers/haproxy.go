@@ -84,7 +84,7 @@ func StartHAProxy(options HAProxyOptions) (_ *HAProxy, err error) {
 	bind := h.Address
 	h.URL = "http://" + h.Address
 	if options.PEM != nil {
-		bind += " ssl crt tls.pem alpn h2,http/1.1"
+		bind += " ssl crt tls.pem alpn http/1.1" // examples/cluster/haproxy.cfg says why
 		h.URL = "https://" + h.Address
 	}
 	config := fmt.Sprintf(haproxyConfig, cmp.Or(options.Connections, 2000), bind,

@@ -3,11 +3,16 @@
 package testservers_test
 
 import (
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/pem"
 	"fmt"
 	"io"
 	"net/http"
 	"net/http/httptest"
 	"slices"
+	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -82,4 +87,34 @@ func TestHAProxyBalancesEachRequestOfOneConnection(t *testing.T) {
 	expect("0 for 127.0.0.1", "1 for 127.0.0.1", "2 for 127.0.0.1")
 	brokers[1].Close()
 	expect("0 for 127.0.0.1", "2 for 127.0.0.1")
+}
+
+func TestHAProxyMakesNoClientRepeatARequestWhoseBrokerHasDied(t *testing.T) {
+	t.Parallel()
+	var posts atomic.Int32
+	broker := httptest.NewUnstartedServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+		if r.Method == http.MethodPost && posts.Add(1) == 1 {
+			panic(http.ErrAbortHandler)
+		}
+	}))
+	broker.EnableHTTP2 = true // for its client
+	broker.TLS = &tls.Config{NextProtos: []string{"http/1.1"}}
+	broker.StartTLS()
+	defer broker.Close()
+	certificate := broker.TLS.Certificates[0]
+	key, err := x509.MarshalPKCS8PrivateKey(certificate.PrivateKey)
+	pass(t, err)
+	h, err := testservers.StartHAProxy(testservers.HAProxyOptions{
+		Brokers: []string{broker.Listener.Addr().String()}, BrokersUseTLS: true,
+		PEM: append(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate.Certificate[0]}),
+			pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})...),
+	})
+	pass(t, err)
+	defer h.Close()
+	response, err := broker.Client().Post(h.URL, "text/plain", strings.NewReader("a call"))
+	pass(t, err)
+	pass(t, response.Body.Close())
+	if response.StatusCode != http.StatusBadGateway || posts.Load() != 1 {
+		t.Fatalf("got %s after %d requests", response.Status, posts.Load())
+	}
 }
