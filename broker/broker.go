@@ -286,7 +286,7 @@ func (b *Broker) wireManagement() (err error) {
 	c := b.config
 	b.oauth, err = oauth.Open(oauth.Options{
 		Store: b.store, Credentials: b.credentials, Fleet: b.fleet, Audit: b.audit, PublicURL: b.URL(),
-		Tools: b.calls.Tools, Documents: c.ClientDocuments, Cluster: b.cluster, Throttles: b.throttles,
+		Tools: b.calls.Tools, Documents: c.ClientDocuments, Throttles: b.throttles,
 		TTLs: authn.TokenTTLs{Access: c.Timing.AccessTokenTTL, Grace: c.Timing.RefreshGrace},
 	})
 	b.trend = trend.Join(b.store, b.cluster, c.Log)

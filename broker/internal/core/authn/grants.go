@@ -2,6 +2,7 @@ package authn
 
 import (
 	"cmp"
+	"context"
 	"crypto/hmac"
 	"encoding/hex"
 	"errors"
@@ -163,12 +164,15 @@ func (c *credential) useIsDue() bool {
 	return c.isGrant() && c.usedAt().Sub(c.LastUsed) >= saveUseInterval
 }
 
-// CreateGrant gives grant its id and its first tokens. It also deletes the grants that have expired.
-func (r *Registry) CreateGrant(grant Grant, ttls TokenTTLs) (Issued, error) {
-	return changed(r, func() (Issued, error) { return r.createGrant(grant, ttls) })
+// A Claim runs in the transaction that creates a grant, and may refuse it.
+type Claim func(tx store.Tx, grantID string) error
+
+// CreateGrant gives grant its id and its first tokens. It also deletes the grants that have expired. claim may be nil.
+func (r *Registry) CreateGrant(grant Grant, ttls TokenTTLs, claim Claim) (Issued, error) {
+	return changed(r, func() (Issued, error) { return r.createGrant(grant, ttls, claim) })
 }
 
-func (r *Registry) createGrant(grant Grant, ttls TokenTTLs) (Issued, error) {
+func (r *Registry) createGrant(grant Grant, ttls TokenTTLs, claim Claim) (Issued, error) {
 	for _, old := range r.byID {
 		if old.isGrant() && old.expired() {
 			if err := r.remove(old, r.unaudited); err != nil {
@@ -188,7 +192,14 @@ func (r *Registry) createGrant(grant Grant, ttls TokenTTLs) (Issued, error) {
 	family, familyHash := NewSecret(refreshPrefix)
 	grant.stampTools()
 	c := r.newCredential(record{grantRecord: grantRecord{Grant: grant, Family: familyHash}})
-	return r.issue(c, c.record, family, ttls, r.audit.Updater(c.principal.AuditRecord("grant.create", grant.Resource)))
+	return r.issue(c, c.record, family, ttls, func(write func(store.Tx) error) error {
+		return r.audit.Commit(c.principal.AuditRecord("grant.create", grant.Resource), func(tx store.Tx) (err error) {
+			if claim != nil {
+				err = claim(tx, grant.ID)
+			}
+			return cmp.Or(err, write(tx))
+		})
+	})
 }
 
 // issue saves next with a new access token, and returns that with the refresh token of next's generation.
@@ -271,12 +282,25 @@ func (r *Registry) RevokeGrant(by *Principal, id string) (Grant, error) {
 
 // RevokeMisused ends a grant, if it still exists, for something that its client did.
 func (r *Registry) RevokeMisused(id, why string) error {
-	return r.change(func() error { return r.revokeAsClient(r.byID[id], why) })
+	return r.revokeFound(func() *credential { return r.byID[id] }, why)
 }
 
 // RevokeByToken revokes the grant of a client's token, if there is one.
 func (r *Registry) RevokeByToken(clientID, token string) error {
-	return r.change(func() error { return r.revokeAsClient(r.grantOf(clientID, token), "by its client") })
+	return r.revokeFound(func() *credential { return r.grantOf(clientID, token) }, "by its client")
+}
+
+// revokeFound succeeds if there is no such grant, so it must not miss one that another broker has only just made.
+func (r *Registry) revokeFound(find func() *credential, why string) error {
+	r.changing.Lock()
+	unknown := find() == nil
+	r.changing.Unlock()
+	if unknown {
+		if err := r.cluster.CatchUp(context.Background()); err != nil {
+			return err
+		}
+	}
+	return r.change(func() error { return r.revokeAsClient(find(), why) })
 }
 
 func (r *Registry) revokeAsClient(c *credential, why string) error {

@@ -79,7 +79,7 @@ func (r *Registry) UserRateUse(id string) []RateUse {
 // FetchUsage brings each RateUse up to date, which on a broker that does not count is up to a second old. The caller
 // must hold no lock.
 func (r *Registry) FetchUsage() {
-	if r.counter.cluster != nil && r.anyRates() {
+	if r.cluster != nil && r.anyRates() {
 		r.counter.fetch()
 	}
 }
@@ -114,7 +114,7 @@ func (r *Registry) exists(id string) bool {
 // the disk. Once ctx has ended, it stores them a last time and returns.
 func (r *Registry) KeepUsage(ctx context.Context, log zerolog.Logger) {
 	interval := saveUsageInterval
-	if r.counter.cluster != nil {
+	if r.cluster != nil {
 		interval = shareUsageInterval
 	}
 	for more, failing := true, false; more; {

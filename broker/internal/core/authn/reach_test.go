@@ -185,7 +185,8 @@ func TestAMembersCredentialsAreBoundedInNumberAndSize(t *testing.T) {
 			return err
 		}
 		check.Contains(t, fmt.Sprint(create("user_ada", large)), "8 KiB")
-		_, err := f.CreateGrant(Grant{Token: Token{Holder: Holder{UserID: "user_ada"}, ScopeSpec: large}}, TokenTTLs{})
+		grant := Grant{Token: Token{Holder: Holder{UserID: "user_ada"}, ScopeSpec: large}}
+		_, err := f.CreateGrant(grant, TokenTTLs{}, nil)
 		check.Contains(t, fmt.Sprint(err), "8 KiB")
 		first := f.holderOf(f.adasToken("first"))
 		_, err = f.EditToken(f.Local(), first.ID, func(s *authz.ScopeSpec, _ *time.Time) error {

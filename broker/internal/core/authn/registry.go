@@ -86,7 +86,8 @@ func (c *credential) expired() bool {
 
 // Registry holds the credentials of callers. Those of nodes are the fleet's.
 type Registry struct {
-	store store.Store
+	store   store.Store
+	cluster *cluster.Cluster
 	// unaudited commits the changes that need no audit record.
 	unaudited store.Updater
 	audit     *audit.Log
@@ -116,9 +117,10 @@ func Open(s store.Store, log *audit.Log, apiToken string) (*Registry, error) {
 func OpenShared(s store.Store, members *cluster.Cluster, log *audit.Log, apiToken string) (*Registry, error) {
 	ctx := context.Background()
 	r := &Registry{
-		store: s, unaudited: store.Detached(s), audit: log, refreshKey: s.Keyring().Key("refresh tokens"),
-		local: NewPrincipal(ctx, Owner, LocalID, "owner (local)", authz.FullScope()),
-		byID:  map[string]*credential{}, byHash: map[Hash]*credential{},
+		store: s, cluster: members, unaudited: store.Detached(s), audit: log,
+		refreshKey: s.Keyring().Key("refresh tokens"),
+		local:      NewPrincipal(ctx, Owner, LocalID, "owner (local)", authz.FullScope()),
+		byID:       map[string]*credential{}, byHash: map[Hash]*credential{},
 		users: users{
 			byID: map[string]authz.User{}, attached: map[string]map[*Principal]context.CancelFunc{},
 		},

@@ -88,7 +88,7 @@ func (f *fixture) token(name string, expires time.Time) (id, secret string) {
 }
 
 func (f *fixture) grant(resource string) Issued {
-	return must.Get(f.CreateGrant(Grant{Token: Token{Name: "app"}, ClientID: "client", Resource: resource}, ttls))
+	return must.Get(f.CreateGrant(Grant{Token: Token{Name: "app"}, ClientID: "client", Resource: resource}, ttls, nil))
 }
 
 func (f *fixture) refresh(token string) (Issued, error) {
@@ -341,7 +341,7 @@ func TestFrequentRefreshesNeitherShortenTheGraceNorGrowTheGrant(t *testing.T) {
 
 func TestAGrantsLastUseIsStoredInTheBackground(t *testing.T) {
 	withRegistry(t, func(t *testing.T, f *fixture) {
-		grant := must.Get(f.CreateGrant(Grant{Token: Token{Name: "app"}}, TokenTTLs{Access: time.Hour}))
+		grant := must.Get(f.CreateGrant(Grant{Token: Token{Name: "app"}}, TokenTTLs{Access: time.Hour}, nil))
 		time.Sleep(saveUseInterval + time.Second)
 		f.db.err = errors.New("the disk has failed")
 		if !f.accepts(grant.AccessToken) || f.saveLastUse() == nil {

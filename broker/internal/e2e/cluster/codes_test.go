@@ -38,15 +38,6 @@ func TestOAuthWorksAcrossBrokersAndUsesEachCodeOnce(t *testing.T) {
 		fmt.Sprint(occurrences(outcomes, ""), occurrences(outcomes, "invalid_grant")), "1 5")
 	check.Equal(t, "the grants after a replay", len(brokers[2].Grants()), 0)
 
-	for _, b := range brokers {
-		form := testbed.Form("grant_type", "authorization_code", "client_id", app.ID,
-			"code", ada.Consent(app.AuthorizeURL()), "code_verifier", testbed.PKCEVerifier)
-		for _, at := range []*testbed.Broker{b, brokers[0], brokers[1]} { // at least one of them forwards it
-			resp := at.WithToken("").PostForm("/oauth/token", form)
-			check.Equal(t, "the origins", fmt.Sprint(resp.Header["Access-Control-Allow-Origin"]), "[*]")
-		}
-	}
-
 	first := ada.Grant(app)
 	next := slices.Compact(together(6, func(int) string {
 		renewed := app.Refresh(first.Refresh)
@@ -56,6 +47,25 @@ func TestOAuthWorksAcrossBrokersAndUsesEachCodeOnce(t *testing.T) {
 	check.Equal(t, "the successors of one refresh token", len(next), 1)
 	must.Do(brokers[2].TryManage(http.MethodDelete, "/v1/grants/"+brokers[1].Grants()[0].ID, nil, nil))
 	check.Equal(t, "a refresh after the revocation", app.Refresh(next[0]).Error, "invalid_grant")
+}
+
+func TestACodeOutlastsTheBrokerThatIssuedIt(t *testing.T) {
+	t.Parallel()
+	brokers := testbed.NewCluster(t, 2, cheapPasswords)
+	site := inTurn(brokers)
+	ada, app := site.Accept(brokers[1].Invite("ada", authz.Member)), site.NewOAuthClient("app")
+	unused, used := ada.Consent(app.AuthorizeURL()), ada.Consent(app.AuthorizeURL())
+	first := app.Exchange(used)
+	for _, b := range brokers {
+		b.Restart()
+	}
+	second := app.Exchange(unused)
+	check.Equal(t, "the exchange", second.Error, "")
+	check.Equal(t, "a second use", app.Exchange(used).Error, "invalid_grant")
+	for _, b := range brokers {
+		check.Equal(t, "the grants that work",
+			fmt.Sprint(b.Accepts(first.Access), b.Accepts(second.Access)), "false true")
+	}
 }
 
 func TestARefreshTokenWithoutAGraceIsUsedOnce(t *testing.T) {

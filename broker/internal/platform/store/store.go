@@ -20,7 +20,7 @@ var ErrNotFound = errors.New("no such key")
 // Follower has yet to apply.
 var ErrStale = fault.New(fault.Conflict, "Another broker changed the same data just now. Nothing was written; try again.")
 
-// Keys under TransientPrefix describe running processes. Dump leaves them out.
+// Keys under TransientPrefix describe running processes, or last only minutes. Dump leaves them out.
 const TransientPrefix = "~"
 
 // MaxKey is the longest key that every store takes, in bytes. PostgreSQL's index allows little more.

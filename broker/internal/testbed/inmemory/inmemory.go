@@ -15,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
+	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/broker/internal/routing/job"
@@ -31,6 +32,7 @@ import (
 type Broker struct {
 	*call.Pipeline
 	Credentials *authn.Registry
+	Store       store.Store
 
 	fleet *fleettest.Fleet
 }
@@ -40,7 +42,7 @@ func New(t testing.TB) *Broker {
 	f := fleettest.New(t, func(*fleet.Node) fleet.Link { return &Link{} })
 	f.Options.Catalog.Reserved = toolset.BuiltinNames()
 	nodes, log := f.Fleet, f.Options.Audit
-	b := &Broker{Credentials: f.Credentials, fleet: f}
+	b := &Broker{Credentials: f.Credentials, Store: f.Options.Store, fleet: f}
 	jobs := job.Open(job.Options{
 		Store: f.Options.Store, Credentials: f.Credentials, Fleet: nodes, MaxResult: 1 << 20, MaxSize: 8 << 20,
 		RecordAfter: 3 * time.Second, ResumeWithin: time.Minute,

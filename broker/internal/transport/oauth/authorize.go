@@ -1,6 +1,7 @@
 package oauth
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net/http"
@@ -161,10 +162,13 @@ func (r *Request) Allow(granted authz.ScopeSpec, expires time.Time) (string, err
 	if err != nil {
 		return "", err
 	}
-	code := s.codes.issue(newCode(s.opts.Credentials, r.challenge, authn.Grant{
+	code, err := s.codes.issue(r.challenge, authn.Grant{
 		Token:    authn.Token{Name: c.Name, Holder: holder, ScopeSpec: granted, ExpiresAt: expires.UTC()},
 		ClientID: c.ID, RedirectURI: r.RedirectURI, Resource: r.Resource,
-	}))
+	})
+	if err != nil {
+		return "", err
+	}
 	return r.answer(&op.CodeResponseType{Code: code, State: r.state}), nil
 }
 
@@ -183,31 +187,39 @@ func (s *Server) VerifyClient(_ context.Context, r *op.Request[op.ClientCredenti
 }
 
 // CodeExchange implements op.Server.
-func (s *Server) CodeExchange(_ context.Context, r *op.ClientRequest[oidc.AccessTokenRequest]) (*op.Response, error) {
-	s.codes.mu.Lock()
-	defer s.codes.mu.Unlock()
-	c := s.codes.byHash[authn.HashOf(r.Data.Code)]
+func (s *Server) CodeExchange(ctx context.Context, r *op.ClientRequest[oidc.AccessTokenRequest]) (*op.Response, error) {
+	c := s.codes.find(r.Data.Code)
 	if c == nil || !c.matches(r.Client.GetID(), r.Data) {
-		return nil, oidc.ErrInvalidGrant().WithDescription(
-			"The code is unknown or expired, or is not that of this client, redirect_uri and code_verifier.")
+		return nil, errBadCode()
 	}
-	if c.grant.ID != "" {
-		if err := s.opts.Credentials.RevokeMisused(c.grant.ID, "its code was used twice"); err != nil {
-			return nil, publicError(err)
-		}
-		return nil, oidc.ErrInvalidGrant().WithDescription("The code was used before, so its grant is revoked.")
-	}
-	if checkMayConsent(c.consenter) != nil {
-		return nil, oidc.ErrInvalidGrant().WithDescription("The user who consented can no longer connect a client.")
-	}
-	if err := s.checkResource(r.Data.Resource, c.grant); err != nil {
-		return nil, err
-	}
-	issued, err := s.opts.Credentials.CreateGrant(c.grant, s.opts.TTLs)
-	if err == nil {
-		c.grant = issued.Grant
+	issued, err := s.grantFor(c, r.Data.Resource)
+	if err != nil && !fault.Is(err, fault.Unavailable) { // a second use revokes, whatever else is wrong with it
+		err = cmp.Or(s.revokeIfUsed(context.WithoutCancel(ctx), c), err)
 	}
 	return s.respond(issued, err)
+}
+
+func (s *Server) grantFor(c *code, resources []string) (authn.Issued, error) {
+	if checkMayConsent(c.consenter) != nil {
+		return authn.Issued{},
+			oidc.ErrInvalidGrant().WithDescription("The user who consented can no longer connect a client.")
+	}
+	if err := s.checkResource(resources, c.Grant); err != nil {
+		return authn.Issued{}, err
+	}
+	return s.opts.Credentials.CreateGrant(c.Grant, s.opts.TTLs, c.use)
+}
+
+// revokeIfUsed returns nil for a code that has not been used.
+func (s *Server) revokeIfUsed(ctx context.Context, c *code) error {
+	grantID, err := s.codes.usedFor(ctx, c)
+	if grantID == "" {
+		return err
+	}
+	if err := s.opts.Credentials.RevokeMisused(grantID, "its code was used twice"); err != nil {
+		return err
+	}
+	return oidc.ErrInvalidGrant().WithDescription("The code was used before, so its grant is revoked.")
 }
 
 func (s *Server) checkResource(indicators []string, grant authn.Grant) error {

@@ -4,6 +4,7 @@ package oauth
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"net/http"
 	"net/url"
@@ -17,7 +18,6 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
-	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/broker/internal/platform/throttle"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
@@ -47,7 +47,6 @@ const (
 // Options configure a Server.
 type Options struct {
 	Store       store.Store
-	Cluster     *cluster.Cluster
 	Throttles   *throttle.Set
 	Credentials *authn.Registry
 	Fleet       *fleet.Fleet
@@ -68,7 +67,7 @@ type Server struct {
 	registrations *throttle.Throttle
 }
 
-// Open loads the registered clients.
+// Open loads the registered clients and the codes.
 func Open(opts Options) (*Server, error) {
 	documents, err := newDocuments(opts.Documents)
 	if err != nil {
@@ -77,10 +76,10 @@ func Open(opts Options) (*Server, error) {
 	s := &Server{
 		opts: opts, documents: documents,
 		clients:       &clients{store: opts.Store, byKey: map[string]client{}, grants: opts.Credentials.Grants},
-		codes:         codes{cluster: opts.Cluster, byHash: map[authn.Hash]*code{}},
+		codes:         codes{store: opts.Store, credentials: opts.Credentials, byKey: map[string]*code{}},
 		registrations: opts.Throttles.Get("registrations", 30, 6*time.Second),
 	}
-	return s, s.clients.follow()
+	return s, errors.Join(s.clients.follow(), s.codes.follow())
 }
 
 // AllowsAnyOrigin reports whether pages of any site may call a path. No cookie counts on these.

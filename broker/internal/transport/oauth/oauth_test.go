@@ -18,7 +18,6 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
-	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/testbed/inmemory"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
@@ -43,7 +42,7 @@ func newFixture(t *testing.T) *fixture {
 	broker := inmemory.New(t)
 	broker.AddNode("n", "read")
 	f := &fixture{Server: must.Get(Open(Options{
-		Store: storetest.New(t), Credentials: broker.Credentials, Fleet: broker.Fleet, Audit: broker.Audit,
+		Store: broker.Store, Credentials: broker.Credentials, Fleet: broker.Fleet, Audit: broker.Audit,
 		Tools:     broker.Tools,
 		PublicURL: publicURL, TTLs: authn.TokenTTLs{Access: time.Hour}, Documents: Documents{NoFetch: true},
 	}))}
@@ -177,7 +176,7 @@ func TestACodeNeedsAllOfItsRequestAndWorksOnce(t *testing.T) {
 		t.Errorf("a second use must revoke the grant: %+v", got)
 	}
 	code = f.code()
-	f.codes.byHash[authn.HashOf(code)].expires = time.Now().Add(-time.Second)
+	f.codes.find(code).Expires = time.Now().Add(-time.Second)
 	if got := f.exchange(code); got.Error != "invalid_grant" {
 		t.Errorf("an expired code: %+v", got)
 	}

@@ -91,11 +91,23 @@ func TestAUsersCodesDisplaceOnlyTheirOwn(t *testing.T) {
 	f.signIn(t, ada)
 	first := f.code()
 	for range maxCodes {
-		f.codes.issue(newCode(f.opts.Credentials, "", authn.Grant{Token: authn.Token{Holder: f.by.HolderFor(ada.ID)}}))
+		must.Get(f.codes.issue("", authn.Grant{Token: authn.Token{Holder: f.by.HolderFor(ada.ID)}}))
 	}
-	check.Equal(t, "the codes", len(f.codes.byHash), maxCodes+1)
+	stored := must.Get(store.ReadAllJSON[codeRecord](t.Context(), f.opts.Store, codeKeyPrefix))
+	check.Equal(t, "the codes", [2]int{len(f.codes.byKey), len(stored)}, [2]int{maxCodes + 1, maxCodes + 1})
 	check.Equal(t, "her oldest", f.exchange(first).Error, "invalid_grant")
 	check.Equal(t, "the admin's", f.exchange(admins).Error, "")
+}
+
+func TestASecondUseRevokesEvenIfItWouldFailAnyway(t *testing.T) {
+	f := newFixture(t)
+	code := f.code()
+	elsewhere := []string{"resource", publicURL + "/nodes/n/app/mcp"}
+	check.Equal(t, "a wrong resource", f.exchange(code, elsewhere...).Error, "invalid_target")
+	token := f.exchange(code).AccessToken
+	check.Equal(t, "the code was still new", f.opens("/mcp", token), true)
+	check.Equal(t, "the second use", f.exchange(code, elsewhere...).Error, "invalid_grant")
+	check.Equal(t, "the grant is left", f.opens("/mcp", token), false)
 }
 
 func TestAUsersConsentsDisplaceOnlyTheirOwnUnusedRegistrations(t *testing.T) {
