@@ -5,6 +5,7 @@ package cluster
 import (
 	"context"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"net/url"
@@ -26,6 +27,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
+	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
 func cheapPasswords(c *broker.Config) { c.PasswordKiB = 64 }
@@ -105,6 +107,50 @@ func TestLostRightsEndCallsAndStreamsOnEveryBroker(t *testing.T) {
 		if name != "narrowed" {
 			check.Receive(t, stream.Ended)
 		}
+	}
+}
+
+// deafPair returns two brokers, of which the second hears no announcement.
+func deafPair(t *testing.T) (home, deaf *testbed.Broker) {
+	var relay *testbed.Relay // the last broker's
+	brokers := testbed.NewCluster(t, 2, cheapPasswords, func(c *broker.Config) {
+		c.Cluster.PeerListen = strings.TrimPrefix(c.Cluster.PeerURL, "https://")
+		relay = testbed.NewRelayTo(t, c.Cluster.PeerListen)
+		c.Cluster.PeerURL = relay.URL
+	})
+	relay.Outage()
+	return brokers[0], brokers[1]
+}
+
+func TestARevocationHoldsWithinASecondWithoutItsAnnouncement(t *testing.T) {
+	t.Parallel()
+	home, deaf := deafPair(t)
+	// Each revocation comes right after a poll, which is the worst moment. So even the quickest waits for a whole
+	// interval, and a busy machine only calls for more tries.
+	check.Eventually(t, "a revocation that holds within a second", func() bool {
+		secret := home.NamedToken("doomed").Token
+		check.Eventually(t, "the new token", func() bool { return deaf.Accepts(secret) })
+		stream := deaf.WithToken(secret).Listen(`{"toolsListChanged":true}`)
+		began := time.Now()
+		home.Manage(http.MethodDelete, "/v1/tokens/doomed", nil, nil)
+		check.Receive(t, stream.Ended)
+		check.Equal(t, "the token works", deaf.Accepts(secret), false)
+		return time.Since(began) < time.Second
+	})
+}
+
+func TestAClientsRevocationCountsAtABrokerThatHasNotHeardOfTheGrant(t *testing.T) {
+	t.Parallel()
+	home, deaf := deafPair(t)
+	ada, app := home.Accept(home.Invite("ada", authz.Member)), home.NewOAuthClient("app")
+	revoke := func(token string) int {
+		return deaf.WithToken("").PostForm("/oauth/revoke", testbed.Form("client_id", app.ID, "token", token)).Status
+	}
+	check.Eventually(t, "the client", func() bool { return revoke("unknown") == http.StatusOK })
+	for range 3 { // a poll may come in between
+		granted := ada.Grant(app)
+		check.Equal(t, "the answer", revoke(granted.Refresh), http.StatusOK)
+		check.Equal(t, "the grant works", home.Accepts(granted.Access), false)
 	}
 }
 
@@ -217,6 +263,15 @@ func TestABrokerWithoutItsDatabaseRefusesCallsUntilThatIsBack(t *testing.T) {
 		return cut.TryManage(http.MethodPost, "/v1/tools/echo/call", map[string]any{"node_id": "n"}, nil)
 	}
 	must.Do(callLocally())
+	cut.Install(testbed.Alpha)
+	callAsPlugin := func() string { // the route calls a tool, and ends its answer with the error's code
+		local := api.Client{DataDir: cut.Config.DataDir}
+		answer := must.Get(local.Open(t.Context(), http.MethodGet, "/alpha/owner/x", nil))
+		defer answer.Close()
+		_, code, _ := strings.Cut(string(must.Get(io.ReadAll(answer))), " x ")
+		return strings.TrimSpace(code)
+	}
+	check.Equal(t, "a plugin's call", callAsPlugin(), "")
 
 	relay.Outage()
 	other.Manage(http.MethodDelete, "/v1/tokens/doomed", nil, nil)
@@ -227,6 +282,7 @@ func TestABrokerWithoutItsDatabaseRefusesCallsUntilThatIsBack(t *testing.T) {
 	cut.Get("/readyz").Contains(t, http.StatusServiceUnavailable, why)
 	cut.Get("/healthz").Contains(t, http.StatusOK)
 	check.Contains(t, fmt.Sprint(callLocally()), why)
+	check.Equal(t, "a plugin's call in the outage", callAsPlugin(), "UNAVAILABLE")
 	check.Contains(t, fmt.Sprint(cut.TryManage(http.MethodGet, "/readyz", nil, nil)), why)
 	other.Get("/readyz").Contains(t, http.StatusOK)
 
@@ -237,4 +293,5 @@ func TestABrokerWithoutItsDatabaseRefusesCallsUntilThatIsBack(t *testing.T) {
 	check.Equal(t, "the revoked token works", cut.Accepts(doomed), false)
 	check.Eventually(t, "a call", func() bool { return cut.Call("echo", `{"node_id":"n"}`).Succeeded() })
 	must.Do(callLocally())
+	check.Equal(t, "a plugin's call after it", callAsPlugin(), "")
 }
