@@ -92,12 +92,14 @@ func (c *Catalog) bind(set *Set, past []binding, assign func(*binder)) {
 			vacated[b.Listing] = b
 		}
 	}
-	_, unlock := c.lock()
-	all := c.in(set.space)
-	assign(&binder{all, set, byKey, held, vacated, map[string]bool{}})
-	set.absent = c.stillAbsent(set, past)
-	all.count(set, 1)
-	unlock()
+	func() {
+		_, unlock := c.lock()
+		defer unlock() // the broker goes on after a panic
+		all := c.in(set.space)
+		assign(&binder{all, set, byKey, held, vacated, map[string]bool{}})
+		set.absent = c.stillAbsent(set, past)
+		all.count(set, 1)
+	}()
 
 	for tool := range set.All {
 		if b, known := byKey[tool.key()]; known {

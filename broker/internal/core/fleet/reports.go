@@ -10,6 +10,7 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/clock"
+	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -142,7 +143,7 @@ func (f *Fleet) Run(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		}
-		err := f.work(ctx)
+		err := fault.Contain(f.opts.Log.WithContext(ctx), func() error { return f.work(ctx) })
 		if err != nil && !failing && ctx.Err() == nil {
 			f.opts.Log.Warn().Err(err).Msg("cannot save the tools of nodes yet; trying again")
 		}
@@ -224,7 +225,10 @@ func (f *Fleet) prepare(nodes []*Node) (batch []update, err error) {
 		size := 0
 		for _, node := range nodes {
 			u := update{node: node, report: node.unsaved.Load()}
-			err := u.prepare(tx)
+			var err error
+			if !node.contain(func() { err = u.prepare(tx) }) {
+				u = update{node: node, report: u.report}
+			}
 			batch, size = append(batch, u), size+len(u.manifest)
 			if err != nil || size >= maxBatchBytes {
 				return err
@@ -232,7 +236,24 @@ func (f *Fleet) prepare(nodes []*Node) (batch []update, err error) {
 		}
 		return nil
 	})
+	if len(batch) == 0 && len(nodes) > 0 { // the store is closed, and the queue must move on all the same
+		batch = []update{{node: nodes[0], report: nodes[0].unsaved.Load()}}
+	}
 	return batch, err
+}
+
+// contain runs work on what the node has said, and reports whether that ended without a panic. A panic ends the link of
+// this node, and not that of whoever saves the batch.
+func (n *Node) contain(work func()) bool {
+	ctx := n.fleet.opts.Log.With().Str("node", n.Record().Name).Logger().WithContext(context.Background())
+	err := fault.Contain(ctx, func() error {
+		work()
+		return nil
+	})
+	if err != nil {
+		n.Link.Drop(fault.Public(ctx, err))
+	}
+	return err == nil
 }
 
 func (u *update) prepare(tx store.Tx) error {
@@ -289,7 +310,7 @@ func (f *Fleet) commit(batch []update) error {
 		return err
 	}
 	for _, u := range batch {
-		u.show(err == nil)
+		u.node.contain(func() { u.show(err == nil) })
 	}
 	if err == nil {
 		f.opts.Catalog.Evict()
