@@ -167,7 +167,9 @@ func (all *listings) put(listing *Listing) *Listing {
 
 // discard is remove for a listing that Save must delete.
 func (all *listings) discard(id uint64) {
-	all.touch(id)
+	if all.touch(id); all.unsaved[id] == nil { // the store never had it
+		delete(all.unsaved, id)
+	}
 	all.remove(id)
 }
 

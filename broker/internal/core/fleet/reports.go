@@ -291,12 +291,15 @@ func (f *Fleet) abandon(batch []update) {
 
 // commit writes a batch, and then shows it. A single broker also shows it after a failure: if the disk is full, its
 // nodes work all the same.
-func (f *Fleet) commit(batch []update) error {
-	if !slices.ContainsFunc(batch, func(u update) bool { return u.record != nil || u.offer != nil }) {
+func (f *Fleet) commit(batch []update) (err error) {
+	hasTools := slices.ContainsFunc(batch, func(u update) bool { return u.offer != nil })
+	if !hasTools && !slices.ContainsFunc(batch, func(u update) bool { return u.record != nil }) {
 		return nil
 	}
 	write := store.Detached(f.opts.Store)
-	err := f.opts.Catalog.Save(write) // a name is on disk before anyone sees it
+	if hasTools { // a name is on disk before anyone sees it
+		err = f.opts.Catalog.Save(write)
+	}
 	if err == nil {
 		err = write(func(tx store.Tx) (err error) {
 			for _, u := range batch {
@@ -312,9 +315,10 @@ func (f *Fleet) commit(batch []update) error {
 	for _, u := range batch {
 		u.node.contain(func() { u.show(err == nil) })
 	}
-	if err == nil {
-		f.opts.Catalog.Evict()
-		_ = f.saveNames() // the next commit evicts them again
+	if hasTools {
+		if f.opts.Catalog.Evict(); err == nil {
+			_ = f.saveNames() // the next commit evicts them again
+		}
 	}
 	return err
 }

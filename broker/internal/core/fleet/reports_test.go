@@ -89,3 +89,29 @@ func TestAReportFailsOnAClosedStore(t *testing.T) {
 	db.closed = true
 	check.Equal(t, "the error", errors.Is(node.SetExpected(true), errClosed), true)
 }
+
+func TestAFullDiskStillTakesAGoodbye(t *testing.T) {
+	f, db := newFailingFleet(t)
+	node, _ := f.Add("n", wire.NodeKind)
+	must.Do(node.SetExpected(true))
+	db.full = true
+	check.Equal(t, "new tools are refused", errors.Is(node.Announce(offering("a", "read")), errFull), true)
+	check.Equal(t, "but they work", fmt.Sprint(node.Info().Tools), "[read]")
+	must.Do(node.SetExpected(false))
+}
+
+func TestUnusedNamesAreForgottenOnAFullDiskToo(t *testing.T) {
+	f, db := newFailingFleet(t)
+	node, _ := f.AddFor(newPerson(f, "ada", authz.Member).User(), "n", wire.NodeKind)
+	db.full = true
+	const rounds, each = 30, 100
+	for round := range rounds {
+		var tools []string
+		for i := range each {
+			tools = append(tools, fmt.Sprint("t", round*each+i))
+		}
+		_ = node.Announce(offering("a", tools...))
+	}
+	_ = node.Announce(offering("b", "t0"))
+	check.Equal(t, "the oldest name, which is free again", fmt.Sprint(node.Info().Tools), "[t0]")
+}
