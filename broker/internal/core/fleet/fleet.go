@@ -70,7 +70,7 @@ func Open(opts Options) (*Fleet, error) {
 		opts: opts, byID: map[string]*Node{}, spaces: map[string]*space{}, byToken: map[authn.Hash]*Node{},
 		byDevice: map[string]*Node{}, codes: map[string]pairingCode{},
 	}
-	f.wake = make(chan struct{}, 1)
+	f.openReports()
 	f.openTurns()
 	f.bumpRevision("")
 	opts.Catalog.Reaches = f.reachesTool

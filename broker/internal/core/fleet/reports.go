@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -20,11 +21,13 @@ const (
 	maxBatch      = 64
 	maxBatchBytes = 512 << 10
 
-	// A link waits up to maxSaveWait for its manifest to be saved, and not while the database has been silent for
+	// A hello waits up to maxSaveWait for its manifest to be saved, and not while the database has been silent for
 	// maxLag.
 	maxSaveWait = 5 * time.Second
 	maxLag      = time.Second
-	retryDelay  = 250 * time.Millisecond
+	// maxAskedWait is shorter than a Gather, which would take this broker for silent.
+	maxAskedWait = time.Second
+	retryDelay   = 250 * time.Millisecond
 )
 
 // report is what a node has said that the store has yet to get. It never changes: a newer one replaces it.
@@ -52,29 +55,53 @@ type reports struct {
 	wake     chan struct{} // has Run look for work
 }
 
+// askToSave has a broker answer once it has saved what a node has told it. It carries the node's id.
+const askToSave cluster.Method[string, struct{}] = "fleet/save"
+
+func (f *Fleet) openReports() {
+	f.wake = make(chan struct{}, 1)
+	askToSave.Handle(f.opts.Cluster, func(_ context.Context, id string) (struct{}, error) {
+		if node := f.Node(id); node != nil {
+			if said := node.unsaved.Load(); said != nil {
+				_ = f.await(said.saved, maxAskedWait)
+			}
+		}
+		return struct{}{}, nil
+	})
+}
+
 // Announce applies what a node says of itself, and keeps it for when the node is offline. If nothing has changed it
 // touches no store. A cluster shows a change once that is saved: if that takes long, Announce returns before.
-func (n *Node) Announce(manifest wire.Manifest) error {
+func (n *Node) Announce(manifest wire.Manifest) error { return n.announce(manifest, maxSaveWait) }
+
+// Reannounce is Announce for a link that carries calls. In a cluster it does not wait, or their results would.
+func (n *Node) Reannounce(manifest wire.Manifest) error { return n.announce(manifest, 0) }
+
+func (n *Node) announce(manifest wire.Manifest, wait time.Duration) error {
 	f := n.fleet
 	// A broker that is behind may not know the stored manifest, and so looks again later.
 	if n.unsaved.Load() == nil && n.Offer().has(manifest) && f.opts.Cluster.Lag() < maxLag {
 		return nil
 	}
 	parsed := f.opts.Catalog.Parse(manifest.Servers)
-	return f.await(n.report(func(r *report) { r.manifest, r.parsed = &manifest, parsed }))
+	return f.await(n.report(func(r *report) { r.manifest, r.parsed = &manifest, parsed }), wait)
 }
 
-// Reconfigured must follow each change that is sent to the node's runtime.
+// Reconfigured must follow each change that is sent to the node's runtime. When it returns, every broker shows the
+// manifest that the node sent before its answer.
 func (n *Node) Reconfigured() {
-	_ = n.fleet.await(n.report(func(r *report) { r.reconfigured = true })) // it shows also if it cannot be saved
+	f := n.fleet
+	askToSave.Gather(context.Background(), f.opts.Cluster, n.ID)
+	// It shows also if it cannot be saved.
+	_ = f.await(n.report(func(r *report) { r.reconfigured = true }), maxSaveWait)
 }
 
-// await returns when every broker shows a report, or when a cluster takes long to save it.
-func (f *Fleet) await(saved *outcome) error {
+// await returns when every broker shows a report. In a cluster it returns after limit at the latest, with no error.
+func (f *Fleet) await(saved *outcome, limit time.Duration) error {
 	if f.alone() {
 		return f.saveNow(saved)
 	}
-	for began := time.Now(); time.Since(began) < maxSaveWait && f.opts.Cluster.Lag() < maxLag; {
+	for began := time.Now(); time.Since(began) < limit && f.opts.Cluster.Lag() < maxLag; {
 		select {
 		case <-saved.done:
 			return nil
@@ -89,11 +116,7 @@ func (n *Node) SetExpected(expected bool) error {
 	if n.Expected() == expected {
 		return nil
 	}
-	saved := n.report(func(r *report) { r.expected = &expected })
-	if n.fleet.alone() {
-		return n.fleet.saveNow(saved)
-	}
-	return nil
+	return n.fleet.await(n.report(func(r *report) { r.expected = &expected }), 0)
 }
 
 // current leaves out what the node may have said otherwise to another broker since.

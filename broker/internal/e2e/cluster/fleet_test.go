@@ -17,6 +17,8 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/nexusd/nexusd/agentlink"
+	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
@@ -25,6 +27,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
@@ -185,6 +188,43 @@ func TestALinkNeedsNoDatabase(t *testing.T) {
 	})
 	check.Equal(t, "the tools", tools(first), "[kept read] [s_write] [write]")
 	check.Equal(t, "writes for the unchanged node", writes(), before)
+}
+
+func TestResultsDoNotWaitForAManifestToBeSaved(t *testing.T) {
+	t.Parallel()
+	var database string
+	b := testbed.NewCluster(t, 1, func(c *broker.Config) { database = c.Cluster.DatabaseURL })[0]
+	link := must.Get(b.OpenLink(b.Pair("n", b.URL).Token, 1, "t"))
+	b.AwaitOnline("n", true)
+	// With this lock the database answers reads, but finishes no commit.
+	conn := must.Get(pgx.Connect(t.Context(), database))
+	defer conn.Close(context.Background())
+	must.Get(conn.Exec(t.Context(), "begin; select from nexusd_head for update"))
+
+	called := b.CallAsync("t", `{"node_id":"n"}`)
+	id := testbed.NextCall(link)
+	// A link that waited 5 s for each of these would outlast Receive.
+	for i := range 20 {
+		manifest := manifestWith(serverWith("fake", "p", "", fmt.Sprint("t", i)))
+		link.Send(wire.Frame{Kind: wire.KindManifest, Payload: mcp.Encode(manifest)})
+	}
+	link.Send(wire.Frame{Kind: wire.KindResult, ID: id, Payload: agentlink.Text("done")})
+	check.Equal(t, "the result", check.Receive(t, called).Text(t), "done")
+	check.Equal(t, "the tools so far", fmt.Sprint(b.NodeInfo("n").Tools), "[t]")
+	must.Get(conn.Exec(t.Context(), "rollback"))
+	check.Eventually(t, "the last manifest", func() bool { return slices.Equal(b.NodeInfo("n").Tools, []string{"t19"}) })
+}
+
+func TestAChangeOfServersShowsWhereverTheNodeIsLinked(t *testing.T) {
+	t.Parallel()
+	parts := newFleetSetup(t).startThree(t)
+	id := must.Get(parts[0].pair(parts[0].code(parts[0].owner.User()), "n"))
+	for i := range 5 {
+		tool := fmt.Sprint("t", i)
+		must.Do(parts[0].Node(id).Reannounce(manifestWith(serverWith("s", "p", "", tool))))
+		parts[1].Node(id).Reconfigured()
+		check.Equal(t, "the tools on a third broker", fmt.Sprint(parts[2].Node(id).Info().Tools), "["+tool+"]")
+	}
 }
 
 func TestAChangeOfANodeHoldsOnEveryBroker(t *testing.T) {

@@ -141,7 +141,8 @@ func (c *connection) register(hello wire.Hello) error {
 	if err := p.checkHello(hello.Boot, hello.Generation); err != nil {
 		return err
 	}
-	if err := c.applyManifest(wire.Frame{Kind: wire.KindManifest, Payload: hello.Manifest}); err != nil {
+	manifest := wire.Frame{Kind: wire.KindManifest, Payload: hello.Manifest}
+	if err := c.applyManifest(manifest, p.node.Announce); err != nil {
 		return err
 	}
 	hub.LogSaveError(p.node, p.node.SetExpected(true))
@@ -177,7 +178,7 @@ func (c *connection) expectAgain() {
 	}
 }
 
-func (c *connection) applyManifest(frame wire.Frame) error {
+func (c *connection) applyManifest(frame wire.Frame, announce func(wire.Manifest) error) error {
 	defer c.releaseManifest()
 	if len(frame.Payload) > wire.MaxManifest {
 		return fmt.Errorf("%w: a manifest of %d bytes", wire.ErrProtocol, len(frame.Payload))
@@ -189,7 +190,7 @@ func (c *connection) applyManifest(frame wire.Frame) error {
 			c.peer.expect()
 		}
 		c.peer.mu.Unlock()
-		c.peer.hub.LogSaveError(c.peer.node, c.peer.node.Announce(manifest))
+		c.peer.hub.LogSaveError(c.peer.node, announce(manifest))
 	}
 	return err
 }
@@ -237,7 +238,7 @@ func (c *connection) updateManifest(frame wire.Frame) error {
 	if c.Context().Err() != nil {
 		return nil
 	}
-	return c.applyManifest(frame)
+	return c.applyManifest(frame, c.peer.node.Reannounce)
 }
 
 // sendAway has the node link again, to whichever broker it reaches.
