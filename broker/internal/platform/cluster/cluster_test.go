@@ -7,8 +7,6 @@ import (
 	"crypto/tls"
 	"fmt"
 	"io"
-	"net/http"
-	"net/http/httptest"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -24,7 +22,7 @@ import (
 
 func TestMain(m *testing.M) { testbed.Main(m) }
 
-func TestMembersAskForwardAndStream(t *testing.T) {
+func TestMembersAskAndStream(t *testing.T) {
 	members := testbed.NewMembers(t, 2)
 	a, b := members[0].Cluster, members[1].Cluster
 	const double = cluster.Method[int, int]("test/double")
@@ -37,13 +35,6 @@ func TestMembersAskForwardAndStream(t *testing.T) {
 	check.Equal(t, "the answer", double.Gather(t.Context(), a, 4)[0].Value, 8)
 	_, err := double.Ask(t.Context(), a, b.Self(), -1)
 	check.Equal(t, "the code", fault.CodeOf(err), fault.InvalidArgument)
-
-	b.Routes(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		fmt.Fprintln(w, r.Host, r.URL.Path, r.RemoteAddr, cluster.Forwarded(r.Context()))
-	}))
-	w := httptest.NewRecorder()
-	must.Do(a.Forward(w, httptest.NewRequest(http.MethodGet, "/x", nil), b.Self()))
-	check.Equal(t, "the request", w.Body.String(), "example.com /x 192.0.2.1:1234 true\n")
 
 	b.HandleStreams(func(_ context.Context, from cluster.ID, conn *tls.Conn) { fmt.Fprint(conn, from) })
 	conn := must.Get(a.Dial(t.Context(), b.Self()))

@@ -12,7 +12,6 @@ import (
 	"net/netip"
 	"net/url"
 	"sync"
-	"sync/atomic"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/internal/fault"
@@ -29,7 +28,6 @@ type serving struct {
 	handlers sync.RWMutex // read-locked by each handler, so that stopServing can wait for them
 	// stopHandlers ends the context of every handler.
 	stopHandlers context.CancelFunc
-	public       atomic.Pointer[http.HandlerFunc]
 	streams      sync.Map // of StreamHandler, by Protocol
 }
 
@@ -121,11 +119,7 @@ func (c *Cluster) serveHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	defer done()
-	if r = r.WithContext(ctx); r.Header.Get(forwardedHeader) != "" {
-		c.serveForwarded(w, r)
-	} else {
-		c.mux.ServeHTTP(w, r)
-	}
+	c.mux.ServeHTTP(w, r.WithContext(ctx))
 }
 
 // StreamHandler serves a connection that a member has opened with Dial. The connection is closed when the handler

@@ -60,13 +60,13 @@ func (c *Cluster) watchTouch() {
 	}
 }
 
-// Routes returns a broker's public routes, and serves the requests of Forward with them. While Err is set, they are
-// refused, and those that are open end. Only the paths in always are served regardless.
+// Routes returns a broker's public routes. While Err is set, they are refused, and their open requests end. Only the
+// paths in always are served regardless.
 func (c *Cluster) Routes(routes http.Handler, always ...string) http.Handler {
 	if c == nil {
 		return routes
 	}
-	checked := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if slices.Contains(always, r.URL.Path) {
 			routes.ServeHTTP(w, r)
 			return
@@ -80,6 +80,4 @@ func (c *Cluster) Routes(routes http.Handler, always ...string) http.Handler {
 		defer c.WhileInTouch(cancel)()
 		routes.ServeHTTP(w, r.WithContext(ctx))
 	})
-	c.public.Store(&checked)
-	return checked
 }
