@@ -45,6 +45,8 @@ type callPath struct {
 	callers                 load.Callers
 	calls                   float64
 	wall, brokers, database time.Duration
+	// brokersAtRest and databaseAtRest are the cores that they use without calls.
+	brokersAtRest, databaseAtRest float64
 }
 
 // saturate also counts the audit records that are written after the calls have ended.
@@ -57,8 +59,25 @@ func (p *callPath) saturate(ctx context.Context, window time.Duration) error {
 	err = cmp.Or(err, proc.Sleep(ctx, auditDelay))
 	brokers, database := p.readCPU()
 	p.calls += float64(len(timings))
-	p.brokers, p.database = p.brokers+brokers-brokersBefore, p.database+database-databaseBefore
+	elapsed := float64(time.Since(start))
+	p.brokers += brokers - brokersBefore - time.Duration(p.brokersAtRest*elapsed)
+	p.database += database - databaseBefore - time.Duration(p.databaseAtRest*elapsed)
 	return err
+}
+
+// rest measures what the paths' processes use without calls, which is no cost of a call.
+func rest(ctx context.Context, paths []*callPath) error {
+	const window = 10 * time.Second
+	add := func(sign float64) {
+		for _, p := range paths {
+			brokers, database := p.readCPU()
+			p.brokersAtRest += sign * brokers.Seconds() / window.Seconds()
+			p.databaseAtRest += sign * database.Seconds() / window.Seconds()
+		}
+	}
+	add(-1)
+	defer add(1)
+	return proc.Sleep(ctx, window)
 }
 
 func (p *callPath) cost() float64 { return micros(p.brokers+p.database) / p.calls }
@@ -82,6 +101,9 @@ func clusterCalls(ctx context.Context, t *trial) error {
 		{name: "single broker", target: single.Target(), readCPU: singleCPU},
 		{name: "at the node's broker", target: cluster.Members[0].Target(), readCPU: cluster.CPU},
 		{name: "with the hop", target: cluster.Members[1].Target(), readCPU: cluster.CPU},
+	}
+	if err := rest(ctx, paths); err != nil {
+		return err
 	}
 	for _, p := range paths {
 		if p.callers, err = p.target.Connect(ctx, manyCallers); err != nil {
@@ -108,6 +130,9 @@ func clusterCalls(ctx context.Context, t *trial) error {
 		t.record(p.name+": call p50, 1 caller, µs", micros(alone.Percentile(50)))
 	}
 	t.record("database's CPU µs a call", micros(paths[1].database)/paths[1].calls)
+	t.record("at rest: single broker's CPU, ms a second", 1000*paths[0].brokersAtRest)
+	t.record("at rest: three brokers' CPU, ms a second", 1000*paths[1].brokersAtRest)
+	t.record("at rest: database's CPU, ms a second", 1000*paths[1].databaseAtRest)
 	return nil
 }
 

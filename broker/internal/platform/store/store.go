@@ -82,7 +82,8 @@ type Tx interface {
 	Raise(Priority)
 	// Cap limits the priority that the transaction would have.
 	Cap(Priority)
-	// Attach is Set for a new key that only describes the transaction. It does not count as added data.
+	// Attach is Set for a new key that only describes the transaction, and holds no secret. It is not counted as added
+	// data.
 	Attach(key string, value []byte) error
 }
 

@@ -43,6 +43,7 @@ func (s *Store) Update(ctx context.Context, change func(store.Tx) error) error {
 	return s.retry(ctx, deadline, func(timeout time.Duration) error {
 		reads := &latest{connections: s.connections, ctx: ctx, timeout: timeout}
 		tx := &transaction{ctx: ctx, reader: reads, sealer: s.sealer, writes: map[string][]byte{}}
+		tx.attached = map[string]bool{}
 		err := change(tx)
 		if err = cmp.Or(tx.broken, err, ctx.Err()); err != nil || len(tx.writes) == 0 {
 			return err
@@ -57,9 +58,13 @@ func (s *Store) commit(tx *transaction, readAt *int64, deadline time.Time) error
 	var set, values, deleted [][]byte
 	size := 0
 	for key, value := range tx.writes {
-		if size += len(key) + len(value); value == nil {
+		size += len(key) + len(value)
+		switch {
+		case value == nil:
 			deleted = append(deleted, []byte(key))
-		} else {
+		case tx.attached[key]:
+			set, values = append(set, []byte(key)), append(values, s.sealer.sealCompressed(key, value))
+		default:
 			set, values = append(set, []byte(key)), append(values, s.sealer.seal(key, value))
 		}
 	}

@@ -28,6 +28,7 @@ type transaction struct {
 	broken error
 	// writes has nil for a deleted key. It is nil in a view.
 	writes   map[string][]byte
+	attached map[string]bool
 	readKeys [][]byte
 	scanned  spans
 }
@@ -111,10 +112,18 @@ func (tx *transaction) write(key string, value []byte) error {
 		return errReadOnly
 	}
 	tx.writes[key] = value
+	delete(tx.attached, key)
 	return nil
 }
 
-func (tx *transaction) Attach(key string, value []byte) error { return tx.Set(key, value) }
+// Attach compresses, since audit records are most of what a busy cluster writes, and repeat themselves.
+func (tx *transaction) Attach(key string, value []byte) error {
+	err := tx.Set(key, value)
+	if err == nil {
+		tx.attached[key] = true
+	}
+	return err
+}
 
 // The database looks after its own disk, so priorities mean nothing here.
 func (*transaction) Raise(store.Priority) {}
