@@ -65,6 +65,7 @@ func Run(t *testing.T, open func(testing.TB) store.Store) {
 		"scans keep to their prefix, in byte order": testScan,
 		"a failed update leaves no trace":           testFailedUpdate,
 		"a cancelled context stops reads":           testCancelledRead,
+		"an attached value reads like any other":    testAttach,
 		"a view is a snapshot":                      testSnapshot,
 		"concurrent updates are serialized":         testCommitOrder,
 		"a follower is loaded, and hears no echo":   testFollow,
@@ -222,4 +223,16 @@ func testFollow(t *testing.T, s store.Store) {
 		}))
 	}
 	expect(t, runs, "2")
+}
+
+func testAttach(t *testing.T, s store.Store) {
+	for _, value := range []string{"", "short", strings.Repeat("a line that repeats\n", 100_000)} {
+		key := "attached/" + strconv.Itoa(len(value))
+		check(t, s.Update(t.Context(), func(tx store.Tx) error { return tx.Attach(key, []byte(value)) }))
+		check(t, s.View(t.Context(), func(tx store.Tx) error {
+			got, err := tx.Get(key)
+			expect(t, string(got) == value, "true")
+			return err
+		}))
+	}
 }
