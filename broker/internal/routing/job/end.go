@@ -54,6 +54,9 @@ func (r *Row) End(result mcp.Object, err error, gone bool) (done bool, _ error) 
 	}
 	t.mu.Unlock()
 	j.end([]*Row{r}, result, err)
+	if err != nil && j.isCutOff() {
+		err = errLeftOnRecord(j.id)
+	}
 	return true, err
 }
 
@@ -146,6 +149,12 @@ func errAway(id, node, why string) error {
 		"Do not repeat it: fleet_result with the handle %s gets its result.", node, why, id)
 }
 
+// errLeftOnRecord replaces a failure that could not be stored. "It did not run" would invite a second run.
+func errLeftOnRecord(id string) *fault.Error {
+	return fault.New(fault.OutcomeUnknown, "This broker has lost its place in the cluster, and another may yet run "+
+		"or finish the call. Before repeating it, ask fleet_result for the handle %s.", id)
+}
+
 // end gives rows one outcome, stores it, and then shows it.
 func (j *Job) end(rows []*Row, result mcp.Object, err error) {
 	t := j.table
@@ -168,6 +177,9 @@ func (j *Job) end(rows []*Row, result mcp.Object, err error) {
 	t.mu.Lock()
 	for _, r := range rows {
 		r.ended, r.progress = true, nil
+		if raw == nil && j.storage.cutOff {
+			r.Error = errLeftOnRecord(j.id)
+		}
 	}
 	j.running -= len(rows)
 	j.updated = time.Now()
