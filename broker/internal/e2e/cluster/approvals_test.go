@@ -5,16 +5,22 @@ package cluster
 import (
 	"context"
 	"fmt"
+	"io"
 	"net/http"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
+	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
+	"github.com/nexusd/nexusd/broker/internal/testbed/must"
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 )
 
@@ -145,4 +151,47 @@ func TestARollingRestartKeepsRequestsAndAllowances(t *testing.T) {
 	all[0].AwaitOnline("n", true)
 	careful[0].Call("wait", "{}").Text(t)
 	check.Equal(t, "runs", len(g.Started), 2)
+}
+
+func TestAnAllowanceCoversCallsWhileItsBrokerStops(t *testing.T) {
+	t.Parallel()
+	all := testbed.NewCluster(t, 3, func(c *broker.Config) { c.Timing.Drain = time.Minute })
+	stopping, other := all[0], all[1]
+	other.NewNode("n", testbed.WithTools(mock.Renamed(mock.Echo, "change", false)))
+	stopping.AwaitTools(other.ToolNames())
+	token := other.NewApprovalToken("careful").Token
+	first := stopping.WithToken(token).CallAsync("change", "{}")
+	check.Equal(t, "allowing the tool", decideAt(other, other.AwaitApprovals(1)[0].ID, "allow-tool"), nil)
+	check.Receive(t, first).Text(t)
+
+	body, upload := io.Pipe()
+	request := must.Get(http.NewRequestWithContext(t.Context(), http.MethodPost, stopping.URL+"/mcp", body))
+	request.Header.Set("Content-Type", "application/json")
+	late := testbed.Async(func() string {
+		response := must.Get(stopping.WithToken(token).RoundTrip(request))
+		defer response.Body.Close()
+		return string(must.Get(io.ReadAll(response.Body)))
+	})
+	must.Get(io.WriteString(upload, " "))
+	uncovered := stopping.WithToken(other.NewApprovalToken("uncovered").Token).CallAsync("change", "{}")
+	other.AwaitApprovals(1)
+
+	var callers sync.WaitGroup
+	var stopped atomic.Bool
+	for range 4 { // some look for the allowance while it is on its way
+		callers.Go(func() {
+			for !stopped.Load() {
+				if got := other.WithToken(token).Call("change", "{}"); !got.Succeeded() {
+					t.Errorf("a call at another broker got %s %v", got.Body, got.Err)
+				}
+			}
+		})
+	}
+	defer callers.Wait()
+	defer stopped.Store(true)
+	callers.Go(stopping.Stop)
+	check.Receive(t, uncovered).Fails(t, "The broker is stopping")
+	must.Get(io.WriteString(upload, testbed.ToolCall("1", "change", `{"mark":"came late"}`)))
+	must.Do(upload.Close())
+	check.Contains(t, check.Receive(t, late), "came late")
 }

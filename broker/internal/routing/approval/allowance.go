@@ -92,15 +92,26 @@ func (q *Queue) use(a *allowance) {
 	}
 }
 
-// grant adds an allowance, which also settles the listed requests that it covers: on all brokers if it is new.
-func (q *Queue) grant(a *allowance, isNew bool) {
+// grant adds an allowance, which also settles the listed requests that it covers, on all brokers.
+func (q *Queue) grant(a *allowance) { q.announceAllowance(q.keep(a)) }
+
+// keep is this broker's part of grant. It returns what the others must be told, or nil.
+func (q *Queue) keep(a *allowance) *toldAllowance {
 	q.lock()
 	told, closed := a.tell(), q.closed
 	inForce := !closed && q.add(a)
 	q.unlock()
 	if closed {
 		q.bequeath([]parcel{{Allowance: told}})
-	} else if inForce && isNew {
+	}
+	if !inForce {
+		return nil
+	}
+	return told
+}
+
+func (q *Queue) announceAllowance(told *toldAllowance) {
+	if told != nil {
 		granted.Gather(q.Cluster.Context(), q.Cluster, *told)
 	}
 }
@@ -126,11 +137,11 @@ func (q *Queue) keepAllowed(r *request, v verdict) {
 	switch {
 	case v.standing:
 	case v.allowance == nil:
-		q.grant(newAllowance(r, true), true)
+		q.grant(newAllowance(r, true))
 	case v.allowance.Once:
 		unspent := *v.allowance
 		unspent.Uses = 0
-		q.grant(&unspent, true)
+		q.grant(&unspent)
 	}
 }
 

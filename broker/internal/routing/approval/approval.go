@@ -120,6 +120,9 @@ type Queue struct {
 	Cluster     *cluster.Cluster
 	Credentials *authn.Registry
 
+	// handingOver is held by Close until another broker has what this one had.
+	handingOver sync.RWMutex
+
 	mu         sync.Mutex
 	requests   []*request   // the oldest first
 	allowances []*allowance // the oldest first
@@ -240,6 +243,8 @@ func (q *Queue) Waiting() (count int) {
 // Close fails the calls that wait, and all later ones, with ErrClosed. In a cluster, another broker then has the
 // allowances, and lists the requests as those of clients that have left.
 func (q *Queue) Close() {
+	q.handingOver.Lock()
+	defer q.handingOver.Unlock()
 	var parcels []parcel
 	q.lock()
 	for _, a := range q.allowances {

@@ -35,7 +35,7 @@ func (q *Queue) decide(by *authn.Principal, id, action string) (Call, error) {
 	case action == ActionDeny:
 		r.verdict <- verdict{err: errDenied}
 	case r.ClientLeft:
-		q.grant(newAllowance(r, true), true)
+		q.grant(newAllowance(r, true))
 	default:
 		r.verdict <- verdict{}
 	}
@@ -49,7 +49,7 @@ func (q *Queue) allowTool(by *authn.Principal, id string) (Allowance, error) {
 	}
 	a := newAllowance(r, false)
 	made := a.Allowance
-	q.grant(a, true)
+	q.grant(a)
 	r.verdict <- verdict{standing: true}
 	return made, nil
 }

@@ -3,6 +3,7 @@ package approval
 import (
 	"cmp"
 	"context"
+	"errors"
 	"math"
 	"slices"
 	"time"
@@ -76,7 +77,10 @@ func (q *Queue) Hold(ctx context.Context, call Call, waiter Waiter) error {
 	progress := progress{send: waiter.Progress, since: r.StartedAt, last: math.Inf(-1)}
 	var v verdict
 	if q.admitAnywhere(ctx, r); len(r.verdict) > 0 {
-		v = <-r.verdict
+		// A task or a handle moves with its job, and needs its allowance then.
+		if v = <-r.verdict; errors.Is(v.err, ErrClosed) && !waiter.Patient() {
+			v = q.askHeir(ctx, r)
+		}
 	} else {
 		v = q.wait(ctx, r, waiter, &progress)
 	}

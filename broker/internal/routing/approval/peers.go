@@ -113,6 +113,16 @@ func (q *Queue) admitAnywhere(ctx context.Context, r *request) {
 	}
 }
 
+// askHeir is the verdict on a call that comes after Close, whose allowance another broker may have now.
+func (q *Queue) askHeir(ctx context.Context, r *request) verdict {
+	q.handingOver.RLock()
+	defer q.handingOver.RUnlock()
+	if a := q.fetch(ctx, r, false); a != nil {
+		return verdict{allowance: a}
+	}
+	return verdict{err: ErrClosed}
+}
+
 // seek lets a listed request run by another broker's allowance, and reports whether there was one.
 func (q *Queue) seek(ctx context.Context, r *request) bool {
 	a := q.fetch(ctx, r, false)
@@ -181,14 +191,18 @@ func (q *Queue) inherit(_ context.Context, parcels []parcel) (taken bool, _ erro
 	if closed {
 		return false, nil
 	}
+	var inForce []*toldAllowance
 	for _, p := range parcels {
 		if p.Allowance != nil {
 			if caller, valid := q.Credentials.Lookup(p.Allowance.Caller.ID); valid {
-				q.grant(p.Allowance.allowance(caller), false)
+				inForce = append(inForce, q.keep(p.Allowance.allowance(caller)))
 			}
 		} else if caller, valid := q.Credentials.Lookup(p.Request.Call.Caller.ID); valid {
 			q.addMoved(p.Request.request(caller))
 		}
+	}
+	for _, told := range inForce { // a call may have looked for one while no broker had it
+		q.announceAllowance(told)
 	}
 	return true, nil
 }
