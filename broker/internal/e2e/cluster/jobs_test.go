@@ -261,8 +261,8 @@ func TestRecordingWaitsForTheDatabase(t *testing.T) {
 func TestTheSurvivorsAdoptTheJobsOfAFrozenBrokerWhichRunsNothingWhenItWakes(t *testing.T) {
 	t.Parallel()
 	all := testbed.NewCluster(t, 2, func(c *broker.Config) { c.Timing.PeerSilence = 3 * time.Second })
-	g := mock.NewGate()
-	all[0].NewNode("n", testbed.WithTools(g.Tool()))
+	g, ofRevoked := mock.NewGate(), mock.NewGate()
+	all[0].NewNode("n", testbed.WithTools(g.Tool(), mock.Renamed(ofRevoked.Tool(), "other", false)))
 	shared, address := all[0].Config.Cluster, freeAddress()
 	process, _ := testbed.NewMachine(t).Serve(fmt.Sprintf(
 		"--listen %s --public-url %s --peer-silence 3s --drain-delay 0s "+
@@ -279,7 +279,11 @@ func TestTheSurvivorsAdoptTheJobsOfAFrozenBrokerWhichRunsNothingWhenItWakes(t *t
 	held := newHandle(frozen.WithToken(careful.Token), "wait", "held")
 	all[0].AwaitApprovals(1)
 
+	newHandle(frozen.WithToken(all[0].NamedToken("revoked").Token), "other", "")
+	check.Receive(t, ofRevoked.Started)
+
 	testbed.Freeze(t, process.Process.Pid)
+	all[0].Manage(http.MethodDelete, "/v1/tokens/revoked", nil, nil)
 	var results []<-chan testbed.CallResult
 	for i, handle := range handles[:4] { // the others are adopted without being asked for
 		fetch := func() testbed.CallResult { return resultOf(all[i%2].Client, handle, 60) }
@@ -293,6 +297,7 @@ func TestTheSurvivorsAdoptTheJobsOfAFrozenBrokerWhichRunsNothingWhenItWakes(t *t
 	check.Equal(t, "allowing", decideAt(all[1], all[0].AwaitApprovals(1)[0].ID, "allow"), nil)
 	check.Contains(t, resultOf(careful, held, 60).Text(t), "held", `"ok":1`)
 	check.Receive(t, g.Started)
+	check.Receive(t, ofRevoked.Cancelled)
 
 	must.Do(process.Process.Signal(syscall.SIGCONT))
 	check.Eventually(t, "a new broker in its place", func() bool {

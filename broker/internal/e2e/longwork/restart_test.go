@@ -189,9 +189,6 @@ func TestWhatEndsARecordedCall(t *testing.T) {
 		"a cancel while the node is away": func(b *testbed.Broker, relay *testbed.Relay, handle string) {
 			relay.Outage()
 			cancel(b, handle)
-			if testbed.Balanced() { // a cluster cancels an earlier member's call only when nobody has claimed it in time
-				b.Config.Timing.Grace = 3 * time.Second
-			}
 			b.Restart()
 			relay.Restore()
 		},

@@ -230,6 +230,9 @@ func (r *Row) setOutcome(outcome rowState, raw mcp.Raw) {
 	}
 	if r.Claim != nil {
 		j.storage.superseded = append(j.storage.superseded, r.sent)
+		if t.opts.Cluster != nil && raw == nil && !t.isOnline(r.NodeID) {
+			r.Unwanted = r.Claim
+		}
 	}
 	r.sent, r.Claim = nil, nil
 	j.outcomes++

@@ -56,6 +56,13 @@ func (t *Table) load(ids []string) error {
 	if err != nil {
 		return err
 	}
+	if t.opts.Cluster != nil { // a single broker's welcome cancels these
+		for _, j := range useless {
+			for _, r := range j.rows {
+				r.cancelOnNode(cmp.Or(r.Claim, r.Unwanted))
+			}
+		}
+	}
 	t.admit(jobs, useless)
 	for _, j := range jobs {
 		j.resume()

@@ -33,6 +33,9 @@ type rowState struct {
 	Rounds int `json:"rounds,omitempty"`
 	// Claim is set while the node keeps the latest round.
 	Claim *fleet.Claim `json:"claim,omitempty"`
+	// Unwanted is the Claim of a call that has ended here while its node was away, and may still run there. Only a
+	// cluster needs it: a node cancels whatever a single broker's next process does not claim.
+	Unwanted *fleet.Claim `json:"unwanted,omitempty"`
 	// Status is empty until the call has ended.
 	Status Status       `json:"status,omitempty"`
 	Error  *fault.Error `json:"error,omitempty"`

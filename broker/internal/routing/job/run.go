@@ -194,6 +194,7 @@ func (j *Job) resume() {
 	for _, r := range j.rows {
 		switch {
 		case r.ended:
+			r.cancelOnNode(r.Unwanted)
 		case r.Rounds == 0 && j.Call.Private:
 			unstartable = append(unstartable, r)
 		case r.Rounds == 0 || r.reclaim():
@@ -213,12 +214,28 @@ func (j *Job) resume() {
 
 // reclaim needs table.mu.
 func (r *Row) reclaim() bool {
-	if node, _ := r.job.table.opts.Fleet.Find(r.NodeID); node != nil && r.Claim != nil {
+	if r.sent = r.takeUp(r.Claim, r.job.caller.Share()); r.sent == nil {
+		r.Claim = nil
+	}
+	return r.sent != nil
+}
+
+// cancelOnNode ends a call that another broker has sent, and for which nobody waits. claim may be nil.
+func (r *Row) cancelOnNode(claim *fleet.Claim) {
+	if sent := r.takeUp(claim, r.job.Owner); sent != nil {
+		sent.Release()
+	}
+}
+
+// takeUp returns nil without a claim, or a node that could have kept the call.
+func (r *Row) takeUp(claim *fleet.Claim, share string) fleet.SentCall {
+	if claim == nil {
+		return nil
+	}
+	if node, _ := r.job.table.opts.Fleet.Find(r.NodeID); node != nil {
 		if link, keeps := node.Link.(fleet.Keeping); keeps {
-			r.sent = link.Reclaim(*r.Claim, r.job.caller.Share())
-			return true
+			return link.Reclaim(*claim, share)
 		}
 	}
-	r.Claim = nil
-	return false
+	return nil
 }

@@ -58,6 +58,7 @@ func (p *peer) attach(c *connection, hello wire.Hello, claimed claims, welcome w
 			c.Send(wire.Frame{Kind: wire.KindKeep, ID: id})
 		}
 	}
+	p.cancelUnwanted()
 	p.resend(unsent)
 	c.Ping()
 	c.term = p.hub.Directory.Take(p.node.ID, p, p.status())

@@ -41,6 +41,8 @@ type call struct {
 	keepable, kept bool
 	// unclaimed is set for a reclaimed call until a welcome has claimed it.
 	unclaimed bool
+	// unwanted is set for one that is claimed only to be cancelled. It has no caller.
+	unwanted bool
 	// gone is what the node's broker has been told of caller.Gone.
 	gone bool
 	// hop is the one on which it was routed, in either direction.
@@ -327,9 +329,10 @@ func (p *peer) cancel(c *call, reason error) {
 	if p.current != nil && (c.sent || c.kept) && !adopted {
 		p.current.Abort(c.frame.ID)
 		p.current.Send(wire.Frame{Kind: wire.KindCancel, ID: c.frame.ID})
-		if c.unclaimed && c.claim.Epoch == p.hub.epoch { // the node still knows it by its first id
-			p.disown(c.claim.ID)
-		}
+	}
+	if c.unclaimed && !c.done && !adopted && p.hub.Cluster != nil {
+		// Its node knows it by an id that may be on no record, and a welcome wants all the calls of other brokers.
+		p.reclaim(c.claim, c.credential).unwanted = true
 	}
 	p.fail(c, reason)
 }

@@ -11,13 +11,9 @@ import (
 
 // Reclaim implements fleet.Keeping.
 func (p *peer) Reclaim(claim fleet.Claim, credential string) fleet.SentCall {
-	c := &call{
-		peer: p, credential: credential, wake: make(chan struct{}, 1), claim: claim,
-		kept: true, sent: true, reclaimed: true, unclaimed: true,
-	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.add(c)
+	c := p.reclaim(claim, credential)
 	switch {
 	case p.current == nil:
 		p.startGrace()
@@ -27,6 +23,25 @@ func (p *peer) Reclaim(claim fleet.Claim, credential string) fleet.SentCall {
 		p.claimSoon()
 	}
 	return c
+}
+
+// reclaim enters a call that the next welcome claims. The caller holds p.mu.
+func (p *peer) reclaim(claim fleet.Claim, credential string) *call {
+	c := &call{
+		peer: p, credential: credential, wake: make(chan struct{}, 1), claim: claim,
+		kept: true, sent: true, reclaimed: true, unclaimed: true,
+	}
+	p.add(c)
+	return c
+}
+
+// cancelUnwanted follows a welcome. The caller holds p.mu.
+func (p *peer) cancelUnwanted() {
+	for _, c := range p.calls {
+		if c.unwanted && !c.unclaimed {
+			p.cancel(c, nil)
+		}
+	}
 }
 
 // Keep implements fleet.SentCall.

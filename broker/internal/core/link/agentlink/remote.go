@@ -167,6 +167,7 @@ func (p *peer) attachRemote(h *hop, news linkNews) {
 	for _, call := range unclaimed {
 		call.unclaimed = true
 	}
+	p.cancelUnwanted()
 	p.claimSoon()
 	p.resend(unsent)
 	p.changed.Broadcast()
