@@ -11,7 +11,6 @@ import (
 	"encoding/pem"
 	"fmt"
 	"net"
-	"net/http"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -59,18 +58,6 @@ func NeedsOneBroker(t *testing.T, reason string) {
 		t.Attr(testservers.OneBrokerAttribute, reason)
 		t.Skip("needs one broker: " + reason)
 	}
-}
-
-// SeeingCuts returns a client that can tell a response that was cut short from a whole one. For Balanced brokers it
-// speaks HTTP/1.1, because HAProxy 2.6 gives both the same end in HTTP/2.
-func (c Client) SeeingCuts() Client {
-	if transport, ok := c.HTTP.Transport.(*http.Transport); ok && Balanced() && transport.TLSClientConfig != nil {
-		c.HTTP = new(*c.HTTP)
-		c.HTTP.Transport = &http.Transport{
-			TLSClientConfig: &tls.Config{RootCAs: transport.TLSClientConfig.RootCAs}, DisableKeepAlives: true,
-		}
-	}
-	return c
 }
 
 var fixedRoutes bool
@@ -225,6 +212,13 @@ func (b *Broker) DirectURL() string {
 		return b.URL
 	}
 	return strings.Replace(b.URL, b.Config.Listen, b.balancer.members[0].listen, 1)
+}
+
+// KeepAuditOrder puts the records so far before any later one. Balanced brokers each write theirs in batches.
+func (b *Broker) KeepAuditOrder() {
+	if b.balancer != nil {
+		b.AuditRecords("limit=1")
+	}
 }
 
 // AwaitEverywhere is check.Eventually for a change that nobody was told of, which reaches each broker a moment apart.

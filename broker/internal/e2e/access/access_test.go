@@ -164,9 +164,14 @@ func TestAuditHasEveryCall(t *testing.T) {
 	reader := b.ScopedToken("reader", authz.ScopeSpec{ReadOnly: true})
 	const arguments = `{"node_id":"n","password":"planted-argument"}`
 	reader.Call("echo", arguments).Text(t)
+	b.KeepAuditOrder()
 	reader.Call("mirror", arguments)
+	b.KeepAuditOrder()
 	b.Call("mirror", `{"node_id":"n","result":"{\"isError\":true}"}`)
-	b.Get(reader.Publish("f").URL)
+	b.KeepAuditOrder()
+	link := reader.Publish("f").URL
+	b.KeepAuditOrder()
+	b.Get(link)
 	check.Eventually(t, "the download's record", func() bool { return len(b.AuditRecords("who=reader")) == 4 })
 
 	b.Restart()

@@ -85,6 +85,7 @@ func TestAnUnansweredApprovalRunsNothing(t *testing.T) {
 
 	supervised.Call("wait", "{\"node_id\":\"n\",\"a\":\"\xff\"}").Fails(t, "not UTF-8")
 	greedy := b.NewApprovalToken("greedy")
+	greedy.URL = b.DirectURL() // its share is of one broker's memory
 	large := `{"node_id":"n","pad":"` + strings.Repeat("x", 11<<20) + `"}`
 	greedy.CallAsync("wait", large)
 	greedy.CallAsync("wait", large)

@@ -193,9 +193,7 @@ func TestActivityPagesThroughEveryRecordOnce(t *testing.T) {
 	const calls = 120
 	for i := range calls {
 		b.Call(fmt.Sprint("missing_", i), "{}")
-		if testbed.Balanced() {
-			b.AuditRecords("limit=1") // the log is in the order in which brokers write their batches
-		}
+		b.KeepAuditOrder()
 	}
 	next := "/console/activity?action=call&outcome=failed"
 	pages := 0

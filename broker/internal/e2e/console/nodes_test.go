@@ -88,9 +88,7 @@ func TestActivityFollowsANodeThroughRenamesAndShowsNamesInOrder(t *testing.T) {
 	held := b.NewApprovalToken("asker").CallAsync("echo", `{"node_id":"old"}`)
 	id := b.AwaitApprovals(1)[0].ID
 	b.Call("echo", `{"node_id":"old"}`).Text(t)
-	if testbed.Balanced() {
-		b.AuditRecords("limit=1") // the log is in the order in which brokers write their batches
-	}
+	b.KeepAuditOrder()
 	web.Follow(web.Submit("/console/activity", "do", "allow", "id", id))
 	check.Receive(t, held).Text(t)
 	b.ChangeNode("old", fleet.Change{Name: new("new")})

@@ -62,7 +62,9 @@ func TestTheDoctorCallsEachKindOfNodeAndRunsNoTool(t *testing.T) {
 		return agentDockStatus(ctx, request)
 	})
 	report := runDoctor(b, check.Timeout)
-	check.Equal(t, "problems", problems(t, report, "disk"), "")
+	// The tests' PostgreSQL has no fsync.
+	check.Equal(t, "problems", problems(t, report, "disk", "database"), "")
+	check.Lacks(t, reported(report, "database"), "fail")
 	check.Lacks(t, must.Encode(report), "skipped")
 	check.Contains(t, reported(report, "nodes"), "3 of 3 nodes answered")
 	check.Contains(t, reported(report, "clock"), "2 nodes")

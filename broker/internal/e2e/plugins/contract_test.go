@@ -327,13 +327,12 @@ func TestContractRoutes(t *testing.T) {
 		c.awaitWaits("1 0")
 		must.Do(poll.Close())
 		c.awaitWaits("1 1")
-		check.Equal(t, "a panic aborts the response", nobody.SeeingCuts().Get("/alpha/poll?panic").Err != nil, true)
+		check.Equal(t, "a panic aborts the response", nobody.Get("/alpha/poll?panic").Err != nil, true)
 	})
 }
 
 // startPoll returns the rest of a response whose first part has arrived.
 func startPoll(c testbed.Client) io.ReadCloser {
-	c = c.SeeingCuts()
 	resp := must.Get(c.Open(c.T.Context(), http.MethodGet, "/alpha/poll", "")) //nolint:bodyclose // the caller's
 	must.Get(io.ReadFull(resp.Body, make([]byte, len("first"))))
 	return resp.Body

@@ -69,7 +69,7 @@ func TestNarrowingAUserEndsTheirOpenRequests(t *testing.T) {
 		var polls []io.ReadCloser
 		for _, client := range step.clients {
 			//nolint:bodyclose // it is closed below
-			resp := must.Get(client.SeeingCuts().Open(t.Context(), http.MethodGet, "/alpha/members/poll", ""))
+			resp := must.Get(client.Open(t.Context(), http.MethodGet, "/alpha/members/poll", ""))
 			check.Equal(t, "a poll", resp.StatusCode, http.StatusOK)
 			polls = append(polls, resp.Body)
 		}
