@@ -51,8 +51,8 @@ func StartPostgres(options PostgresOptions) (_ *Postgres, err error) {
 	}
 	p.args = []string{"-D", "data"}
 	for _, setting := range append([]string{
-		"listen_addresses=127.0.0.1", "port=" + strconv.Itoa(p.port), "unix_socket_directories=", "max_connections=1000",
-		"fsync=" + strconv.FormatBool(options.Fsync),
+		"listen_addresses=127.0.0.1", "port=" + strconv.Itoa(p.port), "unix_socket_directories=",
+		"max_connections=1000", "fsync=" + strconv.FormatBool(options.Fsync),
 	}, options.Settings...) {
 		p.args = append(p.args, "-c", setting)
 	}

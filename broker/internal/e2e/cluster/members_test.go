@@ -150,7 +150,8 @@ func TestTheDoctorNamesADatabaseThatIsAway(t *testing.T) {
 	b := testbed.NewCluster(t, 1, func(c *broker.Config) {
 		database := must.Get(url.Parse(c.Cluster.DatabaseURL))
 		network = testbed.NewRelayTo(t, database.Host)
-		database.Host, database.User = strings.TrimPrefix(network.URL, "https://"), url.UserPassword("postgres", "hunter2")
+		database.Host = strings.TrimPrefix(network.URL, "https://")
+		database.User = url.UserPassword("postgres", "hunter2")
 		c.Cluster.DatabaseURL = database.String()
 	})[0]
 	network.Outage()

@@ -52,7 +52,8 @@ var (
 		},
 	}
 	ListMembers = Route[None, MemberList]{
-		Pattern: "GET /v1/cluster", ID: "listMembers", Summary: "List the brokers of the cluster; a single one has none",
+		Pattern: "GET /v1/cluster", ID: "listMembers",
+		Summary: "List the brokers of the cluster; a single one has none",
 		serve: func(r *request, _ None) (MemberList, error) {
 			all, err := r.admin.Members(r.Context())
 			return MemberList{all}, err
