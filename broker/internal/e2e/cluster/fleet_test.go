@@ -3,7 +3,6 @@
 package cluster
 
 import (
-	"context"
 	"flag"
 	"fmt"
 	"math/rand/v2"
@@ -15,13 +14,12 @@ import (
 	"testing"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
 	"github.com/nexusd/nexusd/broker/internal/testbed"
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
@@ -159,8 +157,7 @@ func TestALinkNeedsNoDatabase(t *testing.T) {
 	}
 	known.Servers[1] = wire.Server{Name: "down", Status: wire.ServerStarting}
 	must.Do(first.Node(ids[0]).Announce(known))
-	conn := must.Get(pgx.Connect(t.Context(), setup.db.URL))
-	defer conn.Close(context.Background())
+	conn := storetest.Connect(t, setup.db.URL)
 	writes := func() (count int) {
 		const sql = "select count(*) from nexusd_changes, unnest(keys) k where position($1 in k) > 0"
 		must.Do(conn.QueryRow(t.Context(), sql, []byte(ids[0])).Scan(&count))
@@ -197,8 +194,7 @@ func TestResultsDoNotWaitForAManifestToBeSaved(t *testing.T) {
 	link := must.Get(b.OpenLink(b.Pair("n", b.URL).Token, 1, "t"))
 	b.AwaitOnline("n", true)
 	// With this lock the database answers reads, but finishes no commit.
-	conn := must.Get(pgx.Connect(t.Context(), database))
-	defer conn.Close(context.Background())
+	conn := storetest.Connect(t, database)
 	must.Get(conn.Exec(t.Context(), "begin; select from nexusd_head for update"))
 
 	called := b.CallAsync("t", `{"node_id":"n"}`)

@@ -25,11 +25,7 @@ import (
 	"github.com/nexusd/nexusd/internal/testservers"
 )
 
-func session(t *testing.T, db storetest.Database) *pgx.Conn {
-	conn := must.Get(pgx.Connect(t.Context(), db.URL))
-	t.Cleanup(func() { must.Do(conn.Close(context.Background())) })
-	return conn
-}
+func session(t *testing.T, db storetest.Database) *pgx.Conn { return storetest.Connect(t, db.URL) }
 
 func behindRelay(t *testing.T, db storetest.Database) (*postgres.Store, *testbed.Relay) {
 	address := must.Get(url.Parse(db.URL))
@@ -166,7 +162,10 @@ func TestADatabaseThatMustNotBeUsedIsRefused(t *testing.T) {
 	db.Open(t)
 	must.Get(keyring.Load(db.KeyFile+"2", true))
 	check.Contains(t, refusal(db.URL, db.KeyFile+"2"), "is not this database's sealing key")
-	check.Contains(t, refusal(db.URL+"&default_transaction_read_only=on", db.KeyFile), "read only")
+	standby := storetest.NewDatabase(t)
+	must.Get(storetest.Connect(t, os.Getenv(storetest.ServerVariable)).Exec(t.Context(),
+		"alter database "+must.Get(url.Parse(standby.URL)).Path[1:]+" set default_transaction_read_only = on"))
+	check.Contains(t, refusal(standby.URL, db.KeyFile), "read only")
 	must.Get(session(t, db).Exec(t.Context(), "update nexusd_head set schema = 2"))
 	check.Contains(t, refusal(db.URL, db.KeyFile), "its tables have version 2")
 

@@ -45,6 +45,18 @@ func NewDatabase(tb testing.TB) Database {
 	return Database{address.String(), filepath.Join(tb.TempDir(), keyring.File)}
 }
 
+// Connect returns a connection for a test's own statements. It names none, so that it works through PgBouncer.
+func Connect(tb testing.TB, url string) *pgx.Conn {
+	tb.Helper()
+	config, err := pgx.ParseConfig(url)
+	check(tb, err)
+	config.DefaultQueryExecMode = pgx.QueryExecModeCacheDescribe
+	conn, err := pgx.ConnectConfig(tb.Context(), config)
+	check(tb, err)
+	tb.Cleanup(func() { check(tb, conn.Close(context.Background())) })
+	return conn
+}
+
 // Open returns a store that is closed with the test. Each is like another broker's.
 func (d Database) Open(tb testing.TB) *postgres.Store {
 	tb.Helper()
