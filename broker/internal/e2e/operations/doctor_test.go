@@ -68,7 +68,11 @@ func TestTheDoctorCallsEachKindOfNodeAndRunsNoTool(t *testing.T) {
 	check.Lacks(t, must.Encode(report), "skipped")
 	check.Contains(t, reported(report, "nodes"), "3 of 3 nodes answered")
 	check.Contains(t, reported(report, "clock"), "2 nodes")
-	check.Contains(t, reported(report, "proxy"), "directly")
+	route := "directly"
+	if testbed.Balanced() {
+		route = "A trusted proxy passes"
+	}
+	check.Contains(t, reported(report, "proxy"), route)
 	check.Equal(t, "the AgentDock's request",
 		check.Receive(t, asked), `{"method":"GET","path":"/internal/runtime/status"}`)
 	check.Equal(t, "tools run", len(g.Started)+int(ad.Runs.Load()), 0)
