@@ -171,7 +171,7 @@ func TestADatabaseThatMustNotBeUsedIsRefused(t *testing.T) {
 
 	host := must.Get(url.Parse(db.URL)).Host
 	for _, password := range []string{"planted", "a@planted", "1/planted", "a?planted", "%planted", "a#planted"} {
-		text := refusal("postgres://nobody:"+password+"@"+host+"/postgres", db.KeyFile)
+		text := refusal("postgres://nobody:"+password+"@"+host+"/absent", db.KeyFile)
 		check.Contains(t, text, "database")
 		check.Lacks(t, text, "planted")
 	}
