@@ -37,3 +37,13 @@ func TestARemovedBrokerNeverSaysThatARecordedCallDidNotRun(t *testing.T) {
 	adopted.Wait(t.Context(), nil)
 	check.Equal(t, "what the next broker makes of it", adopted.State().Status, Succeeded)
 }
+
+func TestACallWhoseRecordWasRefusedIsNotAnnouncedAsRecorded(t *testing.T) {
+	s := newSetup(t)
+	var listener promiseCounter
+	j := s.New(s.token(), Client{Listener: &listener})
+	must.Do(j.Begin(Call{Tool: "t"}, func(error) {}))
+	s.db.Store = fencedStore{s.db.Store}
+	must.Do(j.recordRunning())
+	check.Equal(t, "events that say so", listener.promises, 0)
+}

@@ -234,7 +234,7 @@ func (j *Job) recordRunning() error {
 	}
 	j.save()
 	j.changed.Broadcast()
-	if listener != nil {
+	if listener != nil && !j.isDoomed() {
 		listener.Recorded()
 	}
 	return nil

@@ -234,10 +234,11 @@ func (c *caller) resumeStream(ctx context.Context, call *longCall) []client.Resu
 	return one(client.ParseToolResult(result))
 }
 
-// fetchFromList breaks its connection once the call is recorded.
+// fetchFromList breaks its connection once the call is recorded, unless the record has had to wait for so long that the
+// result may be on its way.
 func (c *caller) fetchFromList(ctx context.Context, call *longCall) []client.Result {
 	onEvent := func(event client.Event) bool {
-		if event.Data == "" {
+		if event.Data == "" && time.Since(call.began) < call.length-time.Second {
 			call.markRecorded()
 		}
 		return !call.isRecorded()
