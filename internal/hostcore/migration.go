@@ -96,6 +96,13 @@ func (s *State) recoverMigration() error {
 	s.writing.Lock()
 	defer s.writing.Unlock()
 	h, err := readHeader(s.KV)
+	if err == nil && h.UsedBefore != nil && s.Shared != nil {
+		// A commit that got no answer may still be on its way. It has read the header, so it cannot follow this write.
+		err = changeHeader(s.KV.Update, func(_ Tx, stored *header) error {
+			h = *stored
+			return nil
+		})
+	}
 	if err != nil {
 		return err
 	}

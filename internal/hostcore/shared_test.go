@@ -64,6 +64,46 @@ func TestOnlyTheMigratingProcessUsesDataOfAnotherFormat(t *testing.T) {
 	expect(next, "new")
 }
 
+// lateKV makes a commit that got no answer just before the next write.
+type lateKV struct {
+	KV
+	unanswered func(Tx) error
+}
+
+func (kv *lateKV) Update(change func(Tx) error) error {
+	if late := kv.unanswered; late != nil {
+		kv.unanswered = nil
+		if err := kv.KV.Update(late); err != nil {
+			return err
+		}
+	}
+	return kv.KV.Update(change)
+}
+
+func TestAMigrationWhoseCommitArrivesLateIsNotUndone(t *testing.T) {
+	kv := &lateKV{KV: &mapKV{map[string][]byte{}}}
+	put := func(s hostServer, value string) error {
+		_, err := s.Apply(t.Context(), &pb.Batch{Handle: testHandle, Operations: []*pb.Operation{
+			{Key: "k", Kind: pb.Operation_KIND_PUT, Value: []byte(value)},
+		}})
+		return err
+	}
+	orFatal(t, put(openShared(t, kv, 0), "old"))
+	next := openShared(t, kv, 1)
+	next.in.starting.Store(true)
+	commit := func(change func(Tx) error) error {
+		kv.unanswered = change
+		return errKilled
+	}
+	if err := next.migrate(1, commit, func(uint32) error { return put(next, "new") }); !errors.Is(err, errKilled) {
+		t.Fatal(err)
+	}
+	entry, err := openShared(t, kv, 1).Get(t.Context(), &pb.GetRequest{Handle: testHandle, Key: "k"})
+	if string(entry.GetValue()) != "new" {
+		t.Fatalf("the new format holds %q (%v)", entry.GetValue(), err)
+	}
+}
+
 func TestEventsOfAnyBrokerAreQueuedOnceAndInOrderWhoeverLeads(t *testing.T) {
 	random, kv := rand.New(rand.NewPCG(1, 2)), &mapKV{map[string][]byte{}}
 	single, err := OpenState(StateOptions{KV: kv, Key: make([]byte, 32)})
