@@ -124,13 +124,18 @@ func (h *Host) marking(mark string, change func(store.Tx) error) func(store.Tx) 
 	return func(tx store.Tx) error { return errors.Join(change(tx), tx.Set(mark, nil)) }
 }
 
-func (h *Host) reloadCredentials() (err error) {
-	for _, p := range h.sorted() {
+// reloadCredentials lets no plugin's long write, such as the end of a migration, delay another's revocation.
+func (h *Host) reloadCredentials() error {
+	plugins := h.sorted()
+	errs := make([]error, len(plugins))
+	var reloading sync.WaitGroup
+	for i, p := range plugins {
 		if len(p.version.Load().GetCredentialKinds()) > 0 {
-			err = errors.Join(err, p.state.ReloadCredentials())
+			reloading.Go(func() { errs[i] = p.state.ReloadCredentials() })
 		}
 	}
-	return err
+	reloading.Wait()
+	return errors.Join(errs...)
 }
 
 // refresh mirrors what the leader has stored. The leader itself is the only writer, and so is never behind.
