@@ -141,7 +141,7 @@ func (b *Broker) serveReadiness(w http.ResponseWriter, r *http.Request) {
 		web.Error(w, r, err)
 		return
 	}
-	if !b.ready.Load() || !b.plugins.BundledStarted() {
+	if !b.ready.Load() || !b.plugins.Ready() {
 		web.Error(w, r, fault.New(fault.Unavailable, "The broker is starting or stopping."))
 		return
 	}

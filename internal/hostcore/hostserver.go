@@ -84,10 +84,19 @@ func (s hostServer) lookup(handle uint64) (*activeCall, error) {
 
 // acquireWriter comes before a write. Each caller has one at a time, so that its backlog delays nobody else's.
 func (s hostServer) acquireWriter(ctx context.Context, handle uint64) (active *activeCall, release func(), err error) {
-	if active, err = s.lookup(handle); err == nil {
-		release, err = s.writers.Acquire(ctx, active.ID, 1)
+	if active, err = s.lookup(handle); err != nil {
+		return nil, nil, err
 	}
-	return active, release, err
+	end := active.useStorage()
+	free, err := s.writers.Acquire(ctx, active.ID, 1)
+	if err != nil {
+		end()
+		return nil, nil, err
+	}
+	return active, func() {
+		free()
+		end()
+	}, nil
 }
 
 func (s hostServer) Audit(ctx context.Context, request *pb.AuditRequest) (*pb.Empty, error) {

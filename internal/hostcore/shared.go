@@ -130,6 +130,20 @@ func (s hostServer) checkShared(active *activeCall, batch *pb.Batch, h *header) 
 	return s.in.checkFormat(h)
 }
 
+type storageWatchKey struct{}
+
+// WatchStorage has begin and its end called around each use of the storage for the call that runs in ctx.
+func WatchStorage(ctx context.Context, begin func() (end func())) context.Context {
+	return context.WithValue(ctx, storageWatchKey{}, begin)
+}
+
+func (c *activeCall) useStorage() (end func()) {
+	if begin, watched := c.ctx.Value(storageWatchKey{}).(func() func()); watched {
+		return begin()
+	}
+	return func() {}
+}
+
 // sharedChanges is ChangesFor, for changes that any broker makes.
 func (s *State) sharedChanges(userID string) uint64 {
 	h, _ := readHeader(s.KV) // after a failure it only differs

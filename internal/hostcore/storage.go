@@ -138,6 +138,7 @@ func (s hostServer) view(request readRequest, keys []string, read func(tx Tx, sp
 	if err != nil {
 		return err
 	}
+	defer active.useStorage()()
 	return s.KV.View(func(tx Tx) error {
 		if err := s.in.checkStoredFormat(tx); err != nil {
 			return err

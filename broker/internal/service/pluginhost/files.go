@@ -122,12 +122,13 @@ func (p *plugin) checkNotBundled(done string) error {
 		`The plugin %s is part of nexusd, and cannot be %s. "nexusd plugin disable %[1]s" stops it.`, p.name, done)
 }
 
-// BundledStarted reports whether each bundled plugin that is enabled has got ready, at least once. A broker
-// that has seen another lead stays ready, or losing that one would take them all out of the balancer.
-func (h *Host) BundledStarted() bool {
-	return h.served.Load() || !slices.ContainsFunc(h.sorted(), func(p *plugin) bool {
+// Ready reports whether each bundled plugin that is enabled has got ready, at least once. It is enough that another
+// broker has led, or losing that one would take them all out of the balancer. A member also waits for its guard
+// processes, since a rolling restart may stop the leader next.
+func (h *Host) Ready() bool {
+	return !slices.ContainsFunc(h.sorted(), func(p *plugin) bool {
 		v := p.version.Load()
-		return v.bundled != nil && v.enabled && !p.started.Load()
+		return p.guarding.awaited.Load() || v.bundled != nil && v.enabled && !p.started.Load() && !h.served.Load()
 	})
 }
 

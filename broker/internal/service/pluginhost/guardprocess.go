@@ -27,12 +27,17 @@ type guarding struct {
 	target  atomic.Pointer[guardTarget]
 	changed chan struct{}
 	history history
+	// awaited is set from the broker's start until its first process is ready, or has failed.
+	awaited atomic.Bool
 
 	// These need plugin.mu.
 	settings [sha256.Size]byte // their revision
 	sha256   string            // of the program in use
 	process  *process
 	serves   *guardTarget
+	// untilNext ends when the next process is ready.
+	untilNext context.Context
+	nextReady context.CancelFunc
 }
 
 type guardTarget struct {
@@ -42,7 +47,7 @@ type guardTarget struct {
 
 // publishGuardTargets has each guard process replaced if its plugin or the settings have changed.
 func (h *Host) publishGuardTargets() {
-	if h.opts.Cluster == nil {
+	if h.opts.Cluster == nil || !h.started.Load() {
 		return
 	}
 	for _, p := range h.sorted() {
@@ -50,8 +55,9 @@ func (h *Host) publishGuardTargets() {
 		v, g := p.version.Load(), &p.guarding
 		next := &guardTarget{v, g.settings}
 		migrating := p.migrating || !h.leads() && h.bulletin.Load().Plugins[p.name].Migrating
-		if !v.enabled || len(v.GetGuards()) == 0 || migrating || !h.started.Load() {
+		if !v.enabled || len(v.GetGuards()) == 0 || migrating {
 			next = nil
+			g.awaited.Store(false)
 		}
 		if old := g.target.Load(); old == nil || next == nil || *old != *next {
 			g.target.Store(next)
@@ -67,35 +73,63 @@ func (h *Host) publishGuardTargets() {
 	}
 }
 
-// judging runs one verdict on the guard process if that is ready, and otherwise as any call.
+// judging runs one verdict.
 func (p *plugin) judging(ctx context.Context, caller string, do func(*hostcore.Instance) ([]byte, error)) error {
+	if p.host.opts.Cluster == nil {
+		_, err := p.call(ctx, caller, do)
+		return err
+	}
 	if err := p.calls.begin(p.name, caller); err != nil {
 		return err
 	}
 	defer p.calls.end(caller)
-	t, ready := p.acquireGuard()
-	if !ready {
-		var err error
-		if t, err = p.acquire(ctx, callWork); err != nil {
-			return err
-		}
+	t, err := p.acquireJudge(ctx)
+	if err != nil {
+		return err
 	}
 	defer t.release()
-	_, err := do(t.instance)
+	_, err = do(t.instance)
 	return err
 }
 
-func (p *plugin) acquireGuard() (_ turn, ready bool) {
-	g := &p.guarding
-	if g.target.Load() == nil {
-		return turn{}, false
+// acquireJudge returns a turn with the guard process or with the leader's, whichever is ready first. ctx must end after
+// the turn.
+func (p *plugin) acquireJudge(ctx context.Context) (turn, error) {
+	for g := &p.guarding; ; {
+		p.mu.Lock()
+		if g.process != nil && g.process.ctx.Err() == nil && g.serves == g.target.Load() {
+			defer p.mu.Unlock()
+			return g.process.take(callWork), nil
+		}
+		untilNext := g.untilNext
+		p.mu.Unlock()
+		waiting, giveUp := context.WithCancel(ctx)
+		stop := context.AfterFunc(untilNext, giveUp)
+		t, err := p.acquire(waiting, callWork)
+		if stop() {
+			return t, err
+		} else if err == nil {
+			t.release()
+		}
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if g.process == nil || g.process.ctx.Err() != nil || g.serves != g.target.Load() {
-		return turn{}, false
-	}
-	return g.process.take(callWork), true
+}
+
+// exceptLongestStorageWait puts off a verdict's timer by its longest use of the storage, so that a call waits for a
+// database that is restarting. It would otherwise fail, or get past a guard that may be skipped.
+func exceptLongestStorageWait(ctx context.Context, timer *time.Timer, due time.Time) context.Context {
+	var mu sync.Mutex
+	var longest time.Duration
+	return hostcore.WatchStorage(ctx, func() func() {
+		began := time.Now()
+		timer.Stop()
+		return func() {
+			mu.Lock()
+			defer mu.Unlock()
+			if longest = max(longest, time.Since(began)); ctx.Err() == nil {
+				timer.Reset(time.Until(due.Add(longest)))
+			}
+		}
+	})
 }
 
 // awaitPausedGuards waits for the last verdicts of the processes that must make way, as for a migration.
@@ -129,6 +163,7 @@ func (p *plugin) keepGuarding() {
 		if target := g.target.Load(); target != nil {
 			began := time.Now()
 			err := p.guardFor(target)
+			g.awaited.Store(false)
 			if err == nil || time.Since(began) > stableAfter {
 				failures = 0
 			}
@@ -166,7 +201,12 @@ func (p *plugin) guardFor(target *guardTarget) error {
 		}
 		return err
 	}
-	p.update(func() { g.process, g.serves = process, target })
+	p.update(func() {
+		g.process, g.serves = process, target
+		g.nextReady()
+		g.untilNext, g.nextReady = context.WithCancel(context.Background())
+	})
+	g.awaited.Store(false)
 	g.history.note(zerolog.InfoLevel, "guard process %d is running", process.child.pid())
 	for g.target.Load() == target && p.installed.Err() == nil {
 		select {

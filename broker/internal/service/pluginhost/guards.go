@@ -177,7 +177,11 @@ func (p *plugin) judge(timeout time.Duration) call.Judge {
 		// Not a deadline, which gRPC would pass on, and the plugin might then report in other words.
 		limited, cancel := context.WithCancelCause(ctx)
 		defer cancel(nil)
-		defer time.AfterFunc(timeout, func() { cancel(late) }).Stop()
+		timer := time.AfterFunc(timeout, func() { cancel(late) })
+		defer timer.Stop()
+		if p.host.opts.Cluster != nil {
+			limited = exceptLongestStorageWait(limited, timer, time.Now().Add(timeout))
+		}
 		err = p.judging(limited, caller.Share(), func(in *hostcore.Instance) (_ []byte, err error) {
 			verdict, err = in.Judge(limited, callerOf(caller, in.Declaration), call)
 			return nil, err

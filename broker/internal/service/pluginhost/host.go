@@ -92,8 +92,7 @@ type Host struct {
 	attached      attached
 
 	// term is set while this broker leads, and ends with that.
-	term    atomic.Pointer[context.Context]
-	started atomic.Bool
+	term atomic.Pointer[context.Context]
 	// served is set once the bundled plugins have been able to take calls.
 	served atomic.Bool
 	// commands counts those that are running for this broker's callers.
@@ -185,6 +184,7 @@ func (h *Host) versionOf(r record, known *version) (*version, error) {
 func (h *Host) newPlugin(name string) (p *plugin, err error) {
 	p = &plugin{host: h, name: name, log: h.opts.Log.With().Str("plugin", name).Logger(), changed: make(chan struct{})}
 	p.guarding.changed = make(chan struct{}, 1)
+	p.guarding.untilNext, p.guarding.nextReady = context.WithCancel(context.Background())
 	p.installed, p.uninstall = context.WithCancel(h.ctx)
 	p.self = authn.NewPrincipal(p.installed, protocol.Plugin, "plugin_"+name, name, authz.FullScope())
 	h.opts.Credentials.Register(p.self)
@@ -212,14 +212,20 @@ func (h *Host) cachesDir() string { return filepath.Join(h.opts.DataDir, "cache"
 
 // Start runs the enabled plugins, and does not wait for them: their calls do.
 func (h *Host) Start() {
-	h.started.Store(true)
 	if h.opts.Cluster == nil {
 		h.superviseEnabled()
 		return
 	}
+	for _, p := range h.sorted() {
+		p.guarding.awaited.Store(true)
+	}
+	h.started.Store(true)
 	var leading context.Context
 	leading, h.resign = context.WithCancel(h.ctx)
-	h.workers.Go(func() { h.opts.Cluster.Lead(leading, leaseName, h.lead) })
+	h.workers.Go(func() {
+		h.opts.Cluster.Lead(leading, leaseName, h.lead)
+		h.retired.Store(true)
+	})
 	h.publishGuardTargets()
 }
 
@@ -245,7 +251,9 @@ func (h *Host) EndLongRequests() {
 func (h *Host) AwaitRequests(timeout time.Duration) {
 	ctx, cancel := context.WithTimeout(h.ctx, timeout)
 	defer cancel()
-	for began := time.Now(); h.lending.Load() > 0 || h.commands.Load() > 0 && time.Since(began) < requestTimeout; {
+	// Until it has stepped down, a leader still lends new turns.
+	lends := func() bool { return h.resigned.Load() && !h.retired.Load() || h.lending.Load() > 0 }
+	for began := time.Now(); lends() || h.commands.Load() > 0 && time.Since(began) < requestTimeout; {
 		if !clock.Sleep(ctx, idlePoll) {
 			return
 		}

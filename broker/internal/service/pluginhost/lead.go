@@ -187,6 +187,7 @@ func (h *Host) share() error {
 	if err != nil {
 		clock.Wake(h.wake.bulletin)
 	}
+	h.publishGuardTargets() // a migration may have ended that no bulletin told of
 	refreshMethod.Gather(h.ctx, h.opts.Cluster, struct{}{})
 	return err
 }
@@ -209,6 +210,7 @@ func (b brokerView) CredentialsChanged() {
 func (h *Host) handOver() {
 	ready := func(m cluster.Member) bool { return m.State == cluster.Ready }
 	if slices.ContainsFunc(h.opts.Cluster.Peers(), ready) {
+		h.resigned.Store(true)
 		h.resign()
 	}
 }

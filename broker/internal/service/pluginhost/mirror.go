@@ -31,9 +31,12 @@ const (
 
 // membership is a Host's part in a cluster.
 type membership struct {
-	peers *peers
-	// resign stops this broker from leading, for good.
-	resign        context.CancelFunc
+	peers   *peers
+	started atomic.Bool
+	// resign stops this broker from leading, for good. retired is set once that has taken effect.
+	resign            context.CancelFunc
+	resigned, retired atomic.Bool
+
 	bulletin      atomic.Pointer[bulletin]
 	leaderChanged signal.Signal
 	wake          struct{ records, bulletin, credentials, events, files chan struct{} }
