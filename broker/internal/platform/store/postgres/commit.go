@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -80,7 +81,8 @@ func (s *Store) commit(tx *transaction, readAt *int64, deadline time.Time) error
 	var revision int64
 	var unanswered error
 	err := s.retry(context.Background(), deadline, func(timeout time.Duration) (err error) {
-		revision, err = s.send(&queued{args: args, size: size, timeout: timeout, done: make(chan struct{})})
+		try := append(slices.Clip(args), unanswered != nil)
+		revision, err = s.send(&queued{args: try, size: size, timeout: timeout, done: make(chan struct{})})
 		if errors.Is(err, ErrUnreachable) {
 			unanswered = err
 		} else if err != nil { // this failure says nothing of an earlier try

@@ -55,6 +55,8 @@ type connections struct {
 	hurried      atomic.Bool
 	// awaySince is nil while the database answers.
 	awaySince atomic.Pointer[time.Time]
+	// answeredAt is nil until it first has.
+	answeredAt atomic.Pointer[time.Time]
 }
 
 func parseURL(url string) (*pgxpool.Config, error) {
@@ -152,7 +154,8 @@ func (c *connections) statement(ctx context.Context, timeout time.Duration, run 
 	limited, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	err := c.explain(ctx, began, run(limited))
-	if err == nil && c.awaySince.Load() != nil {
+	if err == nil {
+		c.answeredAt.Store(new(time.Now()))
 		c.awaySince.Store(nil)
 	} else if errors.Is(err, ErrUnreachable) && !hasClass(err, "40", "53") {
 		// What broke this connection has likely broken the others, and each would take its own timeout to show it.
@@ -181,6 +184,7 @@ func (c *connections) explain(ctx context.Context, began time.Time, err error) e
 		return nil
 	case ctx.Err() != nil:
 		return ctx.Err()
+	case isCrash(err): // whatever its code, the commit may be in the log that the server recovers from
 	case hasClass(err, "53100"):
 		return fault.New(fault.DiskFull, "The database's disk is full. Nothing was written. Free some space there.")
 	// These pass: trouble with connections, serialization or resources, a shutdown, and a standby's refusal to write.
@@ -188,11 +192,19 @@ func (c *connections) explain(ctx context.Context, began time.Time, err error) e
 		return fmt.Errorf("the database refused a request: %w", err)
 	}
 	since := began
+	if answered := c.answeredAt.Load(); answered != nil && answered.After(since) { // on another connection
+		since = *answered
+	}
 	c.awaySince.CompareAndSwap(nil, &since)
 	if since := c.awaySince.Load(); c.hurried.Load() && since != nil && time.Since(*since) >= hurriedPatience {
 		c.closeSockets()
 	}
 	return fmt.Errorf("%w (%w)", ErrUnreachable, err)
+}
+
+func isCrash(err error) bool {
+	refusal, answered := errors.AsType[*pgconn.PgError](err)
+	return answered && refusal.SeverityUnlocalized == "PANIC"
 }
 
 // hasClass reports whether the database has answered with a code that starts with one of these.

@@ -1,6 +1,12 @@
 package postgres
 
-import "time"
+import (
+	"context"
+	"time"
+)
 
 // SetPatience shortens the wait for a database that is away.
 func (s *Store) SetPatience(patience time.Duration) { s.patience = patience }
+
+// Explain returns what a request's caller gets for an error of the driver.
+func Explain(err error) error { return new(connections).explain(context.Background(), time.Now(), err) }

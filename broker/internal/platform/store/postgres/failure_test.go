@@ -14,6 +14,7 @@ import (
 	"testing"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
@@ -67,7 +68,36 @@ func TestACommitOnAConnectionThatHangsIsMadeOnce(t *testing.T) {
 	t.Parallel()
 	db := storetest.NewDatabase(t)
 	s, relay := behindRelay(t, db)
-	must.Do(check.Receive(t, loseAnswer(t, db, s, relay)))
+	s.Hurry() // a broker that stops gives up only on a database that answers on no connection
+	done := loseAnswer(t, db, s, relay)
+	check.Eventually(t, "the answer", func() bool {
+		_, _ = s.Beat(t.Context(), 1, nil) // it only has the database answer something else
+		return len(done) > 0
+	})
+	must.Do(<-done)
+	check.Equal(t, "the count", count(s), 1)
+}
+
+func TestACrashOfTheServerIsNoRefusal(t *testing.T) {
+	for _, code := range []string{"53100", "58030", "XX000"} {
+		for severity, unknown := range map[string]bool{"PANIC": true, "ERROR": false} {
+			err := postgres.Explain(&pgconn.PgError{SeverityUnlocalized: severity, Code: code})
+			check.Equal(t, severity+" "+code+" is unreachable", errors.Is(err, postgres.ErrUnreachable), unknown)
+		}
+	}
+}
+
+// The first try may still arrive when the turn is over, and be written after its caller was told that nothing was.
+func TestATurnRefusesNoCommitThatIsRepeated(t *testing.T) {
+	t.Parallel()
+	db := storetest.NewDatabase(t)
+	s, relay := behindRelay(t, db)
+	must.Do(s.Follow(store.Follower{Prefixes: []string{"n"}, Apply: func(store.Tx, []string) error { return nil }}))
+	must.Get(session(t, db).Exec(t.Context(), "insert into nexusd_turns values ('n', 'another', 'infinity')"))
+	set := func(tx store.Tx) error { return store.SetJSON(tx, "n", 1) }
+	check.Equal(t, "a first try", s.Update(t.Context(), set), error(store.ErrStale))
+	relay.Cut()
+	must.Do(s.Update(t.Context(), set))
 	check.Equal(t, "the count", count(s), 1)
 }
 

@@ -32,7 +32,7 @@ create function nexusd_commit(
 	commit_id text, commit_writer text, fence bytea,
 	read_at bigint, read_keys bytea[], read_from bytea[], read_to bytea[],
 	cached_at bigint[], cached_from bytea[], cached_to bytea[], starved boolean,
-	set_keys bytea[], set_values bytea[], deleted_keys bytea[]
+	set_keys bytea[], set_values bytea[], deleted_keys bytea[], repeated boolean
 ) returns bigint language plpgsql
 -- A plan that was made while a table was nearly empty must not go on reading all of it.
 set enable_seqscan = off set plan_cache_mode = force_generic_plan set jit = off as $$
@@ -51,7 +51,8 @@ begin
 		return -3;
 	end if;
 	if cached_at is not null then
-		if exists (
+		-- An earlier try may yet arrive, so a repeated commit is refused only for a cause that lasts.
+		if not repeated and exists (
 			select from nexusd_turns
 			where prefix = any (cached_from) and writer <> commit_writer and until > clock_timestamp()
 		) then
