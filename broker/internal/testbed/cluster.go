@@ -1,8 +1,6 @@
 package testbed
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"testing"
 	"time"
@@ -58,11 +56,7 @@ func NewMembers(t *testing.T, count int) (members []Member) {
 		s := db.Open(t)
 		log := zerolog.New(check.NewTranscript(t, fmt.Sprint("member ", i+1)))
 		c := must.Get(cluster.Join(cluster.Options{Store: s, URL: newPeerURL(), Silence: 10 * time.Second, Log: log}))
-		t.Cleanup(func() {
-			if !errors.Is(context.Cause(c.Context()), context.Canceled) { // the test has not made it leave
-				c.Leave()
-			}
-		})
+		t.Cleanup(c.Leave)
 		c.SetState(cluster.Ready)
 		members = append(members, Member{s, c})
 	}

@@ -81,6 +81,7 @@ type Cluster struct {
 	workers group.Group
 	changed signal.Signal
 	touch   atomic.Pointer[touch]
+	leaving sync.Once
 
 	announcing
 	leases
@@ -129,9 +130,12 @@ func memberKey(id ID) string { return memberPrefix + id.String() }
 
 // Leave ends the membership, and with it the broker's leases and its right to write.
 func (c *Cluster) Leave() {
-	if c == nil {
-		return
+	if c != nil {
+		c.leaving.Do(c.leave)
 	}
+}
+
+func (c *Cluster) leave() {
 	c.opts.Store.Hurry()
 	c.stopServing()
 	if c.ctx.Err() == nil && c.self.ID != 0 {

@@ -29,7 +29,7 @@ func join(t *testing.T, db storetest.Database, opts cluster.Options) (testbed.Me
 	opts.Store, opts.URL = db.Open(t), fmt.Sprint("https://127.0.0.1:", testbed.FreePort())
 	c, err := cluster.Join(opts)
 	if err == nil {
-		t.Cleanup(sync.OnceFunc(c.Leave))
+		t.Cleanup(c.Leave)
 		c.SetState(cluster.Ready)
 	}
 	return testbed.Member{Store: opts.Store, Cluster: c}, err
@@ -174,4 +174,12 @@ func TestACrashOfPostgreSQLRemovesNobodyAndLosesNoWrite(t *testing.T) {
 		check.Equal(t, "the count", must.Get(store.ReadJSON[int64](t.Context(), m.Store, "n")),
 			acknowledged[0].Load()+acknowledged[1].Load())
 	}
+}
+
+func TestLeavingAgainDoesNothing(t *testing.T) {
+	t.Parallel()
+	members := testbed.NewMembers(t, 2)
+	members[1].Cluster.Leave()
+	check.Receive(t, testbed.Async(func() bool { members[1].Cluster.Leave(); return true }))
+	check.Eventually(t, "one member", func() bool { return len(members[0].Cluster.Members()) == 1 })
 }
