@@ -62,7 +62,7 @@ func (p Place) with(mustExist bool, use func(backup.Source) error) error {
 func withRecords(db store.Store, use func(*audit.Log, *authn.Registry, *user.Accounts) error) error {
 	// The broker's own retention is not known here, so nothing is pruned.
 	everything := audit.Retention{Age: maxAuditAge, Bytes: math.MaxInt64, ManagementBytes: math.MaxInt64}
-	log, err := audit.Open(db, everything, zerolog.Nop())
+	log, err := audit.OpenAsGuest(db, everything)
 	if err != nil {
 		return err
 	}

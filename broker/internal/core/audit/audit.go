@@ -128,6 +128,7 @@ type Log struct {
 	lastKey int64
 	usage   usage // counts nothing in a cluster
 	doubt   doubt
+	guest   bool
 	closed  bool
 	// observers have seen the first observed of the queued records, which a failed write put back.
 	observers []func(*Record)
@@ -137,6 +138,17 @@ type Log struct {
 // Open returns the log that is kept in s.
 func Open(s store.Store, retention Retention, log zerolog.Logger) (*Log, error) {
 	return Join(s, nil, "", retention, log)
+}
+
+// OpenAsGuest is Open for a command that adds a record to a store on which a cluster's brokers may be running.
+func OpenAsGuest(s store.Store, retention Retention) (*Log, error) {
+	l, err := Open(s, retention, zerolog.Nop())
+	if err == nil {
+		l.writing.Lock()
+		defer l.writing.Unlock()
+		l.guest = true
+	}
+	return l, err
 }
 
 // Join is Open for a broker that may be one of several.
@@ -337,7 +349,7 @@ func (l *Log) write(entries []entry, change func(store.Tx) error) (key string, e
 		if change != nil {
 			err = change(tx)
 		}
-		if err == nil && l.cluster != nil {
+		if err == nil && (l.cluster != nil || l.guest) {
 			l.lastKey, err = freeTime(tx, l.lastKey)
 		}
 		for c, lines := range chunks {

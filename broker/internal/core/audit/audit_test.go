@@ -132,3 +132,19 @@ func TestOnlyWorkThatLastsIsRecordedAsRunning(t *testing.T) {
 		t.Errorf("running: %v, with %d left; %v", who, len(log.running.work), err)
 	}
 }
+
+func TestAGuestWritesAboveTheFloor(t *testing.T) {
+	s, floor := storetest.New(t), time.Now().Add(time.Minute).UnixNano() // the brokers' clocks are ahead
+	l, err := OpenAsGuest(s, Retention{time.Hour, 1 << 30, 1 << 30})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer l.Close()
+	if err := store.Detached(s)(func(tx store.Tx) error { return store.SetJSON(tx, floorKey, floor) }); err != nil {
+		t.Fatal(err)
+	}
+	addNow(l, Record{Time: time.Now()})
+	if complete, err := l.raiseFloor(t.Context()); err != nil || complete <= floor {
+		t.Fatalf("a reader that has read up to %d finds nothing later: %d, %v", floor, complete, err)
+	}
+}
