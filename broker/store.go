@@ -1,6 +1,7 @@
 package broker
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -47,10 +48,12 @@ func (b *Broker) openStore() (err error) {
 	return err
 }
 
-// open starts a new cluster only if it may, and if the data directory has had no part in one.
+// open starts a new cluster only if it may, and if the data directory has had no part in one. Whoever may not leaves
+// nothing behind in a single broker's directory, which is often still there after a move.
 func (c Cluster) open(dataDir string, mayCreate bool) (*postgres.Store, error) {
-	if err := datadir.CheckNotSingle(dataDir); err != nil {
-		return nil, err
+	single := datadir.CheckNotSingle(dataDir)
+	if mayCreate && single != nil {
+		return nil, single
 	}
 	if mayCreate && !datadir.IsMember(dataDir) {
 		return postgres.Open(c.DatabaseURL, c.SealingKeyFile)
@@ -60,7 +63,7 @@ func (c Cluster) open(dataDir string, mayCreate bool) (*postgres.Store, error) {
 		err = fmt.Errorf(`%w, but %s has been in a cluster; check --database-url, or fill the database with `+
 			`"nexusd restore". To start a new cluster, give a new --data-dir`, err, dataDir)
 	} else if errors.Is(err, postgres.ErrEmpty) {
-		err = fmt.Errorf("%w; check --database-url", err)
+		err = cmp.Or(single, fmt.Errorf("%w; check --database-url", err))
 	}
 	return db, err
 }
