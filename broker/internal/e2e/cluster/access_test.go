@@ -125,9 +125,10 @@ func deafPair(t *testing.T) (home, deaf *testbed.Broker) {
 func TestARevocationHoldsWithinASecondWithoutItsAnnouncement(t *testing.T) {
 	t.Parallel()
 	home, deaf := deafPair(t)
-	// Each revocation comes right after a poll, which is the worst moment. So even the quickest waits for a whole
-	// interval, and a busy machine only calls for more tries.
-	check.Eventually(t, "a revocation that holds within a second", func() bool {
+	// Each revocation comes soon after a poll, which is the worst moment. One may still be quick by luck, or slow on a
+	// busy machine.
+	quick := 0
+	check.Eventually(t, "four revocations in a row that hold within a second", func() bool {
 		secret := home.NamedToken("doomed").Token
 		check.Eventually(t, "the new token", func() bool { return deaf.Accepts(secret) })
 		stream := deaf.WithToken(secret).Listen(`{"toolsListChanged":true}`)
@@ -135,7 +136,10 @@ func TestARevocationHoldsWithinASecondWithoutItsAnnouncement(t *testing.T) {
 		home.Manage(http.MethodDelete, "/v1/tokens/doomed", nil, nil)
 		check.Receive(t, stream.Ended)
 		check.Equal(t, "the token works", deaf.Accepts(secret), false)
-		return time.Since(began) < time.Second
+		if quick++; time.Since(began) >= time.Second {
+			quick = 0
+		}
+		return quick == 4
 	})
 }
 
