@@ -33,10 +33,7 @@ func (p *peer) attach(c *connection, hello wire.Hello, claimed claims, welcome w
 	for _, call := range held {
 		welcome.Wanted = append(welcome.Wanted, call.frame.ID)
 	}
-	for _, call := range unclaimed {
-		claimed[call.frame.ID] = call.claim.Origin
-	}
-	for _, id := range hello.Held {
+	for _, id := range claimed.merge(slices.Concat(held, unclaimed), hello.Held) {
 		if delete(claimed, id); p.hub.isForeign(id) && len(welcome.Wanted) < maxForeign {
 			welcome.Wanted = append(welcome.Wanted, id)
 			p.holdForeign(id)

@@ -3,6 +3,7 @@ package agentlink
 import (
 	"context"
 	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -35,6 +36,29 @@ type verdict struct {
 
 // claims has the calls that brokers have reclaimed, by their new ids.
 type claims map[uint64]wire.Origin
+
+// merge adds the claims of this broker's calls, and returns held without the ids that have lost to another claim.
+//
+// A broker that has not heard of its removal may still claim a call that another has adopted. A node gives a call only
+// one id, so the other must not count as held: its broker would wait for ever, and not ask again.
+func (all claims) merge(own []*call, held []uint64) []uint64 {
+	chosen := map[wire.Origin]uint64{}
+	for id, origin := range all {
+		chosen[origin] = max(chosen[origin], id)
+	}
+	for _, c := range own {
+		if c.reclaimed {
+			all[c.frame.ID], chosen[c.claim.Origin] = c.claim.Origin, c.frame.ID
+		}
+	}
+	loses := func(id uint64, origin wire.Origin) bool { return chosen[origin] != id }
+	held = slices.DeleteFunc(held, func(id uint64) bool {
+		origin, isClaimed := all[id]
+		return isClaimed && loses(id, origin)
+	})
+	maps.DeleteFunc(all, loses)
+	return held
+}
 
 // consult has the other brokers check a hello, and returns their claims. One that does not answer is passed over: if it
 // has a link, it gives that up when it hears of this one, and if it has claims, it asks for another hello.
