@@ -3,6 +3,7 @@ package link
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"time"
 
@@ -25,7 +26,8 @@ type Chunk struct {
 
 // ChunkMover is a fleet.Link that moves chunks for other brokers.
 type ChunkMover interface {
-	// MoveChunk fills or sends data on a connection that this broker has now, or fails with wire.ErrLinkLost.
+	// MoveChunk fills or sends data on a connection that this broker has now, or fails with wire.ErrLinkLost. That may
+	// be ErrNoLink.
 	MoveChunk(ctx context.Context, chunk Chunk, data []byte) error
 }
 
@@ -41,6 +43,12 @@ const moveChunk cluster.RawMethod[chunkRequest, bool] = "link/chunk"
 // ErrNotHere tells another broker that this one does not have the connection that it asked for. No node's code is in
 // lower case.
 var ErrNotHere = fault.New("not_here", "The node is not linked to this broker.")
+
+// ErrNoLink is the wire.ErrLinkLost of a chunk that came after the link's end, and so was not cut short by it.
+var ErrNoLink = fmt.Errorf("%w before the chunk came", wire.ErrLinkLost)
+
+// errCutShort tells another broker of any other wire.ErrLinkLost.
+var errCutShort = fault.New("cut_short", "The chunk's connection has ended.")
 
 // retryPause lets the news of a node's move arrive.
 const retryPause = 50 * time.Millisecond
@@ -72,12 +80,15 @@ func serveChunk(ctx context.Context, node *fleet.Node, r cluster.RawRequest[chun
 	defer PutBuffer(lent)
 	data := (*lent)[:r.In.Length]
 	if _, err := io.ReadFull(r.Body, data[:r.Size]); err != nil {
-		return ErrNotHere // nothing was moved
+		return errCutShort
 	}
 	calls := node.Calls.Load()
-	if err := node.Link.(ChunkMover).MoveChunk(ctx, r.In.Chunk, data); errors.Is(err, wire.ErrLinkLost) {
+	switch err := node.Link.(ChunkMover).MoveChunk(ctx, r.In.Chunk, data); {
+	case errors.Is(err, ErrNoLink):
 		return ErrNotHere
-	} else if err != nil {
+	case errors.Is(err, wire.ErrLinkLost):
+		return errCutShort
+	case err != nil:
 		return err
 	}
 	if r.In.Write != nil {
@@ -111,13 +122,18 @@ func (h *Host) PassChunk(ctx context.Context, to cluster.ID, node *fleet.Node, c
 	if called {
 		node.Calls.Add(1)
 	}
-	if !errors.Is(err, cluster.ErrNoAnswer) && !fault.Is(err, ErrNotHere.Code) {
+	switch {
+	case fault.Is(err, ErrNotHere.Code):
+		err = ErrNoLink
+	case fault.Is(err, errCutShort.Code), errors.Is(err, cluster.ErrNoAnswer):
+		err = wire.ErrLinkLost
+	default:
 		return err
 	}
 	if !clock.Sleep(ctx, retryPause) {
 		return context.Cause(ctx)
 	}
-	return wire.ErrLinkLost
+	return err
 }
 
 // Passing bounds the tries of one chunk at a broker that is said to have the link, but moves nothing.

@@ -183,7 +183,10 @@ func TestADownloadContinuesOnTheNextLink(t *testing.T) {
 		link := b.Publish("f").URL
 		resp := b.StallDownload(link)
 		awaitLoss(b, r)
-		rest := testbed.Async(func() string { return string(must.Get(io.ReadAll(resp.Body))) })
+		rest := testbed.Async(func() string {
+			received, _ := io.ReadAll(resp.Body) // a panic here would hide why the test has ended
+			return string(received)
+		})
 		check.Equal(t, "a new download meanwhile", b.Get(link).Status, 503)
 		time.Sleep(5 * b.Config.Timing.ReconnectWait) // that limit is for new requests only
 		r.Restore()

@@ -45,7 +45,9 @@ func (p *peer) deliverChunk(ctx context.Context, timeout time.Duration, chunk li
 		if !errors.Is(err, wire.ErrLinkLost) {
 			return err
 		}
-		timeout = p.hub.Timing.Grace
+		if !errors.Is(err, link.ErrNoLink) { // a new request must not wait longer because the news was late
+			timeout = p.hub.Timing.Grace
+		}
 	}
 }
 
@@ -84,7 +86,7 @@ func (p *peer) MoveChunk(ctx context.Context, chunk link.Chunk, data []byte) err
 	c := p.local()
 	p.mu.Unlock()
 	if c == nil {
-		return wire.ErrLinkLost
+		return link.ErrNoLink
 	}
 	return c.moveChunk(ctx, chunk, data)
 }
