@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -269,8 +270,9 @@ func (d *Directory) keepFresh(ctx context.Context) {
 	for clock.Sleep(ctx, min(heartbeat/4, time.Second)) {
 		d.mu.RLock()
 		places := maps.Clone(d.own)
-		// The others may have gone on without this broker, and then cannot reach its nodes.
-		cutOff := len(d.sources) == 0 && d.host.Cluster.Err() != nil && len(d.host.Cluster.Peers()) > 0
+		// A broker that is out of touch may have removed this one, and then cannot reach its nodes.
+		cutOff := d.host.Cluster.Err() != nil &&
+			slices.ContainsFunc(d.host.Cluster.Peers(), func(m cluster.Member) bool { return d.sources[m.ID] == nil })
 		d.mu.RUnlock()
 		for node, own := range places {
 			if cutOff && own.Linked {

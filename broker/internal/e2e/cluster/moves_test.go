@@ -9,6 +9,8 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/http"
+	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -201,4 +203,36 @@ func TestARemovedBrokerDoesNotRepeatACallThatTheOthersHaveCancelled(t *testing.T
 	check.Equal(t, "it was removed", errors.Is(check.Receive(t, ended), broker.ErrRemoved), true)
 	check.Receive(t, called).Fails(t, "OUTCOME_UNKNOWN")
 	check.Equal(t, "further runs", len(gate.Started), 0)
+}
+
+func TestBrokersThatAreCutOffTogetherLetTheirNodesGo(t *testing.T) {
+	t.Parallel()
+	w := newWiredCluster(t, 3, testbed.WithTools(mock.Echo), patient, func(c *broker.Config) {
+		c.Timing.PeerSilence, c.Cluster.MaxLag = time.Minute, 2*time.Second
+	})
+	w.peerPorts[2].Outage()
+	w.door.Point(w.brokers[2].Config.Listen)
+	for _, database := range w.databases[:2] {
+		database.Outage()
+		defer database.Restore()
+	}
+	w.awaitLinks(2, 1)
+	check.Equal(t, "the answer", w.brokers[2].Call("echo", `{"node_id":"n"}`).Text(t), "{}")
+}
+
+func TestANewDownloadWaitsNoLongerAtABrokerThatHearsLateOfALostLink(t *testing.T) {
+	t.Parallel()
+	share := t.TempDir()
+	must.Do(os.WriteFile(filepath.Join(share, "f"), []byte("text"), 0o600))
+	w := newWiredCluster(t, 2, agentlink.Config{Shares: []string{share}}, func(c *broker.Config) {
+		c.Timing.Grace, c.Timing.ReconnectWait = time.Hour, 100*time.Millisecond
+	})
+	holder, entry := w.brokers[0], w.brokers[1]
+	entry.AwaitOnline("n", true)
+	path := strings.TrimPrefix(holder.Publish("f").URL, holder.URL)
+	// Chunks take a connection of their own, which is not yet open, so only the news is lost.
+	w.peerPorts[0].Freeze()
+	w.door.Outage()
+	holder.Log.Await(t, "link was lost")
+	check.Equal(t, "the status", entry.Get(path).Status, http.StatusServiceUnavailable)
 }
