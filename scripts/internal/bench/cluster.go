@@ -28,12 +28,12 @@ const (
 // Debian keeps PostgreSQL's server off the path, so its absence shows only when a trial starts it.
 func clusterNeeds() []requirement { return []requirement{{"haproxy", "haproxy", ""}} }
 
-func (t *trial) startCluster(ctx context.Context) (*stack.Cluster, error) {
+func (t *trial) startCluster(ctx context.Context, ownTLS bool) (*stack.Cluster, error) {
 	env, err := t.newEnv()
 	if err != nil {
 		return nil, err
 	}
-	return env.StartCluster(ctx)
+	return env.StartCluster(ctx, ownTLS)
 }
 
 // callPath is one way to a node, with what its calls have cost.
@@ -89,7 +89,7 @@ func clusterCalls(ctx context.Context, t *trial) error {
 	if err != nil {
 		return err
 	}
-	cluster, err := t.startCluster(ctx)
+	cluster, err := t.startCluster(ctx, true)
 	if err != nil {
 		return err
 	}
@@ -168,7 +168,7 @@ func measureAtRest(ctx context.Context, cluster *stack.Cluster) (cost fleetCost,
 
 // clusterFleet links every node to the first broker, so the second shows the cost of a node that is linked elsewhere.
 func clusterFleet(ctx context.Context, t *trial) error {
-	cluster, err := t.startCluster(ctx)
+	cluster, err := t.startCluster(ctx, false)
 	if err != nil {
 		return err
 	}
@@ -198,7 +198,7 @@ func clusterFleet(ctx context.Context, t *trial) error {
 
 // clusterLoss kills the broker that has all the nodes. They move to the second, which is then frozen.
 func clusterLoss(ctx context.Context, t *trial) error {
-	cluster, err := t.startCluster(ctx)
+	cluster, err := t.startCluster(ctx, false)
 	if err != nil {
 		return err
 	}

@@ -45,10 +45,12 @@ type Broker struct {
 
 	// dataDir is where its commands find it, and caFile has the certificate that its clients trust.
 	dataDir, caFile string
-	flags           []string
-	target          load.Target
-	links           *linkLog
-	clients         [2]*client.Client // HTTP/1.1 and HTTP/2
+	// plain is set for one that leaves TLS to a balancer.
+	plain   bool
+	flags   []string
+	target  load.Target
+	links   *linkLog
+	clients [2]*client.Client // HTTP/1.1 and HTTP/2
 }
 
 // StartBroker starts a broker whose settings are the defaults, but for flags.
@@ -104,7 +106,12 @@ func (b *Broker) CloseIdleConnections() {
 }
 
 // Endpoint is the broker's public URL.
-func (b *Broker) Endpoint() string { return "https://" + b.target.Address }
+func (b *Broker) Endpoint() string {
+	if b.plain {
+		return "http://" + b.target.Address
+	}
+	return "https://" + b.target.Address
+}
 
 // Target implements Stack.
 func (b *Broker) Target() load.Target { return b.target }
@@ -116,8 +123,8 @@ func (b *Broker) Start() (err error) {
 		Name: "nexusd", Enter: b.Env.Network.Edge.Enter, Env: []string{apiTokenVariable + "=" + b.APIToken},
 		Watch: io.MultiWriter(b.links, cmp.Or(b.Env.Log, io.Discard)),
 		Argv: append([]string{
-			script.Path("nexusd"), "serve", "--self-signed", "--data-dir", b.dataDir, "--listen", b.target.Address,
-			"--public-url", b.Endpoint(),
+			script.Path("nexusd"), "serve", fmt.Sprint("--self-signed=", !b.plain), "--data-dir", b.dataDir,
+			"--listen", b.target.Address, "--public-url", b.Endpoint(),
 		}, b.flags...),
 	})
 	return err

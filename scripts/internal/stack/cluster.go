@@ -30,8 +30,9 @@ type Cluster struct {
 	Balancer *testservers.HAProxy
 }
 
-// StartCluster starts brokers whose settings are the defaults, but for flags, and waits until all are ready.
-func (e *Env) StartCluster(ctx context.Context, flags ...string) (c *Cluster, err error) {
+// StartCluster starts brokers whose settings are the defaults, but for flags, and waits until all are ready. With
+// ownTLS they serve TLS themselves, as a single broker does.
+func (e *Env) StartCluster(ctx context.Context, ownTLS bool, flags ...string) (c *Cluster, err error) {
 	c = &Cluster{}
 	if c.Database, err = testservers.StartPostgres(testservers.PostgresOptions{Fsync: true}); err != nil {
 		return nil, err
@@ -50,6 +51,9 @@ func (e *Env) StartCluster(ctx context.Context, flags ...string) (c *Cluster, er
 		}
 		// A port that the system has picked could go to someone else while its broker is down.
 		member.target.Address = fmt.Sprint(netem.Loopback, ":", testservers.FreePort())
+		if !ownTLS {
+			member.plain, member.caFile = true, c.caFile
+		}
 		if err := member.Start(); err != nil {
 			return nil, err
 		}
@@ -72,7 +76,7 @@ func (c *Cluster) startBalancer() error {
 		return err
 	}
 	options := testservers.HAProxyOptions{
-		Address: c.target.Address, PEM: []byte(certificate), BrokersUseTLS: true, Connections: 8000,
+		Address: c.target.Address, PEM: []byte(certificate), BrokersUseTLS: !c.Members[0].plain, Connections: 8000,
 	}
 	for _, member := range c.Members {
 		options.Brokers = append(options.Brokers, member.target.Address)

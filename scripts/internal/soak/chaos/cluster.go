@@ -58,7 +58,7 @@ func RunCluster(ctx context.Context, env *stack.Env, opts Options, out io.Writer
 	r := &clusterRun{killRun: newKillRun(opts, out), done: map[string]int{}}
 	r.ledger.strict = true
 	r.logf("seed %d, %d nodes, %d rounds", opts.Seed, opts.Nodes, opts.Rounds)
-	r.cluster, err = env.StartCluster(ctx, "--link-heartbeat", "2s", "--link-silence", silence.String(),
+	r.cluster, err = env.StartCluster(ctx, false, "--link-heartbeat", "2s", "--link-silence", silence.String(),
 		"--peer-silence", silence.String(), "--drain-timeout", "5s")
 	if err != nil {
 		return err
