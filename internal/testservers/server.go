@@ -87,7 +87,7 @@ func (s *server) launch(orphaned syscall.Signal, program string, args ...string)
 		return err
 	}
 	defer log.Close()
-	cmd := exec.Command(path, args...)
+	cmd := exec.Command(path, args...) //nolint:gosec // one of three known programs
 	cmd.Dir, cmd.Env, cmd.Stdout, cmd.Stderr = s.dir, []string{"LC_ALL=C"}, log, log
 	// Its own process group keeps Ctrl-C away, so that it outlives its clients.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: s.account, Setpgid: true}

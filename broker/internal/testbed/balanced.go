@@ -225,7 +225,18 @@ func (b *Broker) KeepAuditOrder() {
 // holds makes one request.
 func (b *Broker) AwaitEverywhere(what string, holds func() bool) {
 	b.T.Helper()
-	check.Eventually(b.T, what, func() bool { return holds() && (b.balancer == nil || holds() && holds()) })
+	brokers := 1
+	if b.balancer != nil {
+		brokers = balancedCount
+	}
+	check.Eventually(b.T, what, func() bool {
+		for range brokers {
+			if !holds() {
+				return false
+			}
+		}
+		return true
+	})
 }
 
 // startBalanced is Start for three brokers. Config describes the whole, so its Listen is the balancer's.

@@ -133,7 +133,8 @@ func measures() []measure {
 		needs: clusterNeeds(), run: clusterFleet,
 	}, {
 		name: "cluster-loss", title: "1,000 nodes lose their broker", noTransport: true, once: true,
-		needs: clusterNeeds(), run: clusterLoss, goals: map[string]goal{afterKill: atMost(5, 0), afterFreeze: atMost(30, 0)},
+		needs: clusterNeeds(), run: clusterLoss,
+		goals: map[string]goal{afterKill: atMost(5, 0), afterFreeze: atMost(30, 0)},
 	}, {
 		name: "tools", title: "A large fleet with 2,000 distinct tools", noTransport: true, once: true,
 		run: largeToolList, goals: map[string]goal{listSlowdown: atMost(1.3, 0), searchSlowdown: atMost(1.3, 0)},

@@ -102,10 +102,10 @@ func (r *report) add(e event) {
 	case !strings.HasPrefix(e.Output, "=== "):
 		test.output.WriteString(e.Output)
 	}
-	switch {
-	case e.Key == testservers.BalancedAttribute:
+	switch e.Key {
+	case testservers.BalancedAttribute:
 		test.balanced = true
-	case e.Key == testservers.OneBrokerAttribute:
+	case testservers.OneBrokerAttribute:
 		r.needOneBroker = append(r.needOneBroker, path.Base(e.Package)+"."+e.Test+": "+e.Value)
 	}
 	if isSubtest {

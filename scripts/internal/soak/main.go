@@ -94,7 +94,8 @@ func parseOptions(args []string) (opts options, err error) {
 		return opts, errors.New("--duration must be from 30s to 2h, and --nodes from 10 to 5000")
 	case opts.soak.Kills != 0 && (opts.soak.Kills < 10 || opts.soak.Kills > 2000 || opts.atLimits):
 		return opts, errors.New("--kills must be from 10 to 2000, and excludes --limits")
-	case opts.soak.Rounds != 0 && (opts.soak.Rounds < 1 || opts.soak.Rounds > 100 || opts.atLimits || opts.soak.Kills > 0):
+	case opts.soak.Rounds < 0 || opts.soak.Rounds > 100,
+		opts.soak.Rounds > 0 && (opts.atLimits || opts.soak.Kills > 0):
 		return opts, errors.New("--cluster must be from 1 to 100, and excludes --kills and --limits")
 	case opts.limits.CapMiB < 64 || opts.limits.CapMiB > 8192:
 		return opts, errors.New("--cap must be from 64 to 8192")

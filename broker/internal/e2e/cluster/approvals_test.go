@@ -74,7 +74,12 @@ func TestADecisionIsTakenOnceThroughAnyBroker(t *testing.T) {
 		arguments := `{"text":"` + strings.Repeat("<", size) + `"}`
 		call := careful[0].CallAsync("wait", arguments)
 		listed := all[1].AwaitApprovals(1)[0]
-		check.Equal(t, "as its own broker lists it", fmt.Sprint(listed) == fmt.Sprint(all[0].AwaitApprovals(1)[0]), true)
+		check.Equal(
+			t,
+			"as its own broker lists it",
+			fmt.Sprint(listed) == fmt.Sprint(all[0].AwaitApprovals(1)[0]),
+			true,
+		)
 		var decisions []<-chan error
 		for _, b := range all {
 			decisions = append(decisions, testbed.Async(func() error { return decideAt(b, listed.ID, "allow") }))
@@ -168,7 +173,8 @@ func TestAnAllowanceCoversCallsWhileItsBrokerStops(t *testing.T) {
 	request := must.Get(http.NewRequestWithContext(t.Context(), http.MethodPost, stopping.URL+"/mcp", body))
 	request.Header.Set("Content-Type", "application/json")
 	late := testbed.Async(func() string {
-		response := must.Get(stopping.WithToken(token).RoundTrip(request))
+		response, err := stopping.WithToken(token).RoundTrip(request)
+		must.Do(err)
 		defer response.Body.Close()
 		return string(must.Get(io.ReadAll(response.Body)))
 	})

@@ -208,7 +208,11 @@ func TestResultsDoNotWaitForAManifestToBeSaved(t *testing.T) {
 	check.Equal(t, "the result", check.Receive(t, called).Text(t), "done")
 	check.Equal(t, "the tools so far", fmt.Sprint(b.NodeInfo("n").Tools), "[t]")
 	must.Get(conn.Exec(t.Context(), "rollback"))
-	check.Eventually(t, "the last manifest", func() bool { return slices.Equal(b.NodeInfo("n").Tools, []string{"t19"}) })
+	check.Eventually(
+		t,
+		"the last manifest",
+		func() bool { return slices.Equal(b.NodeInfo("n").Tools, []string{"t19"}) },
+	)
 }
 
 func TestAChangeOfServersShowsWhereverTheNodeIsLinked(t *testing.T) {

@@ -282,7 +282,7 @@ func TestTheSurvivorsAdoptTheJobsOfAFrozenBrokerWhichRunsNothingWhenItWakes(t *t
 	newHandle(frozen.WithToken(all[0].NamedToken("revoked").Token), "other", "")
 	check.Receive(t, ofRevoked.Started)
 
-	testbed.Freeze(t, process.Process.Pid)
+	testbed.Freeze(t, process.Pid)
 	all[0].Manage(http.MethodDelete, "/v1/tokens/revoked", nil, nil)
 	var results []<-chan testbed.CallResult
 	for i, handle := range handles[:4] { // the others are adopted without being asked for
@@ -299,7 +299,7 @@ func TestTheSurvivorsAdoptTheJobsOfAFrozenBrokerWhichRunsNothingWhenItWakes(t *t
 	check.Receive(t, g.Started)
 	check.Receive(t, ofRevoked.Cancelled)
 
-	must.Do(process.Process.Signal(syscall.SIGCONT))
+	must.Do(process.Signal(syscall.SIGCONT))
 	check.Eventually(t, "a new broker in its place", func() bool {
 		return strings.Count(process.Output.String(), "broker is ready") == 2
 	})

@@ -58,11 +58,11 @@ func (w *wiredCluster) moveTo(i int) {
 	w.door.Cut()
 }
 
-// awaitLinks waits until a broker has welcomed the node so many times.
-func (w *wiredCluster) awaitLinks(i, count int) {
+// awaitFirstLink waits until a broker has welcomed the node.
+func (w *wiredCluster) awaitFirstLink(i int) {
 	b := w.brokers[i]
-	check.Eventually(b.T, fmt.Sprint("link ", count, " to broker ", i), func() bool {
-		return strings.Count(b.Log.String(), `"node linked"`) >= count
+	check.Eventually(b.T, fmt.Sprint("a link to broker ", i), func() bool {
+		return strings.Count(b.Log.String(), `"node linked"`) >= 1
 	})
 }
 
@@ -242,7 +242,7 @@ func TestALinkMovesAndCallsGoOnWithoutTheDatabase(t *testing.T) {
 		defer database.Restore()
 	}
 	w.moveTo(1)
-	w.awaitLinks(1, 1)
+	w.awaitFirstLink(1)
 	gate.Release()
 	check.Equal(t, "the call from before", check.Receive(t, called).Text(t), `{"mark":1}`)
 	check.Equal(t, "a new call", entry.Call("echo", `{"node_id":"n"}`).Text(t), "{}")

@@ -164,7 +164,7 @@ func TestACallThatEnteredAtAStoppingBrokerFinishesOnTheNodesNextLink(t *testing.
 	calls := []<-chan testbed.CallResult{first.StartGatedCall(gate), last.StartGatedCall(gate)}
 	w.door.Point(last.Config.Listen)
 	firstStopped := testbed.Async(func() bool { first.Stop(); return true })
-	w.awaitLinks(1, 1)
+	w.awaitFirstLink(1)
 	// The last one keeps its link for the calls of both.
 	lastStopped := testbed.Async(func() bool { last.Stop(); return true })
 	last.Log.Await(t, "stopping")
@@ -197,7 +197,7 @@ func TestARemovedBrokerDoesNotRepeatACallThatTheOthersHaveCancelled(t *testing.T
 	w.databases[1].Outage()
 	check.Receive(t, gate.Cancelled)
 	w.moveTo(1)
-	w.awaitLinks(1, 1)
+	w.awaitFirstLink(1)
 	check.Equal(t, "a new call", entry.Call("echo", `{"node_id":"n"}`).Text(t), "{}")
 	w.databases[1].Restore()
 	check.Equal(t, "it was removed", errors.Is(check.Receive(t, ended), broker.ErrRemoved), true)
@@ -216,7 +216,7 @@ func TestBrokersThatAreCutOffTogetherLetTheirNodesGo(t *testing.T) {
 		database.Outage()
 		defer database.Restore()
 	}
-	w.awaitLinks(2, 1)
+	w.awaitFirstLink(2)
 	check.Equal(t, "the answer", w.brokers[2].Call("echo", `{"node_id":"n"}`).Text(t), "{}")
 }
 

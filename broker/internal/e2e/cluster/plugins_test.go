@@ -129,7 +129,8 @@ func TestAPluginsCredentialEndsOnEveryBrokerWithItsOpenRequests(t *testing.T) {
 	var polls []io.Reader
 	for _, b := range brokers {
 		b.WithToken(secret).Get("/alpha/agent").Contains(t, http.StatusAccepted, "credential:ada")
-		poll := must.Get(b.WithToken(secret).Open(t.Context(), http.MethodGet, "/alpha/poll", ""))
+		poll, err := b.WithToken(secret).Open(t.Context(), http.MethodGet, "/alpha/poll", "")
+		must.Do(err)
 		defer poll.Body.Close()
 		polls = append(polls, poll.Body)
 	}

@@ -222,6 +222,7 @@ func TestTransfersOutlastTheirNodesMoveButNotTheirToken(t *testing.T) {
 	data := string(testbed.RandomBytes(testbed.StallSize))
 	node, share := sharingNode(entry, "n", balancer.URL, data)
 	download := entry.StallDownload(pathOf(entry.Publish("f").URL))
+	defer download.Body.Close()
 	rest, stored := putSlowly(entry.Client, uploadPath(entry.Client, "up"), data[:1000])
 	const step = 1 << 20
 	read := make([]byte, len(data)-1)
@@ -247,6 +248,7 @@ func TestTransfersOutlastTheirNodesMoveButNotTheirToken(t *testing.T) {
 
 	guest := entry.NamedToken("guest")
 	download = entry.StallDownload(pathOf(guest.Publish("f").URL))
+	defer download.Body.Close()
 	_, stored = putSlowly(guest, uploadPath(guest, "revoked"), "half")
 	brokers[2].Manage(http.MethodDelete, "/v1/tokens/guest", nil, nil)
 	check.Equal(t, "the upload's status", check.Receive(t, stored)/100, 4)
@@ -277,6 +279,7 @@ func TestLanesAtAnotherBrokerCarryFilesAndMayBeLost(t *testing.T) {
 	check.Equal(t, "both ways used the lanes", balancer.moved[lender].Load()-before > int64(len(data))*3/2, true)
 
 	download := entry.StallDownload(link)
+	defer download.Body.Close()
 	lender.Stop()
 	check.Equal(t, "the rest", string(must.Get(io.ReadAll(download.Body))) == data[1:], true)
 	check.Equal(t, "links", strings.Count(brokers[1].Log.String(), "node linked"), 1)

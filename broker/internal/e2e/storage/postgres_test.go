@@ -163,7 +163,9 @@ func TestARestoreIntoPostgreSQLThatIsKilledLeavesItEmpty(t *testing.T) {
 	p.Stop(syscall.SIGKILL)
 	release()
 	check.Contains(t, m.ShFails("nexusd backup c --data-dir none"+flagsOf(db)), "holds no broker's data")
-	m.Sh("nexusd restore b" + flagsOf(db) + " && nexusd backup c" + flagsOf(db) + " && nexusd restore c --data-dir back")
+	m.Sh(
+		"nexusd restore b" + flagsOf(db) + " && nexusd backup c" + flagsOf(db) + " && nexusd restore c --data-dir back",
+	)
 	m.Sh(`cmp back/acme/first "$NEXUS_DATA_DIR/acme/first"`)
 }
 

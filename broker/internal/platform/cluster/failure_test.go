@@ -112,7 +112,7 @@ func TestThePeerPortServesOnlyMembers(t *testing.T) {
 	t.Parallel()
 	m := testbed.NewMembers(t, 1)[0].Cluster
 	address := m.Members()[0].URL
-	stranger := &tls.Config{InsecureSkipVerify: true, NextProtos: []string{"h2"}} //nolint:gosec // a test's client
+	stranger := &tls.Config{InsecureSkipVerify: true, NextProtos: []string{"h2"}}
 	conn := must.Get(tls.Dial("tcp", strings.TrimPrefix(address, "https://"), stranger))
 	defer conn.Close()
 	_, err := conn.Read(make([]byte, 1))

@@ -171,7 +171,10 @@ func (c *Cluster) release(name string) {
 		}
 		return tx.Delete(leasePrefix + name)
 	}
-	for c.opts.Store.Update(c.ctx, free) != nil && clock.Sleep(c.ctx, pollInterval) {
+	for c.opts.Store.Update(c.ctx, free) != nil {
+		if !clock.Sleep(c.ctx, pollInterval) {
+			break
+		}
 	}
 }
 

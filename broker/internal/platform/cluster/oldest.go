@@ -40,6 +40,9 @@ func (c *Cluster) markLate(p *peer) {
 // awaitAnswer keeps a member late until it answers, so that requests do not each wait for one that is frozen.
 func (c *Cluster) awaitAnswer(p *peer) {
 	defer p.late.Store(false)
-	for !c.tell(p, 0) && clock.Sleep(p.ctx, pollInterval) {
+	for !c.tell(p, 0) {
+		if !clock.Sleep(p.ctx, pollInterval) {
+			break
+		}
 	}
 }

@@ -18,9 +18,12 @@ var ErrNotFound = errors.New("no such key")
 
 // ErrStale refuses a write under a Follower's prefixes, because another process has changed a key there that the
 // Follower has yet to apply.
-var ErrStale = fault.New(fault.Conflict, "Another broker changed the same data just now. Nothing was written; try again.")
+var ErrStale = fault.New(
+	fault.Conflict,
+	"Another broker changed the same data just now. Nothing was written; try again.",
+)
 
-// Keys under TransientPrefix describe running processes, or last only minutes. Dump leaves them out.
+// TransientPrefix begins the keys that describe running processes, or last only minutes. Dump leaves them out.
 const TransientPrefix = "~"
 
 // MaxKey is the longest key that every store takes, in bytes. PostgreSQL's index allows little more.

@@ -113,7 +113,7 @@ func (c *urlChecker) trustOnly(leaf *x509.Certificate) *tls.Config {
 		MinVersion:         tls.VersionTLS12,
 		InsecureSkipVerify: true, //nolint:gosec // the handshake check has examined this very certificate
 		VerifyConnection: func(state tls.ConnectionState) error {
-			if shown := state.PeerCertificates[0]; !shown.Equal(leaf) && !(c.isOwn(leaf) && c.isOwn(shown)) {
+			if shown := state.PeerCertificates[0]; !shown.Equal(leaf) && (!c.isOwn(leaf) || !c.isOwn(shown)) {
 				return errors.New("another certificate is shown than a moment ago")
 			}
 			return nil

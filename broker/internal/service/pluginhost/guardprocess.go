@@ -217,7 +217,10 @@ func (p *plugin) guardFor(target *guardTarget) error {
 		}
 	}
 	// Disabling a plugin ends its open calls.
-	for process.open[callWork].Load() > 0 && p.version.Load().enabled && clock.Sleep(p.installed, idlePoll) {
+	for process.open[callWork].Load() > 0 && p.version.Load().enabled {
+		if !clock.Sleep(p.installed, idlePoll) {
+			break
+		}
 	}
 	process.stopAndWait()
 	return nil

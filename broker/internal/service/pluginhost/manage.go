@@ -35,7 +35,7 @@ func (h *Host) manage(ctx context.Context, change func(context.Context) error) e
 	defer context.AfterFunc(*term, cancel)()
 	release, err := h.HoldFiles(ctx)
 	if err == nil {
-		defer h.share() //nolint:errcheck // the change is stored, and the bulletin is tried again
+		defer h.share() // the change is stored, and the bulletin is tried again
 		defer release()
 	}
 	if (*term).Err() != nil && h.opts.Cluster != nil {

@@ -26,7 +26,7 @@ const (
 	eventsMark      = newsPrefix + "events"
 
 	refreshMethod     cluster.Method[struct{}, struct{}] = "plugins/refresh"
-	credentialsMethod cluster.Method[struct{}, struct{}] = "plugins/credentials"
+	credentialsMethod cluster.Method[struct{}, struct{}] = "plugins/credentials" //nolint:gosec // a name
 )
 
 // membership is a Host's part in a cluster.

@@ -201,7 +201,7 @@ func sendFile(stream grpc.ClientStream, file io.Reader) error {
 		switch {
 		case stream.SendMsg(wrapperspb.Bytes(part[:size])) != nil:
 			return nil
-		case err == io.EOF: //nolint:errorlint // a wrapped one is a failure
+		case err == io.EOF: // a wrapped one is a failure
 			return stream.CloseSend()
 		case err != nil:
 			return err

@@ -17,7 +17,7 @@ import (
 )
 
 const (
-	// silence is both --link-silence and --peer-silence, which are shorter than by default so that a run has more faults.
+	// silence is both --link-silence and --peer-silence, shorter than by default to save time.
 	silence        = 5 * time.Second
 	databaseOutage = 10 * time.Second
 

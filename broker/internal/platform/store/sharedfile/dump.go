@@ -45,11 +45,12 @@ func (u *Unpacker) Add(key string, value []byte) (err error) {
 		if err := json.Unmarshal(value, &info); err != nil {
 			return fmt.Errorf("the record %s is damaged: %w", key, err)
 		}
-		if info.Size == 0 {
+		switch {
+		case info.Size == 0:
 			_, err = u.Create(info)
-		} else if u.waiting == nil {
+		case u.waiting == nil:
 			u.waiting = map[string]Info{info.Version: info}
-		} else {
+		default:
 			u.waiting[info.Version] = info
 		}
 		return err

@@ -165,8 +165,10 @@ func Write(ctx context.Context, s store.Store, name string, mode fs.FileMode, co
 
 // fill is io.ReadFull, but does not take a source that was cut short for one that has ended.
 func fill(buffer []byte, r io.Reader) (size int, err error) {
-	for n := 0; size < len(buffer) && err == nil; size += n {
+	for size < len(buffer) && err == nil {
+		var n int
 		n, err = r.Read(buffer[size:])
+		size += n
 	}
 	return size, err
 }
