@@ -159,7 +159,7 @@ func measureAtRest(ctx context.Context, cluster *stack.Cluster) (cost fleetCost,
 	}
 	for i := range cost.resident {
 		memory, failure := proc.MemoryOf(pids[i])
-		cost.resident[i], err = memory.Total, cmp.Or(err, failure)
+		cost.resident[i], err = memory.Anonymous, cmp.Or(err, failure)
 	}
 	var failure error
 	cost.commits, cost.bytes, failure = cluster.DatabaseUse(ctx)
@@ -185,12 +185,12 @@ func clusterFleet(ctx context.Context, t *trial) error {
 	t.record("nodes paired and linked a second, one at a time", nodes/time.Since(start).Seconds())
 	full, err := measureAtRest(ctx, cluster)
 	for i, name := range []string{"its own broker", "each other broker"} {
-		t.record("RSS an idle node on "+name+", KiB", (full.resident[i]-empty.resident[i])/nodes)
+		t.record("RssAnon an idle node on "+name+", KiB", (full.resident[i]-empty.resident[i])/nodes)
 	}
 	for i, name := range []string{"their own broker", "each other broker", "the database"} {
 		t.record("CPU of 1,000 idle nodes on "+name+", ms a second", (full.cores[i]-empty.cores[i])*1e6/nodes)
 	}
-	t.record("RSS of a broker without nodes, MiB", empty.resident[1]/1024)
+	t.record("RssAnon of a broker without nodes, MiB", empty.resident[1]/1024)
 	t.record("database, KiB a node", (full.bytes-empty.bytes)/1024/nodes)
 	t.record("commits to pair and link a node", (full.commits-empty.commits)/nodes)
 	return cmp.Or(err, cluster.AwaitOnline(ctx, t.Nodes))
