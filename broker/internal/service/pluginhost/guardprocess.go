@@ -12,6 +12,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/cluster"
+	"github.com/nexusd/nexusd/broker/internal/platform/store/postgres"
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/hostcore"
 )
@@ -116,20 +117,28 @@ func (p *plugin) acquireJudge(ctx context.Context) (turn, error) {
 
 // exceptLongestStorageWait puts off a verdict's timer by its longest use of the storage, so that a call waits for a
 // database that is restarting. It would otherwise fail, or get past a guard that may be skipped.
-func exceptLongestStorageWait(ctx context.Context, timer *time.Timer, due time.Time) context.Context {
+// Uses that overlap count as one.
+func exceptLongestStorageWait(ctx context.Context, timer *time.Timer, due time.Time) (begin func() (end func())) {
 	var mu sync.Mutex
+	var open int
+	var began time.Time
 	var longest time.Duration
-	return hostcore.WatchStorage(ctx, func() func() {
-		began := time.Now()
-		timer.Stop()
+	return func() func() {
+		mu.Lock()
+		defer mu.Unlock()
+		if open++; open == 1 && ctx.Err() == nil {
+			began = time.Now()
+			timer.Reset(time.Until(due.Add(postgres.Patience)))
+		}
 		return func() {
 			mu.Lock()
 			defer mu.Unlock()
-			if longest = max(longest, time.Since(began)); ctx.Err() == nil {
+			if open--; open == 0 && ctx.Err() == nil {
+				longest = max(longest, time.Since(began))
 				timer.Reset(time.Until(due.Add(longest)))
 			}
 		}
-	})
+	}
 }
 
 // awaitPausedGuards waits for the last verdicts of the processes that must make way, as for a migration.

@@ -180,7 +180,7 @@ func (p *plugin) judge(timeout time.Duration) call.Judge {
 		timer := time.AfterFunc(timeout, func() { cancel(late) })
 		defer timer.Stop()
 		if p.host.opts.Cluster != nil {
-			limited = exceptLongestStorageWait(limited, timer, time.Now().Add(timeout))
+			limited = hostcore.WatchStorage(limited, exceptLongestStorageWait(limited, timer, time.Now().Add(timeout)))
 		}
 		err = p.judging(limited, caller.Share(), func(in *hostcore.Instance) (_ []byte, err error) {
 			verdict, err = in.Judge(limited, callerOf(caller, in.Declaration), call)
