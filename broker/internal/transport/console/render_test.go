@@ -13,6 +13,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/user"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
+	"github.com/nexusd/nexusd/broker/internal/service/members"
 	"github.com/nexusd/nexusd/broker/internal/service/pluginhost"
 	"github.com/nexusd/nexusd/broker/internal/transport/oauth"
 )
@@ -70,7 +71,7 @@ func TestTemplatesUseOnlyNamesThatExist(t *testing.T) {
 		user.Summary{}, oauth.Request{}, pluginhost.Info{}, pluginhost.Offer{}, otp.Key{}, toolChange{},
 		toolWarnings{}, previewedTool{}, admin.ToolPreview{}, admin.Job{}, approval.Allowance{},
 		userPicker{}, roleChoice{}, admin.Invitation{}, admin.PluginChoice{}, user.LinkInfo{},
-		user.SSOAccount{}, ssoRefusal{}, user.LoginRequest{},
+		user.SSOAccount{}, ssoRefusal{}, user.LoginRequest{}, members.Info{},
 	} {
 		addNames(names, seen, reflect.TypeOf(shown))
 	}
