@@ -199,6 +199,9 @@ func (c *Cluster) SetState(state State) {
 	}
 	c.changed.Broadcast()
 	c.Settle()
+	if state == Ready { // until now, a change may have been acknowledged without this broker
+		_ = c.CatchUp(ctx) // the next poll tries again
+	}
 }
 
 // Members lists all, this one too, the oldest first. A single broker has none.

@@ -92,3 +92,16 @@ func TestChangesFromCachesLoseNothing(t *testing.T) {
 	all.Wait()
 	check.Equal(t, "the caches", fmt.Sprint(counts), "[90 90 90]")
 }
+
+func TestAMemberIsReadyOnlyWithWhatWasAcknowledgedWhileItStarted(t *testing.T) {
+	t.Parallel()
+	members := testbed.NewMembers(t, 2)
+	var applied atomic.Bool
+	must.Do(members[1].Store.Follow(store.Follower{Prefixes: []string{"k"}, Apply: func(store.Tx, []string) error {
+		applied.Store(true)
+		return nil
+	}}))
+	must.Do(write(members[0].Store, "k")) // the writer follows no such key, so it tells nobody
+	members[1].Cluster.SetState(cluster.Ready)
+	check.Equal(t, "it has the change", applied.Load(), true)
+}

@@ -54,6 +54,7 @@ func (c *Cluster) setMember(m record) {
 	defer c.mu.Unlock()
 	if p := c.peers[m.ID]; p != nil {
 		p.member = m.Member
+		p.silent.Store(false) // it may not have answered while it joined
 	} else if m.ID != c.self.ID {
 		p = c.newPeer(m.Member)
 		p.silence, c.peers[m.ID] = m.Silence, p
