@@ -172,6 +172,9 @@ func (c *call) await(ctx context.Context, caller fleet.Caller) (_ mcp.Raw, err e
 	for {
 		select {
 		case <-c.wake:
+			if recheck != nil {
+				recheck = c.reportGone()
+			}
 		case <-left:
 			left, recheck = nil, c.reportGone()
 		case <-recheck:

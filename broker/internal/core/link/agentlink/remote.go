@@ -59,7 +59,7 @@ func (o *outbound) Receive(frame wire.Frame) error {
 	switch c := o.linkOf(frame.ID); {
 	case c == nil:
 	case frame.Kind == wire.KindCancel:
-		c.peer.cancelOpen(frame.ID, errEvicted)
+		c.peer.giveWay(frame.ID)
 	default:
 		return c.handleAnswer(frame)
 	}
@@ -71,6 +71,17 @@ func (p *peer) cancelOpen(id uint64, reason error) {
 	defer p.mu.Unlock()
 	if c := p.open(id); c != nil {
 		p.cancel(c, reason)
+	}
+}
+
+// giveWay cancels a call whose place the node's broker has asked for, unless its client has come back meanwhile.
+func (p *peer) giveWay(id uint64) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if c := p.open(id); c != nil {
+		if c.gone = false; c.caller.Gone() {
+			p.cancel(c, errEvicted)
+		}
 	}
 }
 
