@@ -53,13 +53,16 @@ func TestNoFloodPushesOutManagementRecordsOrAnothersCalls(t *testing.T) {
 		b.NewOAuthClient("another")
 	}
 
-	after := b.AuditRecords("limit=10000")
-	others := slices.DeleteFunc(slices.Clone(after), func(r audit.Record) bool { return r.Who == "noisy" })
+	var after, others []audit.Record
+	check.Eventually(t, "the flood's records to be pruned", func() bool { // a cluster does that once a second
+		after = b.AuditRecords("limit=10000")
+		others = slices.DeleteFunc(slices.Clone(after), func(r audit.Record) bool { return r.Who == "noisy" })
+		return len(after)-len(others) < 25
+	})
 	check.Equal(t, "all other records", fmt.Sprint(others), fmt.Sprint(before))
 	check.Contains(t, fmt.Sprint(others), "token.create", "node.pair", "owner.init", "owner.sign_in", "stranger",
 		"grant.consent", "grant.create", "plugin.install", "the key", "echo")
-	kept := len(after) - len(others)
-	check.Equal(t, fmt.Sprint("the flood's ", kept, " records are bounded"), kept > 0 && kept < 25, true)
+	check.Equal(t, "some of the flood's records are kept", len(after) > len(others), true)
 }
 
 func TestTheRecordsOfFormat1KeepTheirOrderAndAreProtected(t *testing.T) {
