@@ -253,9 +253,15 @@ func (b *Broker) startBalanced() {
 		servers[i], errs[i] = broker.New(c)
 	})
 	var stops []func()
-	for _, server := range servers {
-		if server != nil {
-			stops = append(stops, RunUntilStopped(b.T, server.Run))
+	const leads = "this broker runs the plugins"
+	before := strings.Count(b.Log.String(), leads)
+	for i, server := range servers {
+		if server == nil {
+			continue
+		}
+		stops = append(stops, RunUntilStopped(b.T, server.Run))
+		if i == 0 { // tests look for plugins' files in the first one's data directory
+			check.Eventually(b.T, leads, func() bool { return strings.Count(b.Log.String(), leads) > before })
 		}
 	}
 	b.Stop = func() {

@@ -89,9 +89,11 @@ func TestAToolsRecentCallsAreCountedOnceByWhateverWayAndName(t *testing.T) {
 	b.AtServer("n", "agentlink").Call("echo", `{}`).Text(t)
 	b.Call("repeat", `{}`).Text(t)
 	m.Sh("nexusd tool rename wipe echo") // which also writes the records that are queued
-	tools := listedTools(m)
-	check.Equal(t, "calls of the tool, of fleet_call, and of the tool that took its name",
-		fmt.Sprint(tools["repeat"].Calls, tools["fleet_call"].Calls, tools["echo"].Calls), "4 1 0")
+	// A cluster's counts can be a moment old.
+	check.Eventually(t, "4 calls of the tool, 1 of fleet_call, and none of the tool that took its name", func() bool {
+		tools := listedTools(m)
+		return fmt.Sprint(tools["repeat"].Calls, tools["fleet_call"].Calls, tools["echo"].Calls) == "4 1 0"
+	})
 }
 
 func TestACredentialsListIsCompactByChoiceAndIsPreviewedExactly(t *testing.T) {
