@@ -48,8 +48,16 @@ func TestContractEvents(t *testing.T) {
 
 		c.gives(c.beta("subscribe", "alpha.*"), "subscribed") // which cannot widen what it has declared
 		c.gives(c.do("publish", "other", "undeclared"), "published")
+		// Events keep their order only within one broker.
+		beforeTheNextBroker := func(text string) {
+			if testbed.Balanced() {
+				c.awaitHeard(text)
+			}
+		}
 		c.gives(c.do("publish", "done", "fail once"), "published")
+		beforeTheNextBroker("fail once")
 		c.gives(c.as(reader).do("publish", "done", "a\r\n\x1b\u202eb", "/alpha?x=1", "key", "c\nd"), "published")
+		beforeTheNextBroker("/alpha?x=1")
 		c.gives(c.do("publish", "done", strings.Repeat("é", 501)), "published")
 		c.gives(c.awaitHeard("é"), "alpha.done|alpha|fail once||map[]|plugin\n"+
 			"alpha.done|alpha|a    b|/alpha?x=1|map[key:c d]|plugin\n"+
