@@ -63,7 +63,7 @@ type Options struct {
 	Version     string
 	// Silence is how long a member may miss its beats before the others remove it.
 	Silence time.Duration
-	// MaxLag is how long a member serves calls without the database. It defaults to postgres.Patience.
+	// MaxLag is how long a member serves calls without the database. It defaults to postgres.OutageTimeout.
 	MaxLag time.Duration
 	// Format, Required and Advised are as in terms.
 	Format            int
@@ -189,7 +189,7 @@ func (c *Cluster) SetState(state State) {
 	}
 	self := record{c.self, c.ownTerms()}
 	self.State = state
-	ctx, cancel := context.WithTimeout(c.ctx, postgres.Patience)
+	ctx, cancel := context.WithTimeout(c.ctx, postgres.OutageTimeout)
 	defer cancel()
 	err := c.opts.Store.Update(ctx, func(tx store.Tx) error { return store.SetJSON(tx, memberKey(self.ID), self) })
 	if err != nil && state == Ready { // the others would take it for starting for good

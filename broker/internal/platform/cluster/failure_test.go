@@ -99,7 +99,7 @@ func TestAMemberThatStopsGivesUpOnADatabaseThatIsAway(t *testing.T) {
 	far, relay := behindRelay(t, storetest.NewDatabase(t))
 	m := must.Get(join(t, far, cluster.Options{Silence: 10 * time.Second}))
 	relay.Outage()
-	check.Receive(t, testbed.Async(func() bool { // with the usual patience, this would take five minutes
+	check.Receive(t, testbed.Async(func() bool { // with the usual outage timeout, this would take five minutes
 		m.Cluster.SetState(cluster.Draining)
 		for range 10 {
 			check.Equal(t, "unreachable", errors.Is(write(m.Store, "k"), postgres.ErrUnreachable), true)

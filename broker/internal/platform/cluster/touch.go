@@ -19,7 +19,7 @@ type touch struct {
 
 // Err is not nil while the broker has not reached the database for so long that it must refuse calls.
 func (c *Cluster) Err() error {
-	if c != nil && c.opts.Store.Lag() > cmp.Or(c.opts.MaxLag, postgres.Patience) {
+	if c != nil && c.opts.Store.Lag() > cmp.Or(c.opts.MaxLag, postgres.OutageTimeout) {
 		return postgres.ErrUnreachable
 	}
 	return nil

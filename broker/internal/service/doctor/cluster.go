@@ -32,7 +32,7 @@ func checkDatabase(ctx context.Context, examine func(context.Context) (postgres.
 		cause := strings.Trim(strings.TrimPrefix(err.Error(), postgres.ErrUnreachable.Error()), " ()")
 		return databaseCheck.Failed("Start PostgreSQL, and let this machine reach it; or correct --database-url.",
 			"The database does not answer, and a broker refuses calls after %s without it: %.300s.",
-			diag.Span(postgres.Patience), strings.Join(strings.Fields(cause), " "))
+			diag.Span(postgres.OutageTimeout), strings.Join(strings.Fields(cause), " "))
 	}
 	return judgeDatabase(health)
 }

@@ -128,7 +128,7 @@ func exceptLongestStorageWait(ctx context.Context, timer *time.Timer, due time.T
 		defer mu.Unlock()
 		if open++; open == 1 && ctx.Err() == nil {
 			began = time.Now()
-			timer.Reset(time.Until(due.Add(postgres.Patience)))
+			timer.Reset(time.Until(due.Add(postgres.OutageTimeout)))
 		}
 		return func() {
 			mu.Lock()

@@ -11,7 +11,7 @@ import (
 
 func TestAVerdictsTimerWaitsForEveryUseOfTheStorageButNotForEver(t *testing.T) {
 	for outage, want := range map[time.Duration]time.Duration{
-		10 * time.Second: 11 * time.Second, time.Hour: postgres.Patience + time.Second,
+		10 * time.Second: 11 * time.Second, time.Hour: postgres.OutageTimeout + time.Second,
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			start, timer := time.Now(), time.NewTimer(time.Second)

@@ -40,7 +40,7 @@ func (s *Store) Fence(key string) { s.fence.Store(&key) }
 
 // Update implements store.Store.
 func (s *Store) Update(ctx context.Context, change func(store.Tx) error) error {
-	deadline := time.Now().Add(s.patience)
+	deadline := time.Now().Add(s.outageTimeout)
 	return s.retry(ctx, deadline, func(timeout time.Duration) error {
 		reads := &latest{connections: s.connections, ctx: ctx, timeout: timeout}
 		tx := &transaction{ctx: ctx, reader: reads, sealer: s.sealer, writes: map[string][]byte{}}

@@ -21,10 +21,10 @@ import (
 )
 
 const (
-	// Patience is how long a read or a write waits for a database that is out of reach.
-	Patience = 30 * time.Second
-	// hurriedPatience takes its place while the broker stops.
-	hurriedPatience = 5 * time.Second
+	// OutageTimeout is how long a read or a write waits for a database that is out of reach.
+	OutageTimeout = 30 * time.Second
+	// stoppingOutageTimeout takes its place while the broker stops.
+	stoppingOutageTimeout = 5 * time.Second
 	// firstTimeout notices a connection on which nothing comes back. It doubles each time that it runs out.
 	firstTimeout = 5 * time.Second
 	// onlyTimeout is for a request that cannot be repeated.
@@ -47,7 +47,7 @@ type connections struct {
 	// A View keeps one of views while its function runs. One of brief is kept for a single request, so nothing that
 	// holds one waits for another. own are for following and beating, which other work must not starve.
 	views, brief, own *pgxpool.Pool
-	patience          time.Duration
+	outageTimeout     time.Duration
 
 	// sockets ends to close them all, for good.
 	sockets      context.Context
@@ -87,7 +87,7 @@ func connect(url string) (*connections, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &connections{patience: Patience}
+	c := &connections{outageTimeout: OutageTimeout}
 	c.sockets, c.closeSockets = context.WithCancel(context.Background())
 	dial := config.ConnConfig.DialFunc
 	config.ConnConfig.DialFunc = func(ctx context.Context, network, address string) (net.Conn, error) {
@@ -196,7 +196,7 @@ func (c *connections) explain(ctx context.Context, began time.Time, err error) e
 		since = *answered
 	}
 	c.awaySince.CompareAndSwap(nil, &since)
-	if since := c.awaySince.Load(); c.hurried.Load() && since != nil && time.Since(*since) >= hurriedPatience {
+	if since := c.awaySince.Load(); c.hurried.Load() && since != nil && time.Since(*since) >= stoppingOutageTimeout {
 		c.closeSockets()
 	}
 	return fmt.Errorf("%w (%w)", ErrUnreachable, err)

@@ -105,7 +105,7 @@ func TestACacheLearnsOfACommitThatSeemedToFail(t *testing.T) {
 	t.Parallel()
 	db := storetest.NewDatabase(t)
 	s, relay := behindRelay(t, db)
-	s.SetPatience(0)
+	s.SetOutageTimeout(0)
 	cached := 0
 	must.Do(s.Follow(store.Follower{Prefixes: []string{"n"}, Apply: func(tx store.Tx, _ []string) (err error) {
 		cached, err = store.GetJSON[int](tx, "n")

@@ -173,7 +173,7 @@ func (s *Store) Follow(f store.Follower) error {
 
 // Change implements store.Store.
 func (s *Store) Change(change func() error) error {
-	deadline := time.Now().Add(s.patience)
+	deadline := time.Now().Add(s.outageTimeout)
 	ctx, cancel := context.WithDeadline(context.Background(), deadline)
 	defer cancel()
 	err := change()

@@ -94,7 +94,7 @@ type loader struct {
 }
 
 func (l *loader) run(sql string, args ...any) (rows int64, err error) {
-	err = l.statement(l.ctx, 2*Patience, func(ctx context.Context) error {
+	err = l.statement(l.ctx, 2*OutageTimeout, func(ctx context.Context) error {
 		done, err := l.conn.Exec(ctx, sql, args...)
 		rows = done.RowsAffected()
 		return err

@@ -127,7 +127,7 @@ func (s *Store) view(ctx context.Context, read func(*snapshot, store.Tx) error) 
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	view := &snapshot{connections: s.connections, ctx: ctx, pool: s.views, deadline: time.Now().Add(s.patience)}
+	view := &snapshot{connections: s.connections, ctx: ctx, pool: s.views, deadline: time.Now().Add(s.outageTimeout)}
 	defer view.end()
 	tx := &transaction{ctx: ctx, reader: view, sealer: s.sealer}
 	err := read(view, tx)
