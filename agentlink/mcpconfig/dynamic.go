@@ -6,8 +6,9 @@ import (
 	"fmt"
 	"maps"
 	"path/filepath"
-	"regexp"
 	"slices"
+
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 )
 
 // The transports of a Dynamic server.
@@ -44,7 +45,7 @@ func TransportOf(url string) string {
 	return TransportHTTP
 }
 
-var variableName = regexp.MustCompile(`^[A-Za-z_]\w{0,127}$`)
+var variableName = lazyregexp.New(`^[A-Za-z_]\w{0,127}$`)
 
 // CheckVariable does not repeat a wrong name, which may be a secret value typed by mistake.
 func CheckVariable(name string) error {

@@ -6,19 +6,19 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/nexusd/nexusd/internal/home"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 )
 
 var (
 	// Anything else in braces, such as a script's ${a[0]}, is left as it is.
-	variable = regexp.MustCompile(`\$\{(?:(env|input):)?([A-Za-z_/][\w.-]*)(:-[^}]*)?\}|\$([A-Za-z_]\w*)`)
+	variable = lazyregexp.New(`\$\{(?:(env|input):)?([A-Za-z_/][\w.-]*)(:-[^}]*)?\}|\$([A-Za-z_]\w*)`)
 	// onlyVariable is a value such as "$KEY" or "Bearer $KEY", which nobody means literally.
-	onlyVariable = regexp.MustCompile(`^(\w+ )?\$([A-Za-z_]\w*)$`)
-	notInName    = regexp.MustCompile(`\W`)
+	onlyVariable = lazyregexp.New(`^(\w+ )?\$([A-Za-z_]\w*)$`)
+	notInName    = lazyregexp.New(`\W`)
 )
 
 // expander fills in the variables of one entry, and keeps the first failure.

@@ -2,13 +2,14 @@
 package cmdline
 
 import (
-	"regexp"
 	"strings"
+
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 )
 
 var (
-	word       = regexp.MustCompile(`(?:"[^"]*"|'[^']*'|[^\s"'])+`)
-	quotedPart = regexp.MustCompile(`"([^"]*)"|'([^']*)'`)
+	word       = lazyregexp.New(`(?:"[^"]*"|'[^']*'|[^\s"'])+`)
+	quotedPart = lazyregexp.New(`"([^"]*)"|'([^']*)'`)
 )
 
 // Split groups by quotes, and joins continued lines. Unlike a shell it keeps every other backslash,

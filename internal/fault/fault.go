@@ -11,11 +11,12 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"regexp"
 	"runtime"
 	"runtime/debug"
 
 	"github.com/rs/zerolog"
+
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 )
 
 // Code names a kind of failure. Programs may rely on it; messages may change.
@@ -140,7 +141,7 @@ func FromResponse(resp *http.Response) error {
 }
 
 // errorID is part of an INTERNAL error's message, so it survives every hop that the message does.
-var errorID = regexp.MustCompile(`\berr_[0-9a-f]{12}\b`)
+var errorID = lazyregexp.New(`\berr_[0-9a-f]{12}\b`)
 
 // CodeOf returns the code that a caller gets for err.
 func CodeOf(err error) Code {

@@ -5,16 +5,17 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"regexp"
 	"runtime"
 	"strings"
+
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 )
 
 var (
 	// Windows opens a device for these, whatever extension follows.
-	device = regexp.MustCompile(`(?i)^(CON|PRN|AUX|NUL|CONIN\$|CONOUT\$|(COM|LPT)[0-9¹²³]) *(\.|$)`)
+	device = lazyregexp.New(`(?i)^(CON|PRN|AUX|NUL|CONIN\$|CONOUT\$|(COM|LPT)[0-9¹²³]) *(\.|$)`)
 	// A short name, such as SSH~1, is a second name for a file whose own is another.
-	short = regexp.MustCompile(`^[^. ]{1,6}~[0-9]{1,6}(\.[^.]{1,3})?$`)
+	short = lazyregexp.New(`^[^. ]{1,6}~[0-9]{1,6}(\.[^.]{1,3})?$`)
 )
 
 // Check returns nil if name is one step of a path, which this system will store as it is written.

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"math"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -16,15 +15,16 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/termtext"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
 var (
-	placeholderPattern = regexp.MustCompile(`^[A-Z][A-Z0-9_=:-]{0,31}$`)
-	valueNamePattern   = regexp.MustCompile(`^([a-z][a-z0-9-]{0,31}|[A-Z][A-Z0-9_=:-]{0,31})?$`)
-	shorthandPattern   = regexp.MustCompile(`^[a-gi-zA-Z]?$`) // -h is help
+	placeholderPattern = lazyregexp.New(`^[A-Z][A-Z0-9_=:-]{0,31}$`)
+	valueNamePattern   = lazyregexp.New(`^([a-z][a-z0-9-]{0,31}|[A-Z][A-Z0-9_=:-]{0,31})?$`)
+	shorthandPattern   = lazyregexp.New(`^[a-gi-zA-Z]?$`) // -h is help
 	// Every command has the first four. The variables of the others hold the broker's secrets.
 	reservedFlags = []string{
 		"help", "version", "json", "data-dir", "broker", "auth-token", "backup-passphrase", "oidc-client-secret",

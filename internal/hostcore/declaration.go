@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"maps"
 	"net/http"
-	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -16,6 +15,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/openapi"
 	"github.com/nexusd/nexusd/internal/wildcard"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
@@ -28,9 +28,9 @@ const (
 )
 
 var (
-	namePattern = regexp.MustCompile(`^[a-z][a-z0-9-]{0,31}$`)
-	toolPattern = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,64}$`)
-	pagePattern = regexp.MustCompile(`^(/[A-Za-z0-9_-]+)+$`)
+	namePattern = lazyregexp.New(`^[a-z][a-z0-9-]{0,31}$`)
+	toolPattern = lazyregexp.New(`^[A-Za-z0-9_.-]{1,64}$`)
+	pagePattern = lazyregexp.New(`^(/[A-Za-z0-9_-]+)+$`)
 	// Below these, it is the second segment of a path that has an owner.
 	sharedRoots = []string{"v1", "api", "internal", "plugins"}
 )

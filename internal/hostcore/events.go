@@ -3,12 +3,12 @@ package hostcore
 import (
 	"context"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 	"unicode"
 
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/wildcard"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
@@ -22,9 +22,9 @@ const (
 )
 
 var (
-	detailPattern = regexp.MustCompile(`^[a-z][a-z0-9_]{0,31}$`)
+	detailPattern = lazyregexp.New(`^[a-z][a-z0-9_]{0,31}$`)
 	// Behind the public URL, such a path stays on the broker.
-	eventPathPattern = regexp.MustCompile(`^(/[A-Za-z0-9_][A-Za-z0-9/_.~%?&=+-]{0,500})?$`)
+	eventPathPattern = lazyregexp.New(`^(/[A-Za-z0-9_][A-Za-z0-9/_.~%?&=+-]{0,500})?$`)
 )
 
 func (d *Declaration) checkEvents() error {

@@ -4,13 +4,13 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"regexp"
 	"slices"
 	"unicode/utf8"
 
 	"google.golang.org/grpc"
 
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/tracecontext"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 	"github.com/nexusd/nexusd/sdk/protocol"
@@ -26,7 +26,7 @@ const (
 	MaxOpen = 4096
 )
 
-var methodPattern = regexp.MustCompile(`^[A-Za-z]{1,16}$`)
+var methodPattern = lazyregexp.New(`^[A-Za-z]{1,16}$`)
 
 // hostServer serves the Host service to one Instance.
 type hostServer struct {

@@ -5,11 +5,11 @@ package lenient
 import (
 	"bytes"
 	"encoding/json"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/nexusd/nexusd/internal/bounds"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
@@ -18,7 +18,7 @@ func IsClientField(name string) bool {
 	return name == "toolCallId" || name == "sessionId" || name == "chatInput"
 }
 
-var zeroFraction = regexp.MustCompile(`^-?\d+\.0+$`)
+var zeroFraction = lazyregexp.New(`^-?\d+\.0+$`)
 
 // Integer returns 5 for 5.0, and any other value as it is. JSON Schema takes both for an integer, but Go does not.
 func Integer(value mcp.Raw) mcp.Raw {

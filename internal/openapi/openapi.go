@@ -9,13 +9,13 @@ import (
 	"net/http"
 	"path"
 	"reflect"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 )
 
 type object = map[string]any
@@ -53,7 +53,7 @@ const (
 )
 
 // Wildcard matches a wildcard of a pattern, and captures its name.
-var Wildcard = regexp.MustCompile(`\{(\w+)(?:\.\.\.)?\}`)
+var Wildcard = lazyregexp.New(`\{(\w+)(?:\.\.\.)?\}`)
 
 var byteStream = reflect.TypeFor[io.Reader]()
 

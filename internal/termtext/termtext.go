@@ -5,14 +5,15 @@ import (
 	"cmp"
 	"fmt"
 	"io"
-	"regexp"
 	"strings"
 	"unicode"
 	"unicode/utf8"
+
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 )
 
 // PlainWord matches text that needs no shell quoting. Nothing else is offered, since nodes choose their own names.
-var PlainWord = regexp.MustCompile(`^[\pL\pN_][\pL\pN_.:@+-]*$`)
+var PlainWord = lazyregexp.New(`^[\pL\pN_][\pL\pN_.:@+-]*$`)
 
 // Printable keeps text from another machine from sending control codes to the terminal.
 func Printable(text string) string {

@@ -8,14 +8,14 @@ import (
 	"errors"
 	"fmt"
 	"net/url"
-	"regexp"
 	"slices"
 	"strings"
 
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-var pinPattern = regexp.MustCompile(`^sha256:[0-9a-f]{64}$`)
+var pinPattern = lazyregexp.New(`^sha256:[0-9a-f]{64}$`)
 
 // ParseEndpoint refuses any address of a broker to which the named credential would travel in the clear.
 func ParseEndpoint(endpoint, credential string) (*url.URL, error) {

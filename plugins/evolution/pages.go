@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/nexusd/nexusd/plugins/evolution/internal/lifecycle"
@@ -31,8 +32,10 @@ const (
 //go:embed pages
 var pageFiles embed.FS
 
-var templates = page.Parse(pageFiles, "pages/*.html",
-	template.FuncMap{"clip": clip, "words": words, "parseTime": parseTime, "badgeClass": badgeClass})
+var templates = sync.OnceValue(func() page.Templates {
+	return page.Parse(pageFiles, "pages/*.html",
+		template.FuncMap{"clip": clip, "words": words, "parseTime": parseTime, "badgeClass": badgeClass})
+})
 
 func addPages(p *sdk.Plugin, job *stage3.Job) {
 	s := stage3Pages{job}
@@ -117,7 +120,7 @@ func showRecords(w http.ResponseWriter, r *http.Request) error {
 	}
 	found, problem := lifecycle.Heads(r.Context(), q)
 	pager := page.Paginate(r, len(found), recordsPerPage)
-	return templates.For(r).ShowProblem(w, "records.html", map[string]any{
+	return templates().For(r).ShowProblem(w, "records.html", map[string]any{
 		"Any": len(all) > 0, "Text": q.Text, "Records": found[pager.Start:pager.End], "Pager": pager,
 		"Devices": deviceNames(r.Context()),
 		"Filters": []filter{
@@ -148,12 +151,12 @@ func (n nodeNames) Of(device string) string { return cmp.Or(n[device], device) }
 func showRecord(w http.ResponseWriter, r *http.Request) error {
 	record, err := lifecycle.Get(r.Context(), r.PathValue("id"))
 	if sdk.Code(err) == sdk.Failed { // a damaged one can still be removed
-		return templates.For(r).ShowProblem(w, "removal", r.PathValue("id"), err)
+		return templates().For(r).ShowProblem(w, "removal", r.PathValue("id"), err)
 	}
 	if err != nil {
 		return err
 	}
-	return templates.For(r).Show(w, "record.html",
+	return templates().For(r).Show(w, "record.html",
 		map[string]any{"Record": record, "Devices": deviceNames(r.Context())})
 }
 
@@ -173,7 +176,7 @@ func (s stage3Pages) show(w http.ResponseWriter, r *http.Request, problem error)
 	state := s.job.State() // first, so that a run which is over by it is over in the history too
 	history, err := s.job.History(r.Context(), struct{}{})
 	pager := page.Paginate(r, len(history.Runs), runsPerPage)
-	return templates.For(r).ShowProblem(w, "stage3.html", map[string]any{
+	return templates().For(r).ShowProblem(w, "stage3.html", map[string]any{
 		"State": state, "History": history, "Due": history.Enabled && !history.NextRunAt.After(time.Now()),
 		"Runs": history.Runs[pager.Start:pager.End], "Pager": pager,
 	}, cmp.Or(problem, err)) // the settings are still useful without the history

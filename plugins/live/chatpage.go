@@ -6,13 +6,13 @@ import (
 	"crypto/rand"
 	"html/template"
 	"net/http"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/nexusd/nexusd/plugins/live/internal/chat"
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/page"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 type chatView struct {
@@ -78,7 +78,7 @@ func (h handlers) sendMessage(w http.ResponseWriter, r *http.Request) error {
 	return done(w, threadPage(sent.Thread), "", err)
 }
 
-var safeName = regexp.MustCompile(`^[\w.-]+$`)
+var safeName = textutil.NewRegexp(`^[\w.-]+$`)
 
 // lendKey answers a marker's card, and tells the agent, which would otherwise wait for ever.
 func (h handlers) lendKey(w http.ResponseWriter, r *http.Request) error {

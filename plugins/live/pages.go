@@ -8,6 +8,7 @@ import (
 	"net/url"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/nexusd/nexusd/sdk"
@@ -24,8 +25,10 @@ const (
 //go:embed pages
 var pageFiles embed.FS
 
-var templates = page.Parse(pageFiles, "pages/*.html",
-	template.FuncMap{"threadPage": threadPage, "plainPreview": plainPreview, "mayWriteTo": mayWriteTo})
+var templates = sync.OnceValue(func() page.Templates {
+	return page.Parse(pageFiles, "pages/*.html",
+		template.FuncMap{"threadPage": threadPage, "plainPreview": plainPreview, "mayWriteTo": mayWriteTo})
+})
 
 func threadPage(idOrName string) string { return chatPage + "/chat/" + url.PathEscape(idOrName) }
 
@@ -71,7 +74,7 @@ func show[T any](name string, load func(*http.Request) (T, error)) page.View {
 		if err != nil {
 			return err
 		}
-		return templates.ShowProblem(w, name, data, problem)
+		return templates().ShowProblem(w, name, data, problem)
 	}
 }
 
@@ -120,7 +123,7 @@ func (h handlers) showAgents(w http.ResponseWriter, r *http.Request, problem err
 				existing.Name))
 		}
 	}
-	return templates.ShowProblem(w, "agents.html", view, problem)
+	return templates().ShowProblem(w, "agents.html", view, problem)
 }
 
 // connectStatus is the live part of the connect panel.
@@ -136,7 +139,7 @@ func showInvitation(enrol enroller) page.Handler {
 		if err != nil {
 			return err
 		}
-		return templates.Show(w, "connect.html",
+		return templates().Show(w, "connect.html",
 			map[string]any{"Prompt": made.Prompt, "Status": connectStatus{Agent: made.Agent}})
 	}
 }

@@ -7,7 +7,6 @@ import (
 	"io"
 	"io/fs"
 	"os"
-	"regexp"
 	"strings"
 
 	"filippo.io/age"
@@ -25,7 +24,7 @@ const (
 	rekeyBytes = 4 << 20
 )
 
-var labelPattern = regexp.MustCompile(`^age1[a-z0-9]{28}$`)
+var labelPattern = textutil.NewRegexp(`^age1[a-z0-9]{28}$`)
 
 // key is an age identity, with its public half.
 type key struct {

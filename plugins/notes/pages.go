@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
+	"sync"
 
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/page"
@@ -20,7 +21,9 @@ const (
 //go:embed pages
 var pageFiles embed.FS
 
-var templates = page.Parse(pageFiles, "pages/*.html", nil)
+var templates = sync.OnceValue(func() page.Templates {
+	return page.Parse(pageFiles, "pages/*.html", nil)
+})
 
 // Only a POST can bring a note's text, so no link, prefetch or reload of a list does.
 func addPages(p *sdk.Plugin, all *vaults) {
@@ -55,7 +58,7 @@ func (v *vault) showList(w http.ResponseWriter, r *http.Request) (err error) {
 	view.ChoosesKey = sdk.UserID(ctx) == sdk.FirstUser && sdk.CallerOf(ctx).Kind == sdk.OwnerCaller
 	view.report, err = v.status(ctx, "check", 0)
 	if sdk.Code(err) == codeIdentityInvalid {
-		return templates.ShowProblem(w, "locked.html", view, err)
+		return templates().ShowProblem(w, "locked.html", view, err)
 	}
 	if err != nil {
 		return err
@@ -63,7 +66,7 @@ func (v *vault) showList(w http.ResponseWriter, r *http.Request) (err error) {
 	if view.Query != "" {
 		found, problem := v.search(ctx, view.Query, maxResults)
 		view.Rows, view.Cut = found.Results, found.Count == maxResults
-		return templates.ShowProblem(w, "list.html", view, problem)
+		return templates().ShowProblem(w, "list.html", view, problem)
 	}
 	x, err := v.open(ctx)
 	if err != nil {
@@ -72,7 +75,7 @@ func (v *vault) showList(w http.ResponseWriter, r *http.Request) (err error) {
 	notes := x.sorted()
 	view.Pager = page.Paginate(r, len(notes), rowsPerPage)
 	view.Rows = pageOf(notes[view.Pager.Start:view.Pager.End], 0).Notes
-	return templates.Show(w, "list.html", view)
+	return templates().Show(w, "list.html", view)
 }
 
 func (v *vault) byID(ctx context.Context, id string) (*note, error) {
@@ -109,14 +112,14 @@ func (v *vault) serveNote(w http.ResponseWriter, r *http.Request) error {
 	switch do {
 	case "reveal", "edit":
 		if view.Revealed, err = v.reveal(ctx, n); err == nil && do == "edit" {
-			return templates.Show(w, "editor.html", view.Revealed)
+			return templates().Show(w, "editor.html", view.Revealed)
 		}
 	case "delete":
 		if _, err = v.delete(ctx, n.Path, true); err == nil {
 			return page.Done(w, listPage, "The note is deleted.")
 		}
 	}
-	return templates.ShowProblem(w, "note.html", view, err)
+	return templates().ShowProblem(w, "note.html", view, err)
 }
 
 // editor is a note as the fields of a form. ID is empty for a new one.
@@ -198,7 +201,7 @@ func (v *vault) save(ctx context.Context, e editor, old metadata) (writeReceipt,
 }
 
 func showNew(w http.ResponseWriter, _ *http.Request) error {
-	return templates.Show(w, "editor.html", editor{Folder: defaultCategory})
+	return templates().Show(w, "editor.html", editor{Folder: defaultCategory})
 }
 
 func (v *vault) submitEditor(w http.ResponseWriter, r *http.Request) (err error) {
@@ -231,5 +234,5 @@ func (v *vault) submitEditor(w http.ResponseWriter, r *http.Request) (err error)
 		e.Folder = defaultCategory
 		err = sdk.Errorf(sdk.NotFound, "The note has been deleted meanwhile. You can save your text as a new one.")
 	}
-	return templates.ShowProblem(w, "editor.html", e, err)
+	return templates().ShowProblem(w, "editor.html", e, err)
 }

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/page"
@@ -16,8 +17,10 @@ const pagePath = "/notify"
 //go:embed pages
 var pageFiles embed.FS
 
-var templates = page.Parse(pageFiles, "pages/*.html",
-	template.FuncMap{"join": strings.Join, "has": slices.Contains[[]string]})
+var templates = sync.OnceValue(func() page.Templates {
+	return page.Parse(pageFiles, "pages/*.html",
+		template.FuncMap{"join": strings.Join, "has": slices.Contains[[]string]})
+})
 
 func (s *service) addPage(p *sdk.Plugin) {
 	view := page.View(s.showPage)
@@ -32,7 +35,7 @@ func (s *service) showPage(w http.ResponseWriter, r *http.Request, problem error
 	if err != nil {
 		return err
 	}
-	return templates.ShowProblem(w, "receivers.html", map[string]any{
+	return templates().ShowProblem(w, "receivers.html", map[string]any{
 		"List": list, "Name": r.PostFormValue("name"), "Kind": r.PostFormValue("kind"), "Chosen": r.PostForm["event"],
 	}, problem)
 }
@@ -72,7 +75,7 @@ func (s *service) submitReceiver(w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	if added.Secret != "" { // no later page can have it
-		return templates.Show(w, "secret.html", added)
+		return templates().Show(w, "secret.html", added)
 	}
 	return page.Done(w, pagePath, added.Name+" is added. Send it a test.")
 }

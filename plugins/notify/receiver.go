@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"net/url"
 	"path"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -15,6 +14,7 @@ import (
 
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/protocol"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 // The kinds of receiver.
@@ -31,8 +31,8 @@ const (
 )
 
 var (
-	namePattern  = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$`)
-	topicPattern = regexp.MustCompile(`^[A-Za-z0-9_-]{1,64}$`)
+	namePattern  = textutil.NewRegexp(`^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$`)
+	topicPattern = textutil.NewRegexp(`^[A-Za-z0-9_-]{1,64}$`)
 )
 
 // NewReceiver asks for a receiver. It needs either Webhook or Ntfy, each a URL.

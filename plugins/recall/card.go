@@ -273,7 +273,7 @@ func (r *recall) showCards(w http.ResponseWriter, req *http.Request, problem err
 		p.Rest = textutil.Truncate(p.Rest, cardBytes)
 		view.Cards = append(view.Cards, cardView{render(p, links, false), d, cut})
 	}
-	return templates.For(req).ShowProblem(w, "cards.html", view, problem)
+	return templates().For(req).ShowProblem(w, "cards.html", view, problem)
 }
 
 func (r *recall) submitReview(w http.ResponseWriter, req *http.Request) error {

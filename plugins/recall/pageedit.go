@@ -97,7 +97,7 @@ func showNew(w http.ResponseWriter, req *http.Request) error {
 	if library.IsDocument(target) {
 		form.folderAndName = splitPath(target)
 	}
-	return templates.For(req).Show(w, "editor.html", form)
+	return templates().For(req).Show(w, "editor.html", form)
 }
 
 func (r *recall) submitNew(w http.ResponseWriter, req *http.Request) error {
@@ -125,7 +125,7 @@ func (r *recall) submitNew(w http.ResponseWriter, req *http.Request) error {
 			err = atText(err)
 		}
 	}
-	return templates.For(req).ShowProblem(w, "editor.html", form, err)
+	return templates().For(req).ShowProblem(w, "editor.html", form, err)
 }
 
 func showEditor(w http.ResponseWriter, req *http.Request) error {
@@ -136,7 +136,7 @@ func showEditor(w http.ResponseWriter, req *http.Request) error {
 	if !d.Exists() {
 		return page.Done(w, pageOf(d.Path), "")
 	}
-	return templates.For(req).Show(w, "editor.html", editor{Path: d.Path, Text: d.Text(), Seen: d.Number})
+	return templates().For(req).Show(w, "editor.html", editor{Path: d.Path, Text: d.Text(), Seen: d.Number})
 }
 
 // submitEdit takes the buttons preview, merge and overwrite, or else saves. The
@@ -150,7 +150,7 @@ func (r *recall) submitEdit(w http.ResponseWriter, req *http.Request) error {
 	ctx := req.Context()
 	form := editor{Path: path, Text: text, Seen: number(req, "seen"), Unsaved: true}
 	if err := form.followMove(ctx); err != nil {
-		return templates.For(req).ShowProblem(w, "editor.html", form, err)
+		return templates().For(req).ShowProblem(w, "editor.html", form, err)
 	}
 	path = form.Path
 	var problem error
@@ -174,7 +174,7 @@ func (r *recall) submitEdit(w http.ResponseWriter, req *http.Request) error {
 		problem = sdk.Errorf(sdk.Conflict,
 			"The document has changed since you opened it. Your text is below, and is not saved yet.")
 	}
-	return templates.For(req).ShowProblem(w, "editor.html", form, cmp.Or(err, problem))
+	return templates().For(req).ShowProblem(w, "editor.html", form, cmp.Or(err, problem))
 }
 
 // followMove makes the form that of its document's new path, if that has moved since the editor was opened.
@@ -238,7 +238,7 @@ func showMove(w http.ResponseWriter, req *http.Request) error {
 	if err != nil {
 		return err
 	}
-	return templates.For(req).Show(w, "move.html", editor{Path: target, folderAndName: splitPath(target)})
+	return templates().For(req).Show(w, "move.html", editor{Path: target, folderAndName: splitPath(target)})
 }
 
 func (r *recall) submitMove(w http.ResponseWriter, req *http.Request) error {
@@ -257,7 +257,7 @@ func (r *recall) submitMove(w http.ResponseWriter, req *http.Request) error {
 	}
 	switch {
 	case err != nil:
-		return templates.For(req).ShowProblem(w, "move.html", form, form.atFault(err))
+		return templates().For(req).ShowProblem(w, "move.html", form, form.atFault(err))
 	case relinked > 0:
 		return page.Done(w, pageOf(to),
 			"It is moved, and the links in "+english.Plural(relinked, "document", "")+" are updated.")
@@ -310,5 +310,5 @@ func (r *recall) showDeleted(w http.ResponseWriter, req *http.Request) error {
 	if target != "" && view.Pager.Start == 0 && len(view.Rows) > 0 && view.Rows[0].MovedTo == "" {
 		view.LastDeleted = len(lastDeleted(target, deleted).paths)
 	}
-	return templates.For(req).Show(w, "deleted.html", view)
+	return templates().For(req).Show(w, "deleted.html", view)
 }

@@ -82,7 +82,7 @@ func (r *recall) showHistory(w http.ResponseWriter, req *http.Request, problem e
 		view.Difference = compare(textOf(before), textOf(view.Chosen))
 		problem = cmp.Or(err, problem)
 	}
-	return templates.For(req).ShowProblem(w, "history.html", view, cmp.Or(err, problem))
+	return templates().For(req).ShowProblem(w, "history.html", view, cmp.Or(err, problem))
 }
 
 // Restorable reports whether the chosen revision is an earlier state of the document.

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
@@ -30,10 +31,13 @@ const rowsPerPage = 50
 //go:embed pages
 var pageFiles embed.FS
 
-var templates = page.Parse(pageFiles, "pages/*.html", template.FuncMap{
-	"open": pageOf, "base": path.Base, "breadcrumbs": breadcrumbs, "badgeClass": badgeClass, "actionLabel": actionLabel,
-	"words": strings.NewReplacer("_", " ").Replace, "isRetired": catalog.IsRetired,
-	"file": fileOf, "isImage": isImage, "isDocument": library.IsDocument, "language": languageLabel,
+var templates = sync.OnceValue(func() page.Templates {
+	return page.Parse(pageFiles, "pages/*.html", template.FuncMap{
+		"open": pageOf, "base": path.Base, "breadcrumbs": breadcrumbs, "badgeClass": badgeClass,
+		"actionLabel": actionLabel,
+		"words":       strings.NewReplacer("_", " ").Replace, "isRetired": catalog.IsRetired,
+		"file": fileOf, "isImage": isImage, "isDocument": library.IsDocument, "language": languageLabel,
+	})
 })
 
 func addPages(p *sdk.Plugin, r *recall) {
@@ -198,7 +202,7 @@ func (r *recall) showPath(w http.ResponseWriter, req *http.Request) error {
 	view.Latest, view.Now = d, d.MovedTo
 	switch {
 	case d.Number == 0 || d.Purged:
-		return templates.For(req).ShowProblem(w, "document.html", view,
+		return templates().For(req).ShowProblem(w, "document.html", view,
 			sdk.Errorf(sdk.NotFound, "There is no document %s.", d.Path))
 	case d.MovedTo != "":
 		if d, err = d.Successor(ctx, d.Number); d.Path != target {
@@ -216,7 +220,7 @@ func (r *recall) showPath(w http.ResponseWriter, req *http.Request) error {
 	if err != nil {
 		return err
 	}
-	return templates.For(req).Show(w, "document.html", view)
+	return templates().For(req).Show(w, "document.html", view)
 }
 
 // row is a file in a list.
@@ -255,7 +259,7 @@ func showFolder(w http.ResponseWriter, req *http.Request, view pathView) (err er
 	if view.Rows, err = rowsOf(req.Context(), paths); err != nil {
 		return err
 	}
-	return templates.For(req).Show(w, "folder.html", view)
+	return templates().For(req).Show(w, "folder.html", view)
 }
 
 // maxTreeItems is how many of a folder's children the tree shows. The folder's own page has them all.

@@ -4,13 +4,13 @@ import (
 	"cmp"
 	"context"
 	"net/http"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/index"
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/textutil"
 	"github.com/nexusd/nexusd/sdk/vectors"
 )
 
@@ -51,8 +51,8 @@ var fieldNames = strings.NewReplacer("filename", "file name", "frontmatter", "fr
 	"exact_query", "as a phrase")
 
 var (
-	headingLine = regexp.MustCompile(`(?m)^#{1,6} +(.*)\n+`)
-	inlineLink  = regexp.MustCompile(`\[([^\[\]]+)\]\([^()\s]*\)`)
+	headingLine = textutil.NewRegexp(`(?m)^#{1,6} +(.*)\n+`)
+	inlineLink  = textutil.NewRegexp(`\[([^\[\]]+)\]\([^()\s]*\)`)
 )
 
 func hitViewOf(h hit, matcher *index.Matcher) hitView {
@@ -98,7 +98,7 @@ func (r *recall) searchFor(req *http.Request) (searchView, error) {
 
 func (r *recall) showSearch(w http.ResponseWriter, req *http.Request) error {
 	view, err := r.searchFor(req)
-	return templates.For(req).ShowProblem(w, "search.html", view, err)
+	return templates().For(req).ShowProblem(w, "search.html", view, err)
 }
 
 func (r *recall) showRanking(w http.ResponseWriter, req *http.Request) error {
@@ -109,5 +109,5 @@ func (r *recall) showRanking(w http.ResponseWriter, req *http.Request) error {
 		defer cancel()
 		view.Vectors = r.vectors.Status(ctx, false)
 	}
-	return templates.For(req).ShowProblem(w, "ranking.html", view, err)
+	return templates().For(req).ShowProblem(w, "ranking.html", view, err)
 }

@@ -188,7 +188,7 @@ func (r *recall) showTransfer(w http.ResponseWriter, req *http.Request, problem 
 	rows := slices.Concat(view.Report.Kept, view.Report.LeftOut)
 	view.Pager = page.Paginate(req, len(rows), rowsPerPage)
 	view.Rows, view.Conflicts = rows[view.Pager.Start:view.Pager.End], len(view.Report.Kept)-view.Pager.Start
-	return templates.For(req).ShowProblem(w, "transfer.html", view, problem)
+	return templates().For(req).ShowProblem(w, "transfer.html", view, problem)
 }
 
 func (r *recall) submitTransfer(w http.ResponseWriter, req *http.Request) (err error) {

@@ -192,8 +192,10 @@ const (
 //go:embed pages
 var pageFiles embed.FS
 
-var templates = page.Parse(pageFiles, "pages/*.html", template.FuncMap{
-	"capital": func(source string) string { return strings.ToUpper(source[:1]) + source[1:] },
+var templates = sync.OnceValue(func() page.Templates {
+	return page.Parse(pageFiles, "pages/*.html", template.FuncMap{
+		"capital": func(source string) string { return strings.ToUpper(source[:1]) + source[1:] },
+	})
 })
 
 func addPage(p *sdk.Plugin, s *service) {
@@ -207,7 +209,7 @@ func (s *service) showPage(w http.ResponseWriter, r *http.Request, problem error
 	ctx, cancel := context.WithTimeout(r.Context(), pageTimeout)
 	defer cancel()
 	overview := e.overviewOf(ctx, sources)
-	return templates.ShowProblem(w, "embeddings.html", map[string]any{
+	return templates().ShowProblem(w, "embeddings.html", map[string]any{
 		"Overview": overview, "Enabled": e.settings.Enabled, "Typed": rebuildOf(r),
 		"Busy": slices.ContainsFunc(overview.Sources, func(s SourceStatus) bool {
 			return s.State != vectors.Ready && !s.Stalled

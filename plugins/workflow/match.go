@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -221,7 +220,7 @@ func (m matcher) score(q matchQuery, near vectors.Hit) (c candidate) {
 const unspaced = `\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}`
 
 // wordPattern keeps pg_restore, c++ and c# whole, and splits nginx.conf and blue-green.
-var wordPattern = regexp.MustCompile(`[` + unspaced + `\p{So}]|(?:[^\PL` + unspaced + `]|[\pN\pM_])+(?:\+\+|#\B)?`)
+var wordPattern = textutil.NewRegexp(`[` + unspaced + `\p{So}]|(?:[^\PL` + unspaced + `]|[\pN\pM_])+(?:\+\+|#\B)?`)
 
 // fillers may stand between the words of a keyword: "rotate logs" is in "rotate the logs".
 var fillers = wordsOf("a an the my our your this that these those all 个 的")
@@ -236,7 +235,7 @@ func wordsOf(text string) []string {
 }
 
 // shortSyllable is a word whose e counts: note is not not, and noted is note.
-var shortSyllable = regexp.MustCompile(`^[^aeiou]*[aeiou][^aeiouwxy]$`)
+var shortSyllable = textutil.NewRegexp(`^[^aeiou]*[aeiou][^aeiouwxy]$`)
 
 // stem drops inflections only. A search engine's stemmer would also make product of production.
 func stem(word string) string {

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/page"
@@ -22,8 +23,10 @@ const (
 //go:embed pages
 var pageFiles embed.FS
 
-var templates = page.Parse(pageFiles, "pages/*.html", htmltemplate.FuncMap{
-	"open": pageOf, "join": strings.Join, "ordinal": func(index int) int { return index + 1 },
+var templates = sync.OnceValue(func() page.Templates {
+	return page.Parse(pageFiles, "pages/*.html", htmltemplate.FuncMap{
+		"open": pageOf, "join": strings.Join, "ordinal": func(index int) int { return index + 1 },
+	})
 })
 
 func addPages(p *sdk.Plugin, r *registry) {
@@ -63,7 +66,7 @@ func (r *registry) showList(w http.ResponseWriter, req *http.Request) error {
 	if req.Form.Has("goal") {
 		form.Match, err = r.match(ctx, form.Goal, form.Type, form.Device)
 	}
-	return templates.For(req).ShowProblem(w, "list.html", map[string]any{
+	return templates().For(req).ShowProblem(w, "list.html", map[string]any{
 		"Status": status, "Totals": totals, "Templates": l.Templates, "Pager": pager, "MatchForm": form,
 	}, err)
 }
@@ -97,7 +100,7 @@ func showTemplate(w http.ResponseWriter, req *http.Request, problem error) error
 	}
 	slices.Reverse(versions)
 	pager := page.Paginate(req, len(versions), versionsPerPage)
-	return templates.For(req).ShowProblem(w, "template.html", map[string]any{
+	return templates().For(req).ShowProblem(w, "template.html", map[string]any{
 		"Template": t, "Active": f.Active, "Versions": versions[pager.Start:pager.End], "Pager": pager,
 	}, problem)
 }

@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"maps"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -122,8 +121,8 @@ func encode(value any) []byte {
 }
 
 var (
-	releasePattern = regexp.MustCompile(`^v?(\d+(?:\.\d+)*)`)
-	partPattern    = regexp.MustCompile(`\d+|[a-z]+`)
+	releasePattern = textutil.NewRegexp(`^v?(\d+(?:\.\d+)*)`)
+	partPattern    = textutil.NewRegexp(`\d+|[a-z]+`)
 )
 
 // compareVersions orders as Semantic Versioning does, but takes any version that a
@@ -277,8 +276,8 @@ const (
 )
 
 var (
-	namePattern        = regexp.MustCompile(`^[A-Za-z0-9._-]+$`)
-	evolutionIDPattern = regexp.MustCompile(`^evo_[0-9a-f]{16,64}$`)
+	namePattern        = textutil.NewRegexp(`^[A-Za-z0-9._-]+$`)
+	evolutionIDPattern = textutil.NewRegexp(`^evo_[0-9a-f]{16,64}$`)
 	phases             = []string{"check", "execute", "verify", "closeout"}
 )
 

@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"html/template"
 	"net/url"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -17,6 +16,8 @@ import (
 	"github.com/yuin/goldmark/renderer/html"
 	"github.com/yuin/goldmark/text"
 	"github.com/yuin/goldmark/util"
+
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 )
 
 // Markdown renders text that anyone may have written. HTML in it stays text, and an image becomes a link.
@@ -211,7 +212,7 @@ func tooComplex(source string) bool {
 }
 
 // The groups are the name, the heading and the label of [[name#heading|label]]. In a table, the bar has a backslash.
-var wikiPattern = regexp.MustCompile(`^!?\[\[([^\[\]|#^\\]*)([#^][^\[\]|\\]*)?(?:\\?\|([^\[\]]*))?\]\]`)
+var wikiPattern = lazyregexp.New(`^!?\[\[([^\[\]|#^\\]*)([#^][^\[\]|\\]*)?(?:\\?\|([^\[\]]*))?\]\]`)
 
 // resolved is an attribute of a link whose destination is a URL already. It is not rendered.
 const resolved = "resolved"

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"html/template"
-	"regexp"
 	"slices"
 	"strings"
 	"unicode"
@@ -16,6 +15,7 @@ import (
 	"github.com/yuin/goldmark/text"
 	"github.com/yuin/goldmark/util"
 
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
@@ -81,7 +81,7 @@ func (elementRenderer) RegisterFuncs(registry renderer.NodeRendererFuncRegistere
 }
 
 // The groups are the type of "[!type]- Title", and the sign of one that folds.
-var calloutPattern = regexp.MustCompile(`^\[!([\pL\pN_ -]+)(?:\|[^\]]*)?\]([+-]?)[ \t]*`)
+var calloutPattern = lazyregexp.New(`^\[!([\pL\pN_ -]+)(?:\|[^\]]*)?\]([+-]?)[ \t]*`)
 
 // calloutColours has the console's class for each type of callout that is not plain.
 var calloutColours = map[string][]string{
@@ -172,9 +172,9 @@ func (p highlightParser) Parse(_ ast.Node, block text.Reader, context parser.Con
 }
 
 var (
-	breakPattern   = regexp.MustCompile(`^<[bB][rR] ?/?>`)
-	blockIDPattern = regexp.MustCompile(`^\^[A-Za-z0-9-]+\s*$`)
-	tagPattern     = regexp.MustCompile(`^#[\pN_/-]*[\pL\p{So}][\pL\pM\pN\p{So}_/-]*`)
+	breakPattern   = lazyregexp.New(`^<[bB][rR] ?/?>`)
+	blockIDPattern = lazyregexp.New(`^\^[A-Za-z0-9-]+\s*$`)
+	tagPattern     = lazyregexp.New(`^#[\pN_/-]*[\pL\p{So}][\pL\pM\pN\p{So}_/-]*`)
 )
 
 // markParser reads <br>, which is the only line break that a table's cell can have, a block's ^id and a #tag.
@@ -244,7 +244,7 @@ func (m Markdown) at(url, place string) string {
 }
 
 // The groups are the description and the width of "A cat|300x200".
-var sizePattern = regexp.MustCompile(`^(?:(.*)\|)? *(\d{1,4})(?:x\d+)?$`)
+var sizePattern = lazyregexp.New(`^(?:(.*)\|)? *(\d{1,4})(?:x\d+)?$`)
 
 // image returns the image that a target names, if Image has one.
 func (m Markdown) image(target string, wiki bool, label string) ast.Node {

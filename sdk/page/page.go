@@ -11,7 +11,6 @@ import (
 	"net/http"
 	"net/url"
 	"reflect"
-	"regexp"
 	"strconv"
 	"strings"
 	"sync"
@@ -19,6 +18,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
@@ -143,7 +143,7 @@ func Text(r *http.Request, name string) string {
 	return strings.ReplaceAll(r.PostFormValue(name), "\r\n", "\n")
 }
 
-var blankEdges = regexp.MustCompile(`\A\s*\n|\n\s*\z`)
+var blankEdges = lazyregexp.New(`\A\s*\n|\n\s*\z`)
 
 // Secret is Text for a masked field, without the blank lines that come along unseen when a value is pasted.
 func Secret(r *http.Request, name string) string {

@@ -7,7 +7,6 @@ import (
 	"context"
 	"errors"
 	"net/http"
-	"regexp"
 	"strings"
 	"unicode/utf8"
 
@@ -18,6 +17,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	pb "github.com/nexusd/nexusd/sdk/pluginv1"
 )
 
@@ -158,7 +158,7 @@ func CheckBatch(batch *pb.Batch) error {
 	return nil
 }
 
-var codePattern = regexp.MustCompile(`^[A-Z][A-Z0-9_]{0,63}$`)
+var codePattern = lazyregexp.New(`^[A-Z][A-Z0-9_]{0,63}$`)
 
 func clip(message string) string {
 	return strings.ToValidUTF8(message[:min(len(message), maxErrorMessage)], "")

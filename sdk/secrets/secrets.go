@@ -6,20 +6,22 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 )
 
 // Redacted replaces a secret.
 const Redacted = "[REDACTED]"
 
-var pattern = regexp.MustCompile
+var pattern = lazyregexp.New
 
 // PluginCredential matches the secret of a credential that a plugin issued, in any letter case.
-var PluginCredential = pattern(`(?i)nxp_[a-z2-7]{40}`)
+var PluginCredential = regexp.MustCompile(`(?i)nxp_[a-z2-7]{40}`)
 
 // Each format starts with a literal, which the matcher finds quickly. Its group is the random part.
 var formats = []struct {
 	kind    string
-	pattern *regexp.Regexp
+	pattern *lazyregexp.Regexp
 }{
 	{"a private key", pattern(`-----BEGIN [A-Z0-9 ]*PRIVATE KEY(?: BLOCK)?-----(?:[\s>]|\\+[rn])*` +
 		`([\w+/=]{16,}|Proc-Type:|Version:|Comment:|[\w+/=]+\s+-----END)`)},
@@ -59,7 +61,7 @@ func Find(text string) (kind string, offset int) {
 }
 
 // matches returns the indexes of each credential of one format.
-func matches(format *regexp.Regexp, text string) [][]int {
+func matches(format *lazyregexp.Regexp, text string) [][]int {
 	return slices.DeleteFunc(format.FindAllStringSubmatchIndex(text, -1), func(at []int) bool {
 		// A row of x is a placeholder, and "task-..." is not "sk-...".
 		placeholder := strings.Trim(text[at[2]:at[3]], "xX_-") == ""
@@ -77,7 +79,7 @@ const (
 
 // The order matters: "token: Bearer x" must lose x before it loses "Bearer".
 var redactions = []struct {
-	pattern     *regexp.Regexp
+	pattern     *lazyregexp.Regexp
 	replacement string
 }{
 	{pattern(`(?s)-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----.*?(?:-----END [A-Z0-9 ]*-----|$)`),

@@ -2,13 +2,21 @@
 package textutil
 
 import (
-	"regexp"
 	"strings"
 	"unicode/utf8"
 
 	"golang.org/x/text/cases"
 	"golang.org/x/text/unicode/norm"
+
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 )
+
+// Regexp is a regular expression that is compiled at its first use.
+type Regexp = lazyregexp.Regexp
+
+// NewRegexp is regexp.MustCompile for a package's variables, and adds nothing to the program's start. A mistake in
+// expr panics at the first use, or in a test at once.
+func NewRegexp(expr string) *Regexp { return lazyregexp.New(expr) }
 
 // Truncate returns at most limit bytes of text, and never part of a character.
 func Truncate(text string, limit int) string {
@@ -49,7 +57,7 @@ func CutFrontMatter(text string, isFence func(line string) bool) (header, rest s
 }
 
 // An address is a word in an agent's shell commands, so it has nothing that a shell would interpret.
-var notInHandle = regexp.MustCompile(`[^\pL\pM\pN._-]+`)
+var notInHandle = lazyregexp.New(`[^\pL\pM\pN._-]+`)
 
 // Handle is how a user's name is written after the @ of an address. The broker refuses a name whose handle is taken.
 func Handle(name string) string {

@@ -9,10 +9,10 @@ import (
 	"io"
 	"net/http"
 	"net/url"
-	"regexp"
 	"slices"
 	"strings"
 
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -30,7 +30,7 @@ type challenge struct {
 	moreScopes bool
 }
 
-var challengeParam = regexp.MustCompile(`(\w+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,]+))`)
+var challengeParam = lazyregexp.New(`(\w+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,]+))`)
 
 // NoteChallenge keeps what a refusal asks for, and reports whether a sign-in may help.
 func (c *Client) NoteChallenge(resp *http.Response) bool {

@@ -4,12 +4,12 @@ import (
 	"cmp"
 	"context"
 	"maps"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -20,7 +20,7 @@ const (
 	maxValue     = 32 << 10
 )
 
-var addedName = regexp.MustCompile(`^[A-Za-z0-9][\w.-]{0,63}$`)
+var addedName = lazyregexp.New(`^[A-Za-z0-9][\w.-]{0,63}$`)
 
 // requireManage guards every change that could run something which the node's user did not choose.
 func (r *Registry) requireManage(what string) error {

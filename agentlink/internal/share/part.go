@@ -7,10 +7,10 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
 
 	"github.com/nexusd/nexusd/internal/disk"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 )
 
 // ErrDiskFull is the cause of a write that found no room.
@@ -33,7 +33,7 @@ type Attributes = disk.Attributes
 
 const partPrefix = ".agentlink-part-"
 
-var partID = regexp.MustCompile(`^[0-9a-f]{32}$`)
+var partID = lazyregexp.New(`^[0-9a-f]{32}$`)
 
 // isPart reports whether a name is that of a part or its staging folder, which no tool shows.
 func isPart(name string) bool {

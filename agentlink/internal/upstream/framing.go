@@ -5,9 +5,9 @@ import (
 	"bytes"
 	"errors"
 	"math"
-	"regexp"
 	"strconv"
 
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -58,10 +58,10 @@ const (
 
 // A response has three members, so its id stands before or after the large one.
 var (
-	leadingID = regexp.MustCompile(
+	leadingID = lazyregexp.New(
 		`^\{\s*` + optionalVersion + idMember + `,\s*` + optionalVersion + `"(?:result|error)"`)
-	leadingEnd = regexp.MustCompile(`^\{\s*` + optionalVersion + `"(?:result|error)"`)
-	trailingID = regexp.MustCompile(`,\s*` + idMember + `(?:,\s*"jsonrpc"\s*:\s*"2.0"\s*)?\}\s*$`)
+	leadingEnd = lazyregexp.New(`^\{\s*` + optionalVersion + `"(?:result|error)"`)
+	trailingID = lazyregexp.New(`,\s*` + idMember + `(?:,\s*"jsonrpc"\s*:\s*"2.0"\s*)?\}\s*$`)
 )
 
 // responseID finds the id of a response that cannot be parsed, or returns zero.

@@ -5,12 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"regexp"
 	"slices"
 	"strings"
 	"sync"
 	"time"
 
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
@@ -61,7 +61,7 @@ func (h *History) Write(p []byte) (int, error) {
 }
 
 // colourCode would be shown as stray characters, and may stand in the middle of a secret.
-var colourCode = regexp.MustCompile(`\x1b\[[\d;]*m`)
+var colourCode = lazyregexp.New(`\x1b\[[\d;]*m`)
 
 // Log returns the end of the server's stderr, with the values of its variables replaced by their names.
 func (h *History) Log() (text string, truncated bool) {

@@ -5,9 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"regexp"
 
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
@@ -68,7 +68,7 @@ func NeedsSignIn(err error) bool {
 }
 
 // rateLimitText stands in for the error code that JSON-RPC lacks.
-var rateLimitText = regexp.MustCompile(`(?i)rate.?limit|too many requests`)
+var rateLimitText = lazyregexp.New(`(?i)rate.?limit|too many requests`)
 
 func isRateLimit(err error) bool {
 	if failure, ok := errors.AsType[*statusError](err); ok {

@@ -10,7 +10,6 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
-	"regexp"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -20,6 +19,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/home"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -179,7 +179,7 @@ func (p *process) handle(line []byte, cut bool) {
 // maxStarts bounds the offsets in one line at which a message is looked for.
 const maxStarts = 16
 
-var objectStart = regexp.MustCompile(`\{\s*"(?:jsonrpc|id|result|error|method|params)"`)
+var objectStart = lazyregexp.New(`\{\s*"(?:jsonrpc|id|result|error|method|params)"`)
 
 var errMalformed = fault.New(fault.InvalidResult, "The call ran, but the MCP server's answer is not valid JSON-RPC.")
 

@@ -13,16 +13,15 @@ import (
 	"github.com/nexusd/nexusd/plugins/recall"
 	"github.com/nexusd/nexusd/plugins/vector"
 	"github.com/nexusd/nexusd/plugins/workflow"
-	"github.com/nexusd/nexusd/sdk"
 )
 
 // version is set for a release, by -ldflags "-X main.version=...".
 var version string
 
-func plugins() []*sdk.Plugin {
-	return []*sdk.Plugin{
-		recall.New(), vector.New(), workflow.New(), notes.New(), evolution.New(), live.New(), notify.New(),
-	}
+var plugins = []cli.Plugin{
+	{Name: "recall", New: recall.New}, {Name: "vector", New: vector.New}, {Name: "workflow", New: workflow.New},
+	{Name: "notes", New: notes.New}, {Name: "evolution", New: evolution.New}, {Name: "live", New: live.New},
+	{Name: "notify", New: notify.New},
 }
 
 func main() {

@@ -29,10 +29,16 @@ const pluginCommandName = "bundled-plugin"
 type Program struct {
 	// Version is the linker's, if it has set one.
 	Version string
-	// Plugins returns the bundled plugins.
-	Plugins func() []*sdk.Plugin
+	// Plugins are the bundled ones.
+	Plugins []Plugin
 	// Commands join the broker's own.
 	Commands []*cobra.Command
+}
+
+// Plugin is a bundled plugin. Making one takes milliseconds, so a process makes only those that it needs.
+type Plugin struct {
+	Name string
+	New  func() *sdk.Plugin
 }
 
 // Main runs the command line and exits.
@@ -40,9 +46,9 @@ func Main(p Program) {
 	p.Version = cliutil.Version(p.Version)
 	// This comes before the commands, whose flags and signal handling are not a plugin's.
 	if len(os.Args) == 3 && os.Args[1] == pluginCommandName {
-		for _, plugin := range p.plugins() {
-			if plugin.Manifest().GetName() == os.Args[2] {
-				plugin.Serve()
+		for _, plugin := range p.Plugins {
+			if plugin.Name == os.Args[2] {
+				p.build(plugin).Serve()
 			}
 		}
 	}
@@ -70,12 +76,10 @@ func Main(p Program) {
 	cliutil.Main(root, "NEXUS_", dataDirFlag)
 }
 
-func (p Program) plugins() []*sdk.Plugin {
-	plugins := p.Plugins()
-	for _, plugin := range plugins {
-		plugin.Version = p.Version
-	}
-	return plugins
+func (p Program) build(bundled Plugin) *sdk.Plugin {
+	plugin := bundled.New()
+	plugin.Version = p.Version
+	return plugin
 }
 
 func (p Program) newBroker(root *cobra.Command, config broker.Config) (*broker.Broker, error) {
@@ -87,8 +91,8 @@ func (p Program) newBroker(root *cobra.Command, config broker.Config) (*broker.B
 	if runtime.GOOS == "linux" {
 		path = "/proc/self/exe" // still this version, after an upgrade has replaced the file
 	}
-	for _, plugin := range p.plugins() {
-		manifest := plugin.Manifest()
+	for _, plugin := range p.Plugins {
+		manifest := p.build(plugin).Manifest()
 		args := []string{self, pluginCommandName, manifest.GetName()}
 		config.Bundled = append(config.Bundled, broker.Bundled{Manifest: manifest, Path: path, Args: args})
 	}
@@ -100,8 +104,8 @@ func (p Program) newBroker(root *cobra.Command, config broker.Config) (*broker.B
 func (p Program) openAPICommand() *cobra.Command {
 	return Action("openapi", "Print the OpenAPI description of /v1", func(c *Context) error {
 		var parts []openapi.Part
-		for _, plugin := range p.plugins() {
-			manifest := plugin.Manifest()
+		for _, plugin := range p.Plugins {
+			manifest := p.build(plugin).Manifest()
 			parts = append(parts, openapi.Part{Plugin: manifest.GetName(), Fragment: manifest.GetOpenapiJson()})
 		}
 		_, err := c.Write(api.Describe(parts))

@@ -8,11 +8,11 @@ import (
 	"io/fs"
 	"net/url"
 	"path/filepath"
-	"regexp"
 	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/transport/api"
 	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/private"
 	"github.com/nexusd/nexusd/internal/trust"
 )
@@ -73,7 +73,7 @@ func checkBroker(login *savedLogin, broker string) error {
 }
 
 // ownPage matches an address that someone has copied from a browser or an MCP client, and captures its origin.
-var ownPage = regexp.MustCompile(`(?i)^([^/]+//[^/?#]+)/+(?:console|mcp|nodes|v1)(?:[/?#].*)?$`)
+var ownPage = lazyregexp.New(`(?i)^([^/]+//[^/?#]+)/+(?:console|mcp|nodes|v1)(?:[/?#].*)?$`)
 
 // parseBrokerURL gives each address one spelling. A bare name means HTTPS.
 func parseBrokerURL(text string) (*url.URL, error) {

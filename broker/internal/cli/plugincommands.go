@@ -44,7 +44,7 @@ func (p Program) addPluginCommands(root *cobra.Command, args []string, sources m
 		cmd, _, err := root.Find(words)
 		return err == nil && cmd != root
 	}
-	if isKnown() {
+	if isKnown() || len(args) == 1 && slices.Contains([]string{"--version", "-v"}, args[0]) {
 		return // the broker's own commands need not wait for the plugins' manifests
 	}
 	shared := map[string]cliutil.Names{}
@@ -62,12 +62,13 @@ func (p Program) addPluginCommands(root *cobra.Command, args []string, sources m
 			}
 		}
 	}
-	for _, plugin := range p.plugins() {
-		manifest := plugin.Manifest()
-		add(manifest.GetName(), manifest.GetCommands())
+	for _, plugin := range p.Plugins {
+		if add(plugin.Name, p.build(plugin).Manifest().GetCommands()); isKnown() {
+			return
+		}
 	}
-	if isKnown() || len(args) > 0 && slices.Contains([]string{"completion", "--version", "-v"}, args[0]) {
-		return // nor need these wait for a remote broker
+	if len(args) > 0 && slices.Contains([]string{"completion", "--version", "-v"}, args[0]) {
+		return // these need not wait for a remote broker
 	}
 	t := targetIn(root, args)
 	installed, err := installedCommands(t)

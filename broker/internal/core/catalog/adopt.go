@@ -1,15 +1,15 @@
 package catalog
 
 import (
-	"regexp"
 	"slices"
 	"time"
 
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
 // format1Name matches the names that format 1 took. A tool with any other was not listed, and so is named last.
-var format1Name = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,128}$`)
+var format1Name = lazyregexp.New(`^[A-Za-z0-9_.-]{1,128}$`)
 
 func wasRefused(tool Tool) bool { return !format1Name.MatchString(tool.Original) }
 

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -14,6 +13,7 @@ import (
 	"github.com/google/jsonschema-go/jsonschema"
 
 	"github.com/nexusd/nexusd/internal/bounds"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
@@ -24,7 +24,7 @@ const (
 )
 
 // surrogateEscape matches a pair, or else one half; and any other escape, so that its second character starts none.
-var surrogateEscape = regexp.MustCompile(
+var surrogateEscape = lazyregexp.New(
 	`\\u[dD][89abAB][[:xdigit:]]{2}\\u[dD][c-fC-F][[:xdigit:]]{2}|\\u[dD][89a-fA-F][[:xdigit:]]{2}|\\.`)
 
 // wellFormed returns a copy without invalid UTF-8 or halves of surrogate pairs. For either, the Python and Rust

@@ -4,11 +4,11 @@ import (
 	"cmp"
 	"crypto/sha256"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 	"unicode/utf8"
 
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
@@ -19,13 +19,13 @@ const (
 )
 
 var (
-	invalidInName     = regexp.MustCompile(`[^A-Za-z0-9_-]+`)
-	invalidInArgument = regexp.MustCompile(`[^A-Za-z0-9_.-]+`)
+	invalidInName     = lazyregexp.New(`[^A-Za-z0-9_-]+`)
+	invalidInArgument = lazyregexp.New(`[^A-Za-z0-9_.-]+`)
 )
 
 // fit returns a name of the allowed characters and length that is not taken. The
 // same name gives the same result on every node, since its ending is a hash.
-func fit(name string, invalid *regexp.Regexp, maxLength int, taken func(string) bool) string {
+func fit(name string, invalid *lazyregexp.Regexp, maxLength int, taken func(string) bool) string {
 	cleaned := invalid.ReplaceAllString(name, "_")
 	fitted, sum := cleaned, sha256.Sum256([]byte(name))
 	for fitted == "" || len(fitted) > maxLength || taken(fitted) {

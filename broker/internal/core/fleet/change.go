@@ -3,7 +3,6 @@ package fleet
 import (
 	"cmp"
 	"errors"
-	"regexp"
 	"slices"
 	"strings"
 	"unicode"
@@ -14,6 +13,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 )
 
 const (
@@ -22,7 +22,7 @@ const (
 	MaxDescription = 500
 )
 
-var tagPattern = regexp.MustCompile(`^[\pL\pN][\pL\pN_.-]{0,62}$`)
+var tagPattern = lazyregexp.New(`^[\pL\pN][\pL\pN_.-]{0,62}$`)
 
 // Change is an edit of a node. A nil field stays as it is.
 type Change struct {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"maps"
-	"regexp"
 	"strings"
 	"time"
 
@@ -13,6 +12,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
@@ -26,7 +26,7 @@ const (
 )
 
 var (
-	deviceIDPattern = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{7,127}$`)
+	deviceIDPattern = lazyregexp.New(`^[A-Za-z0-9][A-Za-z0-9._-]{7,127}$`)
 
 	errBadCode = fault.New(fault.PairingCodeInvalid,
 		`The pairing code is unknown, expired or already used. Get a new one with "nexusd pair".`)

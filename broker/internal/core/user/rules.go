@@ -2,7 +2,6 @@ package user
 
 import (
 	"cmp"
-	"regexp"
 	"strings"
 	"unicode"
 
@@ -11,6 +10,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
@@ -43,7 +43,7 @@ func (a *Accounts) keepAnAdmin(before, next record) error {
 	return nil
 }
 
-var notPlain = regexp.MustCompile(`[^\pL\p{Nd}._-]+`)
+var notPlain = lazyregexp.New(`[^\pL\p{Nd}._-]+`)
 
 // plainName is the same for names that look the same.
 func plainName(name string) string {

@@ -6,11 +6,11 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"maps"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
@@ -27,9 +27,9 @@ const (
 )
 
 var (
-	invalidInLabel = regexp.MustCompile(`[^\w-]+`)
+	invalidInLabel = lazyregexp.New(`[^\w-]+`)
 	// plainName has no two dashes in a row, so those can stand for a slash.
-	plainName = regexp.MustCompile(`^\w+(?:[-/]\w+)*$`)
+	plainName = lazyregexp.New(`^\w+(?:[-/]\w+)*$`)
 )
 
 // programLabel depends on nothing but the name, so no other server can change a prompt's name.
@@ -130,7 +130,7 @@ func (p *Prompt) Definition() mcp.Raw {
 	return definition.JSON()
 }
 
-var needsAlias = regexp.MustCompile(`^(?:` + aliasPrefix + `)*` + catalog.NodeID + `$`)
+var needsAlias = lazyregexp.New(`^(?:` + aliasPrefix + `)*` + catalog.NodeID + `$`)
 
 // ListedArgument returns the name on /mcp of a prompt's own argument.
 func ListedArgument(original string) string {

@@ -10,10 +10,10 @@ import (
 	"encoding/base64"
 	"fmt"
 	"net/url"
-	"regexp"
 	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/keyring"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 )
 
 const (
@@ -41,9 +41,9 @@ const uriCharacters = `(?:[\w\-.~!$&'()*+,;=:@/?]|%[[:xdigit:]]{2})*`
 
 var (
 	// validTail matches what RFC 3986 allows from within a path to the end.
-	validTail = regexp.MustCompile(`^` + uriCharacters + `(?:#` + uriCharacters + `)?$`)
+	validTail = lazyregexp.New(`^` + uriCharacters + `(?:#` + uriCharacters + `)?$`)
 	// dotSegment matches what a client's URL parser would remove.
-	dotSegment = regexp.MustCompile(`(?i)(?:^|/)(?:\.|%2e){1,2}(?:$|[/?#])`)
+	dotSegment = lazyregexp.New(`(?i)(?:^|/)(?:\.|%2e){1,2}(?:$|[/?#])`)
 )
 
 // String returns a valid URI that no parser changes. An Original that would not be one is encoded.

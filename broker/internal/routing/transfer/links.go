@@ -7,7 +7,6 @@ import (
 	"encoding/hex"
 	"mime"
 	"net/url"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,6 +16,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -28,7 +28,7 @@ const (
 	fallbackMIME = "application/octet-stream"
 )
 
-var fileIDPattern = regexp.MustCompile(`^[\w.-]{1,128}$`)
+var fileIDPattern = lazyregexp.New(`^[\w.-]{1,128}$`)
 
 // AddLink gives a result that describes a published file the URL of that file, if the node's link
 // can serve it, and one of file_upload the URL that takes the file. Other results stay as they are.

@@ -3,16 +3,16 @@ package transfer
 import (
 	"mime"
 	"net/http"
-	"regexp"
 	"strconv"
 
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 )
 
 // span is the part of a file that a request's body holds. end and size may be wire.Unknown.
 type span struct{ start, end, size int64 }
 
-var contentRange = regexp.MustCompile(`^bytes (\d{1,18})-(\d{1,18})/(\d{1,18})$`)
+var contentRange = lazyregexp.New(`^bytes (\d{1,18})-(\d{1,18})/(\d{1,18})$`)
 
 // readSpan also refuses the requests whose body is not the file, though it would pass for one and be saved.
 func readSpan(r *http.Request) (span, error) {

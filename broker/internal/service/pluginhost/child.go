@@ -8,7 +8,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"runtime"
 	"strconv"
 	"strings"
@@ -16,6 +15,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/sdk/protocol"
 )
 
@@ -24,7 +24,7 @@ const hostSocket = "host.sock"
 // inherited is all that a plugin gets of the broker's environment.
 var inherited = []string{"PATH", "TZ", "LANG", "SSL_CERT_FILE", "SSL_CERT_DIR"}
 
-var handshakeLine = regexp.MustCompile(`^\d+\|(\d+)(?:\|[^|]*){1,3}`)
+var handshakeLine = lazyregexp.New(`^\d+\|(\d+)(?:\|[^|]*){1,3}`)
 
 // child runs a plugin's program for go-plugin, which gets to see only its
 // handshake line. So nothing else that a plugin prints can block or crash the library.

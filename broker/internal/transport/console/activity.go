@@ -3,13 +3,13 @@ package console
 import (
 	"cmp"
 	"reflect"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/nexusd/nexusd/broker/internal/core/audit"
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
@@ -82,12 +82,12 @@ func (r *request) activityRows(records []audit.Record) (rows []activityRow) {
 }
 
 var (
-	credentialID = regexp.MustCompile(`\b(for|of) ((?:token|grant|signin|node)_[0-9a-f]{16})\b`)
+	credentialID = lazyregexp.New(`\b(for|of) ((?:token|grant|signin|node)_[0-9a-f]{16})\b`)
 	// bareID is one that no page lists, or that follows its own name.
-	bareID = regexp.MustCompile(`\(?\b(?:token|grant|signin|call|job)_[0-9a-f]{16}\b\)?| user_(?:[0-9a-f]{16}|first)\b`)
+	bareID = lazyregexp.New(`\(?\b(?:token|grant|signin|call|job)_[0-9a-f]{16}\b\)?| user_(?:[0-9a-f]{16}|first)\b`)
 	// pluginCredential is the id of a credential that a plugin has issued, after its holder's name.
-	pluginCredential = regexp.MustCompile(` [\w-]+_[a-z2-7]{16}$`)
-	digest           = regexp.MustCompile(`\b([0-9a-f]{12})[0-9a-f]{52}\b`)
+	pluginCredential = lazyregexp.New(` [\w-]+_[a-z2-7]{16}$`)
+	digest           = lazyregexp.New(`\b([0-9a-f]{12})[0-9a-f]{52}\b`)
 )
 
 func legibleSubject(record audit.Record, names map[string]string) string {

@@ -2,11 +2,11 @@ package console
 
 import (
 	"errors"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
@@ -33,7 +33,7 @@ func atNamed(err error, wordsAndFields ...string) error {
 }
 
 // identifier takes in the punctuation of a URL or a path, whose parts name no setting.
-var identifier = regexp.MustCompile(`[\w/-]+(?:[.:=?&][\w/-]+)*`)
+var identifier = lazyregexp.New(`[\w/-]+(?:[.:=?&][\w/-]+)*`)
 
 // atSetting puts err beside the first setting that it names. Where a name is no ordinary word, or starts the message,
 // it is replaced by the label that the form shows.

@@ -12,7 +12,6 @@ import (
 	"net/http"
 	"net/url"
 	"path"
-	"regexp"
 	"strings"
 	"sync"
 
@@ -24,6 +23,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/routing/approval"
 	"github.com/nexusd/nexusd/broker/internal/transport/oauth"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/sdk/page"
 )
 
@@ -32,7 +32,7 @@ const contentPolicy = "default-src 'none'; script-src 'nonce-%s'; connect-src 's
 	"img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'"
 
 // commandHint is an error's last sentence, if that names a command whose work a page does too.
-var commandHint = regexp.MustCompile(
+var commandHint = lazyregexp.New(
 	`\. [^."]*"nexusd (?:user|node|tool|token|grant|approval|job|mcp list|plugin (?:list|enable)|admin sign-ins)` +
 		`[^"]*"[^."]*\.$`)
 

@@ -6,7 +6,6 @@ import (
 	"html/template"
 	"net/url"
 	"path"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -15,6 +14,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/service/admin"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/wire"
 	"github.com/nexusd/nexusd/sdk/page"
 	"github.com/nexusd/nexusd/sdk/textutil"
@@ -110,7 +110,7 @@ type skillFile struct {
 	Failure                 *fault.Error
 }
 
-var fenceLine = regexp.MustCompile(`^---[ \t]*(\r?\n)?$`)
+var fenceLine = lazyregexp.New(`^---[ \t]*(\r?\n)?$`)
 
 func (n nodeRequest) skillFile(ctx context.Context, files []object) skillFile {
 	file := skillFile{Path: cmp.Or(n.Query("file"), admin.SkillDocument)}

@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"maps"
 	"net/http"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -15,6 +14,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/internal/cmdline"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/sdk/page"
 )
@@ -120,7 +120,7 @@ func editServer(ctx context.Context, n nodeRequest) error {
 var serverTerms = strings.NewReplacer(`"cwd"`, "folder", `"url"`, "URL", `"command"`, "command")
 
 // namedServer is left out of the search for a field, since a server may be called "timeout".
-var namedServer = regexp.MustCompile(`(server|named) "[^"]*"`)
+var namedServer = lazyregexp.New(`(server|named) "[^"]*"`)
 
 func atServerField(err error) error {
 	refusal := aboutInput(err)
@@ -181,7 +181,7 @@ func (r *request) readServerForm(byURL bool) (server mcpconfig.Dynamic, err erro
 	return server, nil
 }
 
-var sourceLine = regexp.MustCompile(`^([\w.-]+)\s*[:=]\s*(.*)$`)
+var sourceLine = lazyregexp.New(`^([\w.-]+)\s*[:=]\s*(.*)$`)
 
 // parseSources reads lines of "TARGET=VARIABLE". kept is the text less whatever
 // stands in a variable's place and is no name, since that is likely its value.

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"net/http"
 	"net/url"
-	"regexp"
 	"time"
 
 	"github.com/zitadel/oidc/v3/pkg/oidc"
@@ -16,10 +15,11 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
-var challengePattern = regexp.MustCompile(`^[A-Za-z0-9_-]{43}$`)
+var challengePattern = lazyregexp.New(`^[A-Za-z0-9_-]{43}$`)
 
 // Request is a client's request for a grant. Its client is known, and its redirect URI is that client's.
 type Request struct {

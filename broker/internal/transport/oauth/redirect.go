@@ -2,10 +2,10 @@ package oauth
 
 import (
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
 
@@ -28,7 +28,7 @@ var refusedSchemes = strings.Fields(strings.Join([]string{
 }, " "))
 
 // nestedURL finds a web address, escaped or not, that an app could be told to open.
-var nestedURL = regexp.MustCompile(`(?i)https?(:|%3a)(/|\\|%2f|%5c)`)
+var nestedURL = lazyregexp.New(`(?i)https?(:|%3a)(/|\\|%2f|%5c)`)
 
 // isSafeRedirect takes HTTPS, HTTP on loopback, and an app's own scheme, whether we know that app or not.
 func isSafeRedirect(text string) bool {

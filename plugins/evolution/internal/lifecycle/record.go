@@ -6,12 +6,12 @@ import (
 	"context"
 	"encoding/json"
 	"iter"
-	"regexp"
 	"slices"
 	"strings"
 	"unicode/utf8"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 const (
@@ -36,7 +36,7 @@ const (
 // Statuses are in the order in which a query prefers them.
 var Statuses = []string{"verified", "active", "provisional", "quarantine", "retired"}
 
-var idPattern = regexp.MustCompile(`^evo_[0-9a-f]{16,64}$`)
+var idPattern = textutil.NewRegexp(`^evo_[0-9a-f]{16,64}$`)
 
 // Record is one lesson, as nodes read and write it.
 type Record struct {

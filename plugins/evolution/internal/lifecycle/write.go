@@ -7,12 +7,12 @@ import (
 	"crypto/sha256"
 	"encoding/json"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 // The codes by which nodes tell why a change was refused.
@@ -23,7 +23,7 @@ const (
 	TransitionFailed  = "LIFECYCLE_TRANSITION_FAILED"
 )
 
-var operationPattern = regexp.MustCompile(`^op_[\w-]{8,128}$`)
+var operationPattern = textutil.NewRegexp(`^op_[\w-]{8,128}$`)
 
 // Change creates a record or replaces it.
 type Change struct {

@@ -2,7 +2,6 @@ package stage3
 
 import (
 	"fmt"
-	"regexp"
 	"unicode/utf8"
 
 	"github.com/nexusd/nexusd/sdk/textutil"
@@ -20,7 +19,7 @@ const (
 )
 
 // pieces are where tokenizers divide text: words, numbers, punctuation, and characters outside ASCII.
-var pieces = regexp.MustCompile(`[A-Z]?[a-z]+|[A-Z]+|[0-9]+|[[:punct:]]+|[^[:ascii:]]+|\s\s+|\n`)
+var pieces = textutil.NewRegexp(`[A-Z]?[a-z]+|[A-Z]+|[0-9]+|[[:punct:]]+|[^[:ascii:]]+|\s\s+|\n`)
 
 // estimateTokens brackets the count of a text's tokens, since the model's tokenizer is unknown.
 func estimateTokens(text string) (least, most int) {

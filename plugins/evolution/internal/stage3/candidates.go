@@ -6,13 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"regexp"
 	"slices"
 	"strings"
 	"unicode/utf8"
 
 	"github.com/nexusd/nexusd/plugins/evolution/internal/lifecycle"
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 const (
@@ -23,7 +23,7 @@ const (
 	maxObjectsTried = 64
 )
 
-var objectStart = regexp.MustCompile(`\{\s*"`)
+var objectStart = textutil.NewRegexp(`\{\s*"`)
 
 var candidateTypes = []string{
 	"preference", "user_preference", "decision", "explicit_decision", "constraint", "runbook", "bug_pattern",

@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -159,7 +158,7 @@ func redactList(texts []string, limit, budget int) (redacted []string) {
 func redactBrief(text string) string { return textutil.Truncate(redact(text), maxBrief) }
 
 // taskIDPattern keeps an id from a node from changing the path of the request that uses it.
-var taskIDPattern = regexp.MustCompile(`^\w[\w.-]{0,127}$`)
+var taskIDPattern = textutil.NewRegexp(`^\w[\w.-]{0,127}$`)
 
 type review struct {
 	Revision string   `json:"review_revision"`

@@ -3,19 +3,19 @@ package chat
 import (
 	"cmp"
 	"context"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/page"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 const maxAgents = 1000
 
 // A name becomes a file's name and a word in shell commands.
-var agentName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$`)
+var agentName = textutil.NewRegexp(`^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$`)
 
 // Member is one who sends messages.
 type Member struct {

@@ -3,7 +3,6 @@ package chat
 import (
 	"cmp"
 	"context"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -11,6 +10,7 @@ import (
 
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/page"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 const (
@@ -227,7 +227,7 @@ func (s *Service) Pull(ctx context.Context, agent Member, name string) (string, 
 func Marker(name string) string { return "[[need-key: " + name + "]]" }
 
 // Models like to dress such a line as code, as bold or as an item.
-var markerLine = regexp.MustCompile("(?im)^[ \t*`-]*\\[\\[need-key:(.+)\\]\\][ \t\r*`.]*$")
+var markerLine = textutil.NewRegexp("(?im)^[ \t*`-]*\\[\\[need-key:(.+)\\]\\][ \t\r*`.]*$")
 
 // NeedState says whether the agent that asked for a key has it by now.
 type NeedState string

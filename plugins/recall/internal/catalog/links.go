@@ -8,7 +8,6 @@ import (
 	"maps"
 	"net/url"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -16,6 +15,7 @@ import (
 
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
 	"github.com/nexusd/nexusd/plugins/recall/internal/markdown"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 // Name is a hash of a file's name or of an alias, as a link spells it.
@@ -45,7 +45,7 @@ type Reference struct {
 	Name   Name
 }
 
-var escapedPunctuation = regexp.MustCompile(`\\([[:punct:]])`)
+var escapedPunctuation = textutil.NewRegexp(`\\([[:punct:]])`)
 
 // ReferenceOf has no Target for a link that leads out of Recall, or to a place in its own document.
 func ReferenceOf(link markdown.Link) Reference {
@@ -183,7 +183,7 @@ func (l *Links) reaches(vault string, e *Entry) bool {
 }
 
 // hasExtension matches the name of an attachment, and few names of notes.
-var hasExtension = regexp.MustCompile(`\.[A-Za-z][A-Za-z0-9]{1,9}$`)
+var hasExtension = textutil.NewRegexp(`\.[A-Za-z][A-Za-z0-9]{1,9}$`)
 
 // Follow returns the path that a link in the document from leads to. That of a broken link
 // is where its document would be. It is empty if the link is to no document and no stored file.

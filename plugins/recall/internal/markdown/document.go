@@ -4,7 +4,6 @@ package markdown
 import (
 	"errors"
 	"fmt"
-	"regexp"
 	"strconv"
 	"strings"
 	"time"
@@ -120,9 +119,9 @@ func (d Document) Unclosed() bool {
 // maxBlock bounds the work of the YAML parser.
 const maxBlock = 64 << 10
 
-var keyLine = regexp.MustCompile(`^["']?[\pL\pN_$][^:\n]{0,200}:`)
+var keyLine = textutil.NewRegexp(`^["']?[\pL\pN_$][^:\n]{0,200}:`)
 
-var tagList = regexp.MustCompile(`^#\S.*$`)
+var tagList = textutil.NewRegexp(`^#\S.*$`)
 
 // Fields is front matter as text, by key in small letters. A list's items are joined by commas.
 type Fields map[string]string

@@ -2,12 +2,13 @@ package markdown
 
 import (
 	"bytes"
-	"regexp"
 	"strings"
 	"unicode"
 	"unicode/utf8"
 
 	utf "golang.org/x/text/encoding/unicode"
+
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 // Link is a link outside code.
@@ -24,11 +25,11 @@ const title = `(?:\s+(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|\([^()]*\)))?`
 
 var (
 	// The group of each is the target: of [[name#heading|label]], of [label](target) and of "[label]: target".
-	wikiLink   = regexp.MustCompile(`^\[\[([^\s\[\]|#^\\][^\[\]|#^\\\n]*)[^\[\]\n]*\]\]`)
-	inlineLink = regexp.MustCompile(`^\]\(\s*(<[^<>\n]*>|(?:[^\s()]|\([^\s()]*\))+)` + title + `\s*\)`)
-	definition = regexp.MustCompile(`^[ \t>]*\[[^^\[\]][^\[\]]*\]:[ \t]*(<[^<>\n]*>|\S+)` + title + `[ \t]*(?:\n|$)`)
+	wikiLink   = textutil.NewRegexp(`^\[\[([^\s\[\]|#^\\][^\[\]|#^\\\n]*)[^\[\]\n]*\]\]`)
+	inlineLink = textutil.NewRegexp(`^\]\(\s*(<[^<>\n]*>|(?:[^\s()]|\([^\s()]*\))+)` + title + `\s*\)`)
+	definition = textutil.NewRegexp(`^[ \t>]*\[[^^\[\]][^\[\]]*\]:[ \t]*(<[^<>\n]*>|\S+)` + title + `[ \t]*(?:\n|$)`)
 	// A tag has more than digits, and may be nested, as #home/garden is.
-	tag = regexp.MustCompile(`^[\pN_/-]*[\pL\p{So}][\pL\pM\pN\p{So}_/-]*`)
+	tag = textutil.NewRegexp(`^[\pN_/-]*[\pL\p{So}][\pL\pM\pN\p{So}_/-]*`)
 )
 
 // links finds those of a paragraph, which so many lines and bytes come before that it does not count itself.
@@ -39,7 +40,7 @@ func (l line) links(linesBefore, bytesBefore int) (links []Link) {
 	text, at, open := l.visible(), 0, 0
 	number, counted := linesBefore+l.number, 0
 	// add takes the link that pattern finds just here, if it does.
-	add := func(pattern *regexp.Regexp) bool {
+	add := func(pattern *textutil.Regexp) bool {
 		match := pattern.FindStringSubmatchIndex(text[at:])
 		wiki := pattern == wikiLink
 		if match == nil || wiki && strings.HasPrefix(text[at+match[1]:], "(") { // [[1]](target) is an ordinary link

@@ -3,10 +3,10 @@ package markdown
 import (
 	"fmt"
 	"iter"
-	"regexp"
 	"strings"
 
 	"github.com/nexusd/nexusd/sdk"
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 type line struct {
@@ -145,8 +145,8 @@ func TopHeading(text string) (top Heading) {
 }
 
 var (
-	linkLabel = regexp.MustCompile(`!?\[\[(?:[^\[\]|]*\|)?([^\[\]]+)\]\]|!?\[([^\[\]]*)\]\([^()]*\)|%%.*?%%`)
-	markedUp  = regexp.MustCompile("`([^`]+)`|" +
+	linkLabel = textutil.NewRegexp(`!?\[\[(?:[^\[\]|]*\|)?([^\[\]]+)\]\]|!?\[([^\[\]]*)\]\([^()]*\)|%%.*?%%`)
+	markedUp  = textutil.NewRegexp("`([^`]+)`|" +
 		`\B\*{1,3}([^*\s](?:[^*]*[^*\s])?)\*{1,3}\B|==([^=\s][^=]*)==|\\([[:punct:]])`)
 )
 

@@ -2,15 +2,16 @@ package markdown
 
 import (
 	"iter"
-	"regexp"
 	"strings"
+
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 var (
 	// A footnote has further paragraphs as an item of a list does.
-	listMarker = regexp.MustCompile(`^(?:(?:[-*+]|\d{1,9}[.)])(?:[ \t\n]|$)|\[\^[^\s\]]+\]:)`)
+	listMarker = textutil.NewRegexp(`^(?:(?:[-*+]|\d{1,9}[.)])(?:[ \t\n]|$)|\[\^[^\s\]]+\]:)`)
 	// wholeLine matches a line that the next one cannot continue: a heading, a rule or a row of a table.
-	wholeLine = regexp.MustCompile(`^(?:#{1,6}\s|\||[-=*_]{3,}\s*$)`)
+	wholeLine = textutil.NewRegexp(`^(?:#{1,6}\s|\||[-=*_]{3,}\s*$)`)
 )
 
 // unquoted takes off the marks of the quotes that a line is in.

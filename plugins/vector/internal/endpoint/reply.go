@@ -10,13 +10,14 @@ import (
 	"math"
 	"net"
 	"net/http"
-	"regexp"
 	"strconv"
 	"syscall"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
 	"gonum.org/v1/gonum/floats"
+
+	"github.com/nexusd/nexusd/sdk/textutil"
 )
 
 const (
@@ -172,7 +173,7 @@ func connectionFailure(err error) *Failure {
 }
 
 // tooLong is how llama.cpp and Ollama word a 500 that is the text's fault.
-var tooLong = regexp.MustCompile(`(?i)too (large|long)|context (length|size)`)
+var tooLong = textutil.NewRegexp(`(?i)too (large|long)|context (length|size)`)
 
 func unusable(cause error) *Failure {
 	return failure(Suspect, "The endpoint's reply cannot be used: %v.", cause)

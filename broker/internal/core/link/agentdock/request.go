@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"regexp"
 	"strconv"
 	"sync/atomic"
 	"time"
@@ -16,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/platform/memory"
 	"github.com/nexusd/nexusd/internal/bounds"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -39,7 +39,7 @@ const (
 var errTooLarge = fault.New(fault.RequestTooLarge,
 	"The call is over the %d MiB that an AgentDock takes. It did not run.", maxMessage>>20)
 
-var codePattern = regexp.MustCompile(`^[A-Z][A-Z0-9_]{0,63}$`)
+var codePattern = lazyregexp.New(`^[A-Z][A-Z0-9_]{0,63}$`)
 
 // request is one tool.invoke. It is sent once at most, since the node keeps nothing across links.
 type request struct {
@@ -235,7 +235,7 @@ const (
 )
 
 // leadingID finds the request of a message that has not been read whole.
-var leadingID = regexp.MustCompile(`^\s*\{[^{]*"request_id"\s*:\s*"(\w+)"`)
+var leadingID = lazyregexp.New(`^\s*\{[^{]*"request_id"\s*:\s*"(\w+)"`)
 
 // activityReader counts each part of a long message as activity.
 type activityReader struct {
