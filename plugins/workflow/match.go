@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/nexusd/nexusd/sdk"
 	"github.com/nexusd/nexusd/sdk/textutil"
@@ -223,7 +224,7 @@ const unspaced = `\p{Han}\p{Hiragana}\p{Katakana}ー\p{Hangul}\p{Thai}\p{Lao}\p{
 var wordPattern = textutil.NewRegexp(`[` + unspaced + `\p{So}]|(?:[^\PL` + unspaced + `]|[\pN\pM_])+(?:\+\+|#\B)?`)
 
 // fillers may stand between the words of a keyword: "rotate logs" is in "rotate the logs".
-var fillers = wordsOf("a an the my our your this that these those all 个 的")
+var fillers = sync.OnceValue(func() []string { return wordsOf("a an the my our your this that these those all 个 的") })
 
 // wordsOf returns the words of text, without their English inflections.
 func wordsOf(text string) []string {
@@ -302,7 +303,7 @@ func startsWith(words, phrase []string) bool {
 			if len(phrase) == 0 {
 				return true
 			}
-		} else if !slices.Contains(fillers, word) {
+		} else if !slices.Contains(fillers(), word) {
 			break
 		}
 	}
