@@ -48,6 +48,7 @@ func (o options) window() time.Duration { return time.Duration(o.Seconds * float
 func main() {
 	roles := stack.Roles()
 	roles[toolNodesRole] = runToolNodes
+	roles[shopNodesRole] = runShopNodes
 	script.Main("bench", roles, benchmark)
 }
 

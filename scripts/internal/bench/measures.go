@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/nexusd/nexusd/scripts/internal/netem"
@@ -49,7 +50,7 @@ func atMost(must, aim float64) goal  { return goal{must, aim, true} }
 
 func measures() []measure {
 	const roundTrip = 50 * time.Millisecond
-	return []measure{{
+	return slices.Concat([]measure{{
 		name: "calls-library", title: "Tool in the agentlink library", peer: nginxPeer, workload: stack.Library,
 		run: onStack(callRate), goals: map[string]goal{callsPerSecond: atLeast(1.5, 2)},
 	}, {
@@ -138,7 +139,7 @@ func measures() []measure {
 	}, {
 		name: "tools", title: "A large fleet with 2,000 distinct tools", noTransport: true, once: true,
 		run: largeToolList, goals: map[string]goal{listSlowdown: atMost(1.3, 0), searchSlowdown: atMost(1.3, 0)},
-	}}
+	}}, wideMeasures())
 }
 
 const trialTimeout = 15 * time.Minute

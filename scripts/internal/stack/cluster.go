@@ -134,28 +134,9 @@ func (c *Cluster) Grow(ctx context.Context, count int) error {
 	return err
 }
 
-// TimeLinks returns the time from the start of cause until so many nodes have linked, by the members' logs.
+// TimeLinks is that of a Broker, for all members together.
 func (c *Cluster) TimeLinks(ctx context.Context, count int, cause func() error) (time.Duration, error) {
-	for _, member := range c.Members {
-		member.links.forget()
-	}
-	start := time.Now()
-	if err := cause(); err != nil {
-		return 0, err
-	}
-	var took time.Duration
-	err := c.Env.Await(ctx, "the nodes to link", fleetTimeout, func() error {
-		total := 0
-		for _, member := range c.Members {
-			linked, last := member.links.nodesLinked()
-			total, took = total+linked, max(took, last.Sub(start))
-		}
-		if total < count {
-			return fmt.Errorf("%d of %d have", total, count)
-		}
-		return nil
-	})
-	return took, err
+	return c.Env.timeLinks(ctx, c.Members, count, cause)
 }
 
 // CPU is the time so far of the brokers with their plugins, and that of the database.

@@ -4,7 +4,9 @@ package stack
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
+	"fmt"
 	"sync"
 	"time"
 )
@@ -66,4 +68,32 @@ func (l *linkLog) forget() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.times, l.nodes, l.lastNode = nil, map[string]bool{}, time.Time{}
+}
+
+// TimeLinks returns the time from the start of cause until so many nodes have linked, by the log.
+func (b *Broker) TimeLinks(ctx context.Context, count int, cause func() error) (time.Duration, error) {
+	return b.Env.timeLinks(ctx, []*Broker{b}, count, cause)
+}
+
+func (e *Env) timeLinks(ctx context.Context, brokers []*Broker, count int, cause func() error) (time.Duration, error) {
+	for _, broker := range brokers {
+		broker.links.forget()
+	}
+	start := time.Now()
+	if err := cause(); err != nil {
+		return 0, err
+	}
+	var took time.Duration
+	err := e.Await(ctx, "the nodes to link", fleetTimeout, func() error {
+		total := 0
+		for _, broker := range brokers {
+			linked, last := broker.links.nodesLinked()
+			total, took = total+linked, max(took, last.Sub(start))
+		}
+		if total < count {
+			return fmt.Errorf("%d of %d have", total, count)
+		}
+		return nil
+	})
+	return took, err
 }

@@ -90,6 +90,11 @@ func (b *Broker) StartNodeGroup(role string, group NodeGroup, args ...string) (*
 
 // RunNodeGroup pairs and runs the nodes of a StartNodeGroup, and returns at the first failure.
 func RunNodeGroup(argument string, toolsOf func(node string) []agentlink.Tool) error {
+	return RunNodes(argument, func(node string) agentlink.Config { return agentlink.Config{Tools: toolsOf(node)} })
+}
+
+// RunNodes is RunNodeGroup for nodes that have more than tools.
+func RunNodes(argument string, configOf func(node string) agentlink.Config) error {
 	var config nodeGroupConfig
 	if err := json.Unmarshal([]byte(argument), &config); err != nil {
 		return err
@@ -118,7 +123,8 @@ func RunNodeGroup(argument string, toolsOf func(node string) []agentlink.Tool) e
 			fail(err)
 			break
 		}
-		node := agentlink.Config{StateDir: stateDir, Transport: config.Transport, Tools: toolsOf(name)}
+		node := configOf(name)
+		node.StateDir, node.Transport = stateDir, config.Transport
 		nodes.Go(func() { fail(agentlink.Run(ctx, node)) })
 	}
 	api.HTTP.CloseIdleConnections()

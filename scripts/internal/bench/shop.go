@@ -1,0 +1,137 @@
+//go:build linux
+
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/nexusd/nexusd/agentlink"
+	"github.com/nexusd/nexusd/agentlink/mcpconfig"
+	"github.com/nexusd/nexusd/internal/mcp"
+	"github.com/nexusd/nexusd/scripts/internal/bench/corpus"
+	"github.com/nexusd/nexusd/scripts/internal/origin"
+	"github.com/nexusd/nexusd/scripts/internal/stack"
+)
+
+// A shop is the made-up MCP server that each node of these measures has attached. It has the tool "say", commonTools
+// that all shops have, and ownTools that no other has; and as many prompts and resources of its own, beside one of each
+// that all have.
+const (
+	shopNodesRole = "shop-nodes"
+	commonTools   = 20
+	ownTools      = 2
+)
+
+// runShopNodes runs a group of nodes, whose shops are numbered from args[1].
+func runShopNodes(args []string) error {
+	next, err := strconv.Atoi(args[1])
+	if err != nil {
+		return err
+	}
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return err
+	}
+	var running errgroup.Group
+	running.Go(func() error { return http.Serve(listener, http.HandlerFunc(serveShop)) })
+	err = stack.RunNodes(args[0], func(string) agentlink.Config {
+		shop := mcpconfig.Server{Name: "shop", URL: fmt.Sprintf("http://%s/%d", listener.Addr(), next)}
+		next++
+		return agentlink.Config{Tools: libraryTools(), Servers: []mcpconfig.Server{shop}}
+	})
+	_, _ = listener.Close(), running.Wait() // the nodes' failure is the one to report
+	return err
+}
+
+func libraryTools() []agentlink.Tool {
+	return append(stack.EchoTools(origin.Echo), agentlink.Tool{
+		Name: "weigh", InputSchema: json.RawMessage(origin.Schema),
+		Handler: func(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
+			return json.RawMessage(mcp.TextResult(fmt.Sprint(len(call.Arguments), " bytes"))), nil
+		},
+	}, agentlink.Tool{
+		Name: "wait",
+		Handler: func(ctx context.Context, _ *agentlink.Call) (json.RawMessage, error) {
+			<-ctx.Done()
+			return nil, ctx.Err()
+		},
+	})
+}
+
+func ownTool(shop, i int) agentlink.Tool { return corpus.Tool(commonTools + shop*ownTools + i) }
+
+func serveShop(w http.ResponseWriter, r *http.Request) {
+	shop, _ := strconv.Atoi(strings.TrimPrefix(r.URL.Path, "/")) // runShopNodes wrote it
+	body, _ := io.ReadAll(r.Body)                                // a cut message is no request
+	switch message, _ := mcp.ParseMessage(body); {
+	case r.Method != http.MethodPost:
+		w.WriteHeader(http.StatusMethodNotAllowed)
+	case !message.IsRequest():
+		w.WriteHeader(http.StatusAccepted)
+	default:
+		answer := mcp.Message{ID: message.ID, Result: shopResult(shop, message.Method, mcp.AsObject(message.Params))}
+		if answer.Result == nil {
+			answer.Error = mcp.Errorf(mcp.CodeMethodNotFound, "method not found")
+		}
+		w.Header().Set("Content-Type", "application/json")
+		_, _ = w.Write(answer.JSON()) // the client checks what it gets
+	}
+}
+
+func shopResult(shop int, method string, params mcp.Object) mcp.Raw {
+	each := func(format string) []byte {
+		list := fmt.Appendf(nil, format, "common")
+		for i := range ownTools {
+			list = fmt.Appendf(list, ","+format, fmt.Sprintf("own-%d-%d", shop, i))
+		}
+		return list
+	}
+	switch method {
+	case "initialize":
+		return fmt.Appendf(nil, `{"protocolVersion":%q,"capabilities":{"tools":{},"prompts":{},"resources":{}},`+
+			`"serverInfo":{"name":"shop","version":"1"}}`, mcp.LatestLegacy)
+	case "ping":
+		return mcp.Raw("{}")
+	case "tools/list":
+		return shopTools(shop)
+	case mcp.CallTool:
+		return mcp.TextResult(params.Object("arguments").Text("text"))
+	case mcp.ListPrompts:
+		return fmt.Appendf(nil, `{"prompts":[%s]}`, each(`{"name":%q,"description":"Writes a short note on a topic.",`+
+			`"arguments":[{"name":"topic","description":"What the note is about","required":true}]}`))
+	case mcp.GetPrompt:
+		return fmt.Appendf(nil, `{"messages":[{"role":"user","content":{"type":"text","text":%s}}]}`,
+			params.Object("arguments").Get("topic"))
+	case mcp.ListResources:
+		return fmt.Appendf(nil, `{"resources":[%s]}`,
+			each(`{"uri":"shop:///%[1]s","name":%[1]q,"description":"A page of the stock list.","mimeType":"text/plain"}`))
+	case mcp.ReadResource:
+		return fmt.Appendf(nil, `{"contents":[{"uri":%s,"text":"in stock"}]}`, params.Get("uri"))
+	}
+	return nil
+}
+
+func shopTools(shop int) mcp.Raw {
+	tools := []agentlink.Tool{{Name: "say", InputSchema: json.RawMessage(origin.Schema)}}
+	for i := range commonTools {
+		tools = append(tools, corpus.Tool(i))
+	}
+	for i := range ownTools {
+		tools = append(tools, ownTool(shop, i))
+	}
+	var listed []mcp.Raw
+	for _, tool := range tools {
+		listed = append(listed, fmt.Appendf(nil, `{"name":%q,"description":%q,"inputSchema":%s}`,
+			tool.Name, tool.Description, tool.InputSchema))
+	}
+	return fmt.Appendf(nil, `{"tools":%s}`, mcp.Array(listed))
+}
