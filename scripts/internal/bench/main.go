@@ -24,14 +24,14 @@ import (
 	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
-// The stacks. The names of Nexusd's are its transports.
+// The stacks, besides the rivals. The names of Nexusd's are its transports.
 const (
 	peerStack = "peer"
 	tcpStack  = "tcp"
 	quicStack = "quic"
 )
 
-var allStacks = []string{peerStack, tcpStack, quicStack}
+var allStacks = slices.Concat([]string{peerStack}, rivalNames(), []string{tcpStack, quicStack})
 
 type options struct {
 	Only      []string `json:"only"`
@@ -120,8 +120,8 @@ const fileSize = 256 << 20
 type bench struct {
 	options
 	dir string
-	// mcpProxy is the path of that program, if a measure needs it.
-	mcpProxy string
+	// mcpProxy and rathole are the paths of those programs, if a measure needs them.
+	mcpProxy, rathole string
 	// content is the file that is downloaded.
 	content []byte
 }
@@ -132,7 +132,7 @@ func (b *bench) share() string { return filepath.Join(b.dir, "share") }
 func (b *bench) stacksOf(m measure) []string {
 	return slices.DeleteFunc(slices.Clone(allStacks), func(name string) bool {
 		return !slices.Contains(b.Stacks, name) || name == peerStack && m.peer == "" ||
-			name == quicStack && m.noTransport
+			name == quicStack && m.noTransport || isRival(name) && !slices.Contains(m.rivals, name)
 	})
 }
 
@@ -196,7 +196,7 @@ func (b *bench) runMeasure(ctx context.Context, m measure, result *report) error
 			}
 		}
 	}
-	outcome.evaluate(m.goals)
+	outcome.evaluate(m)
 	result.Measures = append(result.Measures, outcome)
 	return nil
 }
@@ -230,10 +230,7 @@ type requirement struct {
 }
 
 var peerRequirements = map[string][]requirement{
-	nginxPeer: {
-		{"nginx", "nginx", "-v"}, {"ssh", "openssh-client", "-V"}, {"ssh-keygen", "openssh-client", ""},
-		{"sshd", "openssh-server", ""},
-	},
+	nginxPeer: tunnelNeeds(stack.Peer{}),
 	sshPeer: {
 		{"ssh", "openssh-client", "-V"}, {"ssh-keygen", "openssh-client", ""}, {"scp", "openssh-client", ""},
 		{"sshd", "openssh-server", ""}, {"rsync", "rsync", "--version"},
@@ -256,6 +253,11 @@ func (b *bench) findPrograms(ctx context.Context, chosen []measure) (map[string]
 		if withPeer {
 			needed = append(needed, peerRequirements[m.peer]...)
 		}
+		for _, name := range b.stacksOf(m) {
+			if isRival(name) {
+				needed = append(needed, tunnelNeeds(rivals[name])...)
+			}
+		}
 		if m.link != (netem.Link{}) {
 			if os.Geteuid() != 0 {
 				return nil, fmt.Errorf("%s makes network namespaces, which needs root; use sudo, or choose other "+
@@ -276,6 +278,15 @@ func (b *bench) findPrograms(ctx context.Context, chosen []measure) (map[string]
 			b.mcpProxy = program
 			versions[proxyPeer] = stack.MCPProxyVersion
 		}
+		if slices.ContainsFunc(b.stacksOf(m), func(name string) bool { return rivals[name].Tunnel == stack.Rathole }) {
+			program, err := stack.InstallRathole(ctx)
+			if err != nil {
+				return nil, fmt.Errorf("%s: %w\nThat needs cargo, a C compiler, pkg-config and libssl-dev. "+
+					"To go without it, choose other stacks with --stacks", m.name, err)
+			}
+			b.rathole = program
+			versions["rathole"] = stack.RatholeVersion
+		}
 	}
 	return versions, nil
 }
@@ -292,8 +303,10 @@ func (r requirement) find(ctx context.Context, versions map[string]string) error
 		return fmt.Errorf("%s does not run: %w: %s", r.program, err, out)
 	}
 	version, _, _ := strings.Cut(strings.TrimSpace(string(out)), ",")
-	if rest, found := strings.CutPrefix(version, "rsync  version "); found {
-		version, _, _ = strings.Cut(rest, " ")
+	for _, prefix := range []string{"rsync  version ", "HAProxy version "} {
+		if rest, found := strings.CutPrefix(version, prefix); found {
+			version, _, _ = strings.Cut(rest, " ")
+		}
 	}
 	versions[r.program] = strings.TrimPrefix(version, "nginx version: nginx/")
 	return nil

@@ -23,9 +23,13 @@ const (
 type measure struct {
 	name, title string
 	// peer is empty if Nexusd is compared with nothing.
-	peer     string
-	workload stack.Workload
-	link     netem.Link
+	peer string
+	// rivals are further stacks that do the job of nginxPeer. The report gives the best of them all.
+	rivals []string
+	// largeBodies gives the peers' proxies the buffers that suit those. The Files workload has them anyway.
+	largeBodies bool
+	workload    stack.Workload
+	link        netem.Link
 	// transport, if set, replaces that of the stack.
 	transport string
 	// noTransport is for a measure that does not depend on a node's transport.
@@ -43,31 +47,36 @@ type goal struct {
 	Must   float64 `json:"must"`
 	Aim    float64 `json:"aim,omitempty"`
 	AtMost bool    `json:"at_most"`
+	// OfBest bounds the ratio to the best of the peer and its rivals.
+	OfBest bool `json:"of_best_peer,omitempty"`
 }
 
-func atLeast(must, aim float64) goal { return goal{must, aim, false} }
-func atMost(must, aim float64) goal  { return goal{must, aim, true} }
+func atLeast(must, aim float64) goal { return goal{Must: must, Aim: aim} }
+func atMost(must, aim float64) goal  { return goal{Must: must, Aim: aim, AtMost: true} }
 
 func measures() []measure {
 	const roundTrip = 50 * time.Millisecond
 	return slices.Concat([]measure{{
 		name: "calls-library", title: "Tool in the agentlink library", peer: nginxPeer, workload: stack.Library,
-		run: onStack(callRate), goals: map[string]goal{callsPerSecond: atLeast(1.5, 2)},
+		run: onStack(callRate), goals: map[string]goal{callsPerSecond: atLeast(2, 2.5)}, rivals: strongRivals,
 	}, {
 		name: "calls-http", title: "HTTP MCP server behind agentlink", peer: nginxPeer, workload: stack.HTTP,
-		run: onStack(callRate), goals: map[string]goal{callsPerSecond: atLeast(0.9, 1.2)},
+		run: onStack(callRate), goals: map[string]goal{callsPerSecond: atLeast(1.1, 1.5)}, rivals: strongRivals,
 	}, {
 		name: "calls-stdio", title: "One stdio server", peer: proxyPeer, workload: stack.Stdio,
 		run: onStack(callRate), goals: map[string]goal{callsPerSecond: atLeast(4, 8)},
 	}, {
 		name: "download", title: "Verified download", peer: nginxPeer, workload: stack.Files,
-		run: onStack(downloadRate), goals: map[string]goal{downloadMBs: atLeast(0.9, 1.2)},
+		rivals: strongRivals,
+		run:    onStack(downloadRate), goals: map[string]goal{downloadMBs: atLeast(0.9, 1.2)},
 	}, {
 		name: "download-50ms", title: "Verified download", peer: nginxPeer, workload: stack.Files,
-		link: netem.Link{RoundTrip: roundTrip},
-		run:  onStack(downloadRate), goals: map[string]goal{downloadMBs: atLeast(3, 4)},
+		rivals: strongRivals,
+		link:   netem.Link{RoundTrip: roundTrip},
+		run:    onStack(downloadRate), goals: map[string]goal{downloadMBs: atLeast(3, 4)},
 	}, {
 		name: "busy-link", title: "Calls beside 4 downloads", peer: nginxPeer, workload: stack.Files,
+		rivals: strongRivals,
 		// The queue is the textbook one: a round trip's worth.
 		link: netem.Link{RoundTrip: roundTrip, BitsPerSecond: 100e6, Queue: roundTrip},
 		run:  onStack(busyLink), goals: map[string]goal{busyP99: atMost(0.3, 0.13), busyMBs: atLeast(0.9, 0)},
@@ -93,8 +102,9 @@ func measures() []measure {
 		run: onNexusd(largeFile),
 	}, {
 		name: "lossy-link", title: "Calls and one download", peer: nginxPeer, workload: stack.Files,
-		link: netem.Link{RoundTrip: roundTrip, Loss: 0.02},
-		run:  onStack(lossyLink),
+		rivals: strongRivals,
+		link:   netem.Link{RoundTrip: roundTrip, Loss: 0.02},
+		run:    onStack(lossyLink),
 	}, {
 		name: "agentdock", title: "Verified download from an AgentDock", workload: stack.Files, noTransport: true,
 		link: netem.Link{RoundTrip: agentDockRoundTrip}, transport: stack.AgentDockTransport,
@@ -122,7 +132,7 @@ func measures() []measure {
 	}, {
 		name: "fleet", title: "A large fleet of idle nodes", once: true,
 		run: largeFleet, goals: map[string]goal{
-			residentPerNode: atMost(64, 40), callSlowdown: atMost(1.3, 1.1), listSlowdown: atMost(1.3, 1.1),
+			residentPerNode: atMost(48, 32), callSlowdown: atMost(1.3, 1.1), listSlowdown: atMost(1.3, 1.1),
 		},
 	}, {
 		name: "cluster-calls", title: "Calls through three brokers, against one", noTransport: true,
@@ -139,7 +149,10 @@ func measures() []measure {
 	}, {
 		name: "tools", title: "A large fleet with 2,000 distinct tools", noTransport: true, once: true,
 		run: largeToolList, goals: map[string]goal{listSlowdown: atMost(1.3, 0), searchSlowdown: atMost(1.3, 0)},
-	}}, wideMeasures())
+	}},
+		resultMeasures(),
+		wideMeasures(),
+	)
 }
 
 const trialTimeout = 15 * time.Minute
@@ -183,7 +196,7 @@ func (t *trial) run(ctx context.Context, seed uint64) (err error) {
 
 // start starts the trial's stack. It runs until the trial ends.
 func (t *trial) start(ctx context.Context) (stack.Stack, error) {
-	if t.stack != peerStack {
+	if !t.isPeer() {
 		return t.startNexusd(ctx)
 	}
 	env, err := t.newEnv()
@@ -193,8 +206,12 @@ func (t *trial) start(ctx context.Context) (stack.Stack, error) {
 	if t.measure.peer == proxyPeer {
 		return env.StartMCPProxy(ctx, t.mcpProxy)
 	}
-	return env.StartNginx(ctx)
+	peer := rivals[t.stack] // the zero Peer is nginx + ssh
+	peer.Rathole, peer.LargeBodies = t.rathole, t.measure.largeBodies || t.measure.workload == stack.Files
+	return env.StartPeer(ctx, peer)
 }
+
+func (t *trial) isPeer() bool { return t.stack == peerStack || isRival(t.stack) }
 
 func (t *trial) startNexusd(ctx context.Context) (*stack.Nexusd, error) {
 	env, err := t.newEnv()

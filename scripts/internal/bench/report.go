@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -12,6 +13,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/nexusd/nexusd/internal/lazyregexp"
 	"github.com/nexusd/nexusd/scripts/internal/netem"
 )
 
@@ -36,12 +38,15 @@ type section struct {
 
 // row is one figure. Its maps are by stack.
 type row struct {
-	Label   string               `json:"label"`
-	Runs    map[string][]float64 `json:"runs"`
-	Median  map[string]float64   `json:"median"`
-	Ratio   map[string]float64   `json:"ratio_to_peer,omitempty"`
-	Goal    *goal                `json:"goal,omitempty"`
-	Verdict string               `json:"verdict,omitempty"`
+	Label  string               `json:"label"`
+	Runs   map[string][]float64 `json:"runs"`
+	Median map[string]float64   `json:"median"`
+	Ratio  map[string]float64   `json:"ratio_to_peer,omitempty"`
+	// Best is the one of the peer and its rivals that has the best figure, if any rival was measured.
+	Best        string             `json:"best_peer,omitempty"`
+	RatioToBest map[string]float64 `json:"ratio_to_best_peer,omitempty"`
+	Goal        *goal              `json:"goal,omitempty"`
+	Verdict     string             `json:"verdict,omitempty"`
 }
 
 func (s *section) add(stack string, figures []figure) {
@@ -49,9 +54,7 @@ func (s *section) add(stack string, figures []figure) {
 		i := slices.IndexFunc(s.Rows, func(r *row) bool { return r.Label == f.label })
 		if i < 0 {
 			i = len(s.Rows)
-			s.Rows = append(s.Rows, &row{
-				Label: f.label, Runs: map[string][]float64{}, Median: map[string]float64{}, Ratio: map[string]float64{},
-			})
+			s.Rows = append(s.Rows, &row{Label: f.label, Runs: map[string][]float64{}, Median: map[string]float64{}})
 		}
 		r := s.Rows[i]
 		r.Runs[stack] = append(r.Runs[stack], f.value)
@@ -60,26 +63,56 @@ func (s *section) add(stack string, figures []figure) {
 }
 
 // evaluate works out the ratios, and holds the default transport to the goals.
-func (s *section) evaluate(goals map[string]goal) {
+func (s *section) evaluate(m measure) {
 	for _, r := range s.Rows {
-		for stack, value := range r.Median {
-			if peer := r.Median[peerStack]; peer > 0 && stack != peerStack {
-				r.Ratio[stack] = value / peer
-			}
+		r.Ratio = r.ratiosTo(peerStack)
+		peers := slices.DeleteFunc(append([]string{peerStack}, m.rivals...), func(name string) bool {
+			return r.Runs[name] == nil
+		})
+		if slices.ContainsFunc(peers, isRival) {
+			r.Best = r.bestOf(peers)
+			r.RatioToBest = r.ratiosTo(r.Best)
 		}
-		g, hasGoal := goals[r.Label]
+		g, hasGoal := m.goals[r.Label]
 		if !hasGoal {
 			continue
 		}
 		r.Goal = &g
 		compared := r.Ratio
-		if s.Peer == "" {
+		switch {
+		case s.Peer == "":
 			compared = r.Median
+		case g.OfBest && len(peers) <= len(m.rivals):
+			continue // the best may be one that was left out
+		case g.OfBest:
+			compared = r.RatioToBest
 		}
 		if value, measured := compared[tcpStack]; measured {
 			r.Verdict = g.verdict(value)
 		}
 	}
+}
+
+// ratiosTo divides the other stacks' figures by that of peer.
+func (r *row) ratiosTo(peer string) map[string]float64 {
+	ratios := map[string]float64{}
+	for stack, value := range r.Median {
+		if r.Median[peer] > 0 && stack != peer {
+			ratios[stack] = value / r.Median[peer]
+		}
+	}
+	return ratios
+}
+
+// rateUnit is in the label of each figure of which more is better. All others are times or costs.
+var rateUnit = lazyregexp.New(`/s\b`)
+
+func (r *row) bestOf(stacks []string) string {
+	byFigure := func(a, b string) int { return cmp.Compare(r.Median[a], r.Median[b]) }
+	if rateUnit.MatchString(r.Label) {
+		return slices.MaxFunc(stacks, byFigure)
+	}
+	return slices.MinFunc(stacks, byFigure)
 }
 
 func (g goal) verdict(value float64) string {
@@ -106,8 +139,8 @@ func (r *report) print(w io.Writer, asJSON bool) error {
 	}
 	var page markdown
 	page.setting(r)
-	page.header("Measure", "Peer", "Nexusd tcp", "Nexusd quic", "tcp ÷ peer", "quic ÷ peer", "Must", "Aim",
-		"Result, tcp")
+	page.header("Measure", "Peer", "Nexusd tcp", "Nexusd quic", "tcp ÷ peer", "quic ÷ peer", "Best peer",
+		"tcp ÷ best", "Must", "Aim", "Result, tcp")
 	for _, s := range r.Measures {
 		page.section(s)
 	}
@@ -135,6 +168,11 @@ func (m *markdown) setting(r *report) {
 	fmt.Fprintf(m, "- Machine: %s, %d cores, Linux %s, TCP congestion control %s, tcp_wmem %s\n",
 		r.Machine.CPU, r.Machine.Cores, r.Machine.Kernel, r.Machine.Congestion, r.Machine.SendBuffer)
 	fmt.Fprintf(m, "- Versions: %s\n", strings.Join(versions, ", "))
+	if slices.ContainsFunc(r.Options.Stacks, isRival) {
+		fmt.Fprintf(m, "- Every tunnel is encrypted: ssh with AES-128-GCM, and rathole with TLS. "+
+			"rathole opens a connection for each of the proxy's; ssh has one for all. %s is nginx + ssh -C.\n",
+			compressedSSH)
+	}
 	fmt.Fprintf(m,
 		"- Medians of %d interleaved runs of %g s; the largest measures run once. "+
 			"Downloads are of %d MiB, and paced calls start every %v for %g s.\n",
@@ -152,19 +190,26 @@ func (m *markdown) row(cells ...string) {
 }
 
 func (m *markdown) section(s *section) {
-	m.row(fmt.Sprintf("**%s** (`%s`; %s)", s.Title, s.Name, s.Link), s.Peer, "", "", "", "", "", "", "")
+	m.row(fmt.Sprintf("**%s** (`%s`; %s)", s.Title, s.Name, s.Link), s.Peer, "", "", "", "", "", "", "", "", "")
 	const times = "x"
 	goalUnit := times
 	if s.Peer == "" {
 		goalUnit = ""
 	}
 	for _, r := range s.Rows {
-		var must, aim string
+		var best, must, aim string
+		if r.Best != "" {
+			best = cell(r.Median, r.Best, " ("+r.Best+")")
+		}
 		if r.Goal != nil {
 			must, aim = r.Goal.bound(r.Goal.Must, goalUnit), r.Goal.bound(r.Goal.Aim, goalUnit)
+			if r.Goal.OfBest {
+				must += " the best"
+			}
 		}
 		m.row(r.Label, cell(r.Median, peerStack, ""), cell(r.Median, tcpStack, ""), cell(r.Median, quicStack, ""),
-			cell(r.Ratio, tcpStack, times), cell(r.Ratio, quicStack, times), must, aim, r.Verdict)
+			cell(r.Ratio, tcpStack, times), cell(r.Ratio, quicStack, times), best,
+			cell(r.RatioToBest, tcpStack, times), must, aim, r.Verdict)
 	}
 }
 

@@ -113,6 +113,21 @@ func (c *Caller) Echo() error {
 	return c.post(c.message, c.want)
 }
 
+// Sample asks the echo tool for a sample, and checks every byte of its text.
+func (c *Caller) Sample(sample origin.Sample) error {
+	err := c.call("tools/call", fmt.Sprintf(
+		`{"name":%q,"arguments":{"node_id":%q,"text":"","sample":{"bytes":%d,"random":%t}}}`,
+		origin.Tool, c.node, sample.Bytes, sample.Random), origin.TextMember)
+	if err != nil {
+		return err
+	}
+	// A search for the whole text would take longer than the call.
+	if _, text, _ := bytes.Cut(c.reply.Bytes(), []byte(origin.TextMember)); !bytes.HasPrefix(text, sample.Text()) {
+		return fmt.Errorf("the reply is not the sample: %.400s", c.reply.Bytes())
+	}
+	return nil
+}
+
 // ListTools lists the tools, and checks that echo is among them.
 func (c *Caller) ListTools() error {
 	return c.call("tools/list", "{}", `"name":"`+origin.Tool+`"`)

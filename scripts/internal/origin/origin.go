@@ -10,6 +10,7 @@ import (
 	"io"
 	"net/http"
 	"os"
+	"slices"
 	"strconv"
 
 	"golang.org/x/sync/errgroup"
@@ -29,14 +30,18 @@ const FilesPath = "/files/"
 // ToolFunc runs the tool. It is Echo, or a wrapper of Echo.
 type ToolFunc func(arguments json.RawMessage) (json.RawMessage, error)
 
-// Echo is the tool's work, wherever it is served.
+// Echo is the tool's work, wherever it is served. Asked for a sample, it returns that in place of the text.
 func Echo(arguments json.RawMessage) (json.RawMessage, error) {
 	var content struct {
-		Type string `json:"type"`
-		Text string `json:"text"`
+		Type   string  `json:"type"`
+		Text   string  `json:"text"`
+		Sample *Sample `json:"sample,omitempty"`
 	}
 	if err := json.Unmarshal(arguments, &content); err != nil {
 		return nil, err
+	}
+	if content.Sample != nil {
+		return content.Sample.Result(), nil
 	}
 	content.Type = "text"
 	encoded, err := json.Marshal(content)
@@ -56,39 +61,41 @@ type request struct {
 // answer returns nil for a notification.
 func answer(message []byte, tool ToolFunc) []byte {
 	var r request
-	var outcome string
+	var member string
+	var value []byte
 	err := json.Unmarshal(message, &r)
 	switch {
 	case err != nil:
 		r.ID = json.RawMessage("null")
-		outcome = failure(mcp.CodeParse, "parse error")
+		member, value = failure(mcp.CodeParse, "parse error")
 	case r.ID == nil:
 		return nil
 	default:
-		outcome = r.run(tool)
+		member, value = r.run(tool)
 	}
-	return []byte(`{"jsonrpc":"2.0","id":` + string(r.ID) + `,` + outcome + "}\n")
+	return slices.Concat([]byte(`{"jsonrpc":"2.0","id":`+string(r.ID)+`,"`+member+`":`), value, []byte("}\n"))
 }
 
-func (r *request) run(tool ToolFunc) string {
+// run returns the name and value of the reply's member that has the outcome.
+func (r *request) run(tool ToolFunc) (string, []byte) {
 	switch r.Method {
 	case "initialize":
-		return `"result":{"protocolVersion":` + strconv.Quote(r.Params.Version) +
-			`,"capabilities":{"tools":{}},"serverInfo":{"name":"origin","version":"1"}}`
+		return "result", []byte(`{"protocolVersion":` + strconv.Quote(r.Params.Version) +
+			`,"capabilities":{"tools":{}},"serverInfo":{"name":"origin","version":"1"}}`)
 	case "tools/list":
-		return `"result":{"tools":[{"name":"` + Tool + `","inputSchema":` + Schema + `}]}`
+		return "result", []byte(`{"tools":[{"name":"` + Tool + `","inputSchema":` + Schema + `}]}`)
 	case "tools/call":
 		result, err := tool(r.Params.Arguments)
 		if err != nil || r.Params.Name != Tool {
 			return failure(mcp.CodeInvalidParams, "unknown tool or bad arguments")
 		}
-		return `"result":` + string(result)
+		return "result", result
 	}
 	return failure(mcp.CodeMethodNotFound, "method not found")
 }
 
-func failure(code int, message string) string {
-	return `"error":{"code":` + strconv.Itoa(code) + `,"message":"` + message + `"}`
+func failure(code int, message string) (string, []byte) {
+	return "error", []byte(`{"code":` + strconv.Itoa(code) + `,"message":"` + message + `"}`)
 }
 
 // Handler serves MCP on /mcp, and the files in folder.
@@ -104,6 +111,7 @@ func Handler(folder string) http.Handler {
 			return
 		}
 		w.Header().Set("Content-Type", "application/json")
+		w.Header().Set("Content-Length", strconv.Itoa(len(reply)))
 		_, _ = w.Write(reply) // the client checks what it gets
 	})
 	return mux

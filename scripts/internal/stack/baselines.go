@@ -16,6 +16,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/nexusd/nexusd/scripts/internal/load"
@@ -24,69 +25,12 @@ import (
 	"github.com/nexusd/nexusd/scripts/internal/proc"
 )
 
-// nginxConfig is nginx at its best. Without buffering it relays in pieces of
-// proxy_buffer_size, so the default of 4k would hold downloads back.
-const nginxConfig = `daemon off;
-worker_processes auto;
-pid nginx.pid;
-error_log stderr;
-events { worker_connections 4096; }
-http {
-	access_log off;
-	client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp; uwsgi_temp_path temp; scgi_temp_path temp;
-	keepalive_requests 100000000;
-	upstream tunnel { server %s; keepalive 256; keepalive_requests 100000000; }
-	server {
-		listen %s ssl;
-		ssl_protocols TLSv1.3;
-		ssl_certificate edge.pem;
-		ssl_certificate_key edge.pem;
-		proxy_http_version 1.1;
-		proxy_set_header Connection "";
-		proxy_buffering off;
-		location / { proxy_pass http://tunnel; }
-		location ` + origin.FilesPath + ` { proxy_pass http://tunnel; proxy_buffer_size 256k; proxy_buffers 4 256k; }
-	}
-}
-`
-
 // baseline is a stack of other programs.
 type baseline struct{ target load.Target }
 
 func (p baseline) Target() load.Target                    { return p.target }
 func (baseline) FilePath(context.Context) (string, error) { return origin.FilesPath + FileName, nil }
 func (baseline) Verify(context.Context) error             { return nil }
-
-// StartNginx starts nginx in front of ssh -R in front of the origin.
-func (e *Env) StartNginx(ctx context.Context) (Stack, error) {
-	originAddress, err := e.startOrigin(ctx)
-	if err != nil {
-		return nil, err
-	}
-	tunnel, err := e.startTunnel(ctx, originAddress)
-	if err != nil {
-		return nil, err
-	}
-	edge := e.Network.Edge
-	address, err := edge.FreeAddress(edge.IP)
-	if err != nil {
-		return nil, err
-	}
-	certificate, err := selfSigned(edge.IP)
-	if err != nil {
-		return nil, err
-	}
-	config := fmt.Sprintf(nginxConfig, tunnel, address)
-	if err := errors.Join(e.write("edge.pem", certificate), e.write("nginx.conf", config)); err != nil {
-		return nil, err
-	}
-	target := e.target(address)
-	if target.TLS, err = tlsTrusting(e.Path("edge.pem")); err != nil {
-		return nil, err
-	}
-	argv := []string{"nginx", "-e", "stderr", "-p", e.Dir, "-c", e.Path("nginx.conf")}
-	return baseline{target}, e.serve(ctx, edge, address, "nginx", argv...)
-}
 
 // selfSigned returns a certificate and its key in PEM, on the broker's curve.
 func selfSigned(ip string) (string, error) {
@@ -125,28 +69,18 @@ Compression no
 ExitOnForwardFailure yes
 `
 
-// startTunnel runs an sshd of our own at the edge and ssh -R on the node. It
-// returns the address at the edge that leads to originAddress.
-func (e *Env) startTunnel(ctx context.Context, originAddress string) (string, error) {
-	edge := e.Network.Edge
+// startSSHTunnel runs an sshd of our own at the edge and ssh -R on the node.
+func (e *Env) startSSHTunnel(ctx context.Context, tunnel, originAddress string, options ...string) error {
 	if err := e.prepareSSH(ctx); err != nil {
-		return "", err
+		return err
 	}
-	address, err := e.startSSHD(ctx, edge)
+	address, err := e.startSSHD(ctx, e.Network.Edge)
 	if err != nil {
-		return "", err
-	}
-	tunnel, err := edge.FreeAddress(netem.Loopback)
-	if err != nil {
-		return "", err
+		return err
 	}
 	// An idle command in place of -N: sshd turns Nagle's algorithm off only for a session.
-	err = e.run(e.Network.Node, "ssh", "ssh", "-F", e.Path("ssh_config"), "-R", tunnel+":"+originAddress,
-		"ssh://"+address, "cat")
-	if err != nil {
-		return "", err
-	}
-	return tunnel, e.awaitPort(ctx, edge, tunnel, "the ssh tunnel")
+	return e.run(e.Network.Node, "ssh", slices.Concat([]string{"ssh"}, options,
+		[]string{"-F", e.Path("ssh_config"), "-R", tunnel + ":" + originAddress, "ssh://" + address, "cat"})...)
 }
 
 func (e *Env) prepareSSH(ctx context.Context) error {
@@ -171,19 +105,31 @@ const MCPProxyVersion = "6.11.8"
 
 // InstallMCPProxy puts mcp-proxy in the user's cache, once, and returns its path.
 func InstallMCPProxy(ctx context.Context) (string, error) {
+	return installOnce(ctx, "mcp-proxy", MCPProxyVersion, "node_modules/.bin", func(prefix string) []string {
+		return []string{
+			"npm", "install", "--prefix", prefix, "--ignore-scripts", "--no-audit", "--no-fund",
+			"mcp-proxy@" + MCPProxyVersion,
+		}
+	})
+}
+
+// installOnce returns the path of a program in the user's cache. If it is not there, command puts it in prefix/binDir.
+func installOnce(
+	ctx context.Context, name, version, binDir string, command func(prefix string) []string,
+) (string, error) {
 	cache, err := os.UserCacheDir()
 	if err != nil {
 		return "", err
 	}
-	prefix := filepath.Join(cache, "nexusd-bench", "mcp-proxy-"+MCPProxyVersion)
-	program := filepath.Join(prefix, "node_modules", ".bin", "mcp-proxy")
+	prefix := filepath.Join(cache, "nexusd-bench", name+"-"+version)
+	program := filepath.Join(prefix, binDir, name)
 	if _, err := os.Stat(program); err == nil {
 		return program, nil
 	}
-	install := exec.CommandContext(ctx, "npm", "install", "--prefix", prefix, "--ignore-scripts", "--no-audit",
-		"--no-fund", "mcp-proxy@"+MCPProxyVersion)
-	if err := proc.Run(install); err != nil {
-		return "", fmt.Errorf("cannot install mcp-proxy: %w", err)
+	argv := command(prefix)
+	fmt.Fprintf(os.Stderr, "Installing %s %s in %s with %s.\n", name, version, prefix, argv[0])
+	if err := proc.Run(exec.CommandContext(ctx, argv[0], argv[1:]...)); err != nil {
+		return "", fmt.Errorf("cannot install %s: %w", name, err)
 	}
 	return program, nil
 }

@@ -79,3 +79,15 @@ func Questions(count int) (questions []string) {
 	}
 	return questions
 }
+
+// Prose returns a function that makes up the given number of words.
+func Prose(random *rand.Rand) func(count int) string {
+	zipf := rand.NewZipf(random, 1.1, 2.7, vocabulary)
+	return func(count int) string {
+		words := make([]string, count)
+		for i := range words {
+			words[i] = wordOf(zipf.Uint64(), random)
+		}
+		return strings.Join(words, " ")
+	}
+}
