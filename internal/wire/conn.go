@@ -144,9 +144,12 @@ func (c *Conn) Receive() (Frame, error) {
 		case frame.Kind == kindPing:
 			c.Session.Silence() // QUIC dates the peer's last packet only when asked
 			c.Offer(Frame{Kind: kindPong, ID: frame.ID})
+		case frame.Kind == kindPong && frame.ID&drainPing != 0:
+			c.compressor.noteDrained(frame.ID, c.RoundTrip())
 		case frame.Kind == kindPong:
 			c.lastPong.Store(frame.ID)
 			c.rtt.Store(int64(time.Since(c.start)) - int64(frame.ID))
+			c.compressor.noteRoundTrip(c.RoundTrip())
 		case !c.closing.Load():
 			return frame, nil
 		}

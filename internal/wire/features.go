@@ -17,17 +17,22 @@ const (
 	FeatureKeptCalls Feature = "kept-calls"
 	// FeatureTimings says that the end knows AskForTiming and the Timing frame.
 	FeatureTimings Feature = "timings"
+	// FeatureZstd says that the end inflates the compressed sections of large frames.
+	FeatureZstd Feature = "zstd"
 )
 
 // Features lists what this build announces in its Hello or Welcome.
 func Features() []Feature {
-	return []Feature{FeatureOptionalFrames, FeatureTypedStreams, FeatureUploads, FeatureKeptCalls, FeatureTimings}
+	return []Feature{
+		FeatureOptionalFrames, FeatureTypedStreams, FeatureUploads, FeatureKeptCalls, FeatureTimings, FeatureZstd,
+	}
 }
 
 // SetPeerFeatures takes those of the peer's Hello or Welcome, before other goroutines use the link.
 // Unknown ones are ignored.
 func (c *Conn) SetPeerFeatures(announced []Feature) {
 	c.features = slices.DeleteFunc(Features(), func(f Feature) bool { return !slices.Contains(announced, f) })
+	c.compressor.enabled.Store(c.Supports(FeatureZstd))
 }
 
 // Supports reports whether both ends have announced f.

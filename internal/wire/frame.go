@@ -64,6 +64,7 @@ const (
 	KindPlace                      // between brokers: the status of a node's link
 	KindLink                       // between brokers: an agentlink node's link has begun or ended, or should end
 	KindRoute                      // between brokers: the link that a call's id belongs to
+	kindSection                    // the plain and the compressed size of the bytes that the next pieces carry
 	endRequired
 )
 

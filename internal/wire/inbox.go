@@ -27,7 +27,8 @@ type Admitter interface {
 // partialFrame is a frame of which left bytes are still to come. One that is skipped has no Payload.
 type partialFrame struct {
 	Frame
-	left int64
+	left    int64
+	section inboundSection
 }
 
 func (in *inbox) receive() (Frame, error) {
@@ -61,6 +62,8 @@ func (in *inbox) next() (Frame, error) {
 	switch kind {
 	case kindBegin:
 		return Frame{}, in.begin(id, payload)
+	case kindSection:
+		return Frame{}, in.beginSection(id, payload)
 	case kindAbort:
 		in.end(id)
 		return Frame{}, nil
@@ -82,7 +85,7 @@ func (in *inbox) begin(id uint64, announcement []byte) error {
 	if in.partial == nil {
 		in.partial = map[uint64]*partialFrame{}
 	}
-	frame := &partialFrame{Frame{Kind: kind, ID: id}, size}
+	frame := &partialFrame{Frame: Frame{Kind: kind, ID: id}, left: size}
 	if !kind.skipped() && (in.admit == nil || in.admit.Admit(kind, id, size)) {
 		frame.Payload = make([]byte, size)
 	}
@@ -93,7 +96,7 @@ func (in *inbox) begin(id uint64, announcement []byte) error {
 // extend reads one piece, and returns the frame if that completed it.
 func (in *inbox) extend(id uint64, length int64) (Frame, error) {
 	frame := in.partial[id]
-	if frame == nil || length > frame.left {
+	if frame == nil || length > frame.left-frame.section.leftAfter {
 		return Frame{}, violation("an unexpected piece of frame %d", id)
 	}
 	var err error
@@ -104,6 +107,9 @@ func (in *inbox) extend(id uint64, length int64) (Frame, error) {
 	}
 	in.pieces.Add(length)
 	frame.left -= length
+	if err == nil {
+		err = in.endSection(frame)
+	}
 	if err != nil || frame.left > 0 {
 		return Frame{}, err
 	}

@@ -38,6 +38,8 @@ type outbox struct {
 	fail   func(error)
 	writer sync.WaitGroup
 
+	compressor compressor
+
 	mu    sync.Mutex
 	small *[]byte // encoded frames, or nil
 	// transfers leave side by side, and waiting ones follow in their order, as far as turns allows.
@@ -55,7 +57,8 @@ type outbox struct {
 type queuedFrame struct {
 	Frame
 	credential string
-	sent       int
+	sent       int // bytes of the payload, before compression
+	section
 }
 
 // Send queues a frame and never blocks. A large payload must not change afterwards, and later
@@ -258,7 +261,7 @@ func (o *outbox) yieldAndWrite() {
 // write empties the queue, unless another goroutine is doing so.
 func (o *outbox) write() {
 	for batch := o.nextBatch(false); batch != nil; batch = o.nextBatch(true) {
-		_, err := o.stream.Write(*batch)
+		err := o.writeBatch(*batch)
 		putBuffer(batch)
 		if err != nil {
 			o.fail(err)
@@ -283,15 +286,10 @@ func (o *outbox) nextBatch(isWriter bool) *[]byte {
 	batch := o.buffer()
 	o.small = nil
 	for _, t := range o.transfers {
-		if t.sent == 0 {
-			*batch = appendFrame(*batch, kindBegin, t.ID, t.announcement())
-		}
-		piece := t.Payload[t.sent:min(t.sent+pieceSize, len(t.Payload))]
-		*batch = appendFrame(*batch, kindPiece, t.ID, piece)
-		t.sent += len(piece)
+		*batch = o.compressor.appendPiece(*batch, t)
 	}
 	for i := len(o.transfers) - 1; i >= 0; i-- {
-		if t := o.transfers[i]; t.sent == len(t.Payload) {
+		if o.transfers[i].finished() {
 			o.endTransfer(i)
 		}
 	}

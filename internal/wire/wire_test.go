@@ -18,6 +18,7 @@ func FuzzInbox(f *testing.F) {
 	f.Add(appendFrame(appendFrame(bytes.Clone(begin), kindAbort, 1, nil), kindPiece, 1, []byte("cd")))
 	f.Add(appendFrame(nil, kindBegin, 1, []byte{byte(KindResult), 255, 255, 255, 255}))
 	f.Add(appendFrame(nil, kindRead, 1, FileRead{"id", 10, 2}.encode(8)))
+	f.Add(compressedFrame(2000, 2000, squeeze(make([]byte, 2000))))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		const limit = 1 << 16
 		in := inbox{stream: bytes.NewReader(data), limit: limit}

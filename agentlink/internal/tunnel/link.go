@@ -194,6 +194,7 @@ func (l *link) run(ctx context.Context, session wire.Session) (err error) {
 	l.conn.SetPeerFeatures(welcome.Features)
 	l.uploads.Store(l.conn.Supports(wire.FeatureUploads))
 	l.conn.SetTiming(welcome.Timing)
+	l.conn.Ping() // the round trip bears on whether the first results are compressed
 	l.conn.SetLimit(welcome.MaxRequest + wire.Slack)
 	l.calls.attach(l.conn, welcome, claims)
 	l.serveStreams(l.conn)

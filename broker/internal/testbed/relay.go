@@ -26,7 +26,11 @@ type Relay struct {
 	Down, UDPDown atomic.Bool
 	// UDPAllowance, if set, is how many packets pass from each source.
 	UDPAllowance atomic.Int32
-	workers      sync.WaitGroup
+	// Pause, a Duration, is how long each read of a TCP connection is held. That makes the path far and slow.
+	Pause atomic.Int64
+	// BytesUp and BytesDown count what has come over TCP from the node and from the broker.
+	BytesUp, BytesDown atomic.Int64
+	workers            sync.WaitGroup
 
 	mu     sync.Mutex
 	flows  []*Flow
@@ -173,9 +177,23 @@ func (r *Relay) relayTCP() {
 		if r.Down.Load() {
 			f.Close()
 		}
-		r.workers.Go(func() { f.pump(toBroker, fromNode, true) })
-		r.workers.Go(func() { f.pump(fromNode, toBroker, false) })
+		r.workers.Go(func() { f.pump(toBroker, slowed{fromNode, r, &r.BytesUp}, true) })
+		r.workers.Go(func() { f.pump(fromNode, slowed{toBroker, r, &r.BytesDown}, false) })
 	}
+}
+
+// slowed counts what is read, and holds it for the relay's Pause.
+type slowed struct {
+	net.Conn
+	relay *Relay
+	count *atomic.Int64
+}
+
+func (s slowed) Read(p []byte) (int, error) {
+	n, err := s.Conn.Read(p)
+	s.count.Add(int64(n))
+	time.Sleep(time.Duration(s.relay.Pause.Load()))
+	return n, err
 }
 
 func (f *Flow) passes(fromNode bool) bool { return !f.Dead.Load() && (!fromNode || !f.mute.Load()) }
