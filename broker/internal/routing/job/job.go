@@ -15,12 +15,11 @@
 //
 // In a cluster a job is in one broker's table. The others reach it through a Ref, and adopt it once that one is gone.
 //
-// The locks are taken in this order: Job.saving, Table.mu, and then a link's.
+// The locks are taken in this order: a job's turn to save, Table.mu, and then a link's.
 package job
 
 import (
 	"context"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -114,7 +113,7 @@ type Job struct {
 	caller  *authn.Principal
 	first   Row
 	changed signal.Signal
-	saving  sync.Mutex // held across a write to the store
+	saved   signal.Signal // a save has ended
 	// followers counts the calls of Follow. A link reads it under its own lock.
 	followers atomic.Int32
 

@@ -64,6 +64,8 @@ type storage struct {
 	cutOff bool
 	// entries counts those that a later process might load.
 	entries int
+	// begun and ended count the saves, of which one runs at a time.
+	begun, ended int
 
 	headerChanged, inputChanged bool
 	changedRows                 []*Row
@@ -131,8 +133,38 @@ type change struct {
 // save writes what has changed. Rows that change meanwhile share the next write. If a write fails, the job goes on in
 // memory, and its record is withdrawn.
 func (j *Job) save() {
-	j.saving.Lock()
-	defer j.saving.Unlock()
+	if j.awaitTurn() {
+		defer j.endTurn()
+		j.saveInTurn()
+	}
+}
+
+// awaitTurn returns false once a save that began after the call has ended. With a plain lock, each row that had waited
+// would go on to write the few changes of those behind it.
+func (j *Job) awaitTurn() bool {
+	s, mu := &j.storage, &j.table.mu
+	mu.Lock()
+	defer mu.Unlock()
+	for needed := s.begun + 1; s.ended < needed; {
+		if s.begun == s.ended {
+			s.begun++
+			return true
+		}
+		saved := j.saved.Next()
+		mu.Unlock()
+		<-saved
+		mu.Lock()
+	}
+	return false
+}
+
+func (j *Job) endTurn() {
+	defer j.lock()()
+	j.storage.ended++
+	j.saved.Broadcast()
+}
+
+func (j *Job) saveInTurn() {
 	t := j.table
 	unlock := j.lock()
 	c, changed := j.takeChange()
