@@ -36,7 +36,8 @@ type peer struct {
 	// applied is the last announcement that it has answered, and silent is set if it failed to answer a later one.
 	applied atomic.Int64
 	silent  atomic.Bool
-	// late is set from a timeout of AskOldest until it answers again.
+	// late is set from a request's timeout until it answers again. Neither mark can stand for the other: a change must
+	// wait for a member that was only slow with a request, and one that cannot reach the database still takes requests.
 	late atomic.Bool
 }
 
