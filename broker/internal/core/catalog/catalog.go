@@ -3,15 +3,13 @@
 package catalog
 
 import (
-	"cmp"
 	"crypto/sha256"
-	"runtime"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
-	"weak"
 
+	"github.com/nexusd/nexusd/broker/internal/platform/intern"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -30,7 +28,7 @@ type Catalog struct {
 	// It must not use the Catalog.
 	Reaches func(space string, shared *Listing) bool
 
-	definitions sync.Map // from [sha256.Size]byte to weak.Pointer[Definition]
+	definitions intern.Table[[sha256.Size]byte, Definition]
 	central     atomic.Pointer[map[string]Curation]
 
 	mu       sync.Mutex // held across a write to the store; no call or list needs it
@@ -44,19 +42,14 @@ func (c *Catalog) reserved(name string) bool {
 
 func (c *Catalog) definition(raw mcp.Raw) (*Definition, error) {
 	key := sha256.Sum256(raw)
-	cached, _ := c.definitions.Load(key)
-	known, _ := cached.(weak.Pointer[Definition])
-	if definition := known.Value(); definition != nil {
+	if definition := c.definitions.Find(key); definition != nil {
 		return definition, nil
 	}
 	definition, err := parseDefinition(raw)
-	if err == nil {
-		pointer := weak.Make(definition)
-		c.definitions.Store(key, pointer)
-		cache := &c.definitions
-		runtime.AddCleanup(definition, func(key [sha256.Size]byte) { cache.CompareAndDelete(key, pointer) }, key)
+	if err != nil {
+		return nil, err
 	}
-	return definition, err
+	return c.definitions.Share(key, definition), nil
 }
 
 // lock returns the shared listings, and the function that unlocks all listings.
@@ -85,13 +78,6 @@ func (c *Catalog) Succeed(servers []wire.Server, previous *Set) *Set {
 	set.space = previous.space
 	c.bind(set, previous.bindings(), (*binder).assign)
 	return set
-}
-
-// Build is Succeed for a node that keeps the new Set. previous may be nil.
-func (c *Catalog) Build(servers []wire.Server, previous *Set) *Set {
-	previous = cmp.Or(previous, &Set{})
-	defer c.Release(previous)
-	return c.Succeed(servers, previous)
 }
 
 // Release is for a Set that no node has any more.

@@ -57,6 +57,8 @@ type Definition struct {
 	members  mcp.Object // with a flat input schema that lacks our node_id
 	ownInput mcp.Raw
 	shape    func() *shape
+	// onOne and onMany are its listed input schema, if it is not merged with another: node_id is optional, or required.
+	onOne, onMany func() mcp.Raw
 }
 
 // Unmerged returns the definition with its own name and input schema, repaired only where clients would refuse it.
@@ -106,6 +108,8 @@ func parseDefinition(raw mcp.Raw) (*Definition, error) {
 	flat, ownInput := input.JSON(), d.ownInput
 	members.Set("inputSchema", flat)
 	d.shape = sync.OnceValue(func() *shape { return shapeOf(ownInput, flat) })
+	d.onOne = sync.OnceValue(func() mcp.Raw { return withNodeID(mcp.AsObject(flat), false) })
+	d.onMany = sync.OnceValue(func() mcp.Raw { return withNodeID(mcp.AsObject(flat), true) })
 	if output := safeOutput(members.Get("outputSchema")); output != nil {
 		members.Set("outputSchema", output)
 	} else {

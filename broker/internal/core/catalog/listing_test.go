@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -19,6 +20,13 @@ import (
 )
 
 // serverOf takes tools by name, or as whole definitions.
+// Build is Succeed for a node that keeps the new Set. previous may be nil.
+func (c *Catalog) Build(servers []wire.Server, previous *Set) *Set {
+	previous = cmp.Or(previous, &Set{})
+	defer c.Release(previous)
+	return c.Succeed(servers, previous)
+}
+
 func serverOf(entry, program string, tools ...string) wire.Server {
 	server := wire.Server{Name: entry, Info: mcp.Encode(map[string]string{"name": program})}
 	for _, tool := range tools {

@@ -43,7 +43,7 @@ func Merge(variants []*Tool, nodes int, where string) mcp.Object {
 		case "name":
 			return mcp.Quote(variants[0].Name)
 		case "inputSchema":
-			return withNodeID(mcp.AsObject(widenInputs(values)), nodes > 1)
+			return listedInput(variants[0].Definition, values, nodes > 1)
 		case "title", "description", "icons":
 			return values[0]
 		}
@@ -59,6 +59,17 @@ func Merge(variants []*Tool, nodes int, where string) mcp.Object {
 	description = strings.TrimSpace(cmp.Or(variants[0].Description, description))
 	merged.Set("description", mcp.Quote(strings.TrimSpace(description+"\n"+where)))
 	return merged
+}
+
+// listedInput takes the input schemas of a tool's definitions, of which first is one.
+func listedInput(first *Definition, schemas []mcp.Raw, needsNode bool) mcp.Raw {
+	switch {
+	case len(schemas) > 1:
+		return withNodeID(mcp.AsObject(widenInputs(schemas)), needsNode)
+	case needsNode:
+		return first.onMany()
+	}
+	return first.onOne()
 }
 
 // widenInputs widens whole input schemas. That widens what their references

@@ -44,6 +44,14 @@ func (f *Fleet) RevisionFor(userID string) uint64 {
 	return f.spaces[""].revision
 }
 
+// SpaceOf returns the space of a user's personal nodes, or "" if they have none.
+func (f *Fleet) SpaceOf(userID string) string {
+	if f.countIn(userID) == 0 {
+		return ""
+	}
+	return userID
+}
+
 // named returns the node that has a key, or nil. It needs f.mu.
 func (f *Fleet) named(key nameKey) *Node {
 	if in := f.spaces[key.space]; in != nil {

@@ -2,6 +2,7 @@ package toolset
 
 import (
 	"hash/maphash"
+	"slices"
 	"sync/atomic"
 
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
@@ -19,13 +20,13 @@ func (s Set) MayBrowse(node *fleet.Node) bool {
 }
 
 // Servers returns those that the caller may browse, and that have the list for which a method asks.
-func (s Set) Servers(all *directory.Directory, method string) (servers []directory.Server) {
-	for _, server := range all.Servers() {
-		if server.Has(method) && s.MayBrowse(server.Node) {
-			servers = append(servers, server)
-		}
-	}
-	return servers
+func (s Set) Servers(all *directory.Directory, method string) []directory.Server {
+	unlisted := func(server directory.Server) bool { return !s.lists(server, method) }
+	return slices.DeleteFunc(slices.Clone(all.Servers()), unlisted)
+}
+
+func (s Set) lists(server directory.Server, method string) bool {
+	return server.Has(method) && s.MayBrowse(server.Node)
 }
 
 // MaySubscribe reports whether the caller can ask for the updates of a resource of /mcp.
@@ -43,9 +44,11 @@ func (s Set) subscribable(text string) (server Endpoint, original string, ok boo
 
 // sourcesDigest differs when a list of /mcp is merged from other servers, or names them differently.
 func (s Set) sourcesDigest(all *directory.Directory, method string) (digest uint64) {
-	for _, server := range s.Servers(all, method) {
-		digest += maphash.Comparable(digestSeed,
-			[...]string{server.Node.ID, server.Node.Record().Name, server.Name, server.Program})
+	for _, server := range all.Servers() {
+		if s.lists(server, method) {
+			digest += maphash.Comparable(digestSeed,
+				[...]string{server.Node.ID, server.Node.Record().Name, server.Name, server.Program})
+		}
 	}
 	if method == mcp.ListResources {
 		for _, app := range s.List(Endpoint{}).Apps {

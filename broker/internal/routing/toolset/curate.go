@@ -44,7 +44,7 @@ func (e Entry) Key() audit.ToolKey {
 }
 
 // Entries returns the built-in tools, the plugins', and then the nodes' by name, hidden and withheld ones too. It
-// has those that are in the caller's scope.
+// has those that are in the caller's scope. Their own slices must not be changed.
 func (r *Registry) Entries(caller *authn.Principal) (entries []Entry) {
 	s := r.For(caller)
 	central := r.opts.Builtins(s.Caller)
@@ -55,17 +55,18 @@ func (r *Registry) Entries(caller *authn.Principal) (entries []Entry) {
 	}
 	for _, definition := range central {
 		name := definition.Text("name")
-		entries = append(entries, Entry{Name: name, Original: name, Curation: s.curation(name), central: definition})
+		entries = append(entries, Entry{Name: name, Original: name, Curation: r.curation(name), central: definition})
 	}
+	return append(entries, s.inventory().entries()...)
+}
+
+func (all *inventory) nodeEntries() (entries []Entry) {
 	byName, seen := map[string]*Entry{}, map[variantKey]bool{}
-	for _, node := range s.Nodes() {
-		tools := node.Offer().Tools
-		for i, tool := range tools {
+	for _, on := range all.nodes {
+		for tool := range all.inScope(on) {
 			key := variantKey{tool.Listing, tool.Definition}
-			if s.PluginTool("", tool.Name) == nil && s.InScope(node, &tools[i]) {
-				getOrAdd(byName, tool.Name).add(node, &tools[i], !seen[key])
-				seen[key] = true
-			}
+			getOrAdd(byName, tool.Name).add(on.node, tool, !seen[key])
+			seen[key] = true
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(byName)) {
@@ -94,8 +95,8 @@ func (r *Registry) Curate(by *authn.Principal, name string, edit catalog.Edit) e
 	return r.opts.Fleet.Curate(by, name, central, edit)
 }
 
-func (s Set) curation(central string) catalog.Curation {
-	return s.registry.opts.Fleet.CentralCuration(central)
+func (r *Registry) curation(central string) catalog.Curation {
+	return r.opts.Fleet.CentralCuration(central)
 }
 
 // pluginCuration is empty for a tool at a plugin's own endpoint, whose name means nothing on /mcp.
@@ -103,5 +104,5 @@ func (s Set) pluginCuration(tool *PluginTool) catalog.Curation {
 	if tool.Endpoint != "" {
 		return catalog.Curation{}
 	}
-	return s.curation(tool.Name)
+	return s.registry.curation(tool.Name)
 }

@@ -105,7 +105,7 @@ func (s Set) MayUseAtServer(node *fleet.Node, tool *catalog.Tool) bool {
 	switch {
 	case tool == nil || !tool.Available():
 		return false
-	case tool.Name != "" && s.PluginTool("", tool.Name) == nil:
+	case tool.Name != "" && !s.plugins.hide(tool):
 		return s.scopeOn(node).AllowsTool(tool)
 	}
 	return s.scopeOn(node).AllowsShadowedTool(tool) && (!node.Record().CallsBack() || s.mayCallBack(node, tool))
@@ -120,7 +120,7 @@ func (s Set) mayCallBack(node *fleet.Node, tool *catalog.Tool) bool {
 		withheld := func(source ContextSource) bool {
 			return source.Access(s.Caller) == authz.NoAccess || source.PerUser && isOthers
 		}
-		return !slices.ContainsFunc(s.plugins.sources, withheld) && !s.curation(ContextTool).Hidden
+		return !slices.ContainsFunc(s.plugins.sources, withheld) && !s.registry.curation(ContextTool).Hidden
 	}
 	needed := authz.WriteAccess
 	if tool.ReadOnly {

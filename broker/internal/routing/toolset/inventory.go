@@ -8,7 +8,6 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/internal/mcp"
@@ -23,12 +22,11 @@ const (
 	maxNamedNodes = 3
 )
 
-// inventory is all the nodes' tools that one caller may use. Its lists and searches cost nothing for each node, since
-// it is gathered only once for each change of the fleet, the plugins or the caller's scope.
+// inventory is all the nodes' tools that some callers may use. Its lists and searches cost nothing for each node, since
+// it is gathered only once for each basis.
 type inventory struct {
-	revision uint64
-	plugins  *plugins
-	scope    *authz.Scope
+	basis
+	registry *Registry
 	gather   sync.Once
 
 	tools      []*mergedTool // by name
@@ -40,6 +38,7 @@ type inventory struct {
 
 	full, compact func() *List
 	search        func() *searchIndex
+	entries       func() []Entry
 }
 
 // mergedTool is one name on /mcp.
@@ -85,27 +84,17 @@ func (t *mergedTool) definition() mcp.Object {
 	return catalog.Merge(t.variants, nodes, "On "+t.where()+".")
 }
 
-func (s Set) inventory() *inventory {
-	scope, cached := s.Caller.Scope(), s.registry.inventories.of(s.Caller)
-	revision := s.registry.opts.Fleet.RevisionFor(scope.UserID())
-	all, ok := cached.Get(s.Caller.ID)
-	if !ok || all.revision < revision || all.plugins != s.plugins || all.scope != scope {
-		all = &inventory{revision: revision, plugins: s.plugins, scope: scope}
-		cached.Add(s.Caller.ID, all)
-	}
-	all.gather.Do(func() { all.fill(s) })
-	return all
-}
-
-func (all *inventory) fill(s Set) {
+func (all *inventory) fill() {
 	all.byName = map[string]*mergedTool{}
 	all.variants = map[variantKey]*Variant{}
 	all.servers = map[string]*Providers{}
 	all.appServers = map[string][]Endpoint{}
-	for _, node := range s.Nodes() {
-		all.addApps(s, node)
-		for tool := range s.Tools(node) {
-			all.addTool(node, tool)
+	for _, on := range all.nodes {
+		all.addApps(on)
+		for tool := range all.inScope(on) {
+			if tool.Available() {
+				all.addTool(on.node, tool)
+			}
 		}
 	}
 	byName := func(a, b *mergedTool) int { return strings.Compare(a.first().Name, b.first().Name) }
@@ -118,9 +107,8 @@ func (all *inventory) fill(s Set) {
 	for _, tool := range all.tools {
 		all.noteFormerNames(tool)
 	}
-	all.full = sync.OnceValue(func() *List { return all.fullList(s) })
-	all.compact = sync.OnceValue(func() *List { return all.compactList(s) })
-	all.search = sync.OnceValue(func() *searchIndex { return all.newSearchIndex(s) })
+	all.full, all.compact = sync.OnceValue(all.fullList), sync.OnceValue(all.compactList)
+	all.search, all.entries = sync.OnceValue(all.newSearchIndex), sync.OnceValue(all.nodeEntries)
 }
 
 func (all *inventory) addTool(node *fleet.Node, tool *catalog.Tool) {
@@ -131,7 +119,7 @@ func (all *inventory) addTool(node *fleet.Node, tool *catalog.Tool) {
 	}
 	all.variants[key].add(node, tool)
 	merged, server := getOrAdd(all.byName, tool.Name), getOrAdd(all.servers, tool.Server)
-	merged.userID, server.userID = all.scope.UserID(), all.scope.UserID()
+	merged.userID, server.userID = all.space, all.space
 	merged.add(node, tool, isNew)
 	server.Add(node)
 }
@@ -157,21 +145,22 @@ func getOrAdd[K comparable, V any](values map[K]*V, key K) *V {
 }
 
 // addApps takes those of a node's pages that belong to a tool which the caller may use there.
-func (all *inventory) addApps(s Set, node *fleet.Node) {
-	offer := node.Offer()
-	for _, app := range offer.Views {
-		at := slices.IndexFunc(offer.Tools, func(t catalog.Tool) bool {
-			return t.View == app.URI && s.MayUse(node, &t)
-		})
+func (all *inventory) addApps(on offered) {
+	for _, app := range on.offer.Views {
 		isNew := all.appServers[app.URI] == nil
-		if at < 0 || isNew && len(all.apps) == maxApps {
+		if isNew && len(all.apps) == maxApps {
 			continue
 		}
-		if isNew {
-			all.apps = append(all.apps, app)
+		for tool := range all.inScope(on) {
+			if tool.View != app.URI || !tool.Available() {
+				continue
+			}
+			if isNew {
+				all.apps = append(all.apps, app)
+			}
+			all.appServers[app.URI] = append(all.appServers[app.URI], Endpoint{Node: on.node, Server: tool.Server})
+			break
 		}
-		server := Endpoint{Node: node, Server: offer.Tools[at].Server}
-		all.appServers[app.URI] = append(all.appServers[app.URI], server)
 	}
 }
 
@@ -192,7 +181,7 @@ func (s Set) Providers(name string) *Providers {
 	if !slices.ContainsFunc(all.tools, func(t *mergedTool) bool { return t.first().IsAlso(name) }) {
 		return nil
 	}
-	providers := Providers{userID: all.scope.UserID()}
+	providers := Providers{userID: all.space}
 	for _, node := range s.Nodes() {
 		if len(s.ListedAs(node, name)) > 0 {
 			providers.Add(node)
@@ -220,7 +209,7 @@ type Providers struct {
 	Count int
 
 	last *fleet.Node
-	// userID is whom the nodes are named to.
+	// userID is whom the nodes are named to, or empty for anyone who has no personal nodes.
 	userID string
 }
 

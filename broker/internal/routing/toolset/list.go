@@ -78,7 +78,7 @@ func (s Set) List(endpoint Endpoint) *List {
 }
 
 // instructions names no built-in tool that the caller lacks. aboutList says what the caller's list holds.
-func (s Set) instructions(aboutList string) string {
+func (all *inventory) instructions(aboutList string) string {
 	text := "This server reaches several machines, called nodes. " +
 		"Pass a node's id or name as node_id to each tool that is on more than one. " + aboutList
 	for _, builtin := range [][2]string{
@@ -86,7 +86,7 @@ func (s Set) instructions(aboutList string) string {
 		{SearchTool, "finds every tool from a request in everyday words."},
 		{CallTool, "runs any tool, listed or not, on one node or many."},
 	} {
-		if s.MayUseBuiltin(builtin[0]) {
+		if all.hasBuiltin(builtin[0]) {
 			text += " " + builtin[0] + " " + builtin[1]
 		}
 	}
@@ -94,9 +94,8 @@ func (s Set) instructions(aboutList string) string {
 }
 
 // fullList has the central and the featured tools, and the others as far as the limit allows.
-func (all *inventory) fullList(s Set) *List {
-	builtins, ofPlugins := all.builtinDefinitions(s, true), s.pluginDefinitions("")
-	room := s.registry.opts.MaxListed - len(BuiltinNames()) - len(ofPlugins)
+func (all *inventory) fullList() *List {
+	room := all.registry.opts.MaxListed - len(BuiltinNames()) - len(all.ofPlugins)
 	if !all.canCopy() {
 		room++
 	}
@@ -114,8 +113,8 @@ func (all *inventory) fullList(s Set) *List {
 			omitted[first.Server] = append(omitted[first.Server], first.Name)
 		}
 	}
-	instructions := s.instructions("Your tool list may be incomplete.")
-	return all.newList(slices.Concat(builtins, ofPlugins, ofNodes), omitted, instructions)
+	instructions := all.instructions("Your tool list may be incomplete.")
+	return all.newList(slices.Concat(all.builtinDefinitions(true), all.ofPlugins, ofNodes), omitted, instructions)
 }
 
 // byPriority puts featured tools first, and then the nodes' own. After those each server has one tool in turn, in the
@@ -140,16 +139,16 @@ func byPriority(tools []*mergedTool) []*mergedTool {
 }
 
 // compactList has the built-in tools, and the featured ones that fit.
-func (all *inventory) compactList(s Set) *List {
+func (all *inventory) compactList() *List {
 	size := func(tools ...mcp.Object) (bytes int) {
 		for _, tool := range tools {
 			bytes += len(tool.JSON()) + len(",")
 		}
 		return bytes
 	}
-	listed := all.builtinDefinitions(s, true)
+	listed := all.builtinDefinitions(true)
 	if size(listed...) > maxCompactBytes {
-		listed = all.builtinDefinitions(s, false)
+		listed = all.builtinDefinitions(false)
 	}
 	room := maxCompactBytes - size(listed...)
 	omitted := map[string][]string{}
@@ -162,9 +161,9 @@ func (all *inventory) compactList(s Set) *List {
 		}
 	}
 	var central, servers []string
-	for _, tool := range s.pluginDefinitions("") {
+	for _, tool := range all.ofPlugins {
 		central = append(central, tool.Text("name"))
-		if s.curation(tool.Text("name")).Featured {
+		if all.registry.curation(tool.Text("name")).Featured {
 			feature(pluginsServer, tool)
 		}
 	}
@@ -176,7 +175,7 @@ func (all *inventory) compactList(s Set) *List {
 	for _, name := range slices.Sorted(maps.Keys(all.servers)) {
 		servers = append(servers, fmt.Sprintf("%s (on %s)", catalog.Clip(name, 64), all.servers[name].where()))
 	}
-	instructions := s.instructions("Your tool list is kept short.") + enumerate(" Servers: ", servers) +
+	instructions := all.instructions("Your tool list is kept short.") + enumerate(" Servers: ", servers) +
 		enumerate(" Central tools, which take no node: ", central)
 	return all.newList(listed, omitted, instructions)
 }
@@ -227,13 +226,13 @@ func described(definition mcp.Object, description string) mcp.Object {
 }
 
 // builtinDefinitions lists the built-in tools that the caller may use, with or without the owner's descriptions.
-func (all *inventory) builtinDefinitions(s Set, curated bool) (definitions []mcp.Object) {
-	for _, tool := range s.registry.opts.Builtins(s.Caller) {
+func (all *inventory) builtinDefinitions(curated bool) (definitions []mcp.Object) {
+	for _, tool := range all.builtins {
 		name := tool.Text("name")
 		if curated {
-			tool = described(tool, s.curation(name).Description)
+			tool = described(tool, all.registry.curation(name).Description)
 		}
-		if s.MayUseBuiltin(name) && (name != CopyTool || all.canCopy()) {
+		if name != CopyTool || all.canCopy() {
 			definitions = append(definitions, tool)
 		}
 	}

@@ -1,14 +1,18 @@
 package toolset
 
 import (
+	"crypto/sha256"
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"unicode"
 
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/core/toolsearch"
+	"github.com/nexusd/nexusd/broker/internal/platform/intern"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
 
@@ -40,12 +44,12 @@ func addServer(servers []string, name string) []string {
 type searchIndex struct {
 	variants []*Variant
 	byName   map[string][]*Variant // by listed, full and own name
-	ranked   func() *toolsearch.Index
+	ranked   func() *ranking
 }
 
-func (all *inventory) newSearchIndex(s Set) *searchIndex {
+func (all *inventory) newSearchIndex() *searchIndex {
 	index := &searchIndex{byName: map[string][]*Variant{}}
-	for _, definition := range s.pluginDefinitions("") {
+	for _, definition := range all.ofPlugins {
 		index.variants = append(index.variants, &Variant{Name: definition.Text("name"), Definition: definition})
 	}
 	for _, merged := range all.tools {
@@ -65,11 +69,11 @@ func (all *inventory) newSearchIndex(s Set) *searchIndex {
 			index.byName[name] = append(index.byName[name], variant)
 		}
 	}
-	index.ranked = sync.OnceValue(index.rank)
+	index.ranked = sync.OnceValue(func() *ranking { return all.registry.indexes.of(index.documents()) })
 	return index
 }
 
-func (index *searchIndex) rank() *toolsearch.Index {
+func (index *searchIndex) documents() []toolsearch.Document {
 	documents := make([]toolsearch.Document, len(index.variants))
 	for i, variant := range index.variants {
 		documents[i] = toolsearch.Document{Name: variant.Name, Definition: variant.Definition}
@@ -81,7 +85,31 @@ func (index *searchIndex) rank() *toolsearch.Index {
 			}
 		}
 	}
-	return toolsearch.NewIndex(documents)
+	return documents
+}
+
+// indexes has one ranking for all inventories with the same documents. Most changes of a fleet leave those as they are.
+type indexes struct {
+	byDigest intern.Table[[sha256.Size]byte, ranking]
+	// latest outlasts the inventories that a change has replaced.
+	latest atomic.Pointer[ranking]
+}
+
+type ranking struct {
+	build sync.Once
+	*toolsearch.Index
+}
+
+func (all *indexes) of(documents []toolsearch.Document) *ranking {
+	sum := sha256.New()
+	for _, d := range documents {
+		fmt.Fprintf(sum, "%q%q", d.Name, d.Servers)
+		sum.Write(d.Definition.JSON())
+	}
+	shared := all.byDigest.Share([sha256.Size]byte(sum.Sum(nil)), new(ranking))
+	shared.build.Do(func() { shared.Index = toolsearch.NewIndex(documents) })
+	all.latest.Store(shared)
+	return shared
 }
 
 // Query asks for tools. Each of its conditions is optional.

@@ -39,14 +39,15 @@ type Options struct {
 	Fleet *fleet.Fleet
 	// MaxListed is how many tools /mcp lists, unless the central and the featured tools are more.
 	MaxListed int
-	// Builtins defines the built-in tools for a caller.
+	// Builtins defines the built-in tools for a caller, in a new slice.
 	Builtins func(caller *authn.Principal) []mcp.Object
 }
 
 // Registry has the tools of all nodes and plugins.
 type Registry struct {
 	opts           Options
-	inventories    inventories
+	inventories    *inventories
+	indexes        indexes
 	plugins        atomic.Pointer[plugins]
 	pluginsChanged signal.Signal
 }
@@ -100,12 +101,12 @@ func (s Set) Sees(node *fleet.Node) bool {
 
 // MayUse reports whether the caller may call a node's tool on /mcp, where a plugin's tool of that name hides it.
 func (s Set) MayUse(node *fleet.Node, tool *catalog.Tool) bool {
-	return tool != nil && tool.Available() && s.scopeOn(node).AllowsTool(tool) && s.PluginTool("", tool.Name) == nil
+	return tool != nil && tool.Available() && s.scopeOn(node).AllowsTool(tool) && !s.plugins.hide(tool)
 }
 
 // MayUseBuiltin reports whether the caller may call a built-in tool.
 func (s Set) MayUseBuiltin(name string) bool {
-	return !s.Caller.Scope().Excludes(name) && !s.curation(name).Hidden
+	return !s.Caller.Scope().Excludes(name) && !s.registry.curation(name).Hidden
 }
 
 // MayUsePlugin reports whether a plugin's tool exists, and the caller may call it.
@@ -243,8 +244,15 @@ func (r *Registry) SetPlugins(tools []*PluginTool, sources []ContextSource) {
 
 // PluginTool returns the tool that has this name at an endpoint, in any letter case, whoever may use it; or nil.
 func (s Set) PluginTool(endpoint, name string) *PluginTool {
-	return s.plugins.byName[pluginKey{endpoint, strings.ToLower(name)}]
+	return s.plugins.find(endpoint, name)
 }
+
+func (p *plugins) find(endpoint, name string) *PluginTool {
+	return p.byName[pluginKey{endpoint, strings.ToLower(name)}]
+}
+
+// hide reports whether a plugin's tool has the name of a node's on /mcp.
+func (p *plugins) hide(tool *catalog.Tool) bool { return p.find("", tool.Name) != nil }
 
 // IsPrivate reports whether a name is that of a Private tool on /mcp.
 func (s Set) IsPrivate(name string) bool {
