@@ -156,32 +156,31 @@ func (s *site) timeChanges(ctx context.Context, size string, tokens [][]string) 
 	if err := cmp.Or(awaitAll(), proc.Sleep(ctx, betweenChanges)); err != nil {
 		return err
 	}
-	before := s.cpu()
-	err = proc.Sleep(ctx, time.Second)
-	atRest := (s.cpu() - before).Seconds()
-	s.record(size+"brokers' CPU at rest, ms a second", 1000*atRest)
-
 	const repeats = 3
-	var took, used [3]time.Duration
-	for turn := 0; turn < repeats*len(took) && err == nil; turn++ {
-		i, before, start := turn%len(took), s.cpu(), time.Now()
+	changes := []string{"joins", "changes its tools", "is removed"}
+	took, used := make([]time.Duration, len(changes)), make([]time.Duration, len(changes))
+	for turn := 0; turn < repeats*len(changes) && err == nil; turn++ {
+		i, before, start := turn%len(changes), s.cpu(), time.Now()
 		if err = s.changeNode(ctx, i); err == nil {
 			err = awaitAll()
 		}
 		took[i] += time.Since(start) / repeats
 		err = cmp.Or(err, proc.Sleep(ctx, betweenChanges))
-		used[i] += (s.cpu() - before - time.Duration(atRest*float64(time.Since(start)))) / repeats
+		used[i] += (s.cpu() - before) / repeats
 		for _, told := range heard { // a node that joins may change the list twice
 			if len(told) > 0 {
 				<-told
 			}
 		}
+		if turn == len(changes) && err == nil {
+			err = s.timeFirstSearches(ctx, size, tokens)
+		}
 	}
-	for i, change := range []string{"joins", "changes its tools", "is removed"} {
-		s.record(fmt.Sprintf("%sa node %s: %d clients have the new list, ms", size, change, len(tokens)), millis(took[i]))
+	for i, change := range changes {
+		s.record(fmt.Sprintf("%sa node %s: %d clients have the new list, ms", size, change, listeners), millis(took[i]))
 		s.record(fmt.Sprintf("%sa node %s: brokers' CPU, ms", size, change), millis(used[i]))
 	}
-	return cmp.Or(err, s.timeFirstSearches(ctx, size, tokens))
+	return err
 }
 
 // listen wakes heard when its stream is open, and at each change of the tools.
@@ -213,7 +212,7 @@ func (s *site) changeNode(ctx context.Context, step int) (err error) {
 	return err
 }
 
-// timeFirstSearches follows a change, after which a search needs a new index.
+// timeFirstSearches follows the arrival of new tools, for which a search needs a new index.
 func (s *site) timeFirstSearches(ctx context.Context, size string, tokens [][]string) error {
 	start := time.Now()
 	for _, token := range tokens {
@@ -221,8 +220,8 @@ func (s *site) timeFirstSearches(ctx context.Context, size string, tokens [][]st
 			return err
 		}
 	}
-	s.record(fmt.Sprintf("%sthen one search by each client, ms in all", size), millis(time.Since(start)))
+	s.record(size+"a node has joined: one search by each client, ms in all", millis(time.Since(start)))
 	memory, err := proc.MemoryOf(s.brokers[0].Process.PID())
-	s.record(size+"then a broker's RssAnon, MiB", memory.Anonymous/1024)
+	s.record(size+"after those, a broker's RssAnon, MiB", memory.Anonymous/1024)
 	return err
 }
