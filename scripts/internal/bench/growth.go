@@ -202,7 +202,7 @@ func (s *site) changeNode(ctx context.Context, step int) (err error) {
 	switch step {
 	case 0:
 		s.visits++
-		s.visitor, err = s.startGroup(fmt.Sprint("visitor", s.visits), 1, len(s.nodes))
+		s.visitor, err = s.startGroup(fmt.Sprint("visitor", s.visits), 1, len(s.nodes), commonTools)
 	case 1:
 		_, err = s.route(ctx, http.MethodPost, fmt.Sprintf("/v1/nodes/visitor%d-0/mcp/shop/disable", s.visits), "")()
 	default:

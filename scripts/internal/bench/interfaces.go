@@ -23,6 +23,8 @@ import (
 // echoArguments need no node_id, since there is one node.
 const echoArguments = `{"text":"` + greeting + `"}`
 
+const initializeParams = `{"protocolVersion":"` + mcp.LatestLegacy + `","capabilities":{},"clientInfo":{"name":"bench"}}`
+
 func timeInterfaces(ctx context.Context, s *site) error {
 	if _, err := s.addNodes(ctx, 1, 1); err != nil {
 		return err
@@ -57,8 +59,7 @@ func filler(size int) string {
 }
 
 func (s *site) plainCalls(ctx context.Context) ([]probe, error) {
-	hello := fmt.Sprintf(`{"protocolVersion":%q,"capabilities":{},"clientInfo":{"name":"bench"}}`, mcp.LatestLegacy)
-	begun, result := s.Client(0).Open(ctx, http.MethodPost, "/mcp", request("initialize", hello))
+	begun, result := s.Client(0).Open(ctx, http.MethodPost, "/mcp", request("initialize", initializeParams))
 	if begun == nil {
 		return nil, result.Err()
 	}
@@ -68,7 +69,7 @@ func (s *site) plainCalls(ctx context.Context) ([]probe, error) {
 	ownEndpoint := fmt.Sprintf("/nodes/%s/%s/mcp", s.nodes[0], wire.BuiltinServer)
 	return []probe{
 		{"the limit: ping", `"result":{}`, s.rpc(ctx, "ping", "{}", session...)},
-		{"initialize", `"serverInfo"`, s.rpc(ctx, "initialize", hello)},
+		{"initialize", `"serverInfo"`, s.rpc(ctx, "initialize", initializeParams)},
 		{"a call, legacy era", greeting, s.tool(ctx, origin.Tool, echoArguments, session...)},
 		{"a call, modern era", greeting, s.rpc(ctx, mcp.CallTool, "{"+params+","+modernMeta+"}",
 			mcp.HeaderVersion, mcp.Modern, mcp.HeaderMethod, mcp.CallTool, mcp.HeaderName, origin.Tool)},

@@ -27,6 +27,7 @@ func wideMeasures() (all []measure) {
 	}{
 		{"interfaces", "One call through each interface", timeInterfaces},
 		{"growth", "A fleet of 100 nodes, and of 1,000", timeGrowth},
+		{"long-list", "One node with 200 tools, and one with 2,000", timeLongLists},
 	} {
 		all = append(all, measure{
 			name: m.name, title: m.title, noTransport: true, once: true, run: onSite(singleSite, m.run),
@@ -102,7 +103,7 @@ func (s *site) addNodes(ctx context.Context, groups, each int) (time.Duration, e
 	took, err := s.timeLinks(ctx, groups*each, func() error {
 		for range groups {
 			group := stack.NodeGroup{Name: fmt.Sprint("n", len(s.nodes))}
-			if _, err := s.startGroup(group.Name, each, len(s.nodes)); err != nil {
+			if _, err := s.startGroup(group.Name, each, len(s.nodes), commonTools); err != nil {
 				return err
 			}
 			for i := range each {
@@ -117,9 +118,9 @@ func (s *site) addNodes(ctx context.Context, groups, each int) (time.Duration, e
 	return took, s.Env.Await(ctx, "the nodes' servers", time.Minute, s.onAllNodes(ctx, "say").check)
 }
 
-func (s *site) startGroup(name string, count, firstShop int) (*proc.Process, error) {
+func (s *site) startGroup(name string, count, firstShop, common int) (*proc.Process, error) {
 	group := stack.NodeGroup{Name: name, Count: count, Endpoint: s.Endpoint()}
-	return s.StartNodeGroup(shopNodesRole, group, fmt.Sprint(firstShop))
+	return s.StartNodeGroup(shopNodesRole, group, fmt.Sprint(firstShop, common))
 }
 
 const greeting = "good morning"

@@ -9,6 +9,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -29,20 +30,27 @@ const (
 	shopNodesRole = "shop-nodes"
 	commonTools   = 20
 	ownTools      = 2
+	// firstOwnTool is past the number of any common one.
+	firstOwnTool = 2_000
 )
 
-// runShopNodes runs a group of nodes, whose shops are numbered from args[1].
+// runShopNodes runs a group of nodes, whose shops are numbered. args[1] has the first number, and how many common tools
+// each has.
 func runShopNodes(args []string) error {
-	next, err := strconv.Atoi(args[1])
-	if err != nil {
+	var next, common int
+	if _, err := fmt.Sscan(args[1], &next, &common); err != nil {
 		return err
 	}
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		return err
 	}
+	shared := []mcp.Raw{listedTool(agentlink.Tool{Name: "say", InputSchema: json.RawMessage(origin.Schema)})}
+	for i := range common {
+		shared = append(shared, listedTool(corpus.Tool(i)))
+	}
 	var running errgroup.Group
-	running.Go(func() error { return http.Serve(listener, http.HandlerFunc(serveShop)) })
+	running.Go(func() error { return http.Serve(listener, shops{shared}) })
 	err = stack.RunNodes(args[0], func(string) agentlink.Config {
 		shop := mcpconfig.Server{Name: "shop", URL: fmt.Sprintf("http://%s/%d", listener.Addr(), next)}
 		next++
@@ -67,9 +75,12 @@ func libraryTools() []agentlink.Tool {
 	})
 }
 
-func ownTool(shop, i int) agentlink.Tool { return corpus.Tool(commonTools + shop*ownTools + i) }
+func ownTool(shop, i int) agentlink.Tool { return corpus.Tool(firstOwnTool + shop*ownTools + i) }
 
-func serveShop(w http.ResponseWriter, r *http.Request) {
+// shops serves each under its number.
+type shops struct{ common []mcp.Raw }
+
+func (s shops) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	shop, _ := strconv.Atoi(strings.TrimPrefix(r.URL.Path, "/")) // runShopNodes wrote it
 	body, _ := io.ReadAll(r.Body)                                // a cut message is no request
 	switch message, _ := mcp.ParseMessage(body); {
@@ -78,7 +89,7 @@ func serveShop(w http.ResponseWriter, r *http.Request) {
 	case !message.IsRequest():
 		w.WriteHeader(http.StatusAccepted)
 	default:
-		answer := mcp.Message{ID: message.ID, Result: shopResult(shop, message.Method, mcp.AsObject(message.Params))}
+		answer := mcp.Message{ID: message.ID, Result: s.result(shop, message.Method, mcp.AsObject(message.Params))}
 		if answer.Result == nil {
 			answer.Error = mcp.Errorf(mcp.CodeMethodNotFound, "method not found")
 		}
@@ -87,7 +98,7 @@ func serveShop(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-func shopResult(shop int, method string, params mcp.Object) mcp.Raw {
+func (s shops) result(shop int, method string, params mcp.Object) mcp.Raw {
 	each := func(format string) []byte {
 		list := fmt.Appendf(nil, format, "common")
 		for i := range ownTools {
@@ -102,7 +113,11 @@ func shopResult(shop int, method string, params mcp.Object) mcp.Raw {
 	case "ping":
 		return mcp.Raw("{}")
 	case "tools/list":
-		return shopTools(shop)
+		tools := slices.Clone(s.common)
+		for i := range ownTools {
+			tools = append(tools, listedTool(ownTool(shop, i)))
+		}
+		return fmt.Appendf(nil, `{"tools":%s}`, mcp.Array(tools))
 	case mcp.CallTool:
 		return mcp.TextResult(params.Object("arguments").Text("text"))
 	case mcp.ListPrompts:
@@ -120,18 +135,6 @@ func shopResult(shop int, method string, params mcp.Object) mcp.Raw {
 	return nil
 }
 
-func shopTools(shop int) mcp.Raw {
-	tools := []agentlink.Tool{{Name: "say", InputSchema: json.RawMessage(origin.Schema)}}
-	for i := range commonTools {
-		tools = append(tools, corpus.Tool(i))
-	}
-	for i := range ownTools {
-		tools = append(tools, ownTool(shop, i))
-	}
-	var listed []mcp.Raw
-	for _, tool := range tools {
-		listed = append(listed, fmt.Appendf(nil, `{"name":%q,"description":%q,"inputSchema":%s}`,
-			tool.Name, tool.Description, tool.InputSchema))
-	}
-	return fmt.Appendf(nil, `{"tools":%s}`, mcp.Array(listed))
+func listedTool(tool agentlink.Tool) mcp.Raw {
+	return fmt.Appendf(nil, `{"name":%q,"description":%q,"inputSchema":%s}`, tool.Name, tool.Description, tool.InputSchema)
 }
