@@ -93,36 +93,44 @@ func (p *Prompt) add(server Server, definition mcp.Raw) {
 
 // Definition is the prompt as it is listed. It has the arguments of every variant, and requires those that all require.
 func (p *Prompt) Definition() mcp.Raw {
-	var arguments mcp.Object // by name
-	requiredBy := map[string]int{}
+	var listed []mcp.Raw
 	if len(p.Servers) > 1 {
-		arguments.Set(catalog.NodeID, mcp.Encode(map[string]any{
+		listed = append(listed, mcp.Encode(map[string]any{
 			"name": catalog.NodeID, "required": true,
 			"description": "The node to get the prompt from: " + NameChoices(p.Servers) + ".",
 		}))
 	}
-	for _, variant := range p.variants {
-		for _, raw := range mcp.AsObject(variant).Array("arguments") {
+	type merged struct {
+		name       string
+		members    mcp.Object
+		requiredBy int
+	}
+	var arguments []merged
+	var definition mcp.Object
+	for i, variant := range p.variants {
+		members := mcp.AsObject(variant)
+		if i == 0 {
+			definition = members
+		}
+		for _, raw := range members.Array("arguments") {
 			argument := mcp.AsObject(raw)
 			name := ListedArgument(argument.Text("name"))
+			at := slices.IndexFunc(arguments, func(known merged) bool { return known.name == name })
+			if at < 0 {
+				at, arguments = len(arguments), append(arguments, merged{name: name, members: argument})
+			}
 			if argument.Flag("required") {
-				requiredBy[name]++
-			}
-			if arguments.Get(name) == nil {
-				argument.Set("name", mcp.Quote(name))
-				arguments.Set(name, argument.JSON())
+				arguments[at].requiredBy++
 			}
 		}
 	}
-	var listed []mcp.Raw
-	for _, member := range arguments {
-		argument := mcp.AsObject(member.Value)
-		if count := requiredBy[member.Name]; count > 0 && count < len(p.variants) {
-			argument.Take("required")
+	for _, argument := range arguments {
+		argument.members.Set("name", mcp.Quote(argument.name))
+		if argument.requiredBy > 0 && argument.requiredBy < len(p.variants) {
+			argument.members.Take("required")
 		}
-		listed = append(listed, argument.JSON())
+		listed = append(listed, argument.members.JSON())
 	}
-	definition := mcp.AsObject(p.variants[0])
 	definition.Set("name", mcp.Quote(p.Name))
 	if listed != nil {
 		definition.Set("arguments", mcp.Array(listed))
