@@ -78,8 +78,8 @@ func (s *site) timeFleet(ctx context.Context, size string) error {
 	get := func(path string) sender { return s.route(ctx, http.MethodGet, path, "") }
 	onOne := fmt.Sprintf(`{"tool":"say","nodes":[%q],"arguments":%s}`, last, echoArguments)
 	return s.timeProbes(size+"%s, ms", millis, append(probes, []probe{
-		{"tools/list", `"inputSchema"`, s.rpc(ctx, "tools/list", "{}")},
-		{"fleet_tools", "inputSchema", s.search(ctx)},
+		s.listTools(ctx),
+		s.search(ctx),
 		{"agentdock_context", fmt.Sprintf(`"total_nodes":%d`, len(s.nodes)), s.tool(ctx, "agentdock_context", "{}")},
 		{"fleet_call on one node", greeting, s.tool(ctx, "fleet_call", onOne)},
 		s.onAllNodes(ctx, origin.Tool),
@@ -96,8 +96,13 @@ func (s *site) timeFleet(ctx context.Context, size string) error {
 	}...))
 }
 
-func (s *site) search(ctx context.Context, header ...string) sender {
-	return s.tool(ctx, "fleet_tools", fmt.Sprintf(`{"query":%q}`, corpus.ToolRequests()[0]), header...)
+func (s *site) listTools(ctx context.Context, header ...string) probe {
+	return probe{"tools/list", `"inputSchema"`, s.rpc(ctx, "tools/list", "{}", header...)}
+}
+
+func (s *site) search(ctx context.Context, header ...string) probe {
+	query := fmt.Sprintf(`{"query":%q}`, corpus.ToolRequests()[0])
+	return probe{"fleet_tools", "inputSchema", s.tool(ctx, "fleet_tools", query, header...)}
 }
 
 // byHandle has every row stored, as those of a slow fleet_call are.
@@ -147,7 +152,7 @@ func (s *site) timeChanges(ctx context.Context, size string, tokens [][]string) 
 			case <-time.After(time.Minute):
 				return errors.New("a listener was told nothing")
 			}
-			if err := (probe{"tools/list", `"inputSchema"`, s.rpc(ctx, "tools/list", "{}", token...)}).check(); err != nil {
+			if err := s.listTools(ctx, token...).check(); err != nil {
 				return err
 			}
 		}
@@ -193,8 +198,9 @@ func (s *site) listen(ctx context.Context, token []string, heard chan struct{}) 
 		}
 		return true
 	}
-	s.Client(0).Exchange(ctx, http.MethodPost, request(mcp.Listen, `{"notifications":`+lists+","+modernMeta+"}"), onEvent,
-		append([]string{mcp.HeaderVersion, mcp.Modern, mcp.HeaderMethod, mcp.Listen}, token...)...)
+	header := append([]string{mcp.HeaderVersion, mcp.Modern, mcp.HeaderMethod, mcp.Listen}, token...)
+	body := request(mcp.Listen, `{"notifications":`+lists+","+modernMeta+"}")
+	s.Client(0).Exchange(ctx, http.MethodPost, body, onEvent, header...) // a stream that fails shows as silence
 }
 
 // changeNode takes one step in the life of a further node: it joins, stops its server, and is removed.
@@ -216,7 +222,7 @@ func (s *site) changeNode(ctx context.Context, step int) (err error) {
 func (s *site) timeFirstSearches(ctx context.Context, size string, tokens [][]string) error {
 	start := time.Now()
 	for _, token := range tokens {
-		if err := (probe{"fleet_tools", "inputSchema", s.search(ctx, token...)}).check(); err != nil {
+		if err := s.search(ctx, token...).check(); err != nil {
 			return err
 		}
 	}

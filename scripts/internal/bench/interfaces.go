@@ -23,7 +23,8 @@ import (
 // echoArguments need no node_id, since there is one node.
 const echoArguments = `{"text":"` + greeting + `"}`
 
-const initializeParams = `{"protocolVersion":"` + mcp.LatestLegacy + `","capabilities":{},"clientInfo":{"name":"bench"}}`
+const initializeParams = `{"protocolVersion":"` + mcp.LatestLegacy + `","capabilities":{},` +
+	`"clientInfo":{"name":"bench"}}`
 
 func timeInterfaces(ctx context.Context, s *site) error {
 	if _, err := s.addNodes(ctx, 1, 1); err != nil {
@@ -156,8 +157,9 @@ func (s *site) serverRequests(ctx context.Context) ([]probe, error) {
 		return nil, cmp.Or(err, errors.New("no resource is listed"))
 	}
 	prompt := fmt.Sprintf(`{"name":"shop.common","arguments":{"node_id":%q,"topic":%q}}`, node, greeting)
+	say := fmt.Sprintf(`{"node_id":%q,"text":%q}`, node, greeting)
 	return []probe{
-		{"a call of an HTTP server", greeting, s.tool(ctx, "say", fmt.Sprintf(`{"node_id":%q,"text":%q}`, node, greeting))},
+		{"a call of an HTTP server", greeting, s.tool(ctx, "say", say)},
 		{"prompts/get", greeting, s.rpc(ctx, mcp.GetPrompt, prompt)},
 		{"resources/read", "in stock",
 			s.rpc(ctx, mcp.ReadResource, fmt.Sprintf(`{"uri":%q}`, list.Result.Resources[0].URI))},

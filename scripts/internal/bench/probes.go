@@ -226,7 +226,8 @@ func (s *site) startTask(ctx context.Context, tool, arguments string) (string, e
 	var created struct {
 		Result struct{ Task struct{ TaskID string } }
 	}
-	err := s.rpc(ctx, mcp.CallTool, fmt.Sprintf(`{"name":%q,"arguments":%s,"task":{}}`, tool, arguments)).decode(&created)
+	params := fmt.Sprintf(`{"name":%q,"arguments":%s,"task":{}}`, tool, arguments)
+	err := s.rpc(ctx, mcp.CallTool, params).decode(&created)
 	if err == nil && created.Result.Task.TaskID == "" {
 		err = fmt.Errorf("the call of %s became no task", tool)
 	}

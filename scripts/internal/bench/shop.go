@@ -127,8 +127,8 @@ func (s shops) result(shop int, method string, params mcp.Object) mcp.Raw {
 		return fmt.Appendf(nil, `{"messages":[{"role":"user","content":{"type":"text","text":%s}}]}`,
 			params.Object("arguments").Get("topic"))
 	case mcp.ListResources:
-		return fmt.Appendf(nil, `{"resources":[%s]}`,
-			each(`{"uri":"shop:///%[1]s","name":%[1]q,"description":"A page of the stock list.","mimeType":"text/plain"}`))
+		return fmt.Appendf(nil, `{"resources":[%s]}`, each(`{"uri":"shop:///%[1]s","name":%[1]q,`+
+			`"description":"A page of the stock list.","mimeType":"text/plain"}`))
 	case mcp.ReadResource:
 		return fmt.Appendf(nil, `{"contents":[{"uri":%s,"text":"in stock"}]}`, params.Get("uri"))
 	}
@@ -136,5 +136,6 @@ func (s shops) result(shop int, method string, params mcp.Object) mcp.Raw {
 }
 
 func listedTool(tool agentlink.Tool) mcp.Raw {
-	return fmt.Appendf(nil, `{"name":%q,"description":%q,"inputSchema":%s}`, tool.Name, tool.Description, tool.InputSchema)
+	return fmt.Appendf(nil, `{"name":%q,"description":%q,"inputSchema":%s}`,
+		tool.Name, tool.Description, tool.InputSchema)
 }
