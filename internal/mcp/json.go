@@ -288,7 +288,11 @@ func Unquote(value Raw) string {
 
 // Array encodes elements as an array.
 func Array(elements []Raw) Raw {
-	out := []byte{'['}
+	size := len("[]") + len(elements)
+	for _, element := range elements {
+		size += len(element)
+	}
+	out := append(make([]byte, 0, size), '[')
 	for i, element := range elements {
 		if i > 0 {
 			out = append(out, ',')

@@ -7,7 +7,8 @@ import (
 	"weak"
 )
 
-// Table has a value for as long as someone else holds it, and so needs no bound of its own. It is ready to use as it is.
+// Table has a value for as long as someone else holds it, and so needs no bound of its own.
+// It is ready to use as it is.
 type Table[K comparable, V any] struct {
 	values sync.Map // from K to weak.Pointer[V]
 }

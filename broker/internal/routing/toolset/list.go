@@ -43,6 +43,8 @@ type List struct {
 	// legacyTools lacks the output schemas that are not objects, which only the modern era allows.
 	legacyTools mcp.Raw
 	taskTools   func() mcp.Raw
+	// source is set for a server's own list.
+	source []*catalog.Definition
 }
 
 // LegacyTools returns Tools for the legacy era, where a tool must say if it can run as a task.
@@ -65,16 +67,41 @@ func (s Set) List(endpoint Endpoint) *List {
 	case endpoint.Path != "":
 		return new(List).encode(s.pluginDefinitions(endpoint.Path))
 	case endpoint.Node != nil:
-		var definitions []mcp.Object
-		byOriginal := func(a, b *catalog.Tool) int { return strings.Compare(a.Original, b.Original) }
-		for _, tool := range slices.SortedFunc(slices.Values(s.serverTools(endpoint)), byOriginal) {
-			definitions = append(definitions, tool.Unmerged())
-		}
-		return new(List).encode(definitions)
+		return s.registry.serverList(s.serverDefinitions(endpoint))
 	case endpoint.Compact || s.Caller.Scope().Compact:
 		return s.inventory().compact()
 	}
 	return s.inventory().full()
+}
+
+// serverDefinitions are all that the list at a server's endpoint depends on.
+func (s Set) serverDefinitions(endpoint Endpoint) []*catalog.Definition {
+	tools := s.serverTools(endpoint)
+	definitions := make([]*catalog.Definition, len(tools))
+	for i, tool := range tools {
+		definitions[i] = tool.Definition
+	}
+	return definitions
+}
+
+// serverList is made again only once the garbage collector has taken it. A client that connects needs it three times.
+func (r *Registry) serverList(source []*catalog.Definition) *List {
+	var sum maphash.Hash
+	sum.SetSeed(digestSeed)
+	for _, definition := range source {
+		maphash.WriteComparable(&sum, definition)
+	}
+	if list := r.serverLists.Find(sum.Sum64()); list != nil && slices.Equal(list.source, source) {
+		return list
+	}
+	byOriginal := func(a, b *catalog.Definition) int { return strings.Compare(a.Original, b.Original) }
+	var definitions []mcp.Object
+	for _, definition := range slices.SortedFunc(slices.Values(source), byOriginal) {
+		definitions = append(definitions, definition.Unmerged())
+	}
+	list := (&List{source: source}).encode(definitions)
+	r.serverLists.Share(sum.Sum64(), list)
+	return list
 }
 
 // instructions names no built-in tool that the caller lacks. aboutList says what the caller's list holds.
@@ -250,22 +277,28 @@ func (s Set) pluginDefinitions(endpoint string) (definitions []mcp.Object) {
 }
 
 func (l *List) encode(tools []mcp.Object) *List {
-	var modern, legacy []mcp.Raw
-	for _, tool := range tools {
-		tool = slices.Clone(tool)
-		modern = append(modern, tool.JSON())
-		if tool.Object("outputSchema").Text("type") != "object" {
-			tool.Take("outputSchema")
+	modern := make([]mcp.Raw, len(tools))
+	var legacy []mcp.Raw // nil while it is the same
+	for i, tool := range tools {
+		modern[i] = tool.JSON()
+	}
+	for i, tool := range tools {
+		if tool.Get("outputSchema") == nil || tool.Object("outputSchema").Text("type") == "object" {
+			continue
 		}
-		legacy = append(legacy, tool.JSON())
+		if legacy == nil {
+			legacy = slices.Clone(modern)
+		}
+		tool = slices.Clone(tool)
+		tool.Take("outputSchema")
+		legacy[i] = tool.JSON()
 	}
 	l.Tools = mcp.Array(modern)
-	l.legacyTools = mcp.Array(legacy)
+	if l.legacyTools = l.Tools; legacy != nil {
+		l.legacyTools = mcp.Array(legacy)
+	}
 	sum := sha256.Sum256(l.Tools)
 	l.Digest = binary.BigEndian.Uint64(sum[:]) | 1
-	if slices.Equal(l.Tools, l.legacyTools) {
-		l.legacyTools = l.Tools
-	}
 	l.taskTools = sync.OnceValue(func() mcp.Raw {
 		definitions, _ := mcp.ParseArrayUpTo(l.legacyTools, len(l.legacyTools)) // it is our own JSON
 		for i, definition := range definitions {

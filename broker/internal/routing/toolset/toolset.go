@@ -14,6 +14,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/authz"
 	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
+	"github.com/nexusd/nexusd/broker/internal/platform/intern"
 	"github.com/nexusd/nexusd/broker/internal/platform/signal"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/lenient"
@@ -47,6 +48,7 @@ type Options struct {
 type Registry struct {
 	opts           Options
 	inventories    *inventories
+	serverLists    intern.Table[uint64, List]
 	indexes        indexes
 	plugins        atomic.Pointer[plugins]
 	pluginsChanged signal.Signal

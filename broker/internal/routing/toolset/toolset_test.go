@@ -156,7 +156,7 @@ func TestCallersShareAListOnlyWhileTheirRightsComeToTheSame(t *testing.T) {
 	}
 }
 
-// The lists of others are in use, as they are not on the broker that each caller is compared with.
+// Each caller is compared with a registry that nobody else has used.
 func TestOtherCallersChangeNothingInAList(t *testing.T) {
 	random := rand.New(rand.NewPCG(2, 5))
 	names := []string{"read_log", "read_mail", "wipe"}
@@ -179,7 +179,8 @@ func TestOtherCallersChangeNothingInAList(t *testing.T) {
 	b.Tools.SetPlugins(plugins, nil)
 	for range 120 {
 		spec := authz.ScopeSpec{
-			Nodes: some(random, ids...), Tools: some(random, "read_*", "note", "!fleet_call"), ReadOnly: random.IntN(2) == 0,
+			Nodes: some(random, ids...), Tools: some(random, "read_*", "note", "!fleet_call"),
+			ReadOnly: random.IntN(2) == 0,
 		}
 		caller := authn.NewPrincipal(t.Context(), authn.MCPToken, fmt.Sprint(random.Int64()), "token",
 			spec.Scope().Within(users[random.IntN(len(users))], false))

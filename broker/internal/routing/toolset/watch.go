@@ -4,10 +4,12 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/authn"
+	"github.com/nexusd/nexusd/broker/internal/core/catalog"
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/routing/resourceuri"
 	"github.com/nexusd/nexusd/internal/clock"
@@ -59,12 +61,19 @@ func (w *Watch) Close() {
 func (w *Watch) followTools(known uint64) {
 	defer w.End()
 	defer fault.LogPanic(w.Context)
+	var source []*catalog.Definition
 	for {
 		fleetChanged := w.registry.opts.Fleet.Changed.Next()
 		pluginsChanged := w.registry.pluginsChanged.Next()
 		edited := w.caller.Edited()
 		tools := w.registry.For(w.caller)
-		if digest := tools.List(w.endpoint).Digest; digest != known {
+		digest := known
+		if w.endpoint.Node == nil {
+			digest = tools.List(w.endpoint).Digest
+		} else if now := tools.serverDefinitions(w.endpoint); source == nil || !slices.Equal(now, source) {
+			source, digest = now, w.registry.serverList(now).Digest // most changes are those of other nodes
+		}
+		if digest != known {
 			known = digest
 			w.notify(mcp.ToolsChanged, nil)
 		}
