@@ -15,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/group"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -48,7 +49,7 @@ type callTable struct {
 	execute   executor
 	base      context.Context // has the logger, and never ends
 	maxResult atomic.Int64
-	running   sync.WaitGroup
+	running   group.Pool
 
 	mu           sync.Mutex
 	epoch        string

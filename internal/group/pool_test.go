@@ -1,0 +1,31 @@
+package group
+
+import (
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"go.uber.org/goleak"
+)
+
+func TestAPoolsWorkNeverWaitsForOtherWork(t *testing.T) {
+	defer goleak.VerifyNone(t)
+	const count = 3 * maxIdle
+	var pool Pool
+	var ended atomic.Int32
+	for range 3 { // later rounds find idle goroutines
+		var started sync.WaitGroup
+		started.Add(count)
+		for range count {
+			pool.Go(func() {
+				started.Done()
+				started.Wait()
+				ended.Add(1)
+			})
+		}
+		started.Wait()
+	}
+	if pool.Wait(); ended.Load() != 3*count {
+		t.Errorf("%d of %d had ended", ended.Load(), 3*count)
+	}
+}
