@@ -4,6 +4,7 @@ package wire
 
 import (
 	"net"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 )
@@ -18,7 +19,7 @@ func limitUnsent(conn net.Conn) {
 	if records, wrapped := conn.(*RecordConn); wrapped {
 		conn = records.Conn
 	}
-	tcp, isTCP := conn.(*net.TCPConn)
+	tcp, isTCP := conn.(syscall.Conn)
 	if !isTCP {
 		return
 	}

@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"errors"
 	"math"
+	"slices"
 	"strconv"
 
 	"github.com/nexusd/nexusd/internal/lazyregexp"
@@ -24,6 +25,9 @@ func (s *session) lineLimit() int {
 func readLine(r *bufio.Reader, limit func() int) (line []byte, cut bool, err error) {
 	for {
 		part, err := r.ReadSlice('\n')
+		if len(line)+len(part) > cap(line) { // append alone would copy a long line five times over
+			line = slices.Grow(line, len(line)+len(part))
+		}
 		line = append(line, part...)
 		cut = cut || len(line) > limit()
 		if cut {

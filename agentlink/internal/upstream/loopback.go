@@ -13,6 +13,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/nexusd/nexusd/internal/directio"
 )
 
 // maxHead bounds a response's header, together with any 1xx responses before it.
@@ -29,7 +31,7 @@ type loopbackTransport struct {
 }
 
 type loopbackConn struct {
-	*net.TCPConn
+	net.Conn
 	source    *io.LimitedReader
 	in        *bufio.Reader
 	out       *bufio.Writer
@@ -83,7 +85,7 @@ func (t *loopbackTransport) connect(ctx context.Context) (*loopbackConn, error) 
 	for conn := t.takeIdle(); conn != nil; conn = t.takeIdle() {
 		// stillOpen costs a system call, so a connection that was just used is not checked.
 		idle := time.Since(conn.idleSince)
-		if idle < idleTimeout && conn.in.Buffered() == 0 && (idle < time.Millisecond || stillOpen(conn.TCPConn)) {
+		if idle < idleTimeout && conn.in.Buffered() == 0 && (idle < time.Millisecond || stillOpen(conn.Conn)) {
 			return conn, nil
 		}
 		_ = conn.Close()
@@ -92,10 +94,10 @@ func (t *loopbackTransport) connect(ctx context.Context) (*loopbackConn, error) 
 	if err != nil {
 		return nil, err
 	}
+	conn = directio.Wrap(conn)
 	source := &io.LimitedReader{R: conn}
-	return &loopbackConn{
-		TCPConn: conn.(*net.TCPConn), source: source, in: bufio.NewReader(source), out: bufio.NewWriter(conn),
-	}, nil
+	in := bufio.NewReaderSize(source, 16<<10)
+	return &loopbackConn{Conn: conn, source: source, in: in, out: bufio.NewWriter(conn)}, nil
 }
 
 func (t *loopbackTransport) takeIdle() *loopbackConn {
