@@ -87,6 +87,10 @@ func (s *scanner) finish(data []byte) error {
 
 // ParseObject validates data and splits it into members, which alias data.
 func ParseObject(data []byte) (Object, error) {
+	return parseObject(data, func(s *scanner, _ string) (Raw, error) { return s.value(data) })
+}
+
+func parseObject(data []byte, readValue func(s *scanner, name string) (Raw, error)) (Object, error) {
 	s := scan(data)
 	defer s.release()
 	open, err := s.ReadToken()
@@ -106,7 +110,7 @@ func ParseObject(data []byte) (Object, error) {
 			return nil, err
 		}
 		member := Member{Name: memberName(name)}
-		if member.Value, err = s.value(data); err != nil {
+		if member.Value, err = readValue(s, member.Name); err != nil {
 			return nil, err
 		}
 		object = append(object, member)

@@ -2,6 +2,7 @@
 package authn
 
 import (
+	"container/list"
 	"context"
 	"strings"
 	"sync"
@@ -42,7 +43,9 @@ type Principal struct {
 	edited signal.Signal
 
 	mu     sync.Mutex
-	checks map[*func()]struct{}
+	checks list.List // of func()
+	// unwatch is set while there are checks.
+	unwatch func() bool
 }
 
 // limits are replaced whole by an edit.
@@ -110,9 +113,15 @@ func (p *Principal) change(edit func(*limits)) {
 
 // runChecks needs p.mu.
 func (p *Principal) runChecks() {
-	for check := range p.checks {
-		(*check)()
+	for check := p.checks.Front(); check != nil; check = check.Next() {
+		check.Value.(func())()
 	}
+}
+
+func (p *Principal) recheck() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.runChecks()
 }
 
 func isOneServer(resource string) bool { return strings.HasPrefix(resource, "/nodes/") }
@@ -193,19 +202,21 @@ func (p *Principal) expired() bool {
 	return !expires.IsZero() && !time.Now().Before(expires)
 }
 
-// addCheck calls run now and after each edit, never twice at once, until remove is called.
+// addCheck calls run now, after each edit and after a revocation, never twice at once, until remove is called.
 func (p *Principal) addCheck(run func()) (remove func()) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.checks == nil {
-		p.checks = map[*func()]struct{}{}
+	if p.checks.Len() == 0 {
+		p.unwatch = context.AfterFunc(p.valid, p.recheck)
 	}
-	p.checks[&run] = struct{}{}
+	check := p.checks.PushBack(run)
 	run()
 	return func() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		delete(p.checks, &run)
+		if p.checks.Remove(check); p.checks.Len() == 0 {
+			p.unwatch()
+		}
 	}
 }
 
@@ -215,7 +226,7 @@ func (p *Principal) BindWhile(ctx context.Context, allowed func() bool) (context
 	bound, unbind := p.Bind(ctx)
 	b := bound.(*Binding)
 	remove := p.addCheck(func() {
-		if b.principal.revoked() {
+		if p.revoked() {
 			b.Cancel(errRevoked)
 		} else if !allowed() {
 			b.Cancel(errEdited)
@@ -259,17 +270,18 @@ type Binding struct {
 	Cancel context.CancelCauseFunc
 
 	principal *Principal
-	stop      func() bool
+	stop      func()
 }
 
 // NewBinding returns a Binding, which the caller must Release.
 func (p *Principal) NewBinding(ctx context.Context) *Binding {
 	b := &Binding{principal: p}
 	b.Context, b.Cancel = context.WithCancelCause(ctx)
-	if p.revoked() {
-		b.Cancel(errRevoked)
-	}
-	b.stop = context.AfterFunc(p.valid, func() { b.Cancel(errRevoked) })
+	b.stop = p.addCheck(func() {
+		if p.revoked() {
+			b.Cancel(errRevoked)
+		}
+	})
 	return b
 }
 

@@ -38,7 +38,7 @@ func TestWorkThatBeginsDuringAnEditIsCancelledToo(t *testing.T) {
 			t.Fatalf("got %v, want the edit's error", context.Cause(ctx))
 		}
 		release()
-		if len(p.checks) > 0 {
+		if p.checks.Len() > 0 {
 			t.Fatal("a check outlived its work")
 		}
 	}

@@ -165,9 +165,7 @@ func (r *Registry) Recheck() {
 	}
 	r.users.mu.Unlock()
 	for _, p := range all {
-		p.mu.Lock()
-		p.runChecks()
-		p.mu.Unlock()
+		p.recheck()
 	}
 }
 

@@ -208,13 +208,21 @@ func WithCoalescer(ctx context.Context, c Coalescer) context.Context {
 	return context.WithValue(ctx, coalescerKey{}, c)
 }
 
-// Write writes data however slowly the client reads, as long as it does.
-func Write(w http.ResponseWriter, r *http.Request, data []byte) error {
-	if len(data) <= Buffered {
-		_, err := w.Write(data)
+// Write writes parts however slowly the client reads, as long as it does.
+func Write(w http.ResponseWriter, r *http.Request, parts ...[]byte) error {
+	if len(parts) == 1 && len(parts[0]) <= Buffered {
+		_, err := w.Write(parts[0])
 		return err
 	}
-	return write(w, r, false, data)
+	return write(w, r, false, parts...)
+}
+
+// Size is the length of all parts together.
+func Size(parts [][]byte) (size int) {
+	for _, part := range parts {
+		size += len(part)
+	}
+	return size
 }
 
 // StartStream sets the headers of a response whose parts no proxy should hold back.

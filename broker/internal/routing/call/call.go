@@ -1,7 +1,6 @@
 package call
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"sync/atomic"
@@ -20,7 +19,6 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/routing/job"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
 	"github.com/nexusd/nexusd/broker/internal/routing/transfer"
-	"github.com/nexusd/nexusd/internal/bounds"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/mcp"
 	"github.com/nexusd/nexusd/internal/seal"
@@ -153,25 +151,18 @@ func (p *Pipeline) parseWrapped(raw mcp.Raw, size int64, depth int) (mcp.Object,
 	if int64(len(raw)) > p.MaxResult+size {
 		return nil, wire.ResultTooLarge(p.MaxResult)
 	}
-	if bounds.DeeperThan(raw, p.MaxDepth+depth) {
+	result, err := mcp.ParseResult(mcp.ValidUTF8(raw), p.MaxDepth+depth)
+	switch _, longList := errors.AsType[mcp.LongListError](err); {
+	case errors.Is(err, mcp.ErrTooDeep):
 		return nil, fault.New(fault.ResultTooLarge,
 			"The call ran, but its result is nested deeper than the limit of %d levels.", p.MaxDepth)
-	}
-	result, err := mcp.ParseObject(mcp.ValidUTF8(raw))
-	if errors.Is(err, mcp.ErrTooMany) {
+	case errors.Is(err, mcp.ErrTooMany):
 		return nil, fault.New(fault.ResultTooLarge, "The call ran, but its result has %v.", err)
-	}
-	if err != nil {
+	case longList:
+		return nil, fault.New(fault.ResultTooLarge, "The call ran, but %v.", err)
+	case err != nil:
 		return nil, fault.New(fault.InvalidResult,
 			"The call ran, but its result is not a JSON object. That is a fault of the tool's server.")
-	}
-	// These lists are split later, to fit a client's revision and to add a link.
-	for _, name := range [...]string{"content", "messages"} {
-		list := result.Get(name)
-		if bytes.Count(list, []byte(",")) >= mcp.MaxElements && mcp.WiderThan(list, mcp.MaxElements) {
-			return nil, fault.New(fault.ResultTooLarge,
-				"The call ran, but its %s has over %d items.", name, mcp.MaxElements)
-		}
 	}
 	return result, nil
 }

@@ -41,13 +41,12 @@ type exchange struct {
 func (x *exchange) modern() bool { return x.version == mcp.Modern }
 
 // status is the HTTP status of an answer. Only the modern era ties it to errors.
-func (x *exchange) status(answer mcp.Message) int {
+func (x *exchange) status(failure *mcp.Error) int {
 	switch {
-	case !x.modern() || answer.Error == nil:
-	case answer.Error.Code == mcp.CodeMethodNotFound && x.Method != mcp.CallTool:
+	case !x.modern() || failure == nil:
+	case failure.Code == mcp.CodeMethodNotFound && x.Method != mcp.CallTool:
 		return http.StatusNotFound
-	case slices.Contains([]int{mcp.CodeInvalidParams, mcp.CodeHeaderMismatch, mcp.CodeMissingCapability},
-		answer.Error.Code):
+	case slices.Contains([]int{mcp.CodeInvalidParams, mcp.CodeHeaderMismatch, mcp.CodeMissingCapability}, failure.Code):
 		return http.StatusBadRequest
 	}
 	return http.StatusOK
@@ -127,8 +126,16 @@ func (x *exchange) checkModern(header http.Header, metaVersion string) *mcp.Erro
 	return nil
 }
 
+// encode returns the answer in parts, of which a large result's are not copies.
+func (x *exchange) encode(result mcp.Object, failure *mcp.Error) [][]byte {
+	if failure != nil {
+		return [][]byte{mcp.Message{ID: x.ID, Error: failure}.JSON()}
+	}
+	return mcp.Response(x.ID, result)
+}
+
 // respond sends the answer, unless the client has cancelled, or will get it by resuming.
-func (x *exchange) respond(out *reply, answer []byte, status int) {
+func (x *exchange) respond(out *reply, answer [][]byte, status int) {
 	fields := x.stream.finalID()
 	switch {
 	case fields != nil && x.stream.job != nil && x.stream.job.Suspended():

@@ -2,8 +2,8 @@ package mcpserver
 
 import (
 	"cmp"
+	"container/list"
 	"context"
-	"slices"
 	"strings"
 	"sync"
 
@@ -19,11 +19,17 @@ var errCancelled = fault.New(fault.Cancelled, "The client cancelled the call.")
 
 // inFlight has the legacy requests that wait for a call, so that a separate POST can cancel one.
 type inFlight struct {
-	mu    sync.Mutex
-	calls map[messageKey][]*authn.Binding
+	mu sync.Mutex
+	// calls is a list of *openCall, since every call enters it and few are cancelled.
+	calls list.List
 	// following counts the responses that follow a job.
 	following int
 	ended     signal.Signal
+}
+
+type openCall struct {
+	*authn.Binding
+	key messageKey
 }
 
 type messageKey struct{ Caller, Session, ID string }
@@ -32,34 +38,40 @@ func (x *exchange) keyFor(id mcp.Raw) messageKey {
 	return messageKey{x.caller.ID, x.session.ID, string(id)}
 }
 
-func (r *inFlight) endSession(id string) {
+func (r *inFlight) find(matches func(*messageKey) bool) (found []*openCall) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for key, calls := range r.calls {
-		if key.Session == id {
-			for _, call := range calls {
-				call.Cancel(errCancelled)
-			}
+	for entry := r.calls.Front(); entry != nil; entry = entry.Next() {
+		if call := entry.Value.(*openCall); matches(&call.key) {
+			found = append(found, call)
 		}
+	}
+	return found
+}
+
+func (r *inFlight) withKey(key messageKey) []*openCall {
+	return r.find(func(other *messageKey) bool { return *other == key })
+}
+
+func (r *inFlight) endSession(id string) {
+	for _, call := range r.find(func(key *messageKey) bool { return key.Session == id }) {
+		call.Cancel(errCancelled)
 	}
 }
 
 // track returns a context that outlasts the request's, and that the client's cancel ends, until done is called.
 func (r *inFlight) track(request context.Context, x *exchange, c *cluster.Cluster) (_ context.Context, done func()) {
-	key := x.keyFor(x.ID)
 	call := x.caller.NewBinding(context.WithoutCancel(request))
 	stop := c.WhileInTouch(call.Cancel)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.calls[key] = append(r.calls[key], call)
+	entry := r.calls.PushBack(&openCall{call, x.keyFor(x.ID)})
 	return call, func() {
 		stop()
 		call.Release()
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		r.calls[key] = slices.DeleteFunc(r.calls[key], func(other *authn.Binding) bool { return other == call })
-		if len(r.calls[key]) == 0 {
-			delete(r.calls, key)
+		if r.calls.Remove(entry); r.calls.Len() == 0 {
 			r.ended.Broadcast()
 		}
 	}
@@ -77,7 +89,7 @@ func (r *inFlight) awaitNone(ctx context.Context) {
 	for ctx.Err() == nil {
 		ended := r.ended.Next()
 		r.mu.Lock()
-		open := len(r.calls) + r.following
+		open := r.calls.Len() + r.following
 		r.mu.Unlock()
 		if open == 0 {
 			return
@@ -89,17 +101,11 @@ func (r *inFlight) awaitNone(ctx context.Context) {
 	}
 }
 
-func (r *inFlight) count(key messageKey) int {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return len(r.calls[key])
-}
+func (r *inFlight) count(key messageKey) int { return len(r.withKey(key)) }
 
 // cancel does nothing unless the key is that of just one request.
 func (r *inFlight) cancel(key messageKey) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if calls := r.calls[key]; len(calls) == 1 {
+	if calls := r.withKey(key); len(calls) == 1 {
 		calls[0].Cancel(errCancelled)
 	}
 }

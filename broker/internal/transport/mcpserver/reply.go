@@ -78,9 +78,9 @@ func (out *reply) notifyOf(method string, params mcp.Object) {
 	out.notifyWith(nil, mcp.Message{Method: method, Params: params.JSON()}.JSON())
 }
 
-func (out *reply) sendEvent(fields, message []byte) {
+func (out *reply) sendEvent(fields []byte, message ...[]byte) {
 	out.numbered = out.numbered || fields != nil
-	out.send(fields, []byte("event: message\ndata: "), message, []byte("\n\n"))
+	out.send(slices.Concat([][]byte{fields, []byte("event: message\ndata: ")}, message, [][]byte{[]byte("\n\n")})...)
 }
 
 // send only notes errors: a client that has left cancels by its context, or not at all.
@@ -105,17 +105,17 @@ func (out *reply) stop() {
 }
 
 // sendElement sends one of a batch's answers.
-func (out *reply) sendElement(answer []byte) {
+func (out *reply) sendElement(answer ...[]byte) {
 	out.mu.Lock()
 	defer out.mu.Unlock()
 	switch {
 	case out.canStream:
-		out.sendEvent(nil, answer)
+		out.sendEvent(nil, answer...)
 	case out.inArray:
-		out.send([]byte(","), answer)
+		out.send(slices.Insert(answer, 0, []byte(","))...)
 	default:
 		out.inArray = true
-		out.send([]byte("["), answer)
+		out.send(slices.Insert(answer, 0, []byte("["))...)
 	}
 }
 
@@ -123,7 +123,7 @@ func (out *reply) sendElement(answer []byte) {
 func (out *reply) finishBatch(answers []mcp.Raw) {
 	out.stop()
 	if !out.started {
-		out.finish(http.StatusOK, nil, mcp.Array(answers))
+		out.finish(http.StatusOK, nil, [][]byte{mcp.Array(answers)})
 		return
 	}
 	for _, answer := range answers {
@@ -138,29 +138,29 @@ func (out *reply) finishBatch(answers []mcp.Raw) {
 func (out *reply) finishUnanswered(fields []byte, mayBeEmpty bool) {
 	out.stop()
 	if fields != nil && mayBeEmpty {
-		out.sendEvent(fields, nil)
+		out.sendEvent(fields)
 	} else {
 		out.send()
 	}
 }
 
 // finish sends the answer, with the fields of its event if it is one. It reports whether the client was still there.
-func (out *reply) finish(status int, fields, answer []byte) bool {
+func (out *reply) finish(status int, fields []byte, answer [][]byte) bool {
 	out.stop()
 	gone := out.r.Context().Err() != nil // asked first, since a client may leave as soon as it has the answer
 	switch {
 	case !out.started:
 		header := out.w.Header()
 		header["Content-Type"] = jsonType
-		if len(answer) > web.Buffered { // net/http knows the length of less
-			header.Set("Content-Length", strconv.Itoa(len(answer)))
+		if size := web.Size(answer); size > web.Buffered { // net/http knows the length of less
+			header.Set("Content-Length", strconv.Itoa(size))
 		}
 		out.w.WriteHeader(status)
-		out.failed = web.Write(out.w, out.r, answer) != nil
+		out.failed = web.Write(out.w, out.r, answer...) != nil
 	case !out.canStream:
-		out.send(answer)
+		out.send(answer...)
 	default:
-		out.sendEvent(fields, answer)
+		out.sendEvent(fields, answer...)
 	}
 	return !out.failed && !gone
 }

@@ -66,7 +66,7 @@ func Open(opts Options) (s *Server, err error) {
 	s = &Server{
 		opts: opts, unanswered: &openMessages{limit: opts.MaxOpen},
 		streams:  &streams{byKey: map[string]*toolset.Watch{}},
-		inFlight: &inFlight{calls: map[messageKey][]*authn.Binding{}},
+		inFlight: &inFlight{},
 		serverInfo: mcp.Encode(map[string]string{
 			"name": "nexusd", "title": "Nexusd", "version": opts.Version, wire.BrokerIDField: opts.BrokerID,
 		}),
@@ -224,9 +224,9 @@ func (s *Server) post(w http.ResponseWriter, r *http.Request, caller *authn.Prin
 	out := newReply(w, r, s.opts.KeepAlive)
 	defer out.stop() // after a panic too, or its timer would write to a finished response
 	defer x.release()
-	answer := s.answer(r.Context(), x, out)
-	status := x.status(answer)
-	encoded := answer.JSON()
+	result, failure := s.answer(r.Context(), x, out)
+	status := x.status(failure)
+	encoded := x.encode(result, failure)
 	// Free the request first: a slow reader must not keep it, and a quick client's next request may need the memory.
 	x.Message, x.params, x.meta = mcp.Message{}, nil, nil
 	requestMemory.Release()
@@ -286,12 +286,12 @@ func (s *Server) batch(w http.ResponseWriter, r *http.Request, caller *authn.Pri
 		handlers.Go(func() {
 			defer x.release()
 			// A large answer leaves at once, since the others may be waiting for its memory.
-			answer := s.answer(r.Context(), x, out).JSON()
+			answer := x.encode(s.answer(r.Context(), x, out))
 			x.delivered = x.cancelled || r.Context().Err() == nil
 			if x.resultMemory.Held() {
-				out.sendElement(answer)
+				out.sendElement(answer...)
 			} else {
-				answers[i] = answer
+				answers[i] = slices.Concat(answer...)
 			}
 		})
 	}
@@ -302,17 +302,13 @@ func (s *Server) batch(w http.ResponseWriter, r *http.Request, caller *authn.Pri
 func (s *Server) tools(caller *authn.Principal) toolset.Set { return s.opts.Calls.Tools.For(caller) }
 
 // answer confines a panic to its own message.
-func (s *Server) answer(ctx context.Context, x *exchange, out *reply) (answer mcp.Message) {
+func (s *Server) answer(ctx context.Context, x *exchange, out *reply) (result mcp.Object, err *mcp.Error) {
 	defer func() {
 		if value := recover(); value != nil {
-			answer = mcp.Message{ID: x.ID, Error: rpcError(mcp.CodeInternal, fault.Panicked(ctx, value))}
+			result, err = nil, rpcError(mcp.CodeInternal, fault.Panicked(ctx, value))
 		}
 	}()
-	result, err := s.dispatch(ctx, x, out)
-	if err != nil {
-		return mcp.Message{ID: x.ID, Error: err}
-	}
-	if x.modern() {
+	if result, err = s.dispatch(ctx, x, out); err == nil && x.modern() {
 		meta := result.Object("_meta")
 		meta.Set(mcp.MetaServerInfo, s.serverInfo)
 		result.Set("_meta", meta.JSON())
@@ -320,7 +316,7 @@ func (s *Server) answer(ctx context.Context, x *exchange, out *reply) (answer mc
 			result.Set("resultType", mcp.Quote(cmp.Or(x.resultType, "complete")))
 		}
 	}
-	return mcp.Message{ID: x.ID, Result: result.JSON()}
+	return result, err
 }
 
 func (s *Server) dispatch(ctx context.Context, x *exchange, out *reply) (mcp.Object, *mcp.Error) {

@@ -202,8 +202,8 @@ func TestOnlyItsOwnSessionCancelsACall(t *testing.T) {
 	response := own.startCall()
 	expect(t, other.post(cancel), http.StatusAccepted, "")
 	expect(t, other.send(http.MethodDelete, ""), http.StatusNoContent, "")
-	for _, calls := range c.server.inFlight.calls {
-		if err := calls[0].Err(); err != nil {
+	for _, call := range c.server.inFlight.find(func(*messageKey) bool { return true }) {
+		if err := call.Err(); err != nil {
 			t.Errorf("another session ended the call: %v", err)
 		}
 	}

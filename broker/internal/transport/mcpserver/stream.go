@@ -171,22 +171,19 @@ func (s *Server) resume(w http.ResponseWriter, r *http.Request, x *exchange, at 
 	defer x.release()
 	out.keepAlive() // a GET's answer is always a stream
 	x.ID = at.Request
-	answer := mcp.Message{ID: x.ID}
 	var result mcp.Object
+	var failure *mcp.Error
 	switch j, err := s.opts.Calls.Jobs.Reach(r.Context(), x.caller.ID, at.Job); {
 	case err != nil: // a stream that ends without an answer is resumed again
 		return
 	case j != nil && (at.OfTask || x.mayFollow(j.State())):
-		result, answer.Error = s.follow(r.Context(), x, out, j, at)
+		result, failure = s.follow(r.Context(), x, out, j, at)
 	default:
 		s.openCallStream(x, out, nil, x.ID, nil)
 		x.stream.at, x.stream.numbered = at, true
-		result, answer.Error = x.answerOf(r.Context(), mcp.CallTool, nil, errStreamLost)
+		result, failure = x.answerOf(r.Context(), mcp.CallTool, nil, errStreamLost)
 	}
-	if answer.Error == nil {
-		answer.Result = result.JSON()
-	}
-	x.respond(out, answer.JSON(), http.StatusOK)
+	x.respond(out, x.encode(result, failure), http.StatusOK)
 }
 
 var errStopping = fault.New(fault.Unavailable, "The broker is stopping. Try again shortly.")
