@@ -12,6 +12,10 @@ const (
 	tuneEvery = time.Second
 	// A busy program collects about once in garbageTime, if its heap may grow that far.
 	garbageTime = 4 * time.Second
+	// smallHeap is what the runtime takes a smaller heap for.
+	smallHeap = 4 << 20
+	// releaseAfter is for how many tunings in a row memory must be spare before it goes back to the system.
+	releaseAfter = 5
 )
 
 // TuneGC sizes the headroom for garbage by how fast it is made, until stop is called. Go's fixed rule, as much again as
@@ -43,10 +47,11 @@ func LimitHeap(size int64) {
 func tune(ctx context.Context, busyHeadroom uint64) {
 	samples := []metrics.Sample{
 		{Name: "/gc/heap/live:bytes"}, {Name: "/gc/scan/stack:bytes"}, {Name: "/gc/heap/allocs:bytes"},
+		{Name: "/memory/classes/heap/free:bytes"},
 	}
 	ticker := time.NewTicker(tuneEvery)
 	defer ticker.Stop()
-	for current, allocated := 100, uint64(0); ; {
+	for current, allocated, spareFor := 100, uint64(0), 0; ; {
 		select {
 		case <-ticker.C:
 		case <-ctx.Done():
@@ -54,18 +59,25 @@ func tune(ctx context.Context, busyHeadroom uint64) {
 		}
 		metrics.Read(samples)
 		live, total := samples[0].Value.Uint64()+samples[1].Value.Uint64(), samples[2].Value.Uint64()
-		percent := gcPercent(live, (total-allocated)*uint64(garbageTime/tuneEvery), busyHeadroom)
-		// Setting it stops the world, so small changes are not worth it.
+		wanted := (total - allocated) * uint64(garbageTime/tuneEvery)
 		allocated = total
+		percent := gcPercent(live, wanted, busyHeadroom)
+		// Setting it stops the world, so small changes are not worth it.
 		if 4*percent < 3*current || 3*percent > 4*current {
 			current = percent
 			debug.SetGCPercent(percent)
+		}
+		// The runtime would take minutes to give back what a burst has left.
+		if spareFor++; samples[3].Value.Uint64() <= wanted+smallHeap {
+			spareFor = 0
+		} else if spareFor == releaseAfter {
+			spareFor = 0
+			debug.FreeOSMemory()
 		}
 	}
 }
 
 func gcPercent(live, wanted, busyHeadroom uint64) int {
-	const smallHeap = 4 << 20 // the runtime treats a smaller heap as this large
 	live = max(live, smallHeap)
 	headroom := min(max(wanted, live/20, smallHeap), max(live, busyHeadroom))
 	return int(100 * headroom / live)
