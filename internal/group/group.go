@@ -20,6 +20,12 @@ func (g *Group) Go(work func()) bool {
 	return !g.closed
 }
 
+// Hold has Wait also wait for release. It is for work of the group's that goes on in other goroutines.
+func (g *Group) Hold() (release func()) {
+	g.workers.Add(1)
+	return g.workers.Done
+}
+
 // Close refuses further work.
 func (g *Group) Close() {
 	g.mu.Lock()

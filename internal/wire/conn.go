@@ -25,7 +25,7 @@ const (
 var ErrSilent = errors.New("the peer went silent")
 
 // Conn is a link's calls stream, with the heartbeat that watches the session.
-// One goroutine calls Receive until it fails, and then Wait.
+// One goroutine calls Receive until it fails, or Serve, and then Wait.
 type Conn struct {
 	Session Session
 	outbox  // has the methods that send frames
@@ -131,7 +131,39 @@ func (c *Conn) RespondsWithin(timeout time.Duration) bool {
 func (c *Conn) RoundTrip() time.Duration { return time.Duration(c.rtt.Load()) }
 
 // Receive returns the next frame. Any error has closed the link; the peer's Goodbye comes as its *fault.Error.
-func (c *Conn) Receive() (Frame, error) {
+func (c *Conn) Receive() (Frame, error) { return c.receive(nil) }
+
+// errIdle says that receive has nothing to read, and that its resume will be called when there is.
+var errIdle = errors.New("the link is idle")
+
+// Serve gives each frame to handle until that or the link fails. It then closes the link, and calls ended with the cause.
+// Over TCP it may return sooner and go on in another goroutine, so that an idle link holds no stack. ctx has the logger.
+func (c *Conn) Serve(ctx context.Context, handle func(Frame) error, ended func(error)) {
+	resume := func() { go c.Serve(ctx, handle, ended) } // the caller owns it, by waiting for ended
+	err := fault.Contain(ctx, func() (err error) {
+		for err = c.pause(resume); err == nil; {
+			var frame Frame
+			if frame, err = c.receive(resume); err == nil {
+				err = handle(frame)
+			}
+		}
+		return err
+	})
+	if !errors.Is(err, errIdle) {
+		c.Close(err)
+		ended(err)
+	}
+}
+
+// pause returns errIdle if resume will be called. After that, the link belongs to resume.
+func (c *Conn) pause(resume func()) error {
+	if s, can := c.Session.(*yamuxSession); can && resume != nil && s.afterInput(resume) {
+		return errIdle
+	}
+	return nil
+}
+
+func (c *Conn) receive(resume func()) (Frame, error) {
 	for c.ctx.Err() == nil {
 		frame, err := c.in.receive()
 		switch {
@@ -152,6 +184,9 @@ func (c *Conn) Receive() (Frame, error) {
 			c.compressor.noteRoundTrip(c.RoundTrip())
 		case !c.closing.Load():
 			return frame, nil
+		}
+		if err := c.pause(resume); err != nil { // only after a heartbeat, so a busy link seldom does
+			return Frame{}, err
 		}
 	}
 	return Frame{}, context.Cause(c.ctx)

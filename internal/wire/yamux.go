@@ -35,6 +35,7 @@ func (c yamuxConn) Read(p []byte) (int, error) { return c.reader.Read(p) }
 
 func (c yamuxConn) Close() error {
 	c.reader.close()
+	c.reader.noteEnd()
 	return c.carrier.Close()
 }
 
@@ -74,6 +75,14 @@ func (s *yamuxSession) Accept(ctx context.Context) (io.ReadWriteCloser, error) {
 
 func (s *yamuxSession) AfterStreamOpens(f func()) { context.AfterFunc(s.reader.streamOpened, f) }
 
+// afterInput has f, which must not block, called once when there is something to read or the calls stream ends. If that
+// is so already, it only returns false.
+func (s *yamuxSession) afterInput(f func()) bool {
+	r := s.reader
+	r.onInput.Store(&f)
+	return r.unread.Load() == 0 && !r.callsEnded.Load() || r.onInput.Swap(nil) == nil
+}
+
 func (s *yamuxSession) Silence() time.Duration { return s.socket.silence() }
 func (s *yamuxSession) Transport() string      { return TransportTCP }
 func (s *yamuxSession) Close() error           { return s.mux.Close() }
@@ -103,10 +112,11 @@ func (s *yamuxStream) Read(p []byte) (int, error) {
 // The parts of a yamux header that matter here: a version, a type, flags, a stream id and a length.
 const (
 	yamuxHeaderSize  = 12
-	yamuxData        = 0 // a type
-	yamuxPing        = 2 // a type
-	yamuxSYN         = 1 // the flag that opens a stream
-	yamuxCallsStream = 1 // the id of the client's first stream
+	yamuxData        = 0     // a type
+	yamuxPing        = 2     // a type
+	yamuxSYN         = 1     // the flag that opens a stream
+	yamuxFINOrRST    = 4 | 8 // those that end one
+	yamuxCallsStream = 1     // the id of the client's first stream
 )
 
 const (
@@ -138,6 +148,9 @@ type yamuxReader struct {
 	// streamOpened ends when the peer opens a stream other than the calls stream.
 	streamOpened context.Context
 	noteStream   context.CancelFunc
+
+	onInput    atomic.Pointer[func()]
+	callsEnded atomic.Bool
 
 	unread  atomic.Int64
 	drained chan struct{}
@@ -181,8 +194,11 @@ func (r *yamuxReader) nextSegment() error {
 	if r.header[1] == yamuxPing {
 		return violation("a yamux ping")
 	}
-	if r.header[3]&yamuxSYN != 0 && binary.BigEndian.Uint32(r.header[4:]) != yamuxCallsStream {
+	switch flags, calls := r.header[3], binary.BigEndian.Uint32(r.header[4:]) == yamuxCallsStream; {
+	case flags&yamuxSYN != 0 && !calls:
 		r.noteStream()
+	case flags&yamuxFINOrRST != 0 && calls:
+		r.noteEnd()
 	}
 	r.headerLeft = r.header[:]
 	if r.bodyLeft == 0 {
@@ -198,8 +214,20 @@ func (r *yamuxReader) nextSegment() error {
 	r.segmentLeft = min(r.bodyLeft, maxSegment)
 	r.bodyLeft -= r.segmentLeft
 	r.unread.Add(int64(r.segmentLeft))
+	r.noteInput()
 	binary.BigEndian.PutUint32(r.header[8:], r.segmentLeft)
 	return nil
+}
+
+func (r *yamuxReader) noteInput() {
+	if f := r.onInput.Swap(nil); f != nil {
+		(*f)()
+	}
+}
+
+func (r *yamuxReader) noteEnd() {
+	r.callsEnded.Store(true)
+	r.noteInput()
 }
 
 // consumed notes that n bytes have been read from a stream.

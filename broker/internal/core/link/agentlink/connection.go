@@ -43,26 +43,30 @@ type connection struct {
 	stallTimer clock.Timer
 }
 
-// serve runs the connection to its end, and leaves no goroutine. A panic ends only this connection.
-// linked is called if it becomes the node's link.
+// serve runs the connection, and releases its peer when no goroutine is left. Over TCP that may be after it has returned.
+// A panic ends only this connection. linked is called if it becomes the node's link.
 func (c *connection) serve(linked func()) {
 	stop := context.AfterFunc(c.authCtx, func() { c.Goodbye(fault.Public(c.authCtx, context.Cause(c.authCtx))) })
-	defer stop()
-	defer c.reads.wait()
-	defer c.writes.wait()
-	defer c.releaseInbound()
-	c.SetAdmitter(c)
-	err := fault.Contain(c.authCtx, c.handshake)
-	if err != nil {
-		reject(c.Conn, err)
-	} else {
-		linked()
-		c.ServeStreams(c.authCtx, nil) // the broker serves no type of stream, so it refuses all
-		err = fault.Contain(c.authCtx, c.receive)
-		c.Close(err)
+	release := c.peer.hub.Workers.Hold()
+	finish := func(cause error) {
+		c.unregister(cause)
+		c.Wait()
+		c.releaseInbound()
+		c.writes.wait()
+		c.reads.wait()
+		stop()
+		c.peer.release()
+		release()
 	}
-	c.unregister(err)
-	c.Wait()
+	c.SetAdmitter(c)
+	if err := fault.Contain(c.authCtx, c.handshake); err != nil {
+		reject(c.Conn, err)
+		finish(err)
+		return
+	}
+	linked()
+	c.ServeStreams(c.authCtx, nil) // the broker serves no type of stream, so it refuses all
+	c.Serve(c.authCtx, c.handle, finish)
 }
 
 // handshake returns nil if c has become the node's link. For a lane it returns when that ends.
@@ -195,21 +199,11 @@ func (c *connection) applyManifest(frame wire.Frame, announce func(wire.Manifest
 	return err
 }
 
-func (c *connection) receive() error {
-	for {
-		frame, err := c.Receive()
-		if err != nil {
-			return err
-		}
-		if frame.Kind == wire.KindManifest {
-			err = c.updateManifest(frame)
-		} else {
-			err = c.handleAnswer(frame)
-		}
-		if err != nil {
-			return err
-		}
+func (c *connection) handle(frame wire.Frame) error {
+	if frame.Kind == wire.KindManifest {
+		return c.updateManifest(frame)
 	}
+	return c.handleAnswer(frame)
 }
 
 // handleAnswer takes what the node says of a call.

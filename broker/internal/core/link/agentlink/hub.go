@@ -131,11 +131,11 @@ func (h Handler) ServeLink(w http.ResponseWriter, r *http.Request) {
 }
 
 func (h Handler) serveSession(c *connection, session wire.Session) {
-	defer c.peer.release()
-	c.Conn = h.firstStream(c.authCtx, session)
-	if c.Conn != nil {
-		c.serve(func() {})
+	if c.Conn = h.firstStream(c.authCtx, session); c.Conn == nil {
+		c.peer.release()
+		return
 	}
+	c.serve(func() {})
 }
 
 // firstStream waits for the calls stream. If none comes it closes the session.
@@ -215,7 +215,6 @@ func (h Handler) serveQUIC(conn *quic.Conn, unauthenticated <-chan struct{}) {
 	c := h.authenticate(wire.NewQUICSession(conn))
 	<-unauthenticated
 	if c != nil {
-		defer c.peer.release()
 		h.Hub.quicLinks.Add(1)
 		defer h.Hub.quicLinks.Add(-1)
 		defer h.Hub.linkedQUIC.Delete(conn)
