@@ -28,19 +28,17 @@ type Query struct {
 	Show func(*Record) bool
 }
 
-func (q Query) selects(r *Record) bool { return (q.Show == nil || q.Show(r)) && q.matches(*r) }
+func (q *Query) selects(r *Record) bool { return (q.Show == nil || q.Show(r)) && q.matches(r) }
 
-func (q Query) matches(r Record) bool {
-	is := func(want string, either ...string) bool {
-		equalsWant := func(have string) bool { return strings.EqualFold(have, want) }
-		return want == "" || slices.ContainsFunc(either, equalsWant)
-	}
+func (q *Query) matches(r *Record) bool {
+	is := func(want, have string) bool { return want == "" || strings.EqualFold(have, want) }
 	family, _, _ := strings.Cut(r.Action, ".")
-	if q.UserID != "" && q.UserID != r.UserID || q.UserID == "" && !is(q.User, r.User, r.UserID) {
+	if q.UserID != "" && q.UserID != r.UserID || q.UserID == "" && !is(q.User, r.User) && !is(q.User, r.UserID) {
 		return false
 	}
-	return is(q.Who, r.Who, r.WhoID) && (is(q.Node, r.Node, r.NodeID) || q.NodeID != "" && q.NodeID == r.NodeID) &&
-		is(q.Tool, r.Tool) && is(q.Action, r.Action, family) &&
+	return is(q.Tool, r.Tool) && (is(q.Who, r.Who) || is(q.Who, r.WhoID)) &&
+		(is(q.Node, r.Node) || is(q.Node, r.NodeID) || q.NodeID != "" && q.NodeID == r.NodeID) &&
+		(is(q.Action, r.Action) || is(q.Action, family)) &&
 		(is(q.Outcome, r.Outcome) || is(q.Outcome, Failed) && r.Failed()) && !r.Time.Before(q.Since)
 }
 
@@ -56,7 +54,7 @@ func (l *Log) Recent(q Query) (Page, error) {
 	page := Page{Records: []Record{}}
 	err := l.eachBatch("", store.Descending, func(at int64, lines []line) bool {
 		slices.Reverse(lines)
-		page.add(q, lines)
+		page.add(&q, lines)
 		page.Cursor = max(page.Cursor, at)
 		return len(page.Records) < q.Limit && time.Unix(0, at).After(q.Since)
 	})
@@ -68,18 +66,22 @@ func (l *Log) Recent(q Query) (Page, error) {
 // After returns the records that follow a cursor. It passes the limit to finish a batch.
 func (l *Log) After(cursor int64, q Query) (Page, error) {
 	page := Page{[]Record{}, cursor}
-	err := l.eachBatch(batchKey(cursor+1), store.Ascending, func(at int64, lines []line) bool {
-		page.add(q, lines)
+	start := cursor + 1
+	if q.Since.After(time.Unix(0, start)) && q.Since.Before(time.Now()) { // no batch is older than its records
+		start = q.Since.UnixNano()
+	}
+	err := l.eachBatch(batchKey(start), store.Ascending, func(at int64, lines []line) bool {
+		page.add(&q, lines)
 		page.Cursor = at
 		return len(page.Records) < q.Limit
 	})
 	return page, err
 }
 
-func (p *Page) add(q Query, lines []line) {
-	for _, stored := range lines {
-		if q.selects(&stored.Record) {
-			p.Records = append(p.Records, stored.Record)
+func (p *Page) add(q *Query, lines []line) {
+	for i := range lines {
+		if record := &lines[i].Record; q.selects(record) {
+			p.Records = append(p.Records, *record)
 		}
 	}
 }
@@ -106,7 +108,8 @@ func (l *Log) Browse(from string, q Query) (result BrowseResult, err error) {
 		start = batchKey(fromBatch + 1)
 	}
 	err = l.eachBatch(start, store.Descending, func(at int64, lines []line) bool {
-		for i, stored := range slices.Backward(lines) {
+		for i := range slices.Backward(lines) {
+			stored := &lines[i]
 			if at == fromBatch && i > fromLine {
 				continue
 			}

@@ -33,8 +33,8 @@ type usage struct {
 	management int64
 	// oldest is, for each holder, a time before which it has no chunk.
 	oldest map[string]int64
-	// until is the time of the newest chunk that has been counted.
-	until int64
+	// start is a time before which nobody has a chunk, and until that of the newest chunk that has been counted.
+	start, until int64
 }
 
 func newUsage(retention Retention) usage {
@@ -86,13 +86,21 @@ func (u *usage) count(holder string, size int64) (held int64) {
 // expired returns up to pruneBatchSize chunks that are past the age.
 func (u *usage) expired(tx store.Tx) (chunks []chunk, err error) {
 	limit := min(time.Now().Add(-u.Age).UnixNano(), u.until+1)
-	err = tx.ScanKeys(prefix, "", store.Ascending, func(key string) (bool, error) {
+	if limit <= u.start {
+		return nil, nil
+	}
+	// A store may have to step over each key that was deleted lately, so a scan begins at the last one's first key.
+	first := u.until + 1
+	err = tx.ScanKeys(prefix, batchKey(u.start), store.Ascending, func(key string) (bool, error) {
 		c := parseKey(key)
-		if c.at < limit {
+		if first = min(first, c.at); c.at < limit {
 			chunks = append(chunks, c)
 		}
 		return c.at < limit && len(chunks) < pruneBatchSize, nil
 	})
+	if err == nil {
+		u.start = first
+	}
 	return chunks, err
 }
 

@@ -4,15 +4,11 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"math"
 	"slices"
 	"strconv"
 	"strings"
-	"time"
-
-	"github.com/go-json-experiment/json/jsontext"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store"
 )
@@ -105,52 +101,6 @@ func encodeBatch(entries []entry) map[chunk][]byte {
 	return chunks
 }
 
-// appendLine writes the record as a line of JSON. It runs for every call, where reflection shows in the call rate.
-func (r *Record) appendLine(out []byte, position int) []byte {
-	text := func(name, value string) {
-		if value != "" {
-			out, _ = jsontext.AppendQuote(append(out, name...), value) // bad UTF-8 becomes U+FFFD
-		}
-	}
-	number := func(name string, value int64, exponent string) {
-		if value != 0 {
-			out = append(strconv.AppendInt(append(out, name...), value, 10), exponent...)
-		}
-	}
-	out = r.Time.UTC().Truncate(time.Millisecond).AppendFormat(append(out, `{"time":"`...), time.RFC3339Nano)
-	out = append(out, '"')
-	text(`,"who":`, r.Who)
-	text(`,"who_id":`, r.WhoID)
-	text(`,"user":`, r.User)
-	text(`,"user_id":`, r.UserID)
-	text(`,"made_by":`, r.MadeBy)
-	text(`,"action":`, r.Action)
-	text(`,"tool":`, r.Tool)
-	text(`,"node":`, r.Node)
-	text(`,"node_id":`, r.NodeID)
-	text(`,"subject":`, r.Subject)
-	text(`,"via":`, r.Via)
-	text(`,"outcome":`, r.Outcome)
-	number(`,"duration_ms":`, int64(r.DurationMS*1000+0.5), "e-3")
-	number(`,"request_bytes":`, r.RequestBytes, "")
-	number(`,"result_bytes":`, r.ResultBytes, "")
-	if r.Private {
-		out = append(out, `,"private":true`...)
-	}
-	if r.PrivateWho {
-		out = append(out, `,"private_who":true`...)
-	}
-	number(`,"n":`, int64(position), "")
-	return append(out, "}\n"...)
-}
-
-// line is a stored record.
-type line struct {
-	Record
-	Position int `json:"n"`
-	size     int
-}
-
 // settle has every broker write what it has queued, and returns the time up to which no batch can be added.
 func (l *Log) settle() (int64, error) {
 	if l.flush(); l.cluster == nil {
@@ -168,10 +118,13 @@ func (l *Log) eachBatch(start string, order store.Order, visit func(at int64, li
 	}
 	var at int64
 	var lines []line
+	chunks := 0
 	visitLines := func() bool {
-		slices.SortStableFunc(lines, func(a, b line) int { return cmp.Compare(a.Position, b.Position) })
+		if chunks > 1 {
+			slices.SortStableFunc(lines, func(a, b line) int { return cmp.Compare(a.Position, b.Position) })
+		}
 		more := len(lines) == 0 || visit(at, lines)
-		lines = lines[:0]
+		lines, chunks = lines[:0], 0
 		return more
 	}
 	err = l.store.View(context.Background(), func(tx store.Tx) error {
@@ -183,13 +136,12 @@ func (l *Log) eachBatch(start string, order store.Order, visit func(at int64, li
 			if next != at && !visitLines() {
 				return false, nil
 			}
-			at = next
+			at, chunks = next, chunks+1
 			for text := range bytes.Lines(value) {
-				stored := line{size: len(text)}
-				if err := json.Unmarshal(text, &stored); err != nil {
+				lines = append(lines, line{})
+				if err := lines[len(lines)-1].decode(text); err != nil {
 					return false, err
 				}
-				lines = append(lines, stored)
 			}
 			return true, nil
 		})
