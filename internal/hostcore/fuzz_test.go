@@ -42,6 +42,8 @@ func (m *mapKV) Delete(key string) error {
 	return nil
 }
 
+func (*mapKV) Prefetch([]string) {}
+
 func (m *mapKV) Scan(prefix, after string, reverse bool, visit func(string) (bool, error)) error {
 	keys := slices.Sorted(maps.Keys(m.values))
 	if reverse {

@@ -69,6 +69,8 @@ type Updater func(change func(Tx) error) error
 type Tx interface {
 	// Get returns nil for a missing key. No stored value is empty.
 	Get(key string) ([]byte, error)
+	// Prefetch says that Get will be asked for these keys, which a KV may then read together.
+	Prefetch(keys []string)
 	Set(key string, value []byte) error
 	Delete(key string) error
 	// Scan visits the keys with prefix in order, past after unless that is empty.

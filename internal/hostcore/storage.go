@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"maps"
+	"slices"
 	"strings"
 
 	"github.com/nexusd/nexusd/internal/fault"
@@ -21,6 +22,8 @@ const (
 
 	pageEntries = 1024
 	pageBytes   = 1 << 20
+	// prefetchedKeys bounds what is read in vain when a page fills early.
+	prefetchedKeys = 128
 )
 
 // header describes a plugin's storage as a whole.
@@ -155,15 +158,16 @@ func (s hostServer) Get(_ context.Context, request *pb.GetRequest) (entry *pb.En
 	return entry, err
 }
 
-func (s hostServer) GetMany(_ context.Context, request *pb.GetManyRequest) (*pb.ScanResponse, error) {
-	page := &pb.ScanResponse{}
+// fillPage adds an entry for each of the first keys, until the page is full.
+func (s *State) fillPage(page *pb.ScanResponse, tx Tx, space string, keys []string) error {
 	size := 0
-	return page, s.view(request, request.GetKeys(), func(tx Tx, space string) error {
-		for _, key := range request.GetKeys() {
-			page.More = len(page.Entries) == pageEntries || size > pageBytes
-			if page.More {
-				break
-			}
+	for part := range slices.Chunk(keys[:min(len(keys), pageEntries)], prefetchedKeys) {
+		whole := make([]string, len(part))
+		for i, key := range part {
+			whole[i] = space + key
+		}
+		tx.Prefetch(whole)
+		for _, key := range part {
 			entry, err := s.read(tx, space, key)
 			if errors.Is(err, errNoEntry) {
 				entry = &pb.Entry{Key: key}
@@ -171,34 +175,47 @@ func (s hostServer) GetMany(_ context.Context, request *pb.GetManyRequest) (*pb.
 				return err
 			}
 			page.Entries = append(page.Entries, entry)
-			size += len(entry.GetValue())
+			if size += len(entry.GetValue()); size > pageBytes {
+				return nil
+			}
 		}
-		return nil
+	}
+	return nil
+}
+
+func (s hostServer) GetMany(_ context.Context, request *pb.GetManyRequest) (*pb.ScanResponse, error) {
+	page := &pb.ScanResponse{}
+	return page, s.view(request, request.GetKeys(), func(tx Tx, space string) error {
+		err := s.fillPage(page, tx, space, request.GetKeys())
+		page.More = len(page.Entries) < len(request.GetKeys())
+		return err
 	})
 }
 
 func (s hostServer) Scan(_ context.Context, request *pb.ScanRequest) (*pb.ScanResponse, error) {
 	limit := int(min(cmp.Or(request.GetLimit(), pageEntries), pageEntries))
 	page := &pb.ScanResponse{}
-	size := 0
 	return page, s.view(request, []string{request.GetPrefix(), request.GetAfter()}, func(tx Tx, space string) error {
 		prefix, after := space+request.GetPrefix(), request.GetAfter()
 		if after != "" {
 			after = space + after
 		}
-		return tx.Scan(prefix, after, request.GetReverse(), func(key string) (more bool, err error) {
-			page.More = len(page.Entries) == limit || size > pageBytes
-			if page.More {
-				return false, nil
+		var keys []string
+		err := tx.Scan(prefix, after, request.GetReverse(), func(key string) (more bool, err error) {
+			if page.More = len(keys) == limit; !page.More {
+				keys = append(keys, strings.TrimPrefix(key, space))
 			}
-			entry := &pb.Entry{Key: strings.TrimPrefix(key, space)}
-			if !request.GetKeysOnly() {
-				entry, err = s.read(tx, space, entry.GetKey())
-			}
-			page.Entries = append(page.Entries, entry)
-			size += len(entry.GetValue())
-			return true, err
+			return !page.More, nil
 		})
+		if request.GetKeysOnly() {
+			for _, key := range keys {
+				page.Entries = append(page.Entries, &pb.Entry{Key: key})
+			}
+		} else if err == nil {
+			err = s.fillPage(page, tx, space, keys)
+		}
+		page.More = page.More || len(page.Entries) < len(keys)
+		return err
 	})
 }
 
@@ -227,7 +244,17 @@ func (s hostServer) Apply(ctx context.Context, batch *pb.Batch) (*pb.Applied, er
 		return nil, fault.New(fault.Forbidden, "The credential is read-only for this plugin, so nothing was written.")
 	}
 	applied := &pb.Applied{}
-	err = changeHeader(s.KV.Update, func(tx Tx, h *header) error {
+	keys := []string{headerKey}
+	for _, op := range batch.GetOperations() {
+		keys = append(keys, spaceOf(op.GetUserId())+op.GetKey())
+	}
+	update := func(change func(Tx) error) error {
+		return s.KV.Update(func(tx Tx) error {
+			tx.Prefetch(keys)
+			return change(tx)
+		})
+	}
+	err = changeHeader(update, func(tx Tx, h *header) error {
 		if s.Shared != nil {
 			if err := s.checkShared(active, batch, h); err != nil {
 				return err

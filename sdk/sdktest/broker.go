@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"maps"
 	"slices"
+	"sort"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -148,24 +149,28 @@ func (b fakeBroker) Audit(_ hostcore.Caller, action, subject string, change func
 type memory struct {
 	mu     sync.RWMutex
 	values map[string][]byte
+	keys   keyList
 	uses   atomic.Int64
 }
 
 // transaction writes in place, and keeps the earlier values so that a failure can restore them. nil is no value.
-type transaction struct{ values, undo map[string][]byte }
+type transaction struct {
+	values, undo map[string][]byte
+	keys         *keyList
+}
 
 func (m *memory) View(read func(hostcore.Tx) error) error {
 	m.uses.Add(1)
 	m.mu.RLock()
 	defer m.mu.RUnlock()
-	return read(transaction{values: m.values})
+	return read(transaction{values: m.values, keys: &m.keys})
 }
 
 func (m *memory) Update(change func(hostcore.Tx) error) error {
 	m.uses.Add(1)
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	tx := transaction{m.values, map[string][]byte{}}
+	tx := transaction{m.values, map[string][]byte{}, &m.keys}
 	err := change(tx)
 	if err != nil {
 		maps.Copy(m.values, tx.undo)
@@ -180,6 +185,9 @@ func (tx transaction) Set(key string, value []byte) error {
 	if _, saved := tx.undo[key]; !saved {
 		tx.undo[key] = tx.values[key]
 	}
+	if tx.values[key] == nil {
+		tx.keys.added = append(tx.keys.added, key) // an Update runs alone
+	}
 	tx.values[key] = value
 	return nil
 }
@@ -189,19 +197,51 @@ func (tx transaction) Delete(key string) error {
 	return tx.Set(key, nil)
 }
 
+func (transaction) Prefetch([]string) {}
+
 func (tx transaction) Scan(prefix, after string, reverse bool, visit func(string) (bool, error)) error {
-	keys := slices.DeleteFunc(slices.Collect(maps.Keys(tx.values)), func(key string) bool {
-		passed := after != "" && (key == after || key < after != reverse)
-		return passed || !strings.HasPrefix(key, prefix)
-	})
-	slices.Sort(keys)
+	keys := tx.keys.inOrder()
+	from := func(key string) int { return sort.SearchStrings(keys, key) }
+	keys = keys[from(prefix):from(prefix+"\xff")] // a key is UTF-8
+	walk := slices.All[[]string]
 	if reverse {
-		slices.Reverse(keys)
+		walk = slices.Backward
 	}
-	for _, key := range keys {
+	if after != "" && reverse {
+		keys = keys[:from(after)]
+	} else if after != "" {
+		keys = keys[from(after+"\x00"):]
+	}
+	for _, key := range walk(keys) {
+		if tx.values[key] == nil {
+			continue
+		}
 		if more, err := visit(key); err != nil || !more {
 			return err
 		}
 	}
 	return nil
+}
+
+// keyList has every key that was ever set. It sorts only the new ones, so that reading many pages stays quick.
+type keyList struct {
+	mu            sync.Mutex
+	sorted, added []string
+}
+
+func (l *keyList) inOrder() []string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if len(l.added) == 0 {
+		return l.sorted
+	}
+	slices.Sort(l.added)
+	merged, rest := make([]string, 0, len(l.sorted)+len(l.added)), l.sorted
+	for _, key := range slices.Compact(l.added) {
+		if at, known := slices.BinarySearch(rest, key); !known {
+			merged, rest = append(append(merged, rest[:at]...), key), rest[at:]
+		}
+	}
+	l.sorted, l.added = append(merged, rest...), nil
+	return l.sorted
 }

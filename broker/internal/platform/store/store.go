@@ -74,6 +74,8 @@ type Store interface {
 type Tx interface {
 	// Get returns a copy of the value, or ErrNotFound.
 	Get(key string) ([]byte, error)
+	// Prefetch says that Get will be asked for these keys, which a store may then read together.
+	Prefetch(keys []string)
 	Set(key string, value []byte) error
 	Delete(key string) error
 	// Scan visits the records whose keys start with prefix, in order, while visit returns true.

@@ -163,6 +163,14 @@ func (t storageTx) Get(key string) ([]byte, error) {
 	return value, err
 }
 
+func (t storageTx) Prefetch(keys []string) {
+	whole := make([]string, len(keys))
+	for i, key := range keys {
+		whole[i] = t.prefix + key
+	}
+	t.tx.Prefetch(whole)
+}
+
 func (t storageTx) Set(key string, value []byte) error { return t.tx.Set(t.prefix+key, value) }
 
 func (t storageTx) Delete(key string) error { return t.tx.Delete(t.prefix + key) }

@@ -121,7 +121,7 @@ func (s *database) View(ctx context.Context, read func(store.Tx) error) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	return s.db.View(func(txn *badgerdb.Txn) error { return read(&transaction{ctx: ctx, txn: txn}) })
+	return s.db.View(func(txn *badgerdb.Txn) error { return read(&transaction{ctx: ctx, txn: txn, isView: true}) })
 }
 
 func (s *database) Update(ctx context.Context, change func(store.Tx) error) (err error) {

@@ -12,8 +12,9 @@ import (
 
 // transaction implements store.Tx.
 type transaction struct {
-	ctx context.Context
-	txn *badgerdb.Txn
+	ctx    context.Context
+	txn    *badgerdb.Txn
+	isView bool
 	cost
 }
 
@@ -33,6 +34,8 @@ func (tx *transaction) Get(key string) ([]byte, error) {
 	}
 	return nil, fmt.Errorf("the record %q is damaged on disk; restore a backup", key)
 }
+
+func (*transaction) Prefetch([]string) {}
 
 func (tx *transaction) Set(key string, value []byte) error {
 	if !tx.replace(key, len(value)) {
@@ -68,8 +71,14 @@ func (tx *transaction) Attach(key string, value []byte) error {
 }
 
 func (tx *transaction) Scan(prefix, after string, order store.Order, visit func(string, []byte) (bool, error)) error {
-	return tx.ScanKeys(prefix, after, order, func(key string) (bool, error) {
-		value, err := tx.Get(key)
+	return tx.scan(prefix, after, order, func(key string, item *badgerdb.Item) (_ bool, err error) {
+		var value []byte
+		if tx.isView { // elsewhere, visit may have changed the key since the scan began
+			value, err = item.ValueCopy(nil)
+		}
+		if err == nil && len(value) == 0 {
+			value, err = tx.Get(key)
+		}
 		if err != nil {
 			return false, err
 		}
@@ -78,6 +87,12 @@ func (tx *transaction) Scan(prefix, after string, order store.Order, visit func(
 }
 
 func (tx *transaction) ScanKeys(prefix, after string, order store.Order, visit func(string) (bool, error)) error {
+	return tx.scan(prefix, after, order, func(key string, _ *badgerdb.Item) (bool, error) { return visit(key) })
+}
+
+func (tx *transaction) scan(
+	prefix, after string, order store.Order, visit func(string, *badgerdb.Item) (bool, error),
+) error {
 	it := tx.txn.NewIterator(badgerdb.IteratorOptions{Prefix: []byte(prefix), Reverse: order == store.Descending})
 	defer it.Close()
 	start := prefix
@@ -91,11 +106,12 @@ func (tx *transaction) ScanKeys(prefix, after string, order store.Order, visit f
 		if err := tx.ctx.Err(); err != nil {
 			return err
 		}
-		key := string(it.Item().Key())
+		item := it.Item()
+		key := string(item.Key())
 		if key == after {
 			continue
 		}
-		if more, err := visit(key); err != nil || !more {
+		if more, err := visit(key, item); err != nil || !more {
 			return err
 		}
 	}

@@ -31,6 +31,8 @@ type transaction struct {
 	attached map[string]bool
 	readKeys [][]byte
 	scanned  spans
+	// prefetched has the sealed values of the last Prefetch, and nil for each of its keys that has none.
+	prefetched map[string][]byte
 }
 
 // spans are ranges of keys, each from one key to before another.
@@ -72,11 +74,15 @@ func (tx *transaction) Get(key string) ([]byte, error) {
 	if tx.writes != nil {
 		tx.readKeys = append(tx.readKeys, []byte(key))
 	}
-	var sealed []byte
-	changed, err := tx.read(query{
-		sql: "select value from nexusd_records where key = $1", args: []any{[]byte(key)}, columns: []any{&sealed},
-		from: key, to: key + "\x00",
-	})
+	sealed, known := tx.prefetched[key]
+	var changed []byte
+	err := tx.broken
+	if !known {
+		changed, err = tx.read(query{
+			sql: "select value from nexusd_records where key = $1", args: []any{[]byte(key)}, columns: []any{&sealed},
+			from: key, to: key + "\x00",
+		})
+	}
 	switch {
 	case err != nil:
 		return nil, err
@@ -86,6 +92,36 @@ func (tx *transaction) Get(key string) ([]byte, error) {
 		return nil, store.ErrNotFound
 	}
 	return tx.sealer.open(key, sealed)
+}
+
+// Prefetch saves a round trip for each key. It leaves large values, failures and conflicts to Get.
+func (tx *transaction) Prefetch(keys []string) {
+	if tx.prefetched = nil; len(keys) < 2 {
+		return
+	}
+	keys = keys[:min(len(keys), largestPage)]
+	values := make(map[string][]byte, len(keys))
+	wanted := make([][]byte, len(keys))
+	for i, key := range keys {
+		values[key], wanted[i] = nil, []byte(key)
+	}
+	var key, sealed []byte
+	changed, err := tx.read(query{
+		// The subquery has each key looked up in the index, whatever the planner thinks of the table's size.
+		sql: `select key, value from unnest($1::bytea[]) wanted, lateral (
+			select key, case when octet_length(value) <= $2 then value end as value from nexusd_records
+			where key = wanted limit 1) found`,
+		args: []any{wanted, inlineValue}, columns: []any{&key, &sealed},
+		each: func() {
+			if values[string(key)] = sealed; sealed == nil {
+				delete(values, string(key))
+			}
+		},
+		from: slices.Min(keys), to: slices.Max(keys) + "\x00",
+	})
+	if err == nil && changed == nil {
+		tx.prefetched = values
+	}
 }
 
 func (tx *transaction) Set(key string, value []byte) error {

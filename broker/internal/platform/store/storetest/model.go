@@ -37,6 +37,9 @@ func testModel(t *testing.T, s store.Store) {
 					delete(model, key)
 					check(t, tx.Delete(key))
 				case step < 14:
+					if step == 11 { // which later steps meet too, also after they have written
+						tx.Prefetch(append([]string{key, "m" + text(5), key}, slices.Collect(maps.Keys(committed))...))
+					}
 					want, exists := model[key]
 					if got, err := tx.Get(key); string(got) != want || errors.Is(err, store.ErrNotFound) == exists {
 						t.Fatalf("%q has %d bytes, not %d: %v", key, len(got), len(want), err)
@@ -108,18 +111,23 @@ func testConsistentUpdate(t *testing.T, s store.Store) {
 			return errors.Join(store.SetJSON(tx, "a", n), store.SetJSON(tx, "b/1", n), store.SetJSON(tx, "b/2", n))
 		})
 	}
-	for _, scans := range []bool{false, true} {
+	for _, way := range []string{"get", "scan", "prefetch first", "prefetch later"} {
 		check(t, write(1))
 		disturb := sync.OnceFunc(func() { check(t, write(2)) })
 		check(t, s.Update(t.Context(), func(tx store.Tx) error {
+			if way == "prefetch first" {
+				tx.Prefetch([]string{"a", "b/1"})
+			}
 			a, err := store.GetJSON[int](tx, "a")
 			check(t, err)
-			disturb()
+			if disturb(); way == "prefetch later" {
+				tx.Prefetch([]string{"b/1", "b/2"})
+			}
 			compare := func(_ string, b int) error {
 				expect(t, b, fmt.Sprint(a))
 				return store.SetJSON(tx, "seen", b)
 			}
-			if scans {
+			if way == "scan" {
 				return store.EachJSON(tx, "b/", compare)
 			}
 			b, err := store.GetJSON[int](tx, "b/1")
