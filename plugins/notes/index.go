@@ -10,6 +10,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/nexusd/nexusd/sdk"
@@ -24,6 +25,8 @@ type index struct {
 	byPath   map[string]*note
 	// missingKey is the label of an unavailable key that some note needs.
 	missingKey string
+	// sorted returns the notes by path. Do not change the slice.
+	sorted func() []*note
 }
 
 // loadIndex decrypts only what has changed since old, which may be nil.
@@ -33,6 +36,7 @@ func loadIndex(ctx context.Context, headVersion uint64, external []key, old *ind
 		return nil, err
 	}
 	x := &index{headVersion: headVersion, external: external, stored: stored, byPath: map[string]*note{}}
+	x.sorted = sync.OnceValue(x.sort)
 	keys := x.keys()
 	known := map[string]*note{}
 	if old != nil {
@@ -121,7 +125,7 @@ func (x *index) isCurrent(headVersion uint64, external []key) bool {
 // after returns the index as it is once c has been applied, at version.
 func (x *index) after(c change, version uint64) *index {
 	next := *x
-	next.headVersion = version
+	next.headVersion, next.sorted = version, sync.OnceValue((&next).sort)
 	next.byPath = maps.Clone(x.byPath)
 	for _, n := range c.written {
 		n.version = version
@@ -141,7 +145,7 @@ func (x *index) find(path string) (*note, error) {
 		"There is no private note at that path. Search for it, or list them with the action status.")
 }
 
-func (x *index) sorted() []*note {
+func (x *index) sort() []*note {
 	return slices.SortedFunc(maps.Values(x.byPath), func(a, b *note) int { return strings.Compare(a.Path, b.Path) })
 }
 

@@ -12,6 +12,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/klauspost/compress/flate"
+
 	"github.com/nexusd/nexusd/plugins/recall/internal/catalog"
 	"github.com/nexusd/nexusd/plugins/recall/internal/library"
 	"github.com/nexusd/nexusd/sdk"
@@ -23,11 +25,10 @@ type ExportRequest struct {
 }
 
 func (r *recall) exportFiles(ctx context.Context, in ExportRequest) (page Batch, err error) {
-	files, err := r.catalog.Files(ctx, "")
+	paths, err := r.catalog.AllPaths(ctx)
 	if err != nil {
 		return page, err
 	}
-	paths := catalog.Paths(files, false)
 	start, _ := slices.BinarySearch(paths, in.After+"\x00")
 	page, _, err = readBatch(ctx, paths[start:])
 	page.Total = len(paths)
@@ -191,6 +192,12 @@ func outcomeOfWriting(dir fs.FS, file sdk.DirFile, overwrite bool) Imported {
 // exportToZip wraps a folder's files in a folder of its name, as a file manager does.
 func (r *recall) exportToZip(ctx context.Context, out exporting, name string, w io.Writer) (Report, error) {
 	archive := zip.NewWriter(w)
+	// The standard compressor takes longer to reset than a note takes to compress.
+	compressor, _ := flate.NewWriter(nil, flate.DefaultCompression) // the level is valid
+	archive.RegisterCompressor(zip.Deflate, func(entry io.Writer) (io.WriteCloser, error) {
+		compressor.Reset(entry)
+		return compressor, nil
+	})
 	out.identity = zipIdentity(name)
 	out.write = func(files []sdk.DirFile) ([]Imported, error) {
 		for _, file := range files {

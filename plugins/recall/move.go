@@ -160,10 +160,10 @@ func (r *recall) relink(ctx context.Context, plan *catalog.Relinking, began time
 			return nil, nil
 		}
 		file := markdown.Retarget(d.File, func(link markdown.Link) string { return plan.Target(d.Path, link) })
-		if storable := library.Check(d.Path, file) == nil; !storable || !d.Exists() || bytes.Equal(file, d.File) {
+		if !d.Exists() || bytes.Equal(file, d.File) || library.Check(d.Path, file) != nil {
 			return nil, nil
 		}
-		return &library.Draft{Action: relinkAction, File: file}, nil
+		return &library.Draft{Action: relinkAction, File: file, Checked: true}, nil
 	}, func(_ library.Document, changed bool) {
 		if changed {
 			relinked++

@@ -119,7 +119,10 @@ func (r *recall) importFiles(ctx context.Context, in Batch) (ImportAnswer, error
 		if _, repeated := at[path]; repeated {
 			err = sdk.Invalidf("Another file has the same path.")
 		}
-		if err := cmp.Or(err, checkImported(path, file.Content)); err != nil {
+		if err == nil && !in.Exported { // which stores no file
+			err = checkImported(path, file.Content)
+		}
+		if err != nil {
 			results[i] = Imported{leftOut, sdk.Message(err)}
 			continue
 		}
@@ -358,7 +361,7 @@ func appendLatest(sources []string, source string) []string {
 
 // draft is what to write for an outcome, or nil.
 func (f importedFile) draft(in *Batch, outcome string) *library.Draft {
-	written := &library.Draft{Action: importAction, File: f.Content, Modified: f.Modified}
+	written := &library.Draft{Action: importAction, File: f.Content, Modified: f.Modified, Checked: true}
 	switch {
 	case in.DryRun || outcome == kept || outcome == unchanged && in.Migrate:
 		return nil

@@ -11,9 +11,10 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
+	"runtime"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -25,7 +26,11 @@ import (
 	"github.com/nexusd/nexusd/sdk/words"
 )
 
-const changesPerPage = 500
+const (
+	changesPerPage = 500
+	// batchBytes of text are indexed together.
+	batchBytes = 256 << 10
+)
 
 // Entry describes one revision of a document. It never changes.
 type Entry struct {
@@ -70,8 +75,9 @@ type Catalog struct {
 
 	mu    sync.RWMutex
 	index *index.Index[*Entry] // nil until the first use
-	// listing is replaced, never changed; nil means out of date.
-	listing *listing
+	// listing is replaced, never changed. It may be nil, and is out of date for the paths in unlisted.
+	listing  *listing
+	unlisted []string
 }
 
 // New returns a catalog that has read nothing yet.
@@ -95,7 +101,7 @@ func (c *Catalog) Follow(ctx context.Context) error {
 		}
 	}
 	for path := range c.unconfirmed {
-		c.change(func() { c.index.Remove(path) })
+		c.change(func() { c.index.Remove(path) }, path)
 	}
 	c.unconfirmed = nil
 	return nil
@@ -114,21 +120,44 @@ func (c *Catalog) readChanges(ctx context.Context) (more bool, err error) {
 			unknown = append(unknown, change.Path)
 		}
 	}
+	var batch []library.Document
+	size := 0
 	for d, err := range library.GetMany(ctx, unknown) {
 		if err != nil {
 			return false, err
 		}
-		c.put(d)
+		if d.Purged {
+			c.change(func() { c.index.Remove(d.Path) }, d.Path)
+			continue
+		}
+		batch = append(batch, d)
+		if size += len(d.File); size > batchBytes {
+			c.put(batch)
+			batch, size = nil, 0
+		}
 	}
+	c.put(batch)
 	c.cursor = changes[len(changes)-1].Sequence
 	return len(changes) == changesPerPage, nil
 }
 
-func (c *Catalog) put(d library.Document) {
-	if d.Purged {
-		c.change(func() { c.index.Remove(d.Path) })
-		return
+// put reads documents on all cores, and holds searches up only while it adds them.
+func (c *Catalog) put(documents []library.Document) {
+	drafts, paths := make([]*index.Draft[*Entry], len(documents)), make([]string, len(documents))
+	var taken atomic.Int64
+	var readers sync.WaitGroup
+	for range min(runtime.GOMAXPROCS(0), len(documents)) {
+		readers.Go(func() {
+			for i := taken.Add(1) - 1; i < int64(len(documents)); i = taken.Add(1) - 1 {
+				drafts[i], paths[i] = c.read(documents[i]), documents[i].Path
+			}
+		})
 	}
+	readers.Wait()
+	c.change(func() { c.index.Put(drafts...) }, paths...)
+}
+
+func (c *Catalog) read(d library.Document) *index.Draft[*Entry] {
 	entry := &Entry{
 		Path: d.Path, Revision: d.Number, Size: d.Size, Modified: d.Modified, Written: d.Time, Deletion: d.Deletion,
 		MovedTo: d.MovedTo, Imported: d.Action == library.ImportAction,
@@ -147,15 +176,18 @@ func (c *Catalog) put(d library.Document) {
 			entry.Verified = p.Fields.Time("verified_at")
 		}
 	}
-	c.change(func() { c.index.Put(d.Path, entry, head, body) })
+	return c.index.Read(d.Path, entry, head, body)
 }
 
-func (c *Catalog) change(change func()) {
+// change changes the index under these paths.
+func (c *Catalog) change(change func(), paths ...string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	change()
-	c.listing = nil
-	c.unsaved++
+	c.unsaved += len(paths)
+	if c.unlisted = append(c.unlisted, paths...); c.listing == nil || len(c.unlisted) > len(c.listing.files) {
+		c.listing, c.unlisted = nil, nil
+	}
 }
 
 // fingerprint is zero for a body with no word. A short text is another's duplicate only under the same title.
@@ -172,93 +204,6 @@ func fingerprint(body string) uint64 {
 	hash := fnv.New64a()
 	hash.Write([]byte(text))
 	return hash.Sum64()
-}
-
-// listing has the entries of one moment by path, deleted ones too.
-type listing struct {
-	files, documents []*Entry
-	// These are built on their first use. cameFrom has the paths that were moved to each path.
-	named    func() map[Name][]*Entry
-	cameFrom func() map[string][]string
-}
-
-func newListing(files []*Entry) *listing {
-	slices.SortFunc(files, func(a, b *Entry) int { return strings.Compare(a.Path, b.Path) })
-	return &listing{
-		files:     files,
-		documents: slices.DeleteFunc(slices.Clone(files), func(e *Entry) bool { return !library.IsDocument(e.Path) }),
-		named:     sync.OnceValue(func() map[Name][]*Entry { return byName(files) }),
-		cameFrom:  sync.OnceValue(func() map[string][]string { return byDestination(files) }),
-	}
-}
-
-func (c *Catalog) list(ctx context.Context) (*listing, error) {
-	if err := c.Follow(ctx); err != nil {
-		return nil, err
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.listing == nil {
-		c.listing = newListing(slices.Collect(c.index.Values()))
-	}
-	return c.listing, nil
-}
-
-// Entries returns the documents at or below a path, by path, deleted ones too. Do not change the slice.
-func (c *Catalog) Entries(ctx context.Context, prefix string) ([]*Entry, error) {
-	l, err := c.list(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return Below(l.documents, prefix), nil
-}
-
-// Files is Entries with the attachments.
-func (c *Catalog) Files(ctx context.Context, prefix string) ([]*Entry, error) {
-	l, err := c.list(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return Below(l.files, prefix), nil
-}
-
-// Below narrows entries that are sorted by path to a file, or to what a folder holds.
-func Below(sorted []*Entry, prefix string) []*Entry {
-	if prefix == "" {
-		return sorted
-	}
-	file := sorted[From(sorted, prefix):From(sorted, prefix+"\x00")]
-	within := sorted[From(sorted, prefix+"/"):From(sorted, prefix+"0")] // 0 follows /
-	if len(within) == 0 || len(file) > 0 && !file[0].Deleted() {
-		return file
-	}
-	return within
-}
-
-// At returns the entry of a path among those that are sorted by path, or nil.
-func At(sorted []*Entry, path string) *Entry {
-	if at := From(sorted, path); at < len(sorted) && sorted[at].Path == path {
-		return sorted[at]
-	}
-	return nil
-}
-
-// From returns the index of the first entry whose path is not before this one.
-func From(sorted []*Entry, path string) int {
-	at, _ := slices.BinarySearchFunc(sorted, path, func(e *Entry, path string) int {
-		return strings.Compare(e.Path, path)
-	})
-	return at
-}
-
-// Paths lists those of the entries that are deleted, or of those that are not.
-func Paths(entries []*Entry, deleted bool) (paths []string) {
-	for _, entry := range entries {
-		if entry.Deleted() == deleted {
-			paths = append(paths, entry.Path)
-		}
-	}
-	return paths
 }
 
 // Found is the outcome of a Search.
@@ -384,6 +329,6 @@ func (c *Catalog) Forget(ctx context.Context) error {
 	}
 	defer c.followLock.Release(1)
 	c.change(c.index.Compact)
-	c.unsaved += c.index.Texts()
+	c.unsaved += c.index.Texts() + 1
 	return os.RemoveAll(snapshotPath(ctx))
 }

@@ -136,11 +136,14 @@ func (c *Catalog) Links(ctx context.Context) (*Links, error) {
 	}
 	links := newLinks(l, folders)
 	// Where no import has recorded a vault, a top folder with an imported file is taken for one.
-	for _, e := range l.documents {
-		if !e.Imported || links.Vault(e.Path) != "" {
+	for rest := l.documents; len(rest) > 0; {
+		e := rest[0]
+		if rest = rest[1:]; !e.Imported {
 			continue
 		}
-		if parts := strings.SplitN(e.Path, "/", 3); len(parts) == 3 && !library.Within(e.Path, library.Cards) {
+		if vault := links.Vault(e.Path); vault != "" && vault != e.Path {
+			rest = rest[From(rest, vault+"0"):] // 0 follows /
+		} else if parts := strings.SplitN(e.Path, "/", 3); vault == "" && len(parts) == 3 && !IsCard(e.Path) {
 			links.vaults[parts[0]+"/"+parts[1]] = true
 		}
 	}

@@ -60,35 +60,91 @@ func (ix *Index[T]) Values() iter.Seq[T] {
 	}
 }
 
-// Put adds or replaces a text. head is its title and labels.
-func (ix *Index[T]) Put(key string, value T, head, body string) {
-	ix.Remove(key)
-	var occurrences []uint64 // a term's number, above a position
+// Draft is a text that Read has prepared for Put.
+type Draft[T any] struct {
+	doc document[T]
+	// Each occurrence is a term's number, above a position.
+	occurrences []uint64
+	// newWords has the spellings that the index did not have, by their hashes, and inOrder as they first came.
+	newWords map[uint64]*newWord
+	inOrder  []*newWord
+}
+
+type newWord struct {
+	spelling  []byte
+	stem      uint64
+	positions []uint32
+}
+
+// Read does most of the work of adding a text, and changes nothing. head is its title and labels. The index must not
+// change before the Put.
+func (ix *Index[T]) Read(key string, value T, head, body string) *Draft[T] {
+	const typicalWord = 6
+	d := &Draft[T]{occurrences: make([]uint64, 0, (len(head)+len(body))/typicalWord), newWords: map[uint64]*newWord{}}
 	read := func(text string, base uint32) (end uint32) {
 		end = base
 		for token := range words.Tokens(text) {
 			position := base + uint32(token.Position)
-			occurrences = append(occurrences, uint64(ix.termOf(token.Text))<<32|uint64(position))
+			hash := maphash.Bytes(ix.seed, token.Text)
+			if term, known := ix.bySpelling[hash]; known {
+				d.occurrences = append(d.occurrences, uint64(term)<<32|uint64(position))
+			} else if word := d.newWords[hash]; word != nil {
+				word.positions = append(word.positions, position)
+			} else {
+				word = &newWord{bytes.Clone(token.Text), ix.stemOf(token.Text), []uint32{position}}
+				d.newWords[hash], d.inOrder = word, append(d.inOrder, word)
+			}
 			end = max(end, position+1)
 		}
 		return end
 	}
-	doc := document[T]{Key: key, Value: value, Head: read(head, 0)}
-	if doc.Head > 0 {
-		doc.Head++ // so that no pair spans head and body
+	d.doc = document[T]{Key: key, Value: value, Head: read(head, 0)}
+	if d.doc.Head > 0 {
+		d.doc.Head++ // so that no pair spans head and body
 	}
-	doc.Length = read(body, doc.Head)
-	slices.Sort(occurrences)
+	d.doc.Length = read(body, d.doc.Head)
+	slices.Sort(d.occurrences)
+	return d
+}
+
+// Put adds or replaces texts.
+func (ix *Index[T]) Put(drafts ...*Draft[T]) {
 	var positions []uint32
 	var scratch []byte
-	for i, occurrence := range occurrences {
-		positions = append(positions, uint32(occurrence))
-		if i+1 == len(occurrences) || occurrences[i+1]>>32 != occurrence>>32 {
-			scratch = ix.terms[occurrence>>32].addPositions(uint32(len(ix.docs)), doc.Head, positions, scratch)
-			positions = positions[:0]
+	for _, d := range drafts {
+		ix.remove(d.doc.Key)
+		occurrences := ix.withNewWords(d)
+		for i, occurrence := range occurrences {
+			positions = append(positions, uint32(occurrence))
+			if i+1 == len(occurrences) || occurrences[i+1]>>32 != occurrence>>32 {
+				scratch = ix.terms[occurrence>>32].addPositions(uint32(len(ix.docs)), d.doc.Head, positions, scratch)
+				positions = positions[:0]
+			}
+		}
+		ix.append(d.doc)
+	}
+	ix.limitWaste() // last, since it gives the terms other numbers
+}
+
+// withNewWords gives a draft's new words their terms, and returns all of its occurrences in order.
+func (ix *Index[T]) withNewWords(d *Draft[T]) []uint64 {
+	var added []uint64
+	for _, word := range d.inOrder {
+		term := uint64(ix.termWithStem(word.spelling, word.stem))
+		for _, position := range word.positions {
+			added = append(added, term<<32|uint64(position))
 		}
 	}
-	ix.append(doc)
+	slices.Sort(added)
+	all := append(d.occurrences, added...) //nolint:gocritic // the draft is not used again
+	for old, next := len(d.occurrences), len(added); next > 0; {
+		if old > 0 && all[old-1] > added[next-1] {
+			all[old+next-1], old = all[old-1], old-1
+		} else {
+			all[old+next-1], next = added[next-1], next-1
+		}
+	}
+	return all
 }
 
 func (ix *Index[T]) append(doc document[T]) {
@@ -104,6 +160,11 @@ func (ix *Index[T]) append(doc document[T]) {
 
 // Remove drops a key, if it is there.
 func (ix *Index[T]) Remove(key string) {
+	ix.remove(key)
+	ix.limitWaste()
+}
+
+func (ix *Index[T]) remove(key string) {
 	number, ok := ix.numbers[key]
 	if !ok {
 		return
@@ -114,6 +175,9 @@ func (ix *Index[T]) Remove(key string) {
 	ix.waste += int(doc.Length) + 1
 	*doc = document[T]{Length: doc.Length, Head: doc.Head}
 	delete(ix.numbers, key)
+}
+
+func (ix *Index[T]) limitWaste() {
 	if ix.waste > (ix.length+len(ix.numbers))/4 {
 		ix.Compact()
 	}
@@ -302,12 +366,19 @@ func newVocabulary() vocabulary {
 
 // termOf returns the number of a spelling's stem, which it adds if it is new.
 func (v *vocabulary) termOf(spelling []byte) uint32 {
+	return v.termWithStem(spelling, v.stemOf(spelling))
+}
+
+func (v *vocabulary) stemOf(spelling []byte) uint64 {
+	return maphash.String(v.seed, words.Stem(string(spelling)))
+}
+
+func (v *vocabulary) termWithStem(spelling []byte, stem uint64) uint32 {
 	hash := maphash.Bytes(v.seed, spelling)
 	number, known := v.bySpelling[hash]
 	if known {
 		return number
 	}
-	stem := maphash.String(v.seed, words.Stem(string(spelling)))
 	number, known = v.byStem[stem]
 	if !known {
 		number = uint32(len(v.byStem))

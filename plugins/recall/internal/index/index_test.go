@@ -36,13 +36,18 @@ func TestAnIndexRanksByWhatItHoldsAndNotByHowItCameToHoldIt(t *testing.T) {
 				delete(texts, key)
 				changed.Remove(key)
 			} else {
-				texts[key] = randomText(random, 30)
-				changed.Put(key, key, key, texts[key])
+				var drafts []*Draft[string]
+				for range 1 + random.IntN(4) { // which share new words, and may repeat a key
+					texts[key] = randomText(random, 30)
+					drafts = append(drafts, changed.Read(key, key, key, texts[key]))
+					key = fmt.Sprint("key", random.IntN(20))
+				}
+				changed.Put(drafts...)
 			}
 		}
 		fresh := New[string]()
 		for _, key := range slices.Sorted(maps.Keys(texts)) {
-			fresh.Put(key, key, key, texts[key])
+			fresh.Put(fresh.Read(key, key, key, texts[key]))
 		}
 		var saved bytes.Buffer
 		if err := changed.Save(&saved, "v"); err != nil {
@@ -79,7 +84,7 @@ func TestEveryHitHasAMatchAndAWholeSnippet(t *testing.T) {
 	for range 2000 {
 		ix := New[string]()
 		text := randomText(random, 200)
-		ix.Put("key", text, "", text)
+		ix.Put(ix.Read("key", text, "", text))
 		query := ix.Parse(randomText(random, 4))
 		matcher := query.Matcher()
 		found := matcher.Find(text)

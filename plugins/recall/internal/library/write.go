@@ -36,6 +36,8 @@ type Draft struct {
 	Deletion time.Time
 	// Receipt, if set, is stored in the same step, even if File is what the document holds already.
 	Receipt *Receipt
+	// Checked says that File has passed Check already, or is what the document holds.
+	Checked bool
 
 	purge              bool
 	movedTo, movedFrom string
@@ -164,7 +166,7 @@ func (b *batch) fill(ctx context.Context, paths []string, group int, edit Editor
 			draft, err = edit(d)
 		}
 		// What moves was accepted once, and a rule may have become stricter since.
-		if err == nil && draft != nil && draft.Deletion.IsZero() && draft.movedFrom == "" {
+		if err == nil && draft != nil && draft.Deletion.IsZero() && draft.movedFrom == "" && !draft.Checked {
 			err = Check(d.Path, draft.File)
 		}
 		if err == nil && draft != nil && draft.movedFrom != "" {

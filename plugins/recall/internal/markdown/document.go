@@ -222,12 +222,30 @@ func readEntry(entry string) (key, value string, err error) {
 	if hasColon && (isPlain(value) || (key == "tags" || key == "tag") && tagList.MatchString(value)) {
 		return key, value, nil
 	}
+	if items, plain := plainList(value); plain {
+		return key, items, nil
+	}
 	var parsed yaml.Node
 	if yaml.Unmarshal([]byte(entry), &parsed) != nil || len(parsed.Content) == 0 ||
 		len(parsed.Content[0].Content) != 2 {
 		return key, value, errors.New("it is not valid YAML; put its value in quotes")
 	}
 	return key, flatten(parsed.Content[0].Content[1]), nil
+}
+
+// plainList flattens a list such as [work, to-do], which most notes have, without the cost of a YAML parser.
+func plainList(value string) (flat string, plain bool) {
+	if len(value) < 2 || value[0] != '[' || value[len(value)-1] != ']' {
+		return "", false
+	}
+	items := strings.Split(value[1:len(value)-1], ",")
+	for i, item := range items {
+		items[i] = strings.Trim(item, " ")
+		if !isPlain(items[i]) || strings.ContainsAny(item, "[]{}:?") || strings.EqualFold(items[i], "null") {
+			return "", false
+		}
+	}
+	return strings.Join(items, ", "), true
 }
 
 // isPlain reports whether YAML reads value as the very text that it is.

@@ -2,7 +2,10 @@ package markdown
 
 import (
 	"math/rand/v2"
+	"strings"
 	"testing"
+
+	"go.yaml.in/yaml/v3"
 )
 
 func TestSplitTellsFrontMatterFromTextBetweenRules(t *testing.T) {
@@ -31,5 +34,30 @@ func TestSplitLosesNothing(t *testing.T) {
 		if d := Split(text); d.Text() != text || Split(d.Block).Block != d.Block {
 			t.Fatalf("%q was split into %q and %q", text, d.Block, d.Rest)
 		}
+	}
+}
+
+func TestAPlainListIsReadAsYAMLReadsIt(t *testing.T) {
+	random := rand.New(rand.NewPCG(2, 4))
+	parts := append(strings.Split(`a b é 7 , , , [ ] { } : ? # - ~ ' " & * ! | > % @ \ null Null 0x1 <<`, " "),
+		" ", " ", ", ", "\t", "\n", "\u00a0")
+	plain := 0
+	for range 50_000 {
+		value := "["
+		for range random.IntN(6) {
+			value += parts[random.IntN(len(parts))]
+		}
+		got, isPlain := plainList(value + "]")
+		if !isPlain {
+			continue
+		}
+		plain++
+		var parsed yaml.Node
+		if err := yaml.Unmarshal([]byte(value+"]"), &parsed); err != nil || flatten(parsed.Content[0]) != got {
+			t.Fatalf("%q was read as %q: %v", value+"]", got, err)
+		}
+	}
+	if plain < 1000 {
+		t.Errorf("only %d lists were plain", plain)
 	}
 }
