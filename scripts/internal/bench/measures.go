@@ -152,6 +152,7 @@ func measures() []measure {
 	}},
 		resultMeasures(),
 		wideMeasures(),
+		storedMeasures(),
 	)
 }
 

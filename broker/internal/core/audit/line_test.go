@@ -50,13 +50,13 @@ func TestALineIsReadAsItWasWritten(t *testing.T) {
 		if want.size = len(text); got != want {
 			t.Fatalf("%s was read as %+v", text, got)
 		}
-		// A line that is cut or lacks a byte is read as encoding/json reads it, or not at all.
+		// A line that is cut or lacks a byte may still be JSON, and is then read as such.
 		at := random.IntN(len(text))
 		for _, damaged := range []string{string(text[:at]), string(text[:at]) + string(text[at+1:])} {
 			var ours, theirs line
 			err := ours.decode([]byte(damaged))
-			if theirs.size = len(damaged); json.Unmarshal([]byte(damaged), &theirs) == nil && utf8.ValidString(damaged) &&
-				(err != nil || ours != theirs) {
+			valid := json.Unmarshal([]byte(damaged), &theirs) == nil && utf8.ValidString(damaged)
+			if theirs.size = len(damaged); valid && (err != nil || ours != theirs) {
 				t.Fatalf("%s was read as %+v: %v", damaged, ours, err)
 			}
 		}
