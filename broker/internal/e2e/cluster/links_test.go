@@ -29,7 +29,7 @@ type wiredCluster struct {
 	peerPorts []*testbed.Relay
 	// databases has the relay between each broker and the database.
 	databases []*testbed.Relay
-	door      *testbed.Relay
+	relay     *testbed.Relay
 	node      *testbed.Node
 }
 
@@ -45,17 +45,17 @@ func newWiredCluster(t *testing.T, count int, node agentlink.Config, changes ...
 		database.Host = strings.TrimPrefix(relay.URL, "https://")
 		c.Cluster.DatabaseURL, w.databases = database.String(), append(w.databases, relay)
 	})...)
-	w.door = w.brokers[0].NewRelay()
-	w.node = w.brokers[0].Pair("n", w.doorURL()).Connect(node)
+	w.relay = w.brokers[0].NewRelay()
+	w.node = w.brokers[0].Pair("n", w.relayURL()).Connect(node)
 	return w
 }
 
-func (w *wiredCluster) doorURL() string { return strings.Replace(w.door.URL, "https", "http", 1) }
+func (w *wiredCluster) relayURL() string { return strings.Replace(w.relay.URL, "https", "http", 1) }
 
 // moveTo cuts the node's link, and has its next go to a broker.
 func (w *wiredCluster) moveTo(i int) {
-	w.door.Point(w.brokers[i].Config.Listen)
-	w.door.Cut()
+	w.relay.Point(w.brokers[i].Config.Listen)
+	w.relay.Cut()
 }
 
 // awaitFirstLink waits until a broker has welcomed the node.

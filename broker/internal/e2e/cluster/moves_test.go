@@ -95,9 +95,9 @@ func TestEveryCallRunsOnceWhileLinksMoveAndConnectionsBreak(t *testing.T) {
 				case n < 73:
 					w.moveTo(at)
 				case n < 75:
-					w.door.MuteNode() // outcomes are lost
+					w.relay.MuteNode() // outcomes are lost
 				case n < 76:
-					w.door.Freeze()
+					w.relay.Freeze()
 				case n < 90:
 					w.peerPorts[at].Cut()
 				case n < 95:
@@ -110,7 +110,7 @@ func TestEveryCallRunsOnceWhileLinksMoveAndConnectionsBreak(t *testing.T) {
 			for _, port := range w.peerPorts {
 				port.Cut()
 			}
-			w.door.Cut()
+			w.relay.Cut()
 			l.check(t)
 		})
 	}
@@ -162,7 +162,7 @@ func TestACallThatEnteredAtAStoppingBrokerFinishesOnTheNodesNextLink(t *testing.
 	})
 	first, last := w.brokers[0], w.brokers[1]
 	calls := []<-chan testbed.CallResult{first.StartGatedCall(gate), last.StartGatedCall(gate)}
-	w.door.Point(last.Config.Listen)
+	w.relay.Point(last.Config.Listen)
 	firstStopped := testbed.Async(func() bool { first.Stop(); return true })
 	w.awaitFirstLink(1)
 	// The last one keeps its link for the calls of both.
@@ -211,7 +211,7 @@ func TestBrokersThatAreCutOffTogetherLetTheirNodesGo(t *testing.T) {
 		c.Timing.PeerSilence, c.Cluster.MaxLag = time.Minute, 2*time.Second
 	})
 	w.peerPorts[2].Outage()
-	w.door.Point(w.brokers[2].Config.Listen)
+	w.relay.Point(w.brokers[2].Config.Listen)
 	for _, database := range w.databases[:2] {
 		database.Outage()
 		defer database.Restore()
@@ -232,7 +232,7 @@ func TestANewDownloadWaitsNoLongerAtABrokerThatHearsLateOfALostLink(t *testing.T
 	path := strings.TrimPrefix(holder.Publish("f").URL, holder.URL)
 	// Chunks take a connection of their own, which is not yet open, so only the news is lost.
 	w.peerPorts[0].Freeze()
-	w.door.Outage()
+	w.relay.Outage()
 	holder.Log.Await(t, "link was lost")
 	check.Equal(t, "the status", entry.Get(path).Status, http.StatusServiceUnavailable)
 }

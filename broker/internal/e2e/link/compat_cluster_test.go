@@ -26,7 +26,7 @@ func TestReleasedNodeKeepsItsCallsWhileItMovesBetweenBrokers(t *testing.T) {
 	t.Setenv(storetest.ServerVariable, database.URL)
 	brokers := testbed.NewCluster(t, 3, func(c *broker.Config) { c.Timing.Drain = time.Minute })
 	first, second, entry := brokers[0], brokers[1], brokers[2]
-	door, server := first.NewRelay(), newCountingServer(t)
+	relay, server := first.NewRelay(), newCountingServer(t)
 	awaitCounts := (&mixedBuilds{Daemon: &testbed.Daemon{T: t}, server: server}).awaitCounts
 
 	share := t.TempDir()
@@ -34,7 +34,7 @@ func TestReleasedNodeKeepsItsCallsWhileItMovesBetweenBrokers(t *testing.T) {
 	must.Do(os.WriteFile(filepath.Join(share, "file"), []byte(content), 0o600))
 	m := testbed.NewMachine(t, "PATH="+releasedBin(t)+":"+os.Getenv("PATH"))
 	m.Sh(fmt.Sprintf("agentlink pair --name n --endpoint %s --code %s",
-		strings.Replace(door.URL, "https", "http", 1), first.NewPairingCode().Code))
+		strings.Replace(relay.URL, "https", "http", 1), first.NewPairingCode().Code))
 	m.WriteFile("mcp.json", fmt.Sprintf(`{"mcpServers":{"s":{"url":%q}}}`, server.url))
 	node := m.Start("agentlink run --mcp-config mcp.json --share " + share)
 	check.Eventually(t, "the tool", func() bool {
@@ -59,10 +59,10 @@ func TestReleasedNodeKeepsItsCallsWhileItMovesBetweenBrokers(t *testing.T) {
 		calls = append(calls, b.CallAsync("wait", `{"node_id":"n","text":"`+content[:100_000]+`"}`))
 	}
 	awaitCounts(4, 1)
-	door.Point(second.Config.Listen)
-	door.Cut()
+	relay.Point(second.Config.Listen)
+	relay.Cut()
 	second.Log.Await(t, "node linked")
-	door.Point(entry.Config.Listen)
+	relay.Point(entry.Config.Listen)
 	stopped := testbed.Async(func() bool { second.Stop(); return true })
 	entry.Log.Await(t, "node linked")
 	close(server.release)
