@@ -36,8 +36,9 @@ func callRate(ctx context.Context, t *trial, running stack.Stack) error {
 		return err
 	}
 	var calls load.Timings
-	wall, cpu, err := t.cost(func() (err error) {
-		calls, err = callers.Saturate(t.window(), (*load.Caller).Echo)
+	wall, cpu, err := t.cost(func(turn time.Duration) error {
+		more, err := callers.Saturate(turn, (*load.Caller).Echo)
+		calls = append(calls, more...)
 		return err
 	})
 	if err != nil {
@@ -48,6 +49,22 @@ func callRate(ctx context.Context, t *trial, running stack.Stack) error {
 	t.record("CPU µs a call", micros(cpu)/float64(len(calls)))
 	t.record("call p50, 1 caller, µs", micros(alone.Percentile(50)))
 	return err
+}
+
+// limitRate shows the most that any broker on net/http could reach: a call with no tunnel and no checks.
+func limitRate(ctx context.Context, t *trial) error {
+	if t.isPeer() {
+		return onStack(callRate)(ctx, t)
+	}
+	env, err := t.newEnv()
+	if err != nil {
+		return err
+	}
+	server, err := env.StartBareServer(ctx)
+	if err != nil {
+		return err
+	}
+	return callRate(ctx, t, server)
 }
 
 const (

@@ -35,7 +35,7 @@ func downloadRate(ctx context.Context, t *trial, running stack.Stack) error {
 	if err != nil {
 		return err
 	}
-	wall, cpu, err := t.cost(func() error { return file.Fetch(ctx, t.window()) })
+	wall, cpu, err := t.cost(func(turn time.Duration) error { return file.Fetch(ctx, turn) })
 	t.record(downloadMBs, megabytesPerSecond(file.Received(), wall))
 	t.record("CPU s a GiB", cpu.Seconds()/(float64(file.Received())/(1<<30)))
 	return err

@@ -16,6 +16,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/nexusd/nexusd/scripts/internal/netem"
@@ -168,8 +169,8 @@ func (b *bench) run(ctx context.Context) (*report, error) {
 	return result, nil
 }
 
-// runMeasure interleaves the stacks in shuffled order, so that a drift of the
-// machine's speed falls on all alike. A failed trial is reported, and the rest go on.
+// runMeasure gives the machine to the stacks in shuffled order, so that a drift of its
+// speed falls on all alike. A failed trial is reported, and the rest go on.
 func (b *bench) runMeasure(ctx context.Context, m measure, result *report) error {
 	runs := b.Runs
 	if m.once {
@@ -179,21 +180,28 @@ func (b *bench) runMeasure(ctx context.Context, m measure, result *report) error
 	for run := 1; run <= runs; run++ {
 		order := b.stacksOf(m)
 		rand.Shuffle(len(order), func(i, j int) { order[i], order[j] = order[j], order[i] })
+		turn := make(chan struct{}, 1)
+		var trials sync.WaitGroup
 		for _, name := range order {
-			t := &trial{bench: b, measure: m, stack: name}
-			label := fmt.Sprintf("%s, %s, run %d of %d", m.name, name, run, runs)
-			start := time.Now()
-			err := t.run(ctx, uint64(run))
-			switch {
-			case ctx.Err() != nil:
-				return ctx.Err()
-			case err != nil:
-				result.Failures = append(result.Failures, fmt.Sprintf("%s: %v", label, err))
-				fmt.Fprintf(os.Stderr, "%s: FAILED: %v\n", label, err)
-			default:
-				outcome.add(name, t.figures)
-				fmt.Fprintf(os.Stderr, "%s (%.0f s): %v\n", label, time.Since(start).Seconds(), t.figures[0])
-			}
+			trials.Go(func() {
+				turn <- struct{}{}
+				defer func() { <-turn }()
+				t := &trial{bench: b, measure: m, stack: name, turn: turn}
+				label := fmt.Sprintf("%s, %s, run %d of %d", m.name, name, run, runs)
+				start := time.Now()
+				switch err := t.run(ctx, uint64(run)); {
+				case ctx.Err() != nil:
+				case err != nil:
+					result.Failures = append(result.Failures, fmt.Sprintf("%s: %v", label, err))
+					fmt.Fprintf(os.Stderr, "%s: FAILED: %v\n", label, err)
+				default:
+					outcome.add(name, t.figures)
+					fmt.Fprintf(os.Stderr, "%s (%.0f s): %v\n", label, time.Since(start).Seconds(), t.figures[0])
+				}
+			})
+		}
+		if trials.Wait(); ctx.Err() != nil {
+			return ctx.Err()
 		}
 	}
 	outcome.evaluate(m)

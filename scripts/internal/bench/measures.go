@@ -63,6 +63,9 @@ func measures() []measure {
 		name: "calls-http", title: "HTTP MCP server behind agentlink", peer: nginxPeer, workload: stack.HTTP,
 		run: onStack(callRate), goals: map[string]goal{callsPerSecond: atLeast(1.1, 1.5)}, rivals: strongRivals,
 	}, {
+		name: "calls-limit", title: "In Nexusd's place, the HTTP server alone with TLS", peer: nginxPeer,
+		noTransport: true, run: limitRate,
+	}, {
 		name: "calls-stdio", title: "One stdio server", peer: proxyPeer, workload: stack.Stdio,
 		run: onStack(callRate), goals: map[string]goal{callsPerSecond: atLeast(4, 8)},
 	}, {
@@ -166,6 +169,8 @@ type trial struct {
 	network *netem.Network
 	envs    []*stack.Env
 	figures []figure
+	// turn is full while one of the run's trials has the machine.
+	turn chan struct{}
 }
 
 // figure is one number that a trial found. Its label names the unit.
@@ -257,14 +262,24 @@ func onNexusd(run func(context.Context, *trial, *stack.Nexusd) error) func(conte
 	}
 }
 
-// cost runs work, and returns its wall time and the CPU time of the stack's
-// processes. The client and the link's relay are no part of a stack.
-func (t *trial) cost(work func() error) (wall, cpu time.Duration, err error) {
+// turns is how often a stack gets the machine for one figure. Shared cores change their speed by a quarter within
+// seconds, so only short turns give a steady ratio.
+const turns = 12
+
+// cost runs work in turns with the run's other trials, until it has taken the window. It returns its wall time and the
+// CPU time of the stack's processes. The client and the link's relay are no part of a stack.
+func (t *trial) cost(work func(time.Duration) error) (wall, cpu time.Duration, err error) {
 	env := t.envs[0]
 	cpuBefore := env.CPU()
-	start := time.Now()
-	err = work()
-	wall = time.Since(start)
+	for err == nil && wall < t.window() {
+		if t.measure.link == (netem.Link{}) { // on a long path, a pause would cost a new slow start
+			<-t.turn
+			t.turn <- struct{}{} // behind those that wait
+		}
+		start := time.Now()
+		err = work(t.window() / turns)
+		wall += time.Since(start)
+	}
 	return wall, env.CPU() - cpuBefore, err
 }
 

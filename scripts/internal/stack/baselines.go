@@ -32,6 +32,29 @@ func (p baseline) Target() load.Target                    { return p.target }
 func (baseline) FilePath(context.Context) (string, error) { return origin.FilesPath + FileName, nil }
 func (baseline) Verify(context.Context) error             { return nil }
 
+// StartBareServer starts the origin at the edge, with TLS and nothing in front of it.
+func (e *Env) StartBareServer(ctx context.Context) (Stack, error) {
+	target, err := e.secureTarget()
+	if err != nil {
+		return nil, err
+	}
+	return baseline{target}, e.serve(ctx, e.Network.Edge, target.Address, "the origin",
+		os.Args[0], tlsOriginRole, target.Address, e.Path("edge.pem"))
+}
+
+// secureTarget picks a free address at the edge, and writes its certificate and key to edge.pem.
+func (e *Env) secureTarget() (load.Target, error) {
+	edge := e.Network.Edge
+	certificate, certificateErr := selfSigned(edge.IP)
+	address, addressErr := edge.FreeAddress(edge.IP)
+	target := e.target(address)
+	err := errors.Join(certificateErr, addressErr, e.write("edge.pem", certificate))
+	if err == nil {
+		target.TLS, err = tlsTrusting(e.Path("edge.pem"))
+	}
+	return target, err
+}
+
 // selfSigned returns a certificate and its key in PEM, on the broker's curve.
 func selfSigned(ip string) (string, error) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)

@@ -3,7 +3,6 @@
 package stack
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -86,23 +85,15 @@ listen edge
 
 // StartPeer starts the origin, the tunnel and the proxy.
 func (e *Env) StartPeer(ctx context.Context, peer Peer) (Stack, error) {
-	edge := e.Network.Edge
-	certificate, err := selfSigned(edge.IP)
-	if err := cmp.Or(err, e.write("edge.pem", certificate)); err != nil {
-		return nil, err
-	}
 	tunnel, err := e.startTunnel(ctx, peer)
 	if err != nil {
 		return nil, err
 	}
-	address, err := edge.FreeAddress(edge.IP)
+	target, err := e.secureTarget()
 	if err != nil {
 		return nil, err
 	}
-	target := e.target(address)
-	if target.TLS, err = tlsTrusting(e.Path("edge.pem")); err != nil {
-		return nil, err
-	}
+	address := target.Address
 	buffer := map[Proxy]int{Nginx: 4 << 10, HAProxy: 16 << 10}[peer.Proxy] // their defaults
 	if peer.LargeBodies {
 		buffer = 256 << 10
@@ -116,7 +107,7 @@ func (e *Env) StartPeer(ctx context.Context, peer Peer) (Stack, error) {
 	if err := e.write("proxy.conf", config); err != nil {
 		return nil, err
 	}
-	return baseline{target}, e.serve(ctx, edge, address, argv[0], argv...)
+	return baseline{target}, e.serve(ctx, e.Network.Edge, address, argv[0], argv...)
 }
 
 // startTunnel returns the address at the edge that leads to the origin.

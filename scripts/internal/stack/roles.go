@@ -29,6 +29,7 @@ import (
 
 const (
 	httpOriginRole  = "http-origin"
+	tlsOriginRole   = "tls-origin"
 	stdioOriginRole = "stdio-origin"
 	libraryNodeRole = "library-node"
 	nodeGroupRole   = "idle-nodes"
@@ -42,6 +43,9 @@ func Roles() script.Roles {
 		netem.RelayRole: func(args []string) error { return netem.Relay(args[0]) },
 		httpOriginRole:  func(args []string) error { return http.ListenAndServe(args[0], origin.Handler(args[1])) },
 		stdioOriginRole: func([]string) error { return origin.ServeStdio(origin.Echo) },
+		tlsOriginRole: func(args []string) error {
+			return http.ListenAndServeTLS(args[0], args[1], args[1], origin.Handler(""))
+		},
 		libraryNodeRole: func(args []string) error {
 			node := agentlink.Config{StateDir: args[0], Transport: args[1], Tools: tools(nodeName)}
 			return agentlink.Run(context.Background(), node)
