@@ -71,12 +71,12 @@ func measures() []measure {
 	}, {
 		name: "download", title: "Verified download", peer: nginxPeer, workload: stack.Files,
 		rivals: strongRivals,
-		run:    onStack(downloadRate), goals: map[string]goal{downloadMBs: atLeast(0.9, 1.2)},
+		run:    onStack(downloadRate), goals: map[string]goal{downloadMBs: atLeast(1.2, 2)},
 	}, {
 		name: "download-50ms", title: "Verified download", peer: nginxPeer, workload: stack.Files,
 		rivals: strongRivals,
 		link:   netem.Link{RoundTrip: roundTrip},
-		run:    onStack(downloadRate), goals: map[string]goal{downloadMBs: atLeast(3, 4)},
+		run:    onStack(downloadRate), goals: map[string]goal{downloadMBs: atLeast(4, 6)},
 	}, {
 		name: "busy-link", title: "Calls beside 4 downloads", peer: nginxPeer, workload: stack.Files,
 		rivals: strongRivals,
@@ -99,7 +99,7 @@ func measures() []measure {
 		name: "busy-upload", title: "Calls beside 4 downloads, and beside 4 uploads", workload: stack.Files,
 		link: netem.Link{RoundTrip: roundTrip, BitsPerSecond: 100e6, Queue: roundTrip},
 		// The bounds allow for the difference between two runs of the same load.
-		run: onNexusd(busyUploads), goals: map[string]goal{uploadsP99: atMost(1.1, 0), uploadsMBs: atLeast(0.9, 0)},
+		run: busyUploads, goals: map[string]goal{uploadsP99: atMost(1.1, 0), uploadsMBs: atLeast(0.9, 0)},
 	}, {
 		name: "large-file", title: "Uploading and copying 5 GiB", workload: stack.Files, noTransport: true, once: true,
 		run: onNexusd(largeFile),
@@ -107,7 +107,7 @@ func measures() []measure {
 		name: "lossy-link", title: "Calls and one download", peer: nginxPeer, workload: stack.Files,
 		rivals: strongRivals,
 		link:   netem.Link{RoundTrip: roundTrip, Loss: 0.02},
-		run:    onStack(lossyLink),
+		run:    onStack(lossyLink), goals: map[string]goal{busyMBs: atLeast(1, 2)},
 	}, {
 		name: "agentdock", title: "Verified download from an AgentDock", workload: stack.Files, noTransport: true,
 		link: netem.Link{RoundTrip: agentDockRoundTrip}, transport: stack.AgentDockTransport,
@@ -154,6 +154,7 @@ func measures() []measure {
 		run: largeToolList, goals: map[string]goal{listSlowdown: atMost(1.3, 0), searchSlowdown: atMost(1.3, 0)},
 	}},
 		resultMeasures(),
+		sizeMeasures(),
 		wideMeasures(),
 		storedMeasures(),
 	)

@@ -88,8 +88,11 @@ func (n *Nexusd) startNode(ctx context.Context, workload Workload) error {
 }
 
 // FilePath implements Stack by publishing the file.
-func (n *Nexusd) FilePath(ctx context.Context) (string, error) {
-	result := n.Client(0).Publish(ctx, "file_publish", fmt.Sprintf(`{"node_id":%q,"path":%q}`, nodeName, FileName))
+func (n *Nexusd) FilePath(ctx context.Context) (string, error) { return n.Publish(ctx, FileName) }
+
+// Publish returns the path from which a shared file can be downloaded.
+func (n *Nexusd) Publish(ctx context.Context, name string) (string, error) {
+	result := n.Client(0).Publish(ctx, "file_publish", fmt.Sprintf(`{"node_id":%q,"path":%q}`, nodeName, name))
 	return result.Text, result.Err()
 }
 

@@ -12,6 +12,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"strconv"
 	"sync"
 	"time"
 
@@ -142,10 +143,7 @@ const AgentDockTransport = "agentdock"
 type object = map[string]any
 
 // agentDock simulates as much of an AgentDock as calls and the download of one file need.
-type agentDock struct {
-	data   []byte
-	digest [sha256.Size]byte
-}
+type agentDock struct{ data []byte }
 
 type invoke struct {
 	Type      string
@@ -153,6 +151,7 @@ type invoke struct {
 	Arguments struct {
 		Tool      string
 		Arguments json.RawMessage
+		ID        string `json:"artifact_id"`
 		Offset    int
 		MaxBytes  int `json:"max_bytes"`
 	}
@@ -165,7 +164,7 @@ func runAgentDock(args []string) error {
 		return err
 	}
 	ctx := context.Background()
-	d := agentDock{data, sha256.Sum256(data)}
+	d := agentDock{data}
 	socket, err := connectAgentDock(ctx, endpoint, caFile, code)
 	var answering sync.WaitGroup
 	defer answering.Wait()
@@ -212,23 +211,35 @@ func connectAgentDock(ctx context.Context, endpoint, caFile, code string) (*webs
 }
 
 func (d agentDock) answer(call invoke) any {
-	file := object{
-		"artifact_id": "0", "filename": FileName, "size_bytes": len(d.data), "sha256": hex.EncodeToString(d.digest[:]),
-		"expires_at": time.Now().Add(time.Hour),
-	}
 	switch asked := call.Arguments; asked.Tool {
 	case origin.Tool:
 		result, _ := origin.Echo(asked.Arguments) // the caller checks it
 		return result
 	case "file_publish":
-		return object{"structuredContent": file, "content": []any{}}
+		var arguments struct{ Path string }
+		_ = json.Unmarshal(asked.Arguments, &arguments) // the caller checks what it gets
+		return object{"structuredContent": d.describe(arguments.Path, true), "content": []any{}}
 	default:
-		if asked.Offset == 0 && asked.MaxBytes > 0 { // as an AgentDock does
-			sum := sha256.Sum256(d.data)
-			file["sha256"] = hex.EncodeToString(sum[:])
-		}
+		file := d.describe(asked.ID, asked.Offset == 0 && asked.MaxBytes > 0) // as an AgentDock does
 		file["offset"] = asked.Offset
 		file["data_base64"] = d.data[asked.Offset:min(asked.Offset+asked.MaxBytes, len(d.data))]
 		return file
 	}
+}
+
+// describe takes a name that is a number for so many bytes of the file, and any other for all of it.
+func (d agentDock) describe(name string, hashed bool) object {
+	size, err := strconv.Atoi(name)
+	if err != nil {
+		size = len(d.data)
+	}
+	file := object{
+		"artifact_id": strconv.Itoa(size), "filename": FileName, "size_bytes": size,
+		"expires_at": time.Now().Add(time.Hour),
+	}
+	if hashed {
+		sum := sha256.Sum256(d.data[:size])
+		file["sha256"] = hex.EncodeToString(sum[:])
+	}
+	return file
 }
