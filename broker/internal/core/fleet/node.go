@@ -51,6 +51,12 @@ type Queueing interface {
 	QueueShare() float64
 }
 
+// Prober is a Link whose files may travel on other connections than its calls.
+type Prober interface {
+	// Probe makes one round trip to the node, on the connection of its calls.
+	Probe(ctx context.Context) error
+}
+
 // Caller is the side that waits for a call. Its fields are optional.
 type Caller struct {
 	// Share is that of the caller's principal. Without it, the call counts for its credential.

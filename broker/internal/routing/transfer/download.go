@@ -141,6 +141,7 @@ func (d *download) stream(ctx context.Context) (err error) {
 		return err
 	}
 	defer func() { file.close(err) }()
+	file.digest = d.digest
 	for {
 		data, err := file.next()
 		if err == nil {
@@ -156,12 +157,9 @@ func (d *download) stream(ctx context.Context) (err error) {
 
 // deliver holds back a file's last chunk unless the whole has the right SHA-256.
 func (d *download) deliver(data []byte) error {
-	if d.digest != nil {
-		d.digest.Write(data)
-		last := d.written+int64(len(data)) == d.size
-		if last && [sha256.Size]byte(d.digest.Sum(nil)) != d.ticket.digest {
-			return errCorrupt
-		}
+	last := d.written+int64(len(data)) == d.size
+	if last && d.digest != nil && [sha256.Size]byte(d.digest.Sum(nil)) != d.ticket.digest {
+		return errCorrupt
 	}
 	if !d.started {
 		d.started = true

@@ -47,14 +47,28 @@ type Service struct {
 
 	mu     sync.Mutex
 	pacers map[route]*pacer
+	starts *lru.Cache[startKey, pastStart]
+}
+
+// startKey is a route that keeps no removed node in memory.
+type startKey struct {
+	nodeID    string
+	direction Direction
+}
+
+// pastStart is the nextStart of a pacer whose last transfer has ended.
+type pastStart struct {
+	window int64
+	at     time.Time
 }
 
 // New returns a Service.
 func New(opts Options) *Service {
 	corrupt, _ := lru.New[string, bool](8192) // fails only for a size below 1
+	starts, _ := lru.New[startKey, pastStart](1024)
 	s := &Service{
 		opts: opts, uploadKey: keyring.Sign(opts.Key, "upload links"), budget: budget{total: opts.Buffer},
-		corrupt: corrupt, pacers: map[route]*pacer{},
+		corrupt: corrupt, pacers: map[route]*pacer{}, starts: starts,
 	}
 	s.servePeers()
 	return s
@@ -102,11 +116,7 @@ func (s *Service) join(ctx context.Context, r route, credential string) (*pacer,
 	defer s.mu.Unlock()
 	p := s.pacers[r]
 	if p == nil {
-		p = newPacer(&r.node.Calls)
-		p.toDisk = r.direction == Up
-		if link, queues := r.node.Link.(fleet.Queueing); queues {
-			p.queueShare = link.QueueShare()
-		}
+		p = s.newPacer(r)
 	}
 	own, total = own+p.transfers.Held(credential), total+p.transfers.Total()
 	var all fair.Usage
@@ -123,12 +133,29 @@ func (s *Service) join(ctx context.Context, r route, credential string) (*pacer,
 	return p, nil
 }
 
+func (s *Service) newPacer(r route) *pacer {
+	past, _ := s.starts.Get(startKey{r.node.ID, r.direction})
+	if time.Since(past.at) > rememberFor {
+		past.window = 0
+	}
+	p := newPacer(&r.node.Calls, past.window)
+	p.toDisk = r.direction == Up
+	if link, queues := r.node.Link.(fleet.Queueing); queues {
+		p.queueShare = link.QueueShare()
+	}
+	p.prober, _ = r.node.Link.(fleet.Prober)
+	return p
+}
+
 func (s *Service) leave(r route, credential string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	transfers := &s.pacers[r].transfers
-	transfers.Release(credential, 1)
-	if transfers.Total() == 0 {
+	p := s.pacers[r]
+	p.transfers.Release(credential, 1)
+	if p.transfers.Total() == 0 {
+		if window, known := p.nextStart(); known {
+			s.starts.Add(startKey{r.node.ID, r.direction}, pastStart{window, time.Now()})
+		}
 		delete(s.pacers, r)
 	}
 }

@@ -3,10 +3,12 @@ package transfer
 import (
 	"context"
 	"errors"
+	"hash"
 	"sync"
 	"time"
 
 	"github.com/nexusd/nexusd/broker/internal/core/link"
+	"github.com/nexusd/nexusd/internal/clock"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/wire"
 )
@@ -19,6 +21,11 @@ type window struct {
 	flow    *flow
 	queue   []*chunk
 	held    int64 // bytes of the queue's buffers
+
+	// digest, if set before the first chunk, takes each when it has been moved, beside the transfer's goroutine.
+	// It may be read once the last chunk has been the head. hashed is closed when it has all that have started.
+	digest hash.Hash
+	hashed chan struct{}
 
 	// moving outlasts the transfer's own context: see close.
 	moving context.Context
@@ -91,13 +98,36 @@ func (w *window) push() *chunk {
 
 // start runs move, which takes size bytes of c over the link, and times it for the pacer.
 func (w *window) start(c *chunk, size int, move func(context.Context) error) {
-	ahead := w.flow.chunkStarted(size)
-	start := time.Now()
+	wait := w.flow.chunkStarted(size)
+	previous, hashed := w.hashed, make(chan struct{})
+	w.hashed = hashed
 	w.movers.Go(func() {
+		if wait > 0 {
+			clock.Sleep(w.moving, wait) // move reports an end
+		}
+		ahead, start := w.flow.chunkLeaves(size), time.Now()
 		err := fault.Contain(w.moving, func() error { return move(w.moving) })
 		w.flow.chunkFinished(sample{size, ahead, time.Since(start)}, err == nil && size > 0)
+		w.probeIfDue()
+		if w.digest != nil {
+			if previous != nil {
+				<-previous
+			}
+			w.digest.Write(c.data)
+		}
+		close(hashed)
 		c.done <- err
 	})
+}
+
+func (w *window) probeIfDue() {
+	p := w.flow.pacer
+	if sent, due := p.startProbe(time.Now()); due {
+		w.movers.Go(func() {
+			err := fault.Contain(w.moving, func() error { return p.prober.Probe(w.moving) })
+			p.finishProbe(sent, err == nil, time.Now())
+		})
+	}
 }
 
 // headArrived reports whether awaitHead would return at once.
@@ -105,10 +135,12 @@ func (w *window) headArrived() bool { return len(w.queue) > 0 && len(w.queue[0].
 
 // awaitHead returns the first chunk's bytes, once they have been moved. They are valid until pop.
 func (w *window) awaitHead(ctx context.Context) (data []byte, err error) {
+	start := time.Now()
 	select {
 	case err = <-w.queue[0].done:
 	case <-ctx.Done():
 	}
+	w.flow.waited += time.Since(start)
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}

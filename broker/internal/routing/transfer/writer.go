@@ -7,7 +7,6 @@ import (
 	"encoding/hex"
 	"encoding/json"
 	"errors"
-	"hash"
 	"io"
 	"net/http"
 	"sync"
@@ -43,7 +42,6 @@ type writer struct {
 	size int64 // of the whole file, or wire.Unknown
 	// The node had the bytes before first. It has confirmed those before stored, and those before offset are sent.
 	first, stored, offset int64
-	digest                hash.Hash // nil if the node knows what the sum must be
 	// progress, if set, is called when stored has grown.
 	progress func(stored int64)
 }
@@ -60,7 +58,7 @@ func (s *Service) openWriter(ctx context.Context, file grant, offset, size int64
 	if err == nil && (offset != wire.Unknown && w.first != offset || size != wire.Unknown && w.first > size) {
 		err = errBadState
 	}
-	if err == nil && state.HashState != nil {
+	if err == nil && state.HashState != nil { // or else the node knows what the sum must be
 		w.digest = sha256.New()
 		if w.digest.(encoding.BinaryUnmarshaler).UnmarshalBinary(state.HashState) != nil {
 			err = errBadState
@@ -146,9 +144,6 @@ func (w *writer) sendChunk(ctx context.Context, fail context.CancelCauseFunc, c 
 	c.data = buffer[:length]
 	w.offset += int64(length)
 	w.start(c, length-flushed, func(ctx context.Context) error { return write(ctx, flushed, length) })
-	if w.digest != nil {
-		w.digest.Write(c.data)
-	}
 	return err
 }
 

@@ -26,6 +26,14 @@ func (p *peer) WriteFile(ctx context.Context, write wire.FileWrite, fileSize int
 	return p.deliverChunk(ctx, p.hub.Timing.Grace, link.Chunk{Write: &write, FileSize: fileSize}, data)
 }
 
+// Probe implements fleet.Prober. An empty read takes no lane, and one that names no file touches no disk.
+func (p *peer) Probe(ctx context.Context) error {
+	if err := p.ReadFile(ctx, wire.FileRead{}, nil, false); !fault.Is(err, fault.Expired) {
+		return err
+	}
+	return nil
+}
+
 // deliverChunk moves a chunk on the node's link, whichever broker has that. A chunk can be read or written twice
 // without harm, so one that a lost link cuts short is simply sent again on the next.
 func (p *peer) deliverChunk(ctx context.Context, timeout time.Duration, chunk link.Chunk, data []byte) error {
