@@ -32,7 +32,7 @@ const (
 	MaxCalls = 2_000
 	// MaxLanes is how many further TCP connections a link uses for large files.
 	// One connection holds only about 3 MB in flight under Linux's defaults.
-	MaxLanes = 4
+	MaxLanes = 8
 	// MinProbe lets a node move from QUIC to TCP within a second.
 	MinProbe = 300 * time.Millisecond
 	// HandshakeTimeout bounds the time from a link's first byte to its Welcome.

@@ -77,6 +77,9 @@ func (s *QUICSession) Silence() time.Duration {
 // Packets counts those that have arrived.
 func (s *QUICSession) Packets() uint64 { return s.conn.ConnectionStats().PacketsReceived }
 
+// PeerAddress is where the peer's packets come from now.
+func (s *QUICSession) PeerAddress() string { return s.conn.RemoteAddr().String() }
+
 // AckTimeout is how long a packet and its first repeat may take to be acknowledged.
 func (s *QUICSession) AckTimeout() time.Duration {
 	stats := s.conn.ConnectionStats()

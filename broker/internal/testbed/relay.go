@@ -23,7 +23,9 @@ type Relay struct {
 	// udpTargets, if set, get the sources of UDP packets in turn.
 	udpTargets []string
 
-	Down, UDPDown atomic.Bool
+	Down, TCPDown, UDPDown atomic.Bool
+	// Rebinds has the UDP packets of a dead flow go on from another port, as after a change of network.
+	Rebinds atomic.Bool
 	// UDPAllowance, if set, is how many packets pass from each source.
 	UDPAllowance atomic.Int32
 	// Pause, a Duration, is how long each read of a TCP connection is held. That makes the path far and slow.
@@ -40,9 +42,10 @@ type Relay struct {
 // Flow is one TCP connection, or the UDP packets of one source.
 type Flow struct {
 	Conns []net.Conn
-	sent  int32       // UDP packets from the node
-	Dead  atomic.Bool // it swallows everything, without a word
-	mute  atomic.Bool // it swallows what the node sends
+	Moved atomic.Int64 // bytes over TCP, both ways
+	sent  int32        // UDP packets from the node
+	Dead  atomic.Bool  // it swallows everything, without a word
+	mute  atomic.Bool  // it swallows what the node sends
 }
 
 // NewRelay starts a relay to the broker. A node that pairs at its URL links through it.
@@ -174,7 +177,7 @@ func (r *Relay) relayTCP() {
 			continue
 		}
 		f := r.add(fromNode, toBroker)
-		if r.Down.Load() {
+		if r.Down.Load() || r.TCPDown.Load() {
 			f.Close()
 		}
 		r.workers.Go(func() { f.pump(toBroker, slowed{fromNode, r, &r.BytesUp}, true) })
@@ -203,6 +206,7 @@ func (f *Flow) pump(to, from net.Conn, fromNode bool) {
 	for {
 		n, err := from.Read(buffer)
 		if f.passes(fromNode) {
+			f.Moved.Add(int64(n))
 			_, _ = to.Write(buffer[:n])
 			if err != nil {
 				f.Close()
@@ -228,7 +232,7 @@ func (r *Relay) relayUDP() {
 			continue
 		}
 		// Each QUIC handshake has a long header, and may come from a port that was used before.
-		if f := sources[source]; f == nil || f.Dead.Load() && buffer[0]&0x80 != 0 {
+		if f := sources[source]; f == nil || f.Dead.Load() && (buffer[0]&0x80 != 0 || r.Rebinds.Load()) {
 			target := r.target
 			if r.udpTargets != nil {
 				target = r.udpTargets[len(sources)%len(r.udpTargets)]

@@ -21,7 +21,6 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 	"github.com/nexusd/nexusd/broker/internal/testbed/mock"
 	"github.com/nexusd/nexusd/broker/internal/testbed/must"
-	"github.com/nexusd/nexusd/internal/wire"
 )
 
 func releasedBin(t *testing.T) string {
@@ -115,8 +114,9 @@ func testMixedBuilds(t *testing.T, brokerBin, nodeBin, transport string) {
 	// Downloads. The second finds the lanes open.
 	link := c.Publish("file").URL
 	c.Get(link).Equals(t, http.StatusOK, content)
-	if transport == "tcp" {
-		check.Eventually(t, "the lanes", func() bool { return len(r.LiveFlows()) == 1+wire.MaxLanes })
+	if transport == "tcp" || brokerBin == testbed.BinDir { // the released broker asks no QUIC node for lanes
+		const releasedLanes = 4
+		check.Eventually(t, "the lanes", func() bool { return len(r.LiveFlows()) >= 1+releasedLanes })
 	}
 	c.Get(link).Equals(t, http.StatusOK, content)
 	check.Equal(t, "links before the cut", strings.Count(broker.Output.String(), "node linked"), 1)

@@ -18,17 +18,21 @@ import (
 const (
 	// A smaller file is done before lanes would be open.
 	laneFileSize = 4 << 20
-	laneAskEvery = 10 * time.Second
-	laneIdle     = 30 * time.Second
+	// quic-go slows down at every lost packet, so under loss a far smaller file would not be.
+	quicLaneFileSize = 256 << 10
+	laneAskEvery     = 10 * time.Second
+	laneIdle         = 30 * time.Second
 )
 
 var (
 	errNoLink   = errors.New("the lane's link has ended")
 	errLaneIdle = errors.New("the lane is no longer needed")
+	errMoved    = errors.New("the lane's link has moved to another address")
 )
 
 // lanes are the further TCP connections of a link. They lift the limit that the
 // kernel puts on one connection, and keep a file's lost packets from delaying calls.
+// A QUIC link has them for the kernel's congestion control.
 type lanes struct {
 	mu      sync.Mutex
 	open    []*lane
@@ -53,17 +57,25 @@ func (l *lanes) choose(primary *connection, fileSize int64, length int) (via *la
 	defer l.mu.Unlock()
 	l.forgetEnded()
 	if length > 0 && len(l.open) > 0 {
-		via = slices.MinFunc(l.open, func(a, b *lane) int { return cmp.Compare(a.moving.Load(), b.moving.Load()) })
+		used := l.open[:min(len(l.open), lanesFor(primary.RoundTrip()))]
+		via = slices.MinFunc(used, func(a, b *lane) int { return cmp.Compare(a.moving.Load(), b.moving.Load()) })
 		via.moving.Add(int64(length))
 	}
 	l.usedAt = time.Now()
-	if length > 0 && fileSize >= laneFileSize && len(l.open) < wire.MaxLanes &&
-		primary.Session.Transport() == wire.TransportTCP && l.usedAt.Sub(l.askedAt) > laneAskEvery {
+	enough := int64(laneFileSize)
+	if primary.Session.Transport() == wire.TransportQUIC {
+		enough = quicLaneFileSize
+	}
+	if length > 0 && fileSize >= enough && len(l.open) < wire.MaxLanes && l.usedAt.Sub(l.askedAt) > laneAskEvery {
 		l.askedAt = l.usedAt
+		primary.Ping() // for lanesFor
 		primary.Send(wire.Frame{Kind: wire.KindWantLanes})
 	}
 	return via
 }
+
+// lanesFor returns how many lanes to use. A short path needs few, and each has buffers that crowd the CPU's caches.
+func lanesFor(roundTrip time.Duration) int { return 2 + int(max(roundTrip, 0)/(8*time.Millisecond)) }
 
 // forgetEnded needs l.mu.
 func (l *lanes) forgetEnded() {
@@ -102,7 +114,16 @@ func (c *connection) keepLane(ctx context.Context, carry carrier) error {
 	if !c.lanes.add(added) {
 		return errNoLink
 	}
-	for clock.Sleep(added.ctx, c.peer.hub.Timing.Heartbeat) {
+	period, moved := c.peer.hub.Timing.Heartbeat, func() bool { return false }
+	// QUIC survives a change of address. A lane does not, and would hold its chunks until it is found silent.
+	if session, onQUIC := c.Session.(*wire.QUICSession); onQUIC {
+		first := session.PeerAddress()
+		period, moved = min(period, wire.MinProbe), func() bool { return session.PeerAddress() != first }
+	}
+	for clock.Sleep(added.ctx, period) {
+		if moved() {
+			return errMoved
+		}
 		if added.moving.Load() == 0 && c.lanes.idle() {
 			return errLaneIdle
 		}
