@@ -13,6 +13,7 @@ import (
 	"github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/agentlink/mcpconfig"
 	"github.com/nexusd/nexusd/internal/cliutil"
+	"github.com/nexusd/nexusd/internal/gctune"
 	"github.com/nexusd/nexusd/internal/home"
 	"github.com/nexusd/nexusd/internal/sysdir"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -44,7 +45,7 @@ func runCommand(stateDir *string) *cobra.Command {
 		reload := make(chan os.Signal, 1)
 		signal.Notify(reload, syscall.SIGHUP)
 		config.Reload = reload
-		defer cliutil.TuneGC(12 << 20)()
+		defer gctune.Start(12 << 20)()
 		return agentlink.Run(cmd.Context(), config)
 	}
 	return cmd

@@ -12,6 +12,7 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/transport/edge"
 	"github.com/nexusd/nexusd/internal/cliutil"
 	"github.com/nexusd/nexusd/internal/clock"
+	"github.com/nexusd/nexusd/internal/gctune"
 	"github.com/nexusd/nexusd/internal/sysdir"
 )
 
@@ -37,8 +38,8 @@ func (p Program) serveCommand() *cobra.Command {
 		var stopTraces func()
 		config.Traces, stopTraces = tracing.Start(p.Version, config.Log)
 		defer stopTraces()
-		cliutil.LimitHeap(config.Limits.HeapLimit())
-		defer cliutil.TuneGC(48 << 20)()
+		gctune.LimitHeap(config.Limits.HeapLimit())
+		defer gctune.Start(48 << 20)()
 		return p.serve(c, config)
 	})
 	cmd.Example = `  nexusd serve --domain nexus.example.com

@@ -15,6 +15,7 @@ import (
 	"github.com/nexusd/nexusd/internal/bounds"
 	"github.com/nexusd/nexusd/internal/fair"
 	"github.com/nexusd/nexusd/internal/fault"
+	"github.com/nexusd/nexusd/internal/gctune"
 )
 
 const (
@@ -254,6 +255,7 @@ func (r *Reservation) Shrink(size int64) {
 		return
 	}
 	r.class.release(r.holder, r.size-size)
+	gctune.Discarded(r.size - size)
 	r.size = size
 	if size == 0 {
 		*r = Reservation{}
