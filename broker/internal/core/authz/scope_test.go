@@ -25,7 +25,7 @@ func toolsOf(servers []string, names ...string) []catalog.Tool {
 		}
 		described = append(described, server)
 	}
-	return (&catalog.Catalog{MaxTools: 100}).Build(described, nil).Tools
+	return (&catalog.Catalog{MaxTools: 100}).Succeed(described, &catalog.Set{}).Tools
 }
 
 func TestTheZeroScopeAllowsNothingAndAnEmptySpecEverything(t *testing.T) {

@@ -27,7 +27,7 @@ func FuzzHello(f *testing.F) {
 		}
 		manifest := first.Hello.manifest()
 		mcp.Encode(manifest) // as it is stored
-		for _, view := range (&catalog.Catalog{MaxTools: 10}).Build(manifest.Servers, nil).Views {
+		for _, view := range (&catalog.Catalog{MaxTools: 10}).Succeed(manifest.Servers, &catalog.Set{}).Views {
 			if !strings.HasPrefix(view.URI, "ui://") {
 				t.Fatalf("took the view %q", view.URI)
 			}
