@@ -12,6 +12,7 @@ import (
 
 	"github.com/nexusd/nexusd/scripts/internal/load"
 	"github.com/nexusd/nexusd/scripts/internal/proc"
+	"github.com/nexusd/nexusd/scripts/internal/script"
 	"github.com/nexusd/nexusd/scripts/internal/stack"
 )
 
@@ -170,7 +171,7 @@ func (s *storedTrial) peak(ctx context.Context, plugin string) storedStep {
 func emptyBroker(ctx context.Context, s *storedTrial) error {
 	err := s.take(
 		s.stop(ctx), s.resume(ctx, "start until ready"),
-		storedStep{"nexusd --version", 21, s.command(ctx, "--version"), "nexusd"},
+		storedStep{"nexusd --version", 21, program(ctx, script.Path("nexusd"), "--version"), "nexusd"},
 		storedStep{"nexusd node list", 21, s.command(ctx, "node", "list"), "[]"},
 		storedStep{"nexusd vector status, a plugin's command", 21, s.command(ctx, "vector", "status"), "sources"},
 		storedStep{"the peer: starting true", 21, program(ctx, "true"), ""},
