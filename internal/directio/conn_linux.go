@@ -49,8 +49,8 @@ func wrap(original net.Conn) net.Conn {
 
 // tryOnce reports false if the socket is not ready. Go's sockets never block, so no signal can interrupt it.
 func (d *direction) tryOnce(fd uintptr) bool {
-	n, _, errno := unix.RawSyscall6(d.trap, fd,
-		uintptr(unsafe.Pointer(&d.buffer[0])), uintptr(len(d.buffer)), 0, 0, 0) //nolint:gosec // as package syscall does
+	start := unsafe.Pointer(&d.buffer[0]) //nolint:gosec // as package syscall does
+	n, _, errno := unix.RawSyscall6(d.trap, fd, uintptr(start), uintptr(len(d.buffer)), 0, 0, 0)
 	d.done, d.errno = int(n), errno
 	return errno != unix.EAGAIN
 }

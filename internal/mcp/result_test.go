@@ -25,7 +25,8 @@ func anyJSON(t *rapid.T, kind, levels int) (text string, depth int) {
 		value, inner := anyJSON(t, rapid.IntRange(0, 3).Draw(t, "kind"), levels-1)
 		items[i], depth = space()+value+space(), max(depth, inner)
 		if kind == 0 {
-			items[i] = space() + rapid.SampledFrom([]string{`"content"`, `"a:"`}).Draw(t, "name") + space() + ":" + items[i]
+			name := rapid.SampledFrom([]string{`"content"`, `"a:"`}).Draw(t, "name")
+			items[i] = space() + name + space() + ":" + items[i]
 		}
 	}
 	return "{["[kind:kind+1] + strings.Join(items, ",") + "}]"[kind:kind+1], depth + 1

@@ -136,8 +136,9 @@ func (c *Conn) Receive() (Frame, error) { return c.receive(nil) }
 // errIdle says that receive has nothing to read, and that its resume will be called when there is.
 var errIdle = errors.New("the link is idle")
 
-// Serve gives each frame to handle until that or the link fails. It then closes the link, and calls ended with the cause.
-// Over TCP it may return sooner and go on in another goroutine, so that an idle link holds no stack. ctx has the logger.
+// Serve gives each frame to handle until that or the link fails. It then closes the link, and calls ended with the
+// cause. Over TCP it may return sooner and go on in another goroutine, so that an idle link holds no stack.
+// ctx has the logger.
 func (c *Conn) Serve(ctx context.Context, handle func(Frame) error, ended func(error)) {
 	resume := func() { go c.Serve(ctx, handle, ended) } // the caller owns it, by waiting for ended
 	err := fault.Contain(ctx, func() (err error) {

@@ -242,6 +242,7 @@ func (l *keyList) inOrder() []string {
 			merged, rest = append(append(merged, rest[:at]...), key), rest[at:]
 		}
 	}
-	l.sorted, l.added = append(merged, rest...), nil
+	merged = append(merged, rest...)
+	l.sorted, l.added = merged, nil
 	return l.sorted
 }

@@ -64,7 +64,7 @@ func libraryTools() []agentlink.Tool {
 	return append(stack.EchoTools(origin.Echo), agentlink.Tool{
 		Name: "weigh", InputSchema: json.RawMessage(origin.Schema),
 		Handler: func(_ context.Context, call *agentlink.Call) (json.RawMessage, error) {
-			return json.RawMessage(mcp.TextResult(fmt.Sprint(len(call.Arguments), " bytes"))), nil
+			return mcp.TextResult(fmt.Sprint(len(call.Arguments), " bytes")), nil
 		},
 	}, agentlink.Tool{
 		Name: "wait",

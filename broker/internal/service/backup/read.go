@@ -79,7 +79,7 @@ func read(r io.Reader, into sink) (Summary, error) {
 			return Summary{}, err
 		}
 	}
-	//nolint:gosec // nothing is kept, and the checksums are at the end
+	// Nothing is kept, and the checksums are at the end.
 	if _, err := io.Copy(io.Discard, unpacked); err != nil {
 		return Summary{}, err
 	}

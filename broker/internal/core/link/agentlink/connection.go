@@ -43,7 +43,7 @@ type connection struct {
 	stallTimer clock.Timer
 }
 
-// serve runs the connection, and releases its peer when no goroutine is left. Over TCP that may be after it has returned.
+// serve runs the connection, and releases its peer when no goroutine is left. Over TCP that may follow its return.
 // A panic ends only this connection. linked is called if it becomes the node's link.
 func (c *connection) serve(linked func()) {
 	stop := context.AfterFunc(c.authCtx, func() { c.Goodbye(fault.Public(c.authCtx, context.Cause(c.authCtx))) })
