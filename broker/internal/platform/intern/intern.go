@@ -26,8 +26,12 @@ func (t *Table[K, V]) Share(key K, fresh *V) *V {
 	for {
 		found, taken := t.values.LoadOrStore(key, pointer)
 		if !taken {
-			values := &t.values
-			runtime.AddCleanup(fresh, func(key K) { values.CompareAndDelete(key, pointer) }, key)
+			table := weak.Make(t) // or else its owner, which may hold the value, could never be freed
+			runtime.AddCleanup(fresh, func(key K) {
+				if t := table.Value(); t != nil {
+					t.values.CompareAndDelete(key, pointer)
+				}
+			}, key)
 			return fresh
 		}
 		if value := found.(weak.Pointer[V]).Value(); value != nil {

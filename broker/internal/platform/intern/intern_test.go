@@ -3,6 +3,7 @@ package intern
 import (
 	"runtime"
 	"testing"
+	"weak"
 
 	"github.com/nexusd/nexusd/broker/internal/testbed/check"
 )
@@ -19,4 +20,17 @@ func TestAValueIsSharedWhileItIsHeld(t *testing.T) {
 	if table.Find(1) != held || table.Share(1, new([64]byte)) != held || table.Find(2) != nil {
 		t.Error("the table does not have exactly the value that is held")
 	}
+}
+
+func TestAnOwnerThatHoldsAValueOfItsTableIsFreed(t *testing.T) {
+	owner := new(struct {
+		table Table[int, [64]byte]
+		held  *[64]byte
+	})
+	owner.held = owner.table.Share(1, new([64]byte))
+	pointer := weak.Make(owner)
+	check.Eventually(t, "the end of the owner", func() bool {
+		runtime.GC()
+		return pointer.Value() == nil
+	})
 }
