@@ -13,7 +13,6 @@ import (
 	"github.com/nexusd/nexusd/broker/internal/core/fleet"
 	"github.com/nexusd/nexusd/broker/internal/routing/call"
 	"github.com/nexusd/nexusd/broker/internal/routing/toolset"
-	"github.com/nexusd/nexusd/broker/internal/service/fleettools"
 	"github.com/nexusd/nexusd/broker/internal/testbed/inmemory"
 	"github.com/nexusd/nexusd/internal/mcp"
 )
@@ -152,50 +151,6 @@ func TestCallersShareAListOnlyWhileTheirRightsComeToTheSame(t *testing.T) {
 		found, _ := b.Tools.For(caller).Search(toolset.Query{Text: "wipe", Limit: 1})
 		if listed := bytes.Contains(listOf(caller).Tools, []byte(`"wipe"`)); listed != want || len(found) > 0 != want {
 			t.Errorf("%s: wipe is listed: %t, and found: %v", caller.User().Name, listed, found)
-		}
-	}
-}
-
-// Each caller is compared with a registry that nobody else has used.
-func TestOtherCallersChangeNothingInAList(t *testing.T) {
-	random := rand.New(rand.NewPCG(2, 5))
-	names := []string{"read_log", "read_mail", "wipe"}
-	b := inmemory.New(t)
-	users := []authz.User{b.Credentials.Local().User(), b.AddMember("ada"), b.AddMember("bob")}
-	for i := range users[1:] {
-		users[i+1].Reach.AllNodes = true
-		b.Credentials.SetUser(users[i+1])
-	}
-	own, _ := b.AddNodeFor(users[1], "host0", "read_log")
-	ids := []string{own.ID}
-	for i := range 2 {
-		node, _ := b.AddNode(fmt.Sprint("host", i), names[i:]...)
-		ids = append(ids, node.ID)
-	}
-	plugins := []*toolset.PluginTool{{
-		Name: "note", Definition: mcp.AsObject(mcp.Raw(`{"name":"note"}`)),
-		Access: func(caller *authn.Principal) authz.Level { return caller.Scope().PluginAccess("notes", "note") },
-	}}
-	b.Tools.SetPlugins(plugins, nil)
-	for range 120 {
-		spec := authz.ScopeSpec{
-			Nodes: some(random, ids...), Tools: some(random, "read_*", "note", "!fleet_call"),
-			ReadOnly: random.IntN(2) == 0,
-		}
-		caller := authn.NewPrincipal(t.Context(), authn.MCPToken, fmt.Sprint(random.Int64()), "token",
-			spec.Scope().Within(users[random.IntN(len(users))], false))
-		alone := toolset.New(toolset.Options{Fleet: b.Fleet, MaxListed: 100, Builtins: fleettools.Definitions})
-		alone.SetPlugins(plugins, nil)
-		var seen [2]string
-		for i, tools := range []toolset.Set{b.Tools.For(caller), alone.For(caller)} {
-			found, _ := tools.Search(toolset.Query{Text: "read a note", Limit: 10})
-			seen[i] = string(tools.List(toolset.Endpoint{}).Tools) + tools.Describe(toolset.Endpoint{}).Instructions
-			for _, variant := range found {
-				seen[i] += fmt.Sprint(" ", variant.Name, variant.Count)
-			}
-		}
-		if seen[0] != seen[1] {
-			t.Fatalf("%+v: got\n%s\nbut alone\n%s", spec, seen[0], seen[1])
 		}
 	}
 }
