@@ -41,9 +41,10 @@ var (
 	ListNodes = Route[None, NodeList]{
 		Pattern: "GET /v1/nodes", ID: "listNodes", Summary: "List the nodes",
 		serve: func(r *request, _ None) (NodeList, error) {
-			list := NodeList{Nodes: []fleet.Info{}}
-			for _, node := range r.admin.Nodes() {
-				list.Nodes = append(list.Nodes, node.Info())
+			nodes := r.admin.Nodes()
+			list := NodeList{Nodes: make([]fleet.Info, len(nodes))}
+			for i, node := range nodes {
+				list.Nodes[i] = node.Info()
 			}
 			return list, nil
 		},
