@@ -2,6 +2,7 @@
 package client
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"crypto/tls"
@@ -12,6 +13,7 @@ import (
 	"net"
 	"net/http"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/nexusd/nexusd/internal/fault"
@@ -158,9 +160,14 @@ func (c *Client) Do(ctx context.Context, method, path, body string, header ...st
 	return readAll(response.Body)
 }
 
+// buffers keep the growing of one out of the time that a long reply takes.
+var buffers = sync.Pool{New: func() any { return new(bytes.Buffer) }}
+
 func readAll(body io.Reader) Result {
-	var text strings.Builder
-	if _, err := io.Copy(&text, body); err != nil {
+	text := buffers.Get().(*bytes.Buffer)
+	defer buffers.Put(text)
+	text.Reset()
+	if _, err := text.ReadFrom(body); err != nil {
 		return ConnError(err)
 	}
 	return Result{Code: OK, Text: text.String()}
