@@ -60,6 +60,7 @@ func (c *conn) run(d *direction, op string, await func(func(uintptr) bool) error
 	d.buffer = p
 	err := await(d.try)
 	d.buffer = nil
+	alertMonitor()
 	if failure, ok := errors.AsType[*net.OpError](err); ok {
 		failure.Op = op
 	}
