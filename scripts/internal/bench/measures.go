@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"runtime"
 	"slices"
 	"time"
 
@@ -267,21 +268,39 @@ func onNexusd(run func(context.Context, *trial, *stack.Nexusd) error) func(conte
 // seconds, so only short turns give a steady ratio.
 const turns = 12
 
+// settleTime is longer than the broker waits before it writes a call's audit record.
+const settleTime = 350 * time.Millisecond
+
 // cost runs work in turns with the run's other trials, until it has taken the window. It returns its wall time and the
 // CPU time of the stack's processes. The client and the link's relay are no part of a stack.
 func (t *trial) cost(work func(time.Duration) error) (wall, cpu time.Duration, err error) {
 	env := t.envs[0]
+	takesTurns := t.measure.link == (netem.Link{}) // on a long path, a pause would cost a new slow start
+	putsOff := takesTurns && !t.isPeer()
+	if putsOff {
+		settle(env) // after the warm-up
+	}
 	cpuBefore := env.CPU()
 	for err == nil && wall < t.window() {
-		if t.measure.link == (netem.Link{}) { // on a long path, a pause would cost a new slow start
+		if takesTurns {
 			<-t.turn
 			t.turn <- struct{}{} // behind those that wait
 		}
 		start := time.Now()
 		err = work(t.window() / turns)
-		wall += time.Since(start)
+		if wall += time.Since(start); putsOff {
+			wall += settle(env)
+		}
 	}
 	return wall, env.CPU() - cpuBefore, err
+}
+
+// settle waits for the work that a turn has put off, which would otherwise cost its stack nothing and slow the next.
+// It returns the time that this work takes from all cores.
+func settle(env *stack.Env) time.Duration {
+	before := env.CPU()
+	time.Sleep(settleTime)
+	return (env.CPU() - before) / time.Duration(runtime.NumCPU())
 }
 
 func micros(d time.Duration) float64 { return d.Seconds() * 1e6 }
