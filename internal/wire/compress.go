@@ -187,7 +187,8 @@ type inboundSection struct {
 
 func (in *inbox) beginSection(id uint64, sizes []byte) error {
 	frame := in.partial[id]
-	if frame == nil || frame.section.plain > 0 || len(sizes) != 8 {
+	takesLarge := in.limit > pieceSize // not before a peer has authenticated, which keeps strangers from the decoder
+	if !takesLarge || frame == nil || frame.section.plain > 0 || len(sizes) != 8 {
 		return violation("an unexpected compressed section of frame %d", id)
 	}
 	plain, packed := int64(binary.BigEndian.Uint32(sizes)), int64(binary.BigEndian.Uint32(sizes[4:]))

@@ -249,6 +249,10 @@ func TestASectionThatIsNotWhatItAnnouncedIsAViolation(t *testing.T) {
 	if frame, err := receive(compressedFrame(size, size, good)); err != nil || len(frame.Payload) != size {
 		t.Fatalf("a correct frame: %v", err)
 	}
+	stranger := inbox{stream: bytes.NewReader(compressedFrame(size, size, good)), limit: size}
+	if _, err := stranger.receive(); !errors.Is(err, ErrProtocol) {
+		t.Errorf("where only small frames are allowed: got %v", err)
+	}
 	open := slices.Concat(beginFrame(2*size), sectionFrame(size, len(good)))
 	for name, data := range map[string][]byte{
 		"it inflates to more":            compressedFrame(2*size, size-1, good),
