@@ -20,7 +20,7 @@ func (g *Group) Go(work func()) bool {
 	return !g.closed
 }
 
-// Hold has Wait also wait for release. It is for work of the group's that goes on in other goroutines.
+// Hold has Wait also wait for release. Only the group's own work may call it, to go on in other goroutines.
 func (g *Group) Hold() (release func()) {
 	g.workers.Add(1)
 	return g.workers.Done

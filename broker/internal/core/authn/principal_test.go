@@ -44,6 +44,25 @@ func TestWorkThatBeginsDuringAnEditIsCancelledToo(t *testing.T) {
 	}
 }
 
+func TestARevocationEndsWorkWhateverHasEndedBeforeIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		valid, revoke := context.WithCancel(t.Context())
+		p := NewPrincipal(valid, MCPToken, "", "", authz.FullScope())
+		p.NewBinding(t.Context()).Release()
+		first, second := p.NewBinding(t.Context()), p.NewBinding(t.Context())
+		first.Release()
+		first.Release()
+		revoke()
+		synctest.Wait()
+		for _, b := range []*Binding{second, p.NewBinding(t.Context())} {
+			if !errors.Is(context.Cause(b), errRevoked) {
+				t.Errorf("got %v, want the revocation's error", context.Cause(b))
+			}
+			b.Release()
+		}
+	})
+}
+
 func TestAZeroPrincipalMayUseNothing(t *testing.T) {
 	if scope := new(Principal).Scope(); !reflect.ValueOf(*scope).IsZero() {
 		t.Errorf("its scope is %+v", scope)
