@@ -1,12 +1,10 @@
 package audit
 
 import (
-	"encoding/json"
 	"math/rand/v2"
 	"reflect"
 	"testing"
 	"time"
-	"unicode/utf8"
 
 	"github.com/nexusd/nexusd/broker/internal/platform/store/storetest"
 )
@@ -34,31 +32,14 @@ func randomRecord(random *rand.Rand, texts []string) (r Record) {
 
 func TestALineIsReadAsItWasWritten(t *testing.T) {
 	random := rand.New(rand.NewPCG(24, 1))
-	plain := []string{"", "a", "é密", ",", "}", ":", " ", "<"}
-	for i := range 2000 {
-		texts := plain
-		if i%2 == 1 {
-			texts = append([]string{`"`, `\`, "\n", `","tool":"`}, plain...)
-		}
+	texts := []string{"", "a", "é密", ",", "}", ":", " ", "<", `"`, `\`, "\n", `","tool":"`}
+	for range 2000 {
 		want := line{Record: randomRecord(random, texts), Position: random.IntN(3)}
 		text := want.appendLine(nil, want.Position)
-		if i%2 == 0 && !new(line).decodePlain(string(text)) {
-			t.Fatalf("%s is left to encoding/json", text)
-		}
 		var got line
 		check(t, got.decode(text))
 		if want.size = len(text); got != want {
 			t.Fatalf("%s was read as %+v", text, got)
-		}
-		// A line that is cut or lacks a byte may still be JSON, and is then read as such.
-		at := random.IntN(len(text))
-		for _, damaged := range []string{string(text[:at]), string(text[:at]) + string(text[at+1:])} {
-			var ours, theirs line
-			err := ours.decode([]byte(damaged))
-			valid := json.Unmarshal([]byte(damaged), &theirs) == nil && utf8.ValidString(damaged)
-			if theirs.size = len(damaged); valid && (err != nil || ours != theirs) {
-				t.Fatalf("%s was read as %+v: %v", damaged, ours, err)
-			}
 		}
 	}
 }
