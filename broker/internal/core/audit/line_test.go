@@ -44,7 +44,7 @@ func TestALineIsReadAsItWasWritten(t *testing.T) {
 	}
 }
 
-func TestAfterSkipsNothingSinceATime(t *testing.T) {
+func TestAfterATimeSkipsNoRecordAndReachesTheEnd(t *testing.T) {
 	l := openLog(t, storetest.New(t), 1<<20, 1<<20)
 	var times []time.Time
 	for range 5 {
@@ -52,10 +52,13 @@ func TestAfterSkipsNothingSinceATime(t *testing.T) {
 		times = append(times, time.Now().Truncate(time.Millisecond))
 		check(t, l.Commit(Record{}, nil))
 	}
-	for i, since := range append(times, time.Now().AddDate(500, 0, 0)) {
+	all, err := l.After(0, Query{Limit: 10})
+	check(t, err)
+	time.Sleep(2 * time.Millisecond)
+	for i, since := range append(times, time.Now(), time.Now().AddDate(500, 0, 0)) {
 		page, err := l.After(0, Query{Since: since, Limit: 10})
-		if check(t, err); len(page.Records) != len(times)-i {
-			t.Errorf("since the time of record %d there are %d", i, len(page.Records))
+		if check(t, err); len(page.Records) != max(len(times)-i, 0) || page.Cursor != all.Cursor {
+			t.Errorf("since time %d there are %d, up to %d of %d", i, len(page.Records), page.Cursor, all.Cursor)
 		}
 	}
 }

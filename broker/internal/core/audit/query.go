@@ -75,6 +75,12 @@ func (l *Log) After(cursor int64, q Query) (Page, error) {
 		page.Cursor = at
 		return len(page.Records) < q.Limit
 	})
+	if err == nil && page.Cursor < start-1 { // no batch follows those that were skipped, and the cursor must pass them
+		err = l.eachBatch(batchKey(start), store.Descending, func(at int64, _ []line) bool {
+			page.Cursor = max(cursor, at)
+			return false
+		})
+	}
 	return page, err
 }
 
