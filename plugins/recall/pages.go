@@ -34,8 +34,7 @@ var pageFiles embed.FS
 var templates = sync.OnceValue(func() page.Templates {
 	return page.Parse(pageFiles, "pages/*.html", template.FuncMap{
 		"open": pageOf, "base": path.Base, "breadcrumbs": breadcrumbs, "badgeClass": badgeClass,
-		"actionLabel": actionLabel,
-		"words":       strings.NewReplacer("_", " ").Replace, "isRetired": catalog.IsRetired,
+		"actionLabel": actionLabel, "words": strings.NewReplacer("_", " ").Replace, "isRetired": catalog.IsRetired,
 		"file": fileOf, "isImage": isImage, "isDocument": library.IsDocument, "language": languageLabel,
 	})
 })

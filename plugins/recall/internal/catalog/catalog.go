@@ -148,12 +148,19 @@ func (c *Catalog) put(documents []library.Document) {
 	var readers sync.WaitGroup
 	for range min(runtime.GOMAXPROCS(0), len(documents)) {
 		readers.Go(func() {
+			// Here a panic would end the plugin. It comes again below, where it fails only this call.
+			defer func() { _ = recover() }()
 			for i := taken.Add(1) - 1; i < int64(len(documents)); i = taken.Add(1) - 1 {
-				drafts[i], paths[i] = c.read(documents[i]), documents[i].Path
+				drafts[i] = c.read(documents[i])
 			}
 		})
 	}
 	readers.Wait()
+	for i, d := range documents {
+		if paths[i] = d.Path; drafts[i] == nil {
+			drafts[i] = c.read(d)
+		}
+	}
 	c.change(func() { c.index.Put(drafts...) }, paths...)
 }
 

@@ -28,3 +28,13 @@ func TestAListingThatFollowsChangesIsLikeANewOne(t *testing.T) {
 		}
 	}
 }
+
+func TestAPanicOverADocumentReachesTheCaller(t *testing.T) {
+	defer func() {
+		if recover() == nil {
+			t.Error("the panic was lost")
+		}
+	}()
+	withoutIndex := &Catalog{}
+	withoutIndex.put([]library.Document{{Path: "recall/a.md"}, {Path: "recall/b.md"}})
+}
