@@ -100,7 +100,7 @@ func measures() []measure {
 		name: "busy-upload", title: "Calls beside 4 downloads, and beside 4 uploads", workload: stack.Files,
 		link: netem.Link{RoundTrip: roundTrip, BitsPerSecond: 100e6, Queue: roundTrip},
 		// The bounds allow for the difference between two runs of the same load.
-		run: busyUploads, goals: map[string]goal{uploadsP99: atMost(1.1, 0), uploadsMBs: atLeast(0.9, 0)},
+		run: onNexusd(busyUploads), goals: map[string]goal{uploadsP99: atMost(1.1, 0), uploadsMBs: atLeast(0.9, 0)},
 	}, {
 		name: "large-file", title: "Uploading and copying 5 GiB", workload: stack.Files, noTransport: true, once: true,
 		run: onNexusd(largeFile),

@@ -152,17 +152,33 @@ func (t *trial) put(ctx context.Context, broker *stack.Nexusd, name string, size
 	return broker.Put(ctx, name, io.LimitReader(&repeating{content: t.content}, size), size)
 }
 
-// busyUploads is busyLink with four downloads and then with four uploads. Each has a new broker and node, since BBR
-// slows a connection for a moment every 10 s, and that would otherwise always fall on the uploads.
-func busyUploads(ctx context.Context, t *trial) error {
-	var down, up busyFigures
-	err := t.withNewMixedLoad(ctx, func(_ *stack.Nexusd, m mixedLoad) error {
-		return m.file.During(ctx, 4, func() error { return down.measure(ctx, m, "downloads", m.file.Received) })
-	})
-	if err != nil {
-		return err
-	}
-	err = t.withNewMixedLoad(ctx, func(broker *stack.Nexusd, m mixedLoad) error {
+// busyUploads is busyLink with four downloads and then with four uploads, on the same link.
+func busyUploads(ctx context.Context, t *trial, broker *stack.Nexusd) error {
+	return t.withMixedLoad(ctx, broker, func(m mixedLoad) error {
+		// measure returns the calls' p99 in ms, and the rate in MB/s.
+		measure := func(condition string, moved func() int64) (p99, rate float64, err error) {
+			if _, err := m.callers.Pace(ctx, bulkWarmUp, callInterval); err != nil {
+				return 0, 0, err
+			}
+			before, start := moved(), time.Now()
+			calls, err := m.callers.Pace(ctx, 2*t.window(), callInterval)
+			if err != nil {
+				return 0, 0, err
+			}
+			p99, rate = millis(calls.Percentile(99)), megabytesPerSecond(moved()-before, time.Since(start))
+			t.record("call p99 beside 4 "+condition+", ms", p99)
+			t.record("4 "+condition+", MB/s", rate)
+			return p99, rate, nil
+		}
+		var downP99, downRate float64
+		err := m.file.During(ctx, 4, func() (err error) {
+			downP99, downRate, err = measure("downloads", m.file.Received)
+			return err
+		})
+		if err != nil {
+			return err
+		}
+
 		sending, stop := context.WithCancel(ctx)
 		var uploads sync.WaitGroup
 		failures := make([]error, 4)
@@ -173,40 +189,13 @@ func busyUploads(ctx context.Context, t *trial) error {
 				}
 			})
 		}
-		err := up.measure(ctx, m, "uploads", func() int64 { return folderSize(broker.Env.Inbox()) })
+		upP99, upRate, err := measure("uploads", func() int64 { return folderSize(broker.Env.Inbox()) })
 		stop()
 		uploads.Wait()
+		t.record(uploadsP99, upP99/downP99)
+		t.record(uploadsMBs, upRate/downRate)
 		return cmp.Or(err, cmp.Or(failures...))
 	})
-	t.record(uploadsP99, up.p99/down.p99)
-	t.record(uploadsMBs, up.rate/down.rate)
-	return err
-}
-
-func (t *trial) withNewMixedLoad(ctx context.Context, work func(*stack.Nexusd, mixedLoad) error) error {
-	broker, err := t.startNexusd(ctx)
-	if err != nil {
-		return err
-	}
-	return t.withMixedLoad(ctx, broker, func(m mixedLoad) error { return work(broker, m) })
-}
-
-// busyFigures are the calls' p99 in ms, and the rate of the transfers beside them in MB/s.
-type busyFigures struct{ p99, rate float64 }
-
-func (f *busyFigures) measure(ctx context.Context, m mixedLoad, condition string, moved func() int64) error {
-	if _, err := m.callers.Pace(ctx, bulkWarmUp, callInterval); err != nil {
-		return err
-	}
-	before, start := moved(), time.Now()
-	calls, err := m.callers.Pace(ctx, 2*m.window(), callInterval)
-	if err != nil {
-		return err
-	}
-	f.p99, f.rate = millis(calls.Percentile(99)), megabytesPerSecond(moved()-before, time.Since(start))
-	m.record("call p99 beside 4 "+condition+", ms", f.p99)
-	m.record("4 "+condition+", MB/s", f.rate)
-	return nil
 }
 
 // folderSize counts what has arrived. The client's own count would include what waits in buffers.
