@@ -256,3 +256,17 @@ func TestJitterDoesNotHoldAnUploadsWindowDown(t *testing.T) {
 		t.Errorf("the window is only %d", p.window)
 	}
 }
+
+func TestAProbeWidensTheWindowOnlyUnderLoss(t *testing.T) {
+	const rate = 12e6
+	believed := func(meanRTT time.Duration) float64 {
+		p, now := newPacer(new(atomic.Uint64), 0), time.Now()
+		p.baseRTT, p.roundMinRTT, p.meanRTT = 50*ms, 57*ms, meanRTT
+		p.probes.answers[0] = probe{window: 1e6, sent: now, rtt: 50 * ms}
+		got, _ := p.withProbes(rate, p.roundMinRTT, now)
+		return got
+	}
+	if queued, lossy := believed(65*ms), believed(110*ms); queued != rate || lossy != 20e6 {
+		t.Errorf("the rate is taken to be %.0f behind a queue, and %.0f under loss", queued, lossy)
+	}
+}

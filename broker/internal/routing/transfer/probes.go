@@ -54,10 +54,12 @@ func (p *pacer) finishProbe(sent probe, answered bool, now time.Time) {
 	}
 }
 
-// withProbes improves a round's best rate and shortest round trip by those of the recent probes.
+// withProbes improves a round's best rate and shortest round trip by those of the recent probes. One counts
+// only if chunks take much longer than it did. Without loss it has merely left before its window filled the queue.
 func (p *pacer) withProbes(rate float64, rtt time.Duration, now time.Time) (float64, time.Duration) {
 	for _, a := range p.probes.answers {
-		if now.Sub(a.sent) < 2*keptProbes*probePeriod(p.baseRTT) && a.rtt < p.roundMinRTT {
+		recent := now.Sub(a.sent) < 2*keptProbes*probePeriod(p.baseRTT)
+		if recent && a.rtt < p.roundMinRTT && a.rtt+p.baseRTT/3 < p.meanRTT {
 			rate, rtt = max(rate, float64(a.window)/a.rtt.Seconds()), min(rtt, a.rtt)
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"testing"
+	"time"
 
 	node "github.com/nexusd/nexusd/agentlink"
 	"github.com/nexusd/nexusd/broker/internal/core/link"
@@ -26,4 +27,17 @@ func TestAProbeIsAnsweredOnTheLinkAndTakesNoLane(t *testing.T) {
 			t.Errorf("a chunk did not take the lane: %v", err)
 		}
 	})
+}
+
+func TestOnlyALongAndWidePathUsesEveryLane(t *testing.T) {
+	const far = 50 * time.Millisecond
+	for _, c := range []struct {
+		roundTrip time.Duration
+		moving    int64
+		want      int
+	}{{0, 16 << 20, 2}, {far, 128 << 10, 2}, {far, 700 << 10, 4}, {far, 4 << 20, wire.MaxLanes}} {
+		if got := lanesFor(c.roundTrip, c.moving); got != c.want {
+			t.Errorf("%d bytes at %v use %d lanes, want %d", c.moving, c.roundTrip, got, c.want)
+		}
+	}
 }

@@ -57,7 +57,11 @@ func (l *lanes) choose(primary *connection, fileSize int64, length int) (via *la
 	defer l.mu.Unlock()
 	l.forgetEnded()
 	if length > 0 && len(l.open) > 0 {
-		used := l.open[:min(len(l.open), lanesFor(primary.RoundTrip()))]
+		var moving int64
+		for _, lane := range l.open {
+			moving += lane.moving.Load()
+		}
+		used := l.open[:min(len(l.open), lanesFor(primary.RoundTrip(), moving))]
 		via = slices.MinFunc(used, func(a, b *lane) int { return cmp.Compare(a.moving.Load(), b.moving.Load()) })
 		via.moving.Add(int64(length))
 	}
@@ -75,7 +79,13 @@ func (l *lanes) choose(primary *connection, fileSize int64, length int) (via *la
 }
 
 // lanesFor returns how many lanes to use. A short path needs few, and each has buffers that crowd the CPU's caches.
-func lanesFor(roundTrip time.Duration) int { return 2 + int(max(roundTrip, 0)/(8*time.Millisecond)) }
+// So do few moving bytes: the kernel paces each lane at its own rate, and the pacer takes a slow lane for a queue.
+func lanesFor(roundTrip time.Duration, moving int64) int {
+	if moving < 256<<10 {
+		return 2
+	}
+	return min(2+int(max(roundTrip, 0)/(8*time.Millisecond)), max(4, int(moving/(512<<10))))
+}
 
 // forgetEnded needs l.mu.
 func (l *lanes) forgetEnded() {
