@@ -85,11 +85,11 @@ listen edge
 
 // StartPeer starts the origin, the tunnel and the proxy.
 func (e *Env) StartPeer(ctx context.Context, peer Peer) (Stack, error) {
-	tunnel, err := e.startTunnel(ctx, peer)
+	target, err := e.secureTarget() // rathole uses its certificate too
 	if err != nil {
 		return nil, err
 	}
-	target, err := e.secureTarget()
+	tunnel, err := e.startTunnel(ctx, peer)
 	if err != nil {
 		return nil, err
 	}
