@@ -13,9 +13,9 @@ import (
 )
 
 const (
+	// A busy program collects about once in tuneEvery, if its heap may grow that far. More headroom would leave what
+	// lives on spread thinly over its pages.
 	tuneEvery = time.Second
-	// A busy program collects about once in garbageTime, if its heap may grow that far.
-	garbageTime = 4 * time.Second
 	// smallHeap is what the runtime takes a smaller heap for.
 	smallHeap = 4 << 20
 	// releaseAfter is for how many adjustments in a row memory must be spare before it goes back to the system.
@@ -86,22 +86,23 @@ func tune(ctx context.Context, busyHeadroom uint64) {
 
 type tuner struct {
 	busyHeadroom, allocated uint64
-	percent                 int
+	// wanted is the garbage of one period. It falls slowly, since load comes in bursts.
+	wanted  uint64
+	percent int
 	// spareFor counts the adjustments in a row that found more memory free than the load needs.
 	spareFor int
 }
 
 func (t *tuner) adjust() {
 	live, allocated := read("/gc/heap/live:bytes")+read("/gc/scan/stack:bytes"), read("/gc/heap/allocs:bytes")
-	wanted := (allocated - t.allocated) * uint64(garbageTime/tuneEvery)
-	t.allocated = allocated
+	t.wanted, t.allocated = max(allocated-t.allocated, t.wanted*3/4), allocated
 	// Setting it stops the world, so small changes are not worth it.
-	if percent := gcPercent(live, wanted, t.busyHeadroom); 4*percent < 3*t.percent || 3*percent > 4*t.percent {
+	if percent := gcPercent(live, t.wanted, t.busyHeadroom); 4*percent < 3*t.percent || 3*percent > 4*t.percent {
 		t.percent = percent
 		debug.SetGCPercent(percent)
 	}
 	// The runtime would take minutes to give back what a burst has left.
-	if t.spareFor++; read("/memory/classes/heap/free:bytes") <= wanted+smallHeap {
+	if t.spareFor++; read("/memory/classes/heap/free:bytes") <= t.wanted+smallHeap {
 		t.spareFor = 0
 	} else if t.spareFor == releaseAfter {
 		t.spareFor = 0

@@ -73,7 +73,17 @@ func (s *yamuxSession) Accept(ctx context.Context) (io.ReadWriteCloser, error) {
 	return &yamuxStream{Stream: stream, reader: s.reader}, err
 }
 
-func (s *yamuxSession) AfterStreamOpens(f func()) { context.AfterFunc(s.reader.streamOpened, f) }
+func (s *yamuxSession) AfterStreamOpens(f func()) {
+	if s.reader.onStream.Store(&f); s.reader.streamOpened.Load() {
+		callOnce(&s.reader.onStream)
+	}
+}
+
+func callOnce(waiting *atomic.Pointer[func()]) {
+	if f := waiting.Swap(nil); f != nil {
+		(*f)()
+	}
+}
 
 // afterInput has f, which must not block, called once when there is something to read or the calls stream ends. If that
 // is so already, it only returns false.
@@ -145,12 +155,9 @@ type yamuxReader struct {
 	headerLeft            []byte // what yamux has not read of it
 	segmentLeft, bodyLeft uint32 // bodyLeft is what follows this segment
 
-	// streamOpened ends when the peer opens a stream other than the calls stream.
-	streamOpened context.Context
-	noteStream   context.CancelFunc
-
-	onInput    atomic.Pointer[func()]
-	callsEnded atomic.Bool
+	onStream, onInput atomic.Pointer[func()]
+	// streamOpened is set once the peer has opened a stream other than the calls stream.
+	streamOpened, callsEnded atomic.Bool
 
 	unread  atomic.Int64
 	drained chan struct{}
@@ -161,7 +168,6 @@ type yamuxReader struct {
 func newYamuxReader(source io.Reader, pauses bool) *yamuxReader {
 	r := &yamuxReader{source: source, pauses: pauses, drained: make(chan struct{}, 1)}
 	r.closed, r.close = context.WithCancel(context.Background())
-	r.streamOpened, r.noteStream = context.WithCancel(context.Background())
 	return r
 }
 
@@ -196,7 +202,8 @@ func (r *yamuxReader) nextSegment() error {
 	}
 	switch flags, calls := r.header[3], binary.BigEndian.Uint32(r.header[4:]) == yamuxCallsStream; {
 	case flags&yamuxSYN != 0 && !calls:
-		r.noteStream()
+		r.streamOpened.Store(true)
+		callOnce(&r.onStream)
 	case flags&yamuxFINOrRST != 0 && calls:
 		r.noteEnd()
 	}
@@ -214,20 +221,14 @@ func (r *yamuxReader) nextSegment() error {
 	r.segmentLeft = min(r.bodyLeft, maxSegment)
 	r.bodyLeft -= r.segmentLeft
 	r.unread.Add(int64(r.segmentLeft))
-	r.noteInput()
+	callOnce(&r.onInput)
 	binary.BigEndian.PutUint32(r.header[8:], r.segmentLeft)
 	return nil
 }
 
-func (r *yamuxReader) noteInput() {
-	if f := r.onInput.Swap(nil); f != nil {
-		(*f)()
-	}
-}
-
 func (r *yamuxReader) noteEnd() {
 	r.callsEnded.Store(true)
-	r.noteInput()
+	callOnce(&r.onInput)
 }
 
 // consumed notes that n bytes have been read from a stream.
