@@ -16,7 +16,6 @@ import (
 
 	"github.com/nexusd/nexusd/broker/internal/platform/web"
 	"github.com/nexusd/nexusd/broker/internal/transport/edge"
-	"github.com/nexusd/nexusd/internal/directio"
 	"github.com/nexusd/nexusd/internal/fault"
 )
 
@@ -61,7 +60,6 @@ func (s *servers) start(listener net.Listener, routes http.Handler, tlsConfig *t
 	s.all, s.listeners = append(s.all, server), append(s.listeners, listener)
 	s.serving.Go(func() {
 		var err error
-		listener := directio.Listener{Listener: listener}
 		if tlsConfig != nil {
 			err = server.ServeTLS(edge.RecordListener{Listener: listener}, "", "")
 		} else {

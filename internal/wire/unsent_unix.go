@@ -4,7 +4,6 @@ package wire
 
 import (
 	"net"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 )
@@ -19,7 +18,7 @@ func limitUnsent(conn net.Conn) {
 	if records, wrapped := conn.(*RecordConn); wrapped {
 		conn = records.Conn
 	}
-	tcp, isTCP := conn.(syscall.Conn)
+	tcp, isTCP := conn.(*net.TCPConn)
 	if !isTCP {
 		return
 	}

@@ -19,7 +19,6 @@ import (
 	"github.com/cenkalti/backoff/v5"
 
 	"github.com/nexusd/nexusd/internal/clock"
-	"github.com/nexusd/nexusd/internal/directio"
 	"github.com/nexusd/nexusd/internal/fault"
 	"github.com/nexusd/nexusd/internal/trust"
 	"github.com/nexusd/nexusd/internal/wire"
@@ -263,7 +262,7 @@ func NewHTTPTransport(tlsConfig *tls.Config) http.RoundTripper {
 			if err != nil {
 				return nil, err
 			}
-			return wire.NewRecordConn(directio.Wrap(conn)), nil
+			return wire.NewRecordConn(conn), nil
 		},
 	}
 }

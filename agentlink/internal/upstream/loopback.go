@@ -13,8 +13,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"github.com/nexusd/nexusd/internal/directio"
 )
 
 // maxHead bounds a response's header, together with any 1xx responses before it.
@@ -31,7 +29,7 @@ type loopbackTransport struct {
 }
 
 type loopbackConn struct {
-	net.Conn
+	*net.TCPConn
 	source    *io.LimitedReader
 	in        *bufio.Reader
 	out       *bufio.Writer
@@ -85,7 +83,7 @@ func (t *loopbackTransport) connect(ctx context.Context) (*loopbackConn, error) 
 	for conn := t.takeIdle(); conn != nil; conn = t.takeIdle() {
 		// stillOpen costs a system call, so a connection that was just used is not checked.
 		idle := time.Since(conn.idleSince)
-		if idle < idleTimeout && conn.in.Buffered() == 0 && (idle < time.Millisecond || stillOpen(conn.Conn)) {
+		if idle < idleTimeout && conn.in.Buffered() == 0 && (idle < time.Millisecond || stillOpen(conn.TCPConn)) {
 			return conn, nil
 		}
 		_ = conn.Close()
@@ -94,10 +92,9 @@ func (t *loopbackTransport) connect(ctx context.Context) (*loopbackConn, error) 
 	if err != nil {
 		return nil, err
 	}
-	conn = directio.Wrap(conn)
 	source := &io.LimitedReader{R: conn}
-	in := bufio.NewReaderSize(source, 16<<10)
-	return &loopbackConn{Conn: conn, source: source, in: in, out: bufio.NewWriter(conn)}, nil
+	in := bufio.NewReaderSize(source, 16<<10) // an event stream is read in small steps, however large its events
+	return &loopbackConn{TCPConn: conn.(*net.TCPConn), source: source, in: in, out: bufio.NewWriter(conn)}, nil
 }
 
 func (t *loopbackTransport) takeIdle() *loopbackConn {

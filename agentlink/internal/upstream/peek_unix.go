@@ -11,8 +11,8 @@ import (
 const canPeek = true
 
 // stillOpen reports, without waiting, that the server has neither closed an idle connection nor written to it.
-func stillOpen(conn net.Conn) (open bool) {
-	raw, err := conn.(syscall.Conn).SyscallConn()
+func stillOpen(conn *net.TCPConn) (open bool) {
+	raw, err := conn.SyscallConn()
 	return err == nil && raw.Control(func(fd uintptr) {
 		var one [1]byte
 		_, err := syscall.Read(int(fd), one[:])

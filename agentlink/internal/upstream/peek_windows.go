@@ -5,4 +5,4 @@ import "net"
 // Windows has no cheap check of an idle socket, so it uses net/http's transport.
 const canPeek = false
 
-func stillOpen(net.Conn) bool { return false }
+func stillOpen(*net.TCPConn) bool { return false }
