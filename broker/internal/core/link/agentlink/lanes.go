@@ -81,10 +81,14 @@ func (l *lanes) choose(primary *connection, fileSize int64, length int) (via *la
 // lanesFor returns how many lanes to use. A short path needs few, and each has buffers that crowd the CPU's caches.
 // So do few moving bytes: the kernel paces each lane at its own rate, and the pacer takes a slow lane for a queue.
 func lanesFor(roundTrip time.Duration, moving int64) int {
-	if moving < 256<<10 {
+	useful := 2 + int(max(roundTrip, 0)/(8*time.Millisecond))
+	switch {
+	case moving < 256<<10:
 		return 2
+	case moving < 1536<<10:
+		return min(useful, 4)
 	}
-	return min(2+int(max(roundTrip, 0)/(8*time.Millisecond)), max(4, int(moving/(512<<10))))
+	return useful // all at once, since each that joins later holds the window up with its slow start
 }
 
 // forgetEnded needs l.mu.
