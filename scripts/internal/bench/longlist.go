@@ -25,7 +25,13 @@ func timeLongLists(ctx context.Context, s *site) error {
 		if _, err := s.startGroup(name, 1, tools, common); err != nil {
 			return err
 		}
-		if err := s.Env.Await(ctx, "the tools", time.Minute, list.check); err != nil {
+		onEveryBroker := func() (err error) { // the balancer takes them in turn
+			for i := 0; i < len(s.brokers) && err == nil; i++ {
+				err = list.check()
+			}
+			return err
+		}
+		if err := s.Env.Await(ctx, "the tools", time.Minute, onEveryBroker); err != nil {
 			return err
 		}
 		s.record(size+"from the start of a new node to its list, ms", millis(time.Since(start)))
