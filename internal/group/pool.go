@@ -2,17 +2,16 @@ package group
 
 import (
 	"sync"
-	"sync/atomic"
+	"time"
 )
 
-// maxIdle is how many of a Pool's goroutines may wait for work.
-const maxIdle = 128
+// maxIdle is how long a Pool's goroutine waits for more work.
+const maxIdle = 500 * time.Millisecond
 
 // Pool runs work on goroutines that it keeps, since a new one spends longer growing its stack than a quick call takes.
 // It is ready to use as it is. Go and Wait must not be called at the same time.
 type Pool struct {
 	work    chan func()
-	idle    atomic.Int32
 	workers sync.WaitGroup
 }
 
@@ -29,13 +28,16 @@ func (p *Pool) Go(work func()) {
 }
 
 func (p *Pool) serve(work func()) {
+	idle := time.NewTimer(maxIdle)
+	defer idle.Stop()
 	for work != nil {
 		work()
 		work = nil
-		if p.idle.Add(1) <= maxIdle {
-			work = <-p.work
+		idle.Reset(maxIdle)
+		select {
+		case work = <-p.work:
+		case <-idle.C:
 		}
-		p.idle.Add(-1)
 	}
 }
 

@@ -4,13 +4,15 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"go.uber.org/goleak"
 )
 
 func TestAPoolsWorkNeverWaitsForOtherWork(t *testing.T) {
 	defer goleak.VerifyNone(t)
-	const count = 3 * maxIdle
+	const count = 300
 	var pool Pool
 	var ended atomic.Int32
 	for range 3 { // later rounds find idle goroutines
@@ -28,4 +30,12 @@ func TestAPoolsWorkNeverWaitsForOtherWork(t *testing.T) {
 	if pool.Wait(); ended.Load() != 3*count {
 		t.Errorf("%d of %d had ended", ended.Load(), 3*count)
 	}
+}
+
+// The bubble fails if a goroutine is still waiting at its end.
+func TestAnIdlePoolHasNoGoroutine(t *testing.T) {
+	synctest.Test(t, func(*testing.T) {
+		new(Pool).Go(func() {})
+		time.Sleep(2 * maxIdle)
+	})
 }

@@ -148,7 +148,7 @@ func TestCallLimit(t *testing.T) {
 func TestDownloadLimit(t *testing.T) {
 	t.Parallel()
 	b := testbed.NewBroker(t)
-	_, data := b.NewNodeWithFile(b.URL, "f", testbed.StallSize)
+	_, data := b.NewNodeWithFile(b.URL, "f", 3*testbed.StallSize) // a balancer's sockets buffer too
 	link := b.Publish("f").URL
 	var last *http.Response
 	for range 16 {
