@@ -50,6 +50,10 @@ func (s *soak) sample(ctx context.Context) error {
 	if err := s.awaitFleet(ctx); err != nil {
 		return err
 	}
+	// A link that has been used keeps its reader until the next heartbeat.
+	if err := proc.Sleep(ctx, wire.DefaultTiming().Heartbeat+time.Second); err != nil {
+		return err
+	}
 	s.CloseIdleConnections()
 	processes := s.processes(plugins)
 	collections, collecting := errgroup.WithContext(ctx)
